@@ -1,0 +1,1 @@
+"""An inference engine for DeepSeek-style mixture-of-experts models."""

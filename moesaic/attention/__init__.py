@@ -1,0 +1,1 @@
+"""The paged cache, and MLA and GQA over it."""

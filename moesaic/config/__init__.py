@@ -1,0 +1,1 @@
+"""Frozen, validated settings. Nothing here imports torch."""

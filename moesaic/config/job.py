@@ -1,0 +1,26 @@
+"""What every process of a job starts from."""
+
+import msgspec
+
+from moesaic.config.layout import Layout
+from moesaic.config.model import ModelSpec
+from moesaic.config.settings import Settings
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    settings: Settings
+    model: ModelSpec
+    layout: Layout
+    model_dir: str  # a folder on this node; the weights are in it by the time a worker starts
+
+    @property
+    def context_length(self) -> int:
+        return self.settings.context_length or self.model.max_context
+
+
+class Seat(msgspec.Struct, frozen=True, kw_only=True):
+    """One rank's place in the job and on its node."""
+
+    rank: int = 0
+    local_rank: int = 0
+    local_size: int = 1

@@ -1,0 +1,83 @@
+"""A model's architecture, in terms that every family shares."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Yarn(msgspec.Struct, frozen=True, kw_only=True):
+    factor: float
+    original_context: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    amplitude: float  # multiplies cos and sin
+
+
+class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    dim: int
+    theta: float
+    interleaved: bool  # pairs (0, 1), (2, 3), ... rather than (0, dim/2), (1, dim/2 + 1), ...
+    yarn: Yarn | None = None
+
+
+class MlaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    heads: int
+    q_rank: int | None
+    kv_rank: int
+    nope_dim: int
+    v_dim: int
+    rope: Rope
+    softmax_scale: float
+
+
+class GqaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    softmax_scale: float
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+
+
+class MoeSpec(msgspec.Struct, frozen=True, kw_only=True):
+    layers: tuple[int, ...]  # the others have a dense MLP
+    experts: int
+    top_k: int
+    width: int  # one expert's intermediate size
+    shared_experts: int = 0
+    # "sigmoid" adds a bias for the choice and scores a group by its best two; "softmax" scores it by its best one.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    top_groups: int = 1
+    normalize: bool = False
+    routed_scale: float = 1.0
+    # Where a checkpoint keeps the block, below "model.layers.N.".
+    router_name: str = "mlp.gate"
+    stacked_names: tuple[str, str] | None = None  # gate-and-up and down, where one tensor holds all experts
+
+
+class Fp8Spec(msgspec.Struct, frozen=True, kw_only=True):
+    block: tuple[int, int]  # output rows and input columns that share a scale
+    power_of_two_scales: bool = False
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    dense_width: int
+    norm_eps: float
+    max_context: int
+    attention: MlaSpec | GqaSpec
+    moe: MoeSpec
+    fp8: Fp8Spec | None
+    stored_dtype: str
+    eos_token_ids: tuple[int, ...]
+    tied_embeddings: bool
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0

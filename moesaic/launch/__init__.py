@@ -1,0 +1,1 @@
+"""Starting and connecting processes, and the command line."""

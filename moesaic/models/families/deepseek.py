@@ -1,0 +1,52 @@
+"""DeepSeek-V2, and DeepSeek-V3 with its descendants R1, V3.1, Moonlight and Kimi-K2."""
+
+from collections.abc import Iterable
+
+from moesaic.config.model import ModelSpec, MoeSpec
+from moesaic.models.families.fields import Fields
+
+
+def moe_layers(fields: Fields, dense_by_default: int) -> tuple[int, ...]:
+    later = range(fields.get("first_k_dense_replace", dense_by_default), fields.size("num_hidden_layers"))
+    return tuple(layer for layer in later if layer % fields.get("moe_layer_freq", 1) == 0)
+
+
+def sigmoid_moe(fields: Fields, layers: Iterable[int]) -> MoeSpec:
+    """V3's routing, which GLM shares."""
+    fields.require("scoring_func", "sigmoid")
+    fields.require("topk_method", "noaux_tc")
+    return MoeSpec(
+        layers=tuple(layers),
+        experts=fields.size("n_routed_experts", "num_local_experts"),
+        top_k=fields.size("num_experts_per_tok"),
+        width=fields.size("moe_intermediate_size"),
+        shared_experts=fields.get("n_shared_experts", 0),
+        scoring="sigmoid",
+        groups=fields.get("n_group", 1),
+        top_groups=fields.get("topk_group", 1),
+        normalize=fields.get("norm_topk_prob", True),
+        routed_scale=fields.get("routed_scaling_factor", 1.0),
+    )
+
+
+def v2(fields: Fields) -> ModelSpec:
+    fields.require("scoring_func", "softmax")
+    fields.require("topk_method", "greedy", "group_limited_greedy")
+    # DeepSeek's code, transformers and the engines each compute something else when this is on. No release sets it.
+    fields.require("norm_topk_prob", False)
+    limited = fields.get("topk_method", "greedy") == "group_limited_greedy"
+    moe = MoeSpec(
+        layers=moe_layers(fields, 0),
+        experts=fields.size("n_routed_experts", "num_experts"),
+        top_k=fields.size("num_experts_per_tok"),
+        width=fields.size("moe_intermediate_size"),
+        shared_experts=fields.get("n_shared_experts", 0),
+        groups=fields.size("n_group") if limited else 1,
+        top_groups=fields.size("topk_group") if limited else 1,
+        routed_scale=fields.get("routed_scaling_factor", 1.0),
+    )
+    return fields.model(fields.mla(), moe)
+
+
+def v3(fields: Fields) -> ModelSpec:
+    return fields.model(fields.mla(), sigmoid_moe(fields, moe_layers(fields, 3)))

@@ -1,0 +1,171 @@
+"""The parts of `config.json` that all families spell alike, whether as released or as transformers saves them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.model import Fp8Spec, GqaSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
+
+Value = TypeVar("Value")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Name a folder that holds a checkpoint.") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON ({error}). Download it again.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} should hold a JSON object. Download it again.")
+    return content
+
+
+def _yarn_gain(factor: float, mscale: float) -> float:
+    return 1.0 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
+
+
+def _typed(name: str, value: Any, kind: type[Value]) -> Value:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"config.json has {name} = {value!r}: {error}.") from None
+
+
+class Fields:
+    def __init__(self, config: dict[str, Any], generation: dict[str, Any]) -> None:
+        self._config = config
+        self._generation = generation
+        self._rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+    def get(self, name: str, default: Value) -> Value:
+        """A field of the default's type. Null counts as absent."""
+        value = self._config.get(name)
+        return default if value is None else _typed(name, value, type(default))
+
+    def size(self, *names: str) -> int:
+        """A positive integer that must be there, under one of its names."""
+        for name in names:
+            if self._config.get(name) is not None:
+                if self.get(name, 0) < 1:
+                    raise ConfigError(f"config.json has {name} = {self._config[name]!r}, which must be positive.")
+                return self.get(name, 0)
+        raise ConfigError(f"config.json lacks {names[0]}, which a {self._config['model_type']} model needs.")
+
+    def require(self, name: str, *supported: Any) -> None:
+        """Refuse a setting that would change the model in a way that we do not compute."""
+        if self._config.get(name) not in (None, *supported):
+            choices = " or ".join(map(repr, supported))
+            raise ConfigError(f"config.json has {name} = {self._config[name]!r}, but only {choices} is supported.")
+
+    def _rope_number(self, name: str, default: float) -> float:
+        saved = self._config.get("rope_parameters") or {}
+        return _typed(name, self._rope.get(name) or saved.get(name) or self._config.get(name) or default, float)
+
+    def _yarn(self) -> Yarn | None:
+        kind = self._rope.get("rope_type") or self._rope.get("type") or "default"
+        if kind == "default":
+            return None
+        if kind != "yarn":
+            raise ConfigError(f"config.json asks for {kind!r} rope scaling, but only 'yarn' is supported.")
+        context = self.size("max_position_embeddings")
+        original = int(self._rope_number("original_max_position_embeddings", context))
+        factor = self._rope_number("factor", context / original)
+        mscale, all_dims = self._rope_number("mscale", 0), self._rope_number("mscale_all_dim", 0)
+        both = mscale and all_dims
+        amplitude = _yarn_gain(factor, mscale) / _yarn_gain(factor, all_dims) if both else _yarn_gain(factor, 1)
+        return Yarn(
+            factor=factor,
+            original_context=original,
+            beta_fast=self._rope_number("beta_fast", 32),
+            beta_slow=self._rope_number("beta_slow", 1),
+            truncate=bool(self._rope.get("truncate", True)),
+            amplitude=self._rope_number("attention_factor", amplitude),
+        )
+
+    def rope(self, dim: int, *, interleaved: bool) -> Rope:
+        return Rope(dim=dim, theta=self._rope_number("rope_theta", 10000), interleaved=interleaved, yarn=self._yarn())
+
+    def mla(self) -> MlaSpec:
+        self.require("attention_bias", False)
+        nope_dim = self.size("qk_nope_head_dim")
+        rope = self.rope(self.size("qk_rope_head_dim"), interleaved=self.get("rope_interleave", True))
+        gain = _yarn_gain(rope.yarn.factor, self._rope_number("mscale_all_dim", 0)) if rope.yarn else 1.0
+        return MlaSpec(
+            heads=self.size("num_attention_heads"),
+            q_rank=self.get("q_lora_rank", 0) or None,
+            kv_rank=self.size("kv_lora_rank"),
+            nope_dim=nope_dim,
+            v_dim=self.size("v_head_dim"),
+            rope=rope,
+            softmax_scale=(nope_dim + rope.dim) ** -0.5 * gain**2,
+        )
+
+    def gqa(self, *, rotary_share: float = 1.0, **differences: Any) -> GqaSpec:
+        heads = self.size("num_attention_heads")
+        head_dim = self.get("head_dim", self.size("hidden_size") // heads)
+        rotary_dim = int(head_dim * self._rope_number("partial_rotary_factor", rotary_share))
+        usual = GqaSpec(
+            heads=heads,
+            kv_heads=self.get("num_key_value_heads", heads),
+            head_dim=head_dim,
+            rope=self.rope(rotary_dim, interleaved=False),
+            softmax_scale=head_dim**-0.5,
+            qkv_bias=self.get("attention_bias", False),
+            output_bias=self.get("attention_bias", False),
+        )
+        return msgspec.structs.replace(usual, **differences)
+
+    def _fp8(self) -> Fp8Spec | None:
+        quantization: dict[str, Any] = self.get("quantization_config", {})
+        if not quantization:
+            return None
+        method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
+        formats = quantization.get("fmt") or "e4m3", quantization.get("activation_scheme") or "dynamic"
+        if method != "fp8" or not block or formats != ("e4m3", "dynamic"):
+            found = f"fp8 ({formats[0]}, {formats[1]} activations, block {block})" if method == "fp8" else repr(method)
+            raise ConfigError(
+                f"The checkpoint's quantisation is {found}, which is not supported. "
+                "Use a BF16, FP32 or block-scaled FP8 (e4m3, dynamic activations) checkpoint."
+            )
+        return Fp8Spec(
+            block=_typed("weight_block_size", block, tuple[int, int]),
+            power_of_two_scales=quantization.get("scale_fmt") == "ue8m0",
+        )
+
+    def _eos_token_ids(self) -> tuple[int, ...]:
+        found: list[int] = []
+        for source in (self._config, self._generation):
+            value = source.get("eos_token_id")
+            found += _typed("eos_token_id", [value] if isinstance(value, int) else value or [], list[int])
+        return tuple(dict.fromkeys(found))
+
+    def model(self, attention: MlaSpec | GqaSpec, moe: MoeSpec, **differences: Any) -> ModelSpec:
+        self.require("hidden_act", "silu")
+        self.require("mlp_bias", False)
+        if moe.experts % moe.groups or moe.top_k > moe.experts // moe.groups * min(moe.top_groups, moe.groups):
+            raise ConfigError(
+                f"config.json cannot route: {moe.top_k} experts a token, from {moe.top_groups} of {moe.groups} equal "
+                f"groups of {moe.experts} experts."
+            )
+        context, yarn = self.size("max_position_embeddings"), attention.rope.yarn
+        return ModelSpec(
+            model_type=self._config["model_type"],
+            vocab_size=self.size("vocab_size"),
+            hidden_size=self.size("hidden_size"),
+            layers=self.size("num_hidden_layers"),
+            dense_width=self.size("intermediate_size"),
+            norm_eps=self.get("rms_norm_eps", 1e-6),
+            max_context=max(context, int(yarn.factor * yarn.original_context)) if yarn else context,
+            attention=attention,
+            moe=moe,
+            fp8=self._fp8(),
+            stored_dtype=self.get("dtype", "") or self.get("torch_dtype", "bfloat16"),
+            eos_token_ids=self._eos_token_ids(),
+            tied_embeddings=self.get("tie_word_embeddings", False),
+            **differences,
+        )

@@ -1,0 +1,16 @@
+"""GLM-4.5 (GQA) and GLM-4.7-Flash (MLA). Both route as DeepSeek-V3 does."""
+
+from moesaic.config.model import ModelSpec
+from moesaic.models.families.deepseek import moe_layers, sigmoid_moe
+from moesaic.models.families.fields import Fields
+
+
+def moe(fields: Fields) -> ModelSpec:
+    attention = fields.gqa(rotary_share=0.5, qk_norm=fields.get("use_qk_norm", False), output_bias=False)
+    return fields.model(attention, sigmoid_moe(fields, moe_layers(fields, 1)))
+
+
+def lite(fields: Fields) -> ModelSpec:
+    kinds: list[str] = fields.get("mlp_layer_types", [])
+    layers = [layer for layer, kind in enumerate(kinds) if kind == "sparse"] if kinds else moe_layers(fields, 1)
+    return fields.model(fields.mla(), sigmoid_moe(fields, layers))

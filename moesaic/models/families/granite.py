@@ -1,0 +1,23 @@
+"""Granite MoE."""
+
+from moesaic.config.model import ModelSpec, MoeSpec
+from moesaic.models.families.fields import Fields
+
+
+def moe(fields: Fields) -> ModelSpec:
+    experts = MoeSpec(
+        layers=tuple(range(fields.size("num_hidden_layers"))),
+        experts=fields.size("num_local_experts"),
+        top_k=fields.size("num_experts_per_tok"),
+        width=fields.size("intermediate_size"),
+        normalize=True,
+        router_name="block_sparse_moe.router.layer",
+        stacked_names=("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+    )
+    return fields.model(
+        fields.gqa(softmax_scale=fields.get("attention_multiplier", 1.0)),
+        experts,
+        embedding_scale=fields.get("embedding_multiplier", 1.0),
+        residual_scale=fields.get("residual_multiplier", 1.0),
+        logit_scale=1 / fields.get("logits_scaling", 1.0),
+    )

@@ -1,0 +1,1 @@
+"""Routing, dispatch and combine, and the expert GEMMs."""

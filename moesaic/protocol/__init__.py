@@ -1,0 +1,1 @@
+"""Messages between processes, and their transport. Nothing here imports torch."""

@@ -1,0 +1,98 @@
+"""Messages between a front end (the API or `LLM`) and the scheduler. Text never crosses this line."""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
+from moesaic.protocol.steps import Capacity, Int32s
+
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
+Failure: TypeAlias = Literal["invalid", "overloaded", "internal"]
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: int  # unique among one front end's requests
+    token_ids: Int32s
+    sampling: SamplingParams
+    priority: int = 0  # lower runs first
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    dp_rank: int | None = None
+
+
+class Submit(msgspec.Struct, frozen=True, tag=True):
+    requests: list[Request]
+
+
+class Abort(msgspec.Struct, frozen=True, tag=True):
+    """Ends requests; ids that have already finished are ignored."""
+
+    ids: list[int]
+
+
+class Call(msgspec.Struct, frozen=True, tag=True):
+    """Answered by a `Reply` with the same id."""
+
+    id: int
+    action: Literal["status", "flush_cache"]
+
+
+class Output(msgspec.Struct, array_like=True):
+    """News of one request. The last one has a `finish_reason`. A stop token is included in `token_ids`."""
+
+    id: int
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # set on the first output
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # on the first output: one for each prompt token but the first
+    failure: Failure | None = None  # with the finish reason "error"
+    message: str = ""
+
+
+class Outputs(msgspec.Struct, frozen=True, tag=True):
+    """One message a step for each front end."""
+
+    outputs: list[Output]
+
+
+class RankInfo(msgspec.Struct, frozen=True):
+    rank: int
+    host: str
+    pid: int
+
+
+class GroupLoad(msgspec.Struct, frozen=True, kw_only=True):
+    dp_rank: int
+    running: int
+    waiting: int
+    used_pages: int  # held by running requests
+    cached_pages: int  # held by the prefix cache alone
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """Answers "status", and is sent unasked to every front end that has called, whenever `ready` changes."""
+
+    ready: bool
+    capacity: Capacity | None = None  # None until the workers have loaded
+    backends: dict[str, str] = {}
+    ranks: list[RankInfo] = []
+    loads: list[GroupLoad] = []
+    # Totals since the start, such as steps, prompt_tokens, cached_tokens, generated_tokens and preemptions.
+    counters: dict[str, int] = {}
+
+
+class Reply(msgspec.Struct, frozen=True, tag=True):
+    id: int
+    status: Status
+    error: str | None = None
+
+
+class Fatal(msgspec.Struct, frozen=True, tag=True):
+    """The job is ending, and every open request has failed."""
+
+    message: str
+
+
+ToScheduler: TypeAlias = Submit | Abort | Call
+FromScheduler: TypeAlias = Outputs | Reply | Status | Fatal

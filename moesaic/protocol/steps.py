@@ -1,0 +1,103 @@
+"""Messages between the scheduler and the workers. Fields typed `Int32s` are packed arrays."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
+
+Int32s: TypeAlias = bytes
+
+STEPS_IN_FLIGHT = 2
+NAN_TOKEN = -1  # sampled in place of a token when the logits hold a NaN
+
+
+def pack(values: Sequence[int] | npt.NDArray[np.integer]) -> Int32s:
+    return np.asarray(values, dtype=np.int32).tobytes()
+
+
+def unpack(packed: Int32s) -> npt.NDArray[np.int32]:
+    return np.frombuffer(packed, dtype=np.int32)
+
+
+class Capacity(msgspec.Struct, frozen=True, kw_only=True):
+    """What each DP group can hold and run. All workers report the same."""
+
+    page_size: int
+    pages: int  # the scheduler hands out 1 to `pages`; page 0 takes the writes of padding
+    rows: int  # running requests; rows are numbered from 0
+    step_tokens: int
+    context_length: int  # the most that a prompt and its output may add up to; it always fits the cache
+    # A step can replay a CUDA graph if no group runs more tokens than the largest bucket, and no row more than
+    # `graph_row_tokens`. Ascending, and empty without graphs.
+    graph_buckets: tuple[int, ...] = ()
+    graph_row_tokens: int = 1
+
+
+class WorkerReady(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    rank: int
+    host: str
+    pid: int
+    capacity: Capacity
+    backends: dict[str, str]  # what `/server_info` shows: device, dtype, and the implementation of each part
+
+
+class StepHeader(msgspec.Struct, frozen=True, kw_only=True):
+    """The same for all ranks. Whatever changes the order or shape of collectives is here."""
+
+    step: int
+    group_tokens: Int32s  # [DP groups] tokens that each runs
+    graph_bucket: int = 0  # 0 runs eagerly
+
+
+class Admission(msgspec.Struct, frozen=True, kw_only=True):
+    """Gives a row to a request, replacing whatever the row held."""
+
+    row: int
+    token_ids: Int32s  # the prompt, then what the request produced before it was preempted
+    prompt_length: int
+    sampling: SamplingParams  # its seed is never None
+    stop_token_ids: list[int]  # all that end the request, EOS included; barred until `min_tokens`
+
+
+class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One DP group's part of a step; empty for an idle group.
+
+    Run i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of row `rows[i]`. A run that reaches the end of
+    its row's admitted tokens, or goes beyond it, samples a token. The worker appends that token to the row on the
+    device, so the next step can run it before the scheduler has seen it.
+    """
+
+    admitted: list[Admission] = []
+    page_grants: Int32s = b""  # [grants, 3]: row, index in the row's page table, page. No entry is named twice.
+    rows: Int32s = b""
+    starts: Int32s = b""
+    counts: Int32s = b""
+
+
+class StepPlan(msgspec.Struct, frozen=True, tag=True):
+    header: StepHeader
+    group: GroupPlan
+
+
+class Shutdown(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+    """Sent for every step by the first rank of every DP group, idle or not."""
+
+    step: int
+    dp_rank: int
+    token_counts: Int32s = b""  # [runs] in the plan's order; 0 for a chunk that ends inside its prompt
+    token_ids: Int32s = b""  # [sum of token_counts]
+    logprobs: dict[int, list[TokenLogprobs]] = {}  # by row, where asked for: one for each sampled token
+    # By row, where asked for: one for each prompt token that follows a position of the run.
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+
+
+ToWorker: TypeAlias = StepPlan | Shutdown
+FromWorker: TypeAlias = WorkerReady | StepResult

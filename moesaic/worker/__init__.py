@@ -1,0 +1,1 @@
+"""A plan in, a result out: device state, CUDA graphs and sampling."""
