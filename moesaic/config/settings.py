@@ -1,20 +1,28 @@
 """What the user chose. Each field is a flag of `moesaic serve` and a keyword of `LLM`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
+
+from moesaic.config.checks import Count, Positive, Text, check_fields
+from moesaic.config.errors import ConfigError
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """`None` and "auto" leave the choice to the engine; `Capacity` reports what the workers chose."""
 
-    model: str
+    model: Text
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     skip_tokenizer_init: bool = False
 
-    tp_size: int | None = None
-    attn_dp_size: int = 1
-    ep_size: int = 1
+    tp_size: Positive | None = None
+    attn_dp_size: Positive = 1
+    ep_size: Positive = 1
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -23,23 +31,40 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     moe_runner_backend: Literal["auto", "triton", "deep_gemm"] = "auto"
     attention_backend: Literal["auto", "triton", "flashmla"] = "auto"
     disable_cuda_graph: bool = False
-    cuda_graph_max_bs: int | None = None
+    cuda_graph_max_bs: Positive | None = None
 
-    context_length: int | None = None
-    mem_fraction_static: float | None = None
-    max_total_tokens: int | None = None  # for each DP group
-    page_size: int | None = None
+    context_length: Positive | None = None
+    mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = None
+    max_total_tokens: Positive | None = None  # for each DP group
+    page_size: Positive | None = None
     disable_radix_cache: bool = False
 
     # Totals for the job, shared equally by the DP groups.
-    max_running_requests: int | None = None
-    chunked_prefill_size: int | None = None
-    max_queued_requests: int | None = None
+    max_running_requests: Positive | None = None
+    chunked_prefill_size: Positive | None = None
+    max_queued_requests: Count | None = None
 
-    host: str = "127.0.0.1"
-    port: int = 30000
-    served_model_name: str | None = None
-    api_key: str | None = None
-    admin_api_key: str | None = None
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 30000
+    served_model_name: Text | None = None
+    api_key: Text | None = None
+    admin_api_key: Text | None = None
+    api_processes: Annotated[int, Meta(ge=1, le=64)] = 1
+    chat_template: Text | None = None
+    tool_call_parser: Text | None = None
+    reasoning_parser: Text | None = None
+    metrics_names: Literal["moesaic", "vllm", "sglang"] = "moesaic"
 
-    watchdog_timeout: float = 300.0
+    watchdog_timeout: Annotated[float, Meta(gt=0, le=1e6)] = 300.0
+
+    def __post_init__(self) -> None:
+        check_fields(self, flag_name)
+        if self.page_size and self.page_size & (self.page_size - 1):
+            raise ConfigError(f"--page-size must be a power of two, not {self.page_size}.")
+        for name in ("max_running_requests", "chunked_prefill_size"):
+            total = getattr(self, name)
+            if total is not None and total < self.attn_dp_size:
+                raise ConfigError(
+                    f"{flag_name(name)} {total} is the total for the job, and leaves nothing for some of its "
+                    f"{self.attn_dp_size} DP groups. Use at least {self.attn_dp_size}."
+                )

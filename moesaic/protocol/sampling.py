@@ -1,33 +1,44 @@
 """How one request's tokens are chosen, and when it stops."""
 
+from typing import Annotated
+
 import msgspec
+from msgspec import Meta
+
+from moesaic.config.checks import INT32_MAX, Count, Positive, Text, check_fields
+from moesaic.config.errors import ConfigError
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    max_tokens: int | None = 16  # None runs to the end of the context
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = -1  # -1 and 0 keep every token
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
+    max_tokens: Positive | None = 16  # None runs to the end of the context
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0  # 0 is greedy
+    top_k: Annotated[int, Meta(ge=-1, le=INT32_MAX)] = -1  # -1 and 0 keep every token
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
-    repetition_penalty: float = 1.0  # over the prompt and the output
-    presence_penalty: float = 0.0  # over the output
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0  # over the prompt and the output
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0  # over the output
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] | None = None
 
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: Text | list[Text] | None = None
+    stop_token_ids: list[Count] | None = None
     ignore_eos: bool = False
-    min_tokens: int = 0
+    min_tokens: Count = 0
 
     # How many of the likeliest tokens to report beside each chosen or given one; None reports nothing. They are the
     # model's own log-probabilities, before temperature, penalties and truncation.
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
 
     detokenize: bool = True
     skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ConfigError(f"min_tokens ({self.min_tokens}) must not be more than max_tokens ({self.max_tokens}).")
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
