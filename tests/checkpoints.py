@@ -58,7 +58,7 @@ FAMILIES = {
     "deepseek_v2_lite": ("deepseek_v2", _V2 | dict(topk_method="greedy", q_lora_rank=None)),
     "deepseek_v3": ("deepseek_v3", _MLA | _EXPERTS | _GROUPS),
     "kimi_k2": ("deepseek_v3", _MLA | _EXPERTS | _GROUPS | dict(n_group=1, topk_group=1)),
-    "glm4_moe_lite": ("glm4_moe_lite", _MLA | _EXPERTS),
+    "glm4_moe_lite": ("glm4_moe_lite", _MLA | _EXPERTS | dict(qk_nope_head_dim=48, v_head_dim=64)),
     "glm4_moe": ("glm4_moe", _GQA | _EXPERTS | _GROUPS | dict(head_dim=32, use_qk_norm=True)),
     "qwen3_moe": (
         "qwen3_moe",
