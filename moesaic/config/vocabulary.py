@@ -1,0 +1,100 @@
+"""Reads a checkpoint's tokenizer as data.
+
+No tokenizer class is consulted. DeepSeek's files name a Llama class although they are byte-level, and Kimi's name code
+in the checkpoint, which is never run.
+"""
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from moesaic.config.errors import ConfigError
+
+# Where Kimi and Moonlight cut text before merging. tiktoken.model holds the merges alone.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_PATTERN = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KIMI_RESERVED_TOKENS = 256
+
+
+def byte_alphabet() -> dict[int, str]:
+    """The printable character that stands for each byte in a byte-level vocabulary."""
+    plain = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    shifted = [byte for byte in range(0x100) if byte not in plain]
+    return {byte: chr(byte) for byte in plain} | {byte: chr(0x100 + index) for index, byte in enumerate(shifted)}
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """The object in a file that a checkpoint need not have."""
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} should hold a JSON object. Download it again.")
+    return content
+
+
+def find_vocabulary(model_dir: str | Path) -> Path:
+    for name in ("tokenizer.json", "tiktoken.model"):
+        if (path := Path(model_dir, name)).exists():
+            return path
+    raise ConfigError(
+        f"{model_dir} has neither tokenizer.json nor tiktoken.model. "
+        "Add the model's tokenizer, or pass --skip-tokenizer-init and send token ids."
+    )
+
+
+def _from_tiktoken(path: Path) -> Tokenizer:
+    alphabet = byte_alphabet()
+    lines = (line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip())
+    ranks = {base64.b64decode(token).decode("latin-1").translate(alphabet): int(rank) for token, rank in lines}
+    # tiktoken joins any two tokens that spell a third, lowest rank first.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
+    tokenizer = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(KIMI_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def load_vocabulary(model_dir: str | Path) -> Tokenizer:
+    path = find_vocabulary(model_dir)
+    config = read_optional_json(path.with_name("tokenizer_config.json"))
+    try:
+        named = {int(index): token for index, token in (config.get("added_tokens_decoder") or {}).items()}
+        if path.name == "tokenizer.json":
+            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+            end = max(named, default=-1) + 1
+        else:
+            tokenizer = _from_tiktoken(path)
+            end = tokenizer.get_vocab_size() + _KIMI_RESERVED_TOKENS
+        # Tokens that only tokenizer_config.json lists follow the vocabulary, each at the id that it states.
+        listed = [
+            named.get(index, {"content": f"<|reserved_token_{index}|>"})
+            for index in range(tokenizer.get_vocab_size(), end)
+        ]
+        tokenizer.add_tokens(
+            [AddedToken(token["content"], special=token.get("special", True), normalized=False) for token in listed]
+        )
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ConfigError(f"Cannot load the tokenizer in {path}: {error}. Download it again.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,127 @@
+"""Turns what a user asks for into checked requests. The API and `LLM` both start here."""
+
+import functools
+import itertools
+from array import array
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
+from moesaic.config.vocabulary import read_optional_json
+from moesaic.protocol.requests import Request
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.server.chat_template import ChatTemplate, read_chat_templates
+from moesaic.server.errors import RequestError
+from moesaic.server.generation import Generation
+from moesaic.server.text_stream import TextStream
+from moesaic.server.tokenizer import Tokenizer
+
+
+def read_sampling_defaults(model_dir: str) -> dict[str, Any]:
+    """What the model's makers recommend in generation_config.json, for requests that do not say."""
+    path = Path(model_dir, "generation_config.json")
+    config = read_optional_json(path)
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except ConfigError as error:
+        raise ConfigError(f"In {path}, {error}") from None
+    return defaults
+
+
+class Intake:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.tokenizer = None if job.settings.skip_tokenizer_init else Tokenizer(job.model_dir)
+        self.template_sources = read_chat_templates(job.model_dir, job.settings.chat_template)
+        self.sampling_defaults = read_sampling_defaults(job.model_dir)
+        self._ids = itertools.count()
+
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{purpose} needs a tokenizer, but the engine was started with --skip-tokenizer-init.")
+        return self.tokenizer
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.template_sources, self.need_tokenizer("Chat").named_tokens)
+
+    def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> list[int]:
+        if isinstance(prompt, str):
+            return self.need_tokenizer("A text prompt").encode(prompt, add_special_tokens)
+        return list(prompt)
+
+    def pack(self, token_ids: Collection[int], param: str) -> bytes:
+        """The ids as int32, once they are known to be in the vocabulary."""
+        size = self.job.model.vocab_size
+        try:
+            packed = array("i", token_ids)
+            # Seen as unsigned, a negative id is a huge one.
+            if np.frombuffer(packed, np.uint32).max(initial=0) < size:
+                return packed.tobytes()
+        except (TypeError, OverflowError):
+            pass
+        bad = next(token for token in token_ids if not (isinstance(token, int | np.integer) and 0 <= token < size))
+        raise RequestError(f"{param} holds {bad!r}, but token ids are integers from 0 to {size - 1}.", param)
+
+    def admit(
+        self,
+        token_ids: list[int],
+        sampling: SamplingParams,
+        context_length: int,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        dp_rank: int | None = None,
+        shown_ids: frozenset[int] = frozenset(),
+        keep_stop: bool = False,
+    ) -> Generation:
+        """Check one request. `shown_ids` are special tokens that stay in the text, for a parser to find."""
+        _check_length(len(token_ids), sampling, context_length)
+        packed = self.pack(token_ids, "prompt")
+        for name in ("stop_token_ids", "logit_bias"):
+            if named_ids := getattr(sampling, name):
+                self.pack(named_ids, name)
+        groups = self.job.layout.attn_dp_size
+        if dp_rank is not None and not (isinstance(dp_rank, int) and 0 <= dp_rank < groups):
+            raise RequestError(f"The DP rank must be from 0 to {groups - 1}, not {dp_rank!r}.", "dp_rank")
+
+        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
+        stream = None
+        if stops:
+            self.need_tokenizer("A stop string")
+            if not sampling.detokenize:
+                raise RequestError("A stop string needs detokenize=True.", "stop")
+            sampling = msgspec.structs.replace(sampling, stop=None)
+        if self.tokenizer is not None and sampling.detokenize:
+            skipped: frozenset[int] = self.tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
+            stream = TextStream(self.tokenizer, skipped - shown_ids if shown_ids else skipped, stops, keep_stop)
+        request = Request(
+            id=next(self._ids),
+            token_ids=packed,
+            sampling=sampling,
+            priority=priority,
+            cache_salt=cache_salt,
+            dp_rank=dp_rank,
+        )
+        return Generation(request, token_ids, stream)
+
+
+def _check_length(prompt_tokens: int, sampling: SamplingParams, context_length: int) -> None:
+    if prompt_tokens == 0:
+        raise RequestError("The prompt is empty.", "prompt")
+    wanted = sampling.max_tokens or sampling.min_tokens or 1
+    if prompt_tokens + wanted > context_length:
+        # Clients look for these words to know that they should shorten the conversation.
+        raise RequestError(
+            f"This model's maximum context length is {context_length} tokens, but the prompt has {prompt_tokens} and "
+            f"the output needs room for {wanted}. Shorten the prompt or lower max_tokens.",
+            "prompt",
+            code="context_length_exceeded",
+        )
