@@ -1,0 +1,70 @@
+"""Attention's work lists for one step, made once on the host and read by every layer."""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from moesaic.kernels.operands import PREFILL_TILE, SEGMENT_UNIT, ContextPass, Segments, Tokens
+
+Integers: TypeAlias = npt.NDArray[np.integer]
+
+# A run of at most this many tokens attends token by token, straight from the cache. For a longer one it pays to
+# copy the context out (and, with MLA, to expand it) once.
+PAGED_RUN_TOKENS = 16
+
+
+class AttentionWork(NamedTuple):
+    """The step's tokens are those of short runs, then those of long runs, then padding."""
+
+    tokens: Tokens
+    paged: int  # leading tokens that attend straight from the cache
+    segments: Segments
+    passes: list[ContextPass]
+    carried: bool  # whether a context spans passes
+
+
+def cut_segments(rows: Integers, positions: Integers, tokens: int, workers: int) -> tuple[Integers, Integers, Integers]:
+    """The arrays of `Segments`. Their shapes depend on `tokens` and `workers` alone, as a CUDA graph needs."""
+    spans = np.zeros((tokens + workers, 4), np.int32)
+    if not len(rows):
+        return spans, np.zeros(workers + 1, np.int32), np.zeros(tokens + 1, np.int32)
+    # Lay the contexts end to end, in units, and cut at each context's end and at each worker's.
+    ends = np.cumsum(positions // SEGMENT_UNIT + 1)
+    starts = np.concatenate(([0], ends[:-1]))
+    total = int(ends[-1])
+    worker_starts = np.minimum(np.arange(workers + 1) * -(-total // workers), total)
+    cuts = np.union1d(ends, worker_starts)
+    owners = np.searchsorted(ends, cuts[:-1], side="right")
+    used = spans[: len(owners)]
+    used[:, 0] = owners
+    used[:, 1] = rows[owners]
+    used[:, 2] = (cuts[:-1] - starts[owners]) * SEGMENT_UNIT
+    used[:, 3] = np.minimum((cuts[1:] - starts[owners]) * SEGMENT_UNIT, positions[owners] + 1)
+    return spans, np.searchsorted(cuts, worker_starts), np.searchsorted(owners, np.arange(tokens + 1))
+
+
+def cut_passes(
+    rows: Integers, starts: Integers, counts: Integers, first_token: int, limit: int
+) -> list[tuple[Integers, Integers]]:
+    """The arrays of each `ContextPass` for long runs. A pass holds at most `limit` tokens of context."""
+    passes: list[tuple[list[tuple[int, ...]], list[tuple[int, ...]]]] = []
+    most_blocks = -(-limit // PREFILL_TILE)
+    for row, start, count in zip(rows.tolist(), starts.tolist(), counts.tolist(), strict=True):
+        end = start + count
+        for begin in range(0, end, most_blocks * PREFILL_TILE):
+            stop = min(begin + most_blocks * PREFILL_TILE, end)
+            firsts = range(begin, stop, PREFILL_TILE)
+            if not passes or len(passes[-1][0]) + len(firsts) > most_blocks:
+                passes.append(([], []))
+            blocks, tiles = passes[-1]
+            first_key = len(blocks) * PREFILL_TILE
+            blocks.extend((row, first, min(stop - first, PREFILL_TILE), 0) for first in firsts)
+            for position in range(start, end, PREFILL_TILE):
+                tile_end = min(position + PREFILL_TILE, end)
+                if tile_end > begin:
+                    queries = (first_token + position - start, tile_end - position, position - begin)
+                    tiles.append((*queries, first_key, min(stop, tile_end) - begin, begin > 0, tile_end <= stop, 0))
+        first_token += count
+    # The longest tiles go first, so that the GPU ends on short ones.
+    return [(np.array(blocks), np.array(sorted(tiles, key=lambda tile: -tile[4]))) for blocks, tiles in passes]

@@ -1,0 +1,154 @@
+"""What kernels take and return. Index tensors are int32."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+SMALLEST_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
+
+PREFILL_TILE = 128  # queries in a tile of prefill attention; also the alignment of gathered contexts
+SEGMENT_UNIT = 64  # paged attention cuts contexts at multiples of this
+
+
+class Quant(NamedTuple):
+    """Activations go to FP8 with one scale for each `group` columns of a row."""
+
+    group: int
+    power_of_two: bool = False
+
+
+class Rows(NamedTuple):
+    """Activations, plain or in FP8."""
+
+    data: Tensor  # [rows, width]
+    scale: Tensor | None = None  # [rows, groups] fp32
+    quant: Quant | None = None
+
+    @staticmethod
+    def empty(rows: int, width: int, quant: Quant | None, dtype: torch.dtype, device: torch.device) -> "Rows":
+        if quant is None:
+            return Rows(torch.empty(rows, width, dtype=dtype, device=device))
+        scale = torch.empty(rows, -(-width // quant.group), dtype=torch.float32, device=device)
+        return Rows(torch.empty(rows, width, dtype=FP8, device=device), scale, quant)
+
+
+class Weight(NamedTuple):
+    data: Tensor  # [outputs, inputs], or [slots, outputs, inputs] for experts
+    scale: Tensor | None = None  # fp32, one for each block of an FP8 weight; it multiplies
+    block: tuple[int, int] = (1, 1)
+    quant: Quant | None = None  # the form in which a GEMM wants its input
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+
+
+class Sum(NamedTuple):
+    """A [tokens, width] result whose terms have yet to be added, so that the kernel which reads it can add them.
+
+    Without weights, `rows` is [terms, tokens, width]. With them, token t is the sum over j of
+    `weights[t, j] * rows[index[t, j]]`, where a zero weight's row is never read.
+    """
+
+    rows: Tensor
+    weights: Tensor | None = None  # [tokens, terms] fp32
+    index: Tensor | None = None  # [tokens, terms]; by default t * terms + j
+    plus: Tensor | None = None  # [tokens, width], one more term
+
+    @property
+    def tokens(self) -> int:
+        return self.rows.shape[1] if self.weights is None else self.weights.shape[0]
+
+    @property
+    def terms(self) -> int:
+        return self.rows.shape[0] if self.weights is None else self.weights.shape[1]
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Rotary(NamedTuple):
+    table: Tensor  # [positions, dim] fp32: the cosines, then the sines
+    interleaved: bool
+
+
+class RouterRule(NamedTuple):
+    top_k: int
+    sigmoid: bool
+    groups: int
+    top_groups: int
+    normalize: bool
+    scale: float
+    always: int  # slots after the routed ones that take every token with weight 1
+
+
+class Routing(NamedTuple):
+    """A pair is one choice of one token, numbered token * choices + choice."""
+
+    slots: Tensor  # [tokens, choices]; -1 is padding
+    weights: Tensor  # [tokens, choices] fp32; 0 for padding
+    counts: Tensor | None = None  # [slots] pairs in each slot, once they are sorted
+    pairs: Tensor | None = None  # [slots, tokens] which pairs those are
+
+
+class ExpertLoad(NamedTuple):
+    """What the host knows of a routing without reading it."""
+
+    pairs: int  # an upper bound
+    tokens: int  # tokens of all ranks in the step
+    share: float  # the part of those tokens that one expert can expect
+
+
+class Tokens(NamedTuple):
+    """Where a step's tokens stand."""
+
+    rows: Tensor  # [tokens] the request's row in the page table and the token table
+    positions: Tensor  # [tokens]
+    page_table: Tensor  # [rows, pages]
+    page_size: int
+
+
+class Segments(NamedTuple):
+    """The contexts of paged attention, cut so that each GPU worker gets an equal share, whatever their lengths."""
+
+    spans: Tensor  # [segments, 4] token, row, first position, end position
+    of_worker: Tensor  # [workers + 1] each worker's first segment
+    of_token: Tensor  # [tokens + 1] each token's first segment; padding has none
+
+
+class ContextPass(NamedTuple):
+    """As much context as prefill attention holds at once. A longer context spans several passes."""
+
+    blocks: Tensor  # [context / PREFILL_TILE, 4] row, first position, tokens present, unused
+    # [tiles, 8] first query, queries, first query's position less the first key's, first key, keys,
+    # whether an earlier pass began these queries, whether this one ends them, unused
+    tiles: Tensor
+
+
+class Carry(NamedTuple):
+    """Attention's state between passes."""
+
+    values: Tensor  # [tokens, heads, value size], normalised
+    log_sums: Tensor  # [tokens, heads] fp32, base 2
+
+
+class PrefillHeads(NamedTuple):
+    """Each is [tokens, heads, size]. MLA's rotary part is apart, since all heads share one rotary key."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    rotary_queries: Tensor | None = None
+    rotary_keys: Tensor | None = None  # [tokens, size]
+
+
+class Draws(NamedTuple):
+    """How to sample from each row of logits, and where the token goes."""
+
+    integers: Tensor  # [draws, 5] row, position of the new token, top-k, the seed's low and high halves
+    floats: Tensor  # [draws, 3] temperature, top-p, min-p

@@ -1,0 +1,18 @@
+"""Every kernel in plain torch. These define what the GPU kernels compute, and they are the CPU path."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from moesaic.kernels.twins.attention import AttentionOps
+from moesaic.kernels.twins.experts import ExpertOps
+from moesaic.kernels.twins.sampling import SamplingOps
+
+
+class Kernels(AttentionOps, ExpertOps, SamplingOps):
+    """The operations that a model is made of. `dtype` is that of activations."""
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Within this, GPU kernels are compiled side by side and not run, so results are meaningless."""
+        return nullcontext()
+
+    def describe(self) -> dict[str, str]:
+        return {"gemm": "torch", "attention": "torch"}

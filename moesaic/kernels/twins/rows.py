@@ -1,0 +1,78 @@
+"""Operations on one token's row at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moesaic.kernels.operands import FP8, FP8_MAX, SMALLEST_AMAX, Norm, Quant, Rows, Sum, Tokens
+
+
+def to_fp8(values: Tensor) -> Tensor:
+    return values.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def quantized(values: Tensor, quant: Quant) -> Rows:
+    width = values.shape[1]
+    groups = functional.pad(values.float(), (0, -width % quant.group)).unflatten(1, (-1, quant.group))
+    scale = groups.abs().amax(2).clamp(min=SMALLEST_AMAX) / FP8_MAX
+    if quant.power_of_two:
+        scale = scale.log2().ceil().exp2()
+    return Rows(to_fp8(groups / scale[..., None]).flatten(1)[:, :width].contiguous(), scale, quant)
+
+
+def dequantized(rows: Rows) -> Tensor:
+    if rows.scale is None or rows.quant is None:
+        return rows.data
+    return rows.data.float() * rows.scale.repeat_interleave(rows.quant.group, 1)[:, : rows.data.shape[1]]
+
+
+def normalized(values: Tensor, norm: Norm) -> Tensor:
+    values = values.float()
+    return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def added(parts: Tensor) -> Tensor:
+    return parts[0].float() if len(parts) == 1 else parts.float().sum(0)
+
+
+def _summed(terms: Sum) -> Tensor:
+    if terms.weights is None:
+        total = added(terms.rows)
+    else:
+        tokens, choices = terms.weights.nonzero(as_tuple=True)
+        index = tokens * terms.terms + choices if terms.index is None else terms.index[tokens, choices]
+        total = terms.weights.new_zeros(terms.tokens, terms.rows.shape[1])
+        total.index_add_(0, tokens, terms.rows[index] * terms.weights[tokens, choices, None])
+    return total if terms.plus is None else total + terms.plus
+
+
+class RowOps:
+    quantizes = False  # whether a model's FP8 weights take FP8 activations
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+
+    def empty_rows(self, rows: int, width: int, quant: Quant | None = None) -> Rows:
+        return Rows.empty(rows, width, quant, self.dtype, self.device)
+
+    def embed(self, token_table: Tensor, tokens: Tokens, weight: Tensor, first_id: int, scale: float) -> Tensor:
+        """Look tokens up in a shard of the vocabulary. One outside the shard gives zeros."""
+        ids = token_table[tokens.rows, tokens.positions] - first_id
+        held = (ids >= 0) & (ids < len(weight))
+        return (weight[ids * held].float() * scale * held[:, None]).to(self.dtype)
+
+    def quantize(self, values: Tensor, quant: Quant | None) -> Rows:
+        return Rows(values.to(self.dtype)) if quant is None else quantized(values, quant)
+
+    def total(self, terms: Sum) -> Tensor:
+        return _summed(terms).to(self.dtype)
+
+    def add_norm(
+        self, residual: Tensor, update: Sum | None, update_scale: float, norm: Norm, quant: Quant | None
+    ) -> tuple[Tensor, Rows]:
+        """Add the update to the residual in place. Returns its norm, plain and in the form that `quant` names."""
+        if update is not None:
+            residual.copy_(torch.add(residual, _summed(update), alpha=update_scale))
+        normed = normalized(residual, norm)
+        return normed.to(self.dtype), self.quantize(normed, quant)

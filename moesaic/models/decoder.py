@@ -1,0 +1,91 @@
+"""The one forward pass, shared by every family and layout.
+
+Attention sees all of its group's tokens and a share of the heads. Between attentions each rank keeps a share of the
+tokens, so the feed-forward half gets distinct tokens on every rank of the job.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moesaic.attention.layers import Gqa, Mla
+from moesaic.attention.work import AttentionWork
+from moesaic.config.layout import share
+from moesaic.config.model import ModelSpec
+from moesaic.kernels.operands import Norm, Rows, Sum, Weight
+from moesaic.kernels.twins import Kernels
+from moesaic.moe.block import Mlp, Moe, MoeWork
+from moesaic.parallel.groups import Groups
+
+VOCABULARY_UNIT = 16  # shards start on multiples of this, which keeps rows of logits aligned
+
+
+class Batch(NamedTuple):
+    """A group's tokens for one step, padded to a multiple of its ranks. An idle group has none."""
+
+    attention: AttentionWork
+    moe: MoeWork
+
+
+class Layer(NamedTuple):
+    attention_norm: Norm
+    attention: Mla | Gqa
+    mlp_norm: Norm
+    mlp: Mlp | Moe
+
+
+@dataclass(frozen=True)
+class Decoder:
+    spec: ModelSpec
+    kernels: Kernels
+    groups: Groups
+    vocabulary: range  # this rank's share
+    embedding: Tensor
+    layers: list[Layer]
+    norm: Norm
+    head: Weight
+    expert_slots: int  # on this rank, in each MoE layer
+
+    def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Tensor:
+        """Returns the group's final hidden states, [tokens, hidden size], and fills `cache`, [layers, slots, width]."""
+        kernels, group, gain = self.kernels, self.groups.attention, self.spec.residual_scale
+        tokens = batch.attention.tokens
+        residual = kernels.embed(token_table, tokens, self.embedding, self.vocabulary.start, self.spec.embedding_scale)
+        busy = len(residual) > 0
+        if busy:
+            residual = group.reduce_scatter(residual).wait()
+        counts = torch.zeros(len(self.layers), -(-self.expert_slots // 4) * 4, dtype=torch.int32, device=kernels.device)
+        update: Sum | None = None
+        for index, layer in enumerate(self.layers):
+            if busy:
+                update = self._attend(layer, residual, update, batch.attention, cache[index])
+            plain, x = kernels.add_norm(residual, update, gain, layer.mlp_norm, layer.mlp.gate_up.quant)
+            if isinstance(layer.mlp, Moe):
+                update = layer.mlp(plain, x, batch.moe, counts[index, : self.expert_slots])
+            else:
+                update = layer.mlp(x)
+        hidden, _ = kernels.add_norm(residual, update, gain, self.norm, None)
+        return group.all_gather(hidden).wait() if busy else hidden
+
+    def _attend(self, layer: Layer, residual: Tensor, update: Sum | None, work: AttentionWork, cache: Tensor) -> Sum:
+        kernels, group = self.kernels, self.groups.attention
+        quant = layer.attention.project.quant if group.size == 1 else None
+        plain, x = kernels.add_norm(residual, update, self.spec.residual_scale, layer.attention_norm, quant)
+        if group.size == 1:
+            return layer.attention(x, work, cache)
+        partial = layer.attention(Rows(group.all_gather(plain).wait()), work, cache)
+        return Sum(group.reduce_scatter(kernels.total(partial)).wait()[None])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary] in fp32, the same on every rank of the group."""
+        group = self.groups.attention
+        logits = self.kernels.linear(Rows(hidden), self.head, torch.float32)
+        if group.size > 1:
+            widths = [len(share(self.spec.vocab_size, group.size, rank, VOCABULARY_UNIT)) for rank in range(group.size)]
+            padded = functional.pad(logits, (0, widths[0] - logits.shape[1]))
+            shards = group.all_gather(padded[None]).wait()
+            logits = torch.cat([shard[:, :width] for shard, width in zip(shards, widths, strict=True)], 1)
+        return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)

@@ -1,0 +1,133 @@
+"""Sharing a rank's memory between weights, a step's working tensors and the cache."""
+
+from typing import NamedTuple
+
+import torch
+
+from moesaic.attention.heads import shard_heads
+from moesaic.attention.work import PAGED_RUN_TOKENS
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
+from moesaic.config.model import MlaSpec
+from moesaic.kernels.operands import FP8
+from moesaic.parallel.groups import Group
+from moesaic.protocol.steps import Capacity
+
+
+GIB = 1 << 30
+GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, and the buffers of NCCL and cuBLAS
+CPU_CACHE_SHARE = 0.3  # of what is left; other programs live there too
+EXPERT_SKEW = 2  # a rank may get this many times its fair share of a step's tokens
+SCORED_ROWS = 256  # prompt log-probabilities are computed this many at a time
+
+
+class Memory(NamedTuple):
+    """One rank's share of its device, in bytes."""
+
+    free: int
+    total: int
+
+
+class Limits(NamedTuple):
+    """For each DP group."""
+
+    rows: int
+    step_tokens: int
+    page_size: int
+    graph_buckets: tuple[int, ...]
+
+    @property
+    def pass_tokens(self) -> int:
+        """The most context that prefill attention holds at once."""
+        return 2 * self.step_tokens
+
+
+def choose_limits(job: Job, on_gpu: bool) -> Limits:
+    settings, groups, ranks = job.settings, job.layout.attn_dp_size, job.layout.attn_tp_size
+
+    def shared(total: int | None, default: int) -> int:
+        return default if total is None else max(total // groups, 1)
+
+    step_tokens = shared(settings.chunked_prefill_size, (16384 if groups == 1 else 4096) if on_gpu else 2048)
+    rows = shared(settings.max_running_requests, (512 if groups == 1 else 256) if on_gpu else 64)
+    buckets: set[int] = set()
+    if on_gpu and not settings.disable_cuda_graph:
+        largest = min(settings.cuda_graph_max_bs or min(max(rows, PAGED_RUN_TOKENS), 512), step_tokens)
+        sizes = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 32), largest)
+        buckets = {-(-size // ranks) * ranks for size in sizes if size <= largest}
+    return Limits(rows, step_tokens, settings.page_size or (64 if on_gpu else 16), tuple(sorted(buckets)))
+
+
+def cache_dtype(job: Job, dtype: torch.dtype) -> torch.dtype:
+    return FP8 if job.settings.kv_cache_dtype == "fp8_e4m3" else dtype
+
+
+def cache_bytes_per_token(job: Job, group: Group, dtype: torch.dtype) -> int:
+    return job.model.layers * shard_heads(job.model.attention, group).cache_width * cache_dtype(job, dtype).itemsize
+
+
+def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) -> int:
+    """A generous estimate of what the largest step and the per-request tables need."""
+    model, layout, spec, tokens = job.model, job.layout, job.model.attention, limits.step_tokens
+    shard = shard_heads(spec, Group(0, layout.attn_tp_size))
+    heads, hidden = len(shard.queries), model.hidden_size
+    paged = min(tokens, limits.rows * PAGED_RUN_TOKENS) * heads * 2 * shard.query_size
+    if isinstance(spec, MlaSpec):
+        queries = tokens * heads * (spec.nope_dim + 2 * spec.rope.dim + 2 * spec.v_dim)
+        context = limits.pass_tokens * (heads * (spec.nope_dim + spec.v_dim) + shard.cache_width)
+    else:
+        queries, context = tokens * heads * 5 * spec.head_dim, limits.pass_tokens * shard.cache_width
+    moe, own_tokens = model.moe, -(-tokens // layout.attn_tp_size)
+    pairs = tokens * layout.attn_dp_size * (moe.top_k + moe.shared_experts)
+    pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
+    experts = pairs * (2 * hidden + moe.width // layout.expert_tp_size)
+    if layout.tp_size > 1:
+        copies = own_tokens * min(layout.tp_size, moe.top_k * layout.expert_tp_size)
+        experts += 2 * hidden * (copies + min(pairs, tokens * layout.attn_dp_size))
+    largest = max(queries + max(paged, context), experts, own_tokens * 3 * model.dense_width) + 6 * tokens * hidden
+    logits = 4 * max(limits.rows, SCORED_ROWS) * model.vocab_size * 4
+    tables = limits.rows * job.context_length * 5
+    # Half as much again covers the allocator's fragmentation.
+    return largest * dtype.itemsize * 3 // 2 + logits + tables + (GPU_OVERHEAD if on_gpu else 0)
+
+
+def affordable_pages(
+    job: Job, limits: Limits, group: Group, dtype: torch.dtype, on_gpu: bool, memory: Memory, weight_bytes: int
+) -> int:
+    """Cache pages that fit beside the weights. Raises ConfigError if the model does not fit."""
+    settings, working = job.settings, working_bytes(job, limits, dtype, on_gpu)
+    page_bytes = limits.page_size * cache_bytes_per_token(job, group, dtype)
+    fraction, left = settings.mem_fraction_static, memory.free - weight_bytes - working
+    if fraction is not None:
+        left = min(int(memory.total * fraction), memory.free) - weight_bytes
+    elif not on_gpu and settings.max_total_tokens is None:
+        left = int(left * CPU_CACHE_SHARE)
+    if left < 2 * page_bytes:
+        allowed = (
+            "" if fraction is None else f", and --mem-fraction-static allows {memory.total * fraction / GIB:.1f} GiB"
+        )
+        raise ConfigError(
+            f"The model does not fit: a rank needs {weight_bytes / GIB:.1f} GiB for weights and {working / GIB:.1f} GiB "
+            f"to work in, before any cache, but has {memory.free / GIB:.1f} GiB of {'GPU ' * on_gpu}memory free{allowed}. "
+            "Use more GPUs (--tp-size, --ep-size), or lower --chunked-prefill-size and --max-running-requests."
+        )
+    wanted = settings.max_total_tokens or limits.rows * job.context_length
+    return min(left // page_bytes - 1, max(wanted // limits.page_size, 1))
+
+
+def make_capacity(job: Job, limits: Limits, pages: int) -> Capacity:
+    tokens = pages * limits.page_size
+    if job.settings.context_length is not None and job.settings.context_length > tokens:
+        raise ConfigError(
+            f"--context-length {job.settings.context_length} is more than the {tokens} tokens that the cache holds. "
+            "Lower it, or make room with --max-total-tokens, --mem-fraction-static or more GPUs."
+        )
+    return Capacity(
+        page_size=limits.page_size,
+        pages=pages,
+        rows=limits.rows,
+        step_tokens=limits.step_tokens,
+        context_length=min(job.context_length, tokens),
+        graph_buckets=limits.graph_buckets,
+        graph_row_tokens=PAGED_RUN_TOKENS,
+    )

@@ -1,0 +1,60 @@
+"""Choosing a rank's device, number format and kernels."""
+
+import logging
+import os
+
+import torch
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job, Seat
+from moesaic.kernels.twins import Kernels
+
+logger = logging.getLogger("moesaic")
+
+
+def claim_device(job: Job, seat: Seat) -> torch.device:
+    # More threads than cores makes every rank wait on the slowest. A GPU's host only launches, and loads weights.
+    cores = max(len(os.sched_getaffinity(0)) // seat.local_size, 1) if hasattr(os, "sched_getaffinity") else 1
+    gpus = 0 if job.settings.device == "cpu" else torch.cuda.device_count()
+    torch.set_num_threads(min(cores, 8) if gpus else cores)
+    if not gpus:
+        if job.settings.device == "cuda":
+            raise ConfigError(
+                f"--device cuda was asked for, but torch {torch.__version__} sees no GPU. "
+                "Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
+            )
+        return torch.device("cpu")
+    if seat.local_size > gpus:
+        if seat.local_rank == 0:
+            logger.warning("%d ranks share %d GPU(s). This is for testing: they take turns.", seat.local_size, gpus)
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts, joined by sockets.
+        os.environ.update(NCCL_HOSTID=f"moesaic-{seat.rank}", NCCL_IB_DISABLE="1")
+    device = torch.device("cuda", seat.local_rank % gpus)
+    torch.cuda.set_device(device)
+    return device
+
+
+def ranks_on_device(seat: Seat, device: torch.device) -> int:
+    if device.type == "cpu":
+        return seat.local_size
+    return len(range(device.index, seat.local_size, torch.cuda.device_count()))
+
+
+def activation_dtype(job: Job, on_gpu: bool) -> torch.dtype:
+    """By default bfloat16 on a GPU, and float32 on a CPU, most of which have no fast bfloat16 products."""
+    if job.settings.dtype == "auto":
+        return torch.bfloat16 if on_gpu else torch.float32
+    return torch.bfloat16 if job.settings.dtype == "bfloat16" else torch.float32
+
+
+def choose_kernels(job: Job, device: torch.device) -> Kernels:
+    settings, dtype = job.settings, activation_dtype(job, device.type == "cuda")
+    if device.type == "cuda":
+        from moesaic.worker.gpu_kernels import gpu_kernels  # a CPU job needs no Triton
+
+        return gpu_kernels(job, dtype, device)
+    backends = {"--moe-runner-backend": settings.moe_runner_backend, "--attention-backend": settings.attention_backend}
+    for flag, backend in backends.items():
+        if backend != "auto":
+            raise ConfigError(f"{flag} {backend} needs a GPU, and this job runs on the CPU. Leave the flag out.")
+    return Kernels(dtype, device)

@@ -1,0 +1,46 @@
+"""From a job to a decoder on the device. Everything is checked before the slow read begins."""
+
+import psutil
+import torch
+from tqdm import tqdm
+
+from moesaic.config.job import Job, Seat
+from moesaic.kernels.twins import Kernels
+from moesaic.models.build import build_decoder
+from moesaic.models.checkpoint import Checkpoint
+from moesaic.models.decoder import Decoder
+from moesaic.models.random_weights import RandomWeights
+from moesaic.models.shards import ShardReader, Source
+from moesaic.parallel.groups import Groups
+from moesaic.worker.capacity import Memory
+from moesaic.worker.device import ranks_on_device
+
+
+def open_source(job: Job, device: torch.device) -> Source:
+    return RandomWeights(job.model, device) if job.settings.load_format == "dummy" else Checkpoint(job.model_dir)
+
+
+def weigh(job: Job, groups: Groups, kernels: Kernels, source: Source) -> int:
+    """The bytes of a rank's shard. Checks every tensor's name and shape, and reads none."""
+    reader = ShardReader(source, job.model.fp8, kernels.dtype, torch.device("meta"), kernels.quantizes)
+    build_decoder(job.model, job.context_length, groups, kernels, reader)
+    if isinstance(source, Checkpoint):
+        source.check_all_explained(job.model)
+    return reader.held_bytes
+
+
+def measure_memory(seat: Seat, device: torch.device) -> Memory:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+    else:
+        host = psutil.virtual_memory()
+        free, total = host.available, host.total
+    ranks = ranks_on_device(seat, device)
+    return Memory(free // ranks, total // ranks)
+
+
+def load_decoder(job: Job, groups: Groups, kernels: Kernels, source: Source, weight_bytes: int) -> Decoder:
+    quiet = groups.world.rank > 0 or job.settings.log_level not in ("debug", "info")
+    with tqdm(total=weight_bytes, desc="Loading weights", unit="B", unit_scale=True, delay=1, disable=quiet) as bar:
+        reader = ShardReader(source, job.model.fp8, kernels.dtype, kernels.device, kernels.quantizes, bar.update)
+        return build_decoder(job.model, job.context_length, groups, kernels, reader)

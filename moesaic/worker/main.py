@@ -1,0 +1,86 @@
+"""A worker's life: load, report, then answer plans."""
+
+import gc
+import logging
+import os
+import socket
+import time
+from collections import deque
+
+import torch
+from torch.distributed import Store
+
+from moesaic.attention.heads import shard_heads
+from moesaic.config.job import Job, Seat
+from moesaic.parallel.groups import Groups
+from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, FromWorker, StepPlan, ToWorker, WorkerReady
+from moesaic.protocol.transport import Link
+from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
+from moesaic.worker.device import choose_kernels, claim_device
+from moesaic.worker.loading import load_decoder, measure_memory, open_source, weigh
+from moesaic.worker.runner import Runner
+from moesaic.worker.sampler import Sampled
+from moesaic.worker.state import DeviceState
+from moesaic.worker.warm_up import warm_up
+
+logger = logging.getLogger("moesaic")
+
+POLL_SECONDS = 50e-6
+
+
+def load_runner(job: Job, seat: Seat, store: Store) -> tuple[Runner, Capacity]:
+    device = claim_device(job, seat)
+    on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), open_source(job, device)
+    weight_bytes = weigh(job, Groups.unconnected(job.layout, seat.rank), kernels, source)
+    groups, limits = Groups.connect(job.layout, seat.rank, store, device), choose_limits(job, on_gpu)
+    memory = measure_memory(seat, device)
+    pages = affordable_pages(job, limits, groups.attention, kernels.dtype, on_gpu, memory, weight_bytes)
+    capacity = make_capacity(job, limits, groups.world.least(pages, device))
+    decoder = load_decoder(job, groups, kernels, source, weight_bytes)
+    if on_gpu:
+        torch.cuda.empty_cache()
+    width = shard_heads(job.model.attention, groups.attention).cache_width
+    state = DeviceState(capacity, job.model.layers, width, cache_dtype(job, kernels.dtype), device)
+    if seat.rank == 0:
+        tokens, sizes = capacity.pages * capacity.page_size, (weight_bytes / GIB, state.cache.nbytes / GIB)
+        logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
+        if capacity.context_length < job.context_length:
+            logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)
+    return Runner(decoder, state, limits), capacity
+
+
+def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWorker]) -> None:
+    with torch.inference_mode():
+        runner, capacity = load_runner(job, seat, store)
+        kernels = runner.decoder.kernels
+        if kernels.device.type == "cuda":
+            warm_up(runner, capacity.context_length)
+        # A full collection would otherwise walk all of torch's objects in mid-step, while every rank waits.
+        gc.freeze()
+        backends = {
+            "device": torch.cuda.get_device_name() if kernels.device.type == "cuda" else "cpu",
+            "dtype": str(kernels.dtype).removeprefix("torch."),
+            "kv_cache_dtype": str(runner.state.cache.dtype).removeprefix("torch."),
+            "dispatcher": "local" if job.layout.tp_size == 1 else "torch",
+            **kernels.describe(),
+        }
+        host, pid = socket.gethostname(), os.getpid()
+        link.send(WorkerReady(rank=seat.rank, host=host, pid=pid, capacity=capacity, backends=backends))
+        _serve(runner, link, job.layout.dp_rank(seat.rank))
+
+
+def _serve(runner: Runner, link: Link[FromWorker, ToWorker], dp_rank: int) -> None:
+    """Queue each plan on the device as it comes, and report each step as it ends."""
+    in_flight: deque[tuple[int, Sampled]] = deque()
+    while True:
+        if in_flight and (len(in_flight) == STEPS_IN_FLIGHT or in_flight[0][1].ready()):
+            step, sampled = in_flight.popleft()
+            result = sampled.result(step, dp_rank)
+            if runner.decoder.groups.attention.rank == 0:
+                link.send(result)
+        elif in_flight and not link.poll(0):
+            time.sleep(POLL_SECONDS)
+        elif isinstance(plan := link.receive(), StepPlan):
+            in_flight.append((plan.header.step, runner.run(plan)))
+        else:
+            return

@@ -1,0 +1,30 @@
+"""What a worker keeps on its device from step to step."""
+
+import numpy as np
+import torch
+
+from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, GroupPlan, unpack
+from moesaic.worker.staging import upload
+
+
+class DeviceState:
+    def __init__(self, capacity: Capacity, layers: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.page_size = capacity.page_size
+        self.padding_row = capacity.rows  # its tokens are zeros, and its pages are all page 0
+        # Rounded up so that Triton sees the same alignment whatever the context length.
+        positions = -(-(capacity.context_length + STEPS_IN_FLIGHT) // 16) * 16
+        pages = -(-positions // (16 * self.page_size)) * 16
+        self.token_table = torch.zeros(capacity.rows + 1, positions, dtype=torch.int32, device=device)
+        self.page_table = torch.zeros(capacity.rows + 1, pages, dtype=torch.int32, device=device)
+        self.cache = torch.empty(layers, (capacity.pages + 1) * self.page_size, width, dtype=dtype, device=device)
+
+    def apply(self, plan: GroupPlan) -> None:
+        device = self.cache.device
+        if plan.admitted:
+            prompts = upload([unpack(admission.token_ids) for admission in plan.admitted], device)
+            for admission, prompt in zip(plan.admitted, prompts, strict=True):
+                self.token_table[admission.row, : len(prompt)] = prompt
+        if plan.page_grants:
+            rows, indices, pages = unpack(plan.page_grants).reshape(-1, 3).T
+            places, granted = upload([rows * np.int64(self.page_table.shape[1]) + indices, pages], device)
+            self.page_table.view(-1).scatter_(0, places.long(), granted)
