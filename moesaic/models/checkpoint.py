@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -14,23 +15,27 @@ from moesaic.config.model import ModelSpec
 from moesaic.models.families.fields import read_json
 
 INDEX = "model.safetensors.index.json"
+DTYPES = MappingProxyType(
+    {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
+)
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Stored(NamedTuple):
     path: Path
-    dtype: torch.dtype
+    dtype: str
     shape: tuple[int, ...]
 
 
 def _shard_paths(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
-        paths = sorted(folder.glob("*.safetensors"))
+        paths = sorted(folder.glob("[!.]*.safetensors"))  # macOS leaves a "._" twin beside each file that it copies
         if not paths:
             raise ConfigError(f"{folder} holds no .safetensors file. Download the weights, or convert them.")
         return paths
     weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ConfigError(f"{folder / INDEX} has no weight_map. Download it again.")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ConfigError(f"{folder / INDEX} has no weight_map from tensors to files. Download it again.")
     paths = [folder / name for name in sorted(set(weight_map.values()))]
     if missing := [path.name for path in paths if not path.exists()]:
         raise ConfigError(f"{folder} lacks {_some(missing)}, which {INDEX} names. Finish the download.")
@@ -38,21 +43,17 @@ def _shard_paths(folder: Path) -> list[Path]:
 
 
 def _read_header(path: Path) -> dict[str, Stored]:
-    dtypes = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
-    found = {}
     try:
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
         with safe_open(path, "pt") as shard:
-            for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                view = shard.get_slice(name)
-                if view.get_dtype() not in dtypes:
-                    raise ConfigError(
-                        f"{name} in {path} is stored as {view.get_dtype()}, which is not supported. "
-                        "Use a BF16, FP32 or block-scaled FP8 checkpoint."
-                    )
-                found[name] = Stored(path, dtypes[view.get_dtype()], tuple(view.get_shape()))
-    except (SafetensorError, OSError) as error:
+            views = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (a shard is not iterable)
+            return {name: Stored(path, view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()}
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
         raise ConfigError(f"{path} is truncated or damaged ({error}). Download it again.") from None
-    return found
 
 
 def _some(names: Iterable[str]) -> str:
@@ -78,18 +79,23 @@ class Checkpoint:
                 "Check that config.json belongs to these weights and that the download is whole."
             )
         stored = self._stored[name]
+        if stored.dtype not in DTYPES:
+            raise ConfigError(
+                f"{name} in {stored.path} is stored as {stored.dtype}, which is not supported. "
+                "Use a BF16, FP32 or block-scaled FP8 checkpoint."
+            )
         if stored.shape != shape:
             raise ConfigError(
                 f"{name} in {stored.path} has shape {list(stored.shape)}, but config.json calls for {list(shape)}. "
                 "Check that config.json belongs to these weights."
             )
-        if stored.dtype == torch.float8_e4m3fn and not quantizable:
+        if DTYPES[stored.dtype] == torch.float8_e4m3fn and not quantizable:
             raise ConfigError(
                 f"{name} in {stored.path} is FP8, which is supported for attention and MLP weights, with a "
                 "quantization_config in config.json. Check that config.json belongs to these weights."
             )
         self._explained.add(name)
-        return stored.dtype
+        return DTYPES[stored.dtype]
 
     def read(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...]) -> Tensor:
         # A file stays mapped only as long as the slice lives, so the pages read do not pile up in this process.
@@ -102,7 +108,10 @@ class Checkpoint:
 
         def harmless(name: str) -> bool:
             layer = re.match(r"model\.layers\.(\d+)\.", name)
-            predicts_further_tokens = layer is not None and int(layer[1]) >= model.layers
+            # A multi-token prediction module. Any other layer past the last means that config.json counts too few.
+            predicts_further_tokens = (
+                layer is not None and int(layer[1]) >= model.layers and f"{layer[0]}eh_proj.weight" in self._stored
+            )
             tied_copy = model.tied_embeddings and name == "lm_head.weight"
             return predicts_further_tokens or tied_copy or name.endswith("rotary_emb.inv_freq")
 

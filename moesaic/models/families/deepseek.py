@@ -8,7 +8,7 @@ from moesaic.models.families.fields import Fields
 
 def moe_layers(fields: Fields, dense_by_default: int) -> tuple[int, ...]:
     later = range(fields.get("first_k_dense_replace", dense_by_default), fields.size("num_hidden_layers"))
-    return tuple(layer for layer in later if layer % fields.get("moe_layer_freq", 1) == 0)
+    return tuple(layer for layer in later if layer % fields.positive("moe_layer_freq", 1) == 0)
 
 
 def sigmoid_moe(fields: Fields, layers: Iterable[int]) -> MoeSpec:
@@ -22,8 +22,8 @@ def sigmoid_moe(fields: Fields, layers: Iterable[int]) -> MoeSpec:
         width=fields.size("moe_intermediate_size"),
         shared_experts=fields.get("n_shared_experts", 0),
         scoring="sigmoid",
-        groups=fields.get("n_group", 1),
-        top_groups=fields.get("topk_group", 1),
+        groups=fields.positive("n_group", 1),
+        top_groups=fields.positive("topk_group", 1),
         normalize=fields.get("norm_topk_prob", True),
         routed_scale=fields.get("routed_scaling_factor", 1.0),
     )
@@ -49,4 +49,5 @@ def v2(fields: Fields) -> ModelSpec:
 
 
 def v3(fields: Fields) -> ModelSpec:
+    fields = fields.assuming(n_group=8, topk_group=4, routed_scaling_factor=2.5, n_shared_experts=1)
     return fields.model(fields.mla(), sigmoid_moe(fields, moe_layers(fields, 3)))

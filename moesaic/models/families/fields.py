@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from moesaic.config.checks import INT32_MAX, Count, Positive
 from moesaic.config.errors import ConfigError
 from moesaic.config.model import Fp8Spec, GqaSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
 
 Value = TypeVar("Value")
+Number = TypeVar("Number", int, float)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -18,7 +20,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Name a folder that holds a checkpoint.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON ({error}). Download it again.") from None
     if not isinstance(content, dict):
         raise ConfigError(f"{path} should hold a JSON object. Download it again.")
@@ -31,29 +33,39 @@ def _yarn_gain(factor: float, mscale: float) -> float:
 
 def _typed(name: str, value: Any, kind: type[Value]) -> Value:
     try:
-        return msgspec.convert(value, kind, strict=False)
+        typed = msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(f"config.json has {name} = {value!r}: {error}.") from None
+    if isinstance(typed, int | float) and not 0 <= typed <= INT32_MAX:
+        raise ConfigError(f"config.json has {name} = {value!r}, which must be from 0 to {INT32_MAX}.")
+    return typed
 
 
 class Fields:
     def __init__(self, config: dict[str, Any], generation: dict[str, Any]) -> None:
         self._config = config
         self._generation = generation
-        self._rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        self._rope: dict[str, Any] = self.get("rope_scaling", {}) or self.get("rope_parameters", {})
+
+    def assuming(self, **defaults: Any) -> "Fields":
+        """With the values that transformers gives a family's fields when the file leaves them out."""
+        return Fields(defaults | self._config, self._generation)
 
     def get(self, name: str, default: Value) -> Value:
         """A field of the default's type. Null counts as absent."""
         value = self._config.get(name)
         return default if value is None else _typed(name, value, type(default))
 
+    def positive(self, name: str, default: Number) -> Number:
+        if not (value := self.get(name, default)):
+            raise ConfigError(f"config.json has {name} = {self._config.get(name)!r}, which must be positive.")
+        return value
+
     def size(self, *names: str) -> int:
         """A positive integer that must be there, under one of its names."""
         for name in names:
             if self._config.get(name) is not None:
-                if self.get(name, 0) < 1:
-                    raise ConfigError(f"config.json has {name} = {self._config[name]!r}, which must be positive.")
-                return self.get(name, 0)
+                return self.positive(name, 0)
         raise ConfigError(f"config.json lacks {names[0]}, which a {self._config['model_type']} model needs.")
 
     def require(self, name: str, *supported: Any) -> None:
@@ -63,7 +75,7 @@ class Fields:
             raise ConfigError(f"config.json has {name} = {self._config[name]!r}, but only {choices} is supported.")
 
     def _rope_number(self, name: str, default: float) -> float:
-        saved = self._config.get("rope_parameters") or {}
+        saved: dict[str, Any] = self.get("rope_parameters", {})
         return _typed(name, self._rope.get(name) or saved.get(name) or self._config.get(name) or default, float)
 
     def _yarn(self) -> Yarn | None:
@@ -73,7 +85,7 @@ class Fields:
         if kind != "yarn":
             raise ConfigError(f"config.json asks for {kind!r} rope scaling, but only 'yarn' is supported.")
         context = self.size("max_position_embeddings")
-        original = int(self._rope_number("original_max_position_embeddings", context))
+        original = math.ceil(self._rope_number("original_max_position_embeddings", context))
         factor = self._rope_number("factor", context / original)
         mscale, all_dims = self._rope_number("mscale", 0), self._rope_number("mscale_all_dim", 0)
         both = mscale and all_dims
@@ -83,12 +95,18 @@ class Fields:
             original_context=original,
             beta_fast=self._rope_number("beta_fast", 32),
             beta_slow=self._rope_number("beta_slow", 1),
-            truncate=bool(self._rope.get("truncate", True)),
+            truncate=_typed("truncate", self._rope.get("truncate", True), bool),
             amplitude=self._rope_number("attention_factor", amplitude),
         )
 
     def rope(self, dim: int, *, interleaved: bool) -> Rope:
-        return Rope(dim=dim, theta=self._rope_number("rope_theta", 10000), interleaved=interleaved, yarn=self._yarn())
+        theta = self._rope_number("rope_theta", 10000)
+        if dim < 2 or dim % 2 or theta <= 1:
+            raise ConfigError(
+                f"config.json gives rope {dim} dimensions and rope_theta {theta:g}. "
+                "They must be a positive even number, and above 1."
+            )
+        return Rope(dim=dim, theta=theta, interleaved=interleaved, yarn=self._yarn())
 
     def mla(self) -> MlaSpec:
         self.require("attention_bias", False)
@@ -105,13 +123,18 @@ class Fields:
             softmax_scale=(nope_dim + rope.dim) ** -0.5 * gain**2,
         )
 
-    def gqa(self, *, rotary_share: float = 1.0, **differences: Any) -> GqaSpec:
+    def gqa(self, **differences: Any) -> GqaSpec:
         heads = self.size("num_attention_heads")
-        head_dim = self.get("head_dim", self.size("hidden_size") // heads)
-        rotary_dim = int(head_dim * self._rope_number("partial_rotary_factor", rotary_share))
+        kv_heads = self.positive("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise ConfigError(
+                f"config.json has {heads} attention heads, which {kv_heads} key-value heads do not divide."
+            )
+        head_dim = self.positive("head_dim", self.size("hidden_size") // heads)
+        rotary_dim = int(head_dim * min(self._rope_number("partial_rotary_factor", 1), 1))
         usual = GqaSpec(
             heads=heads,
-            kv_heads=self.get("num_key_value_heads", heads),
+            kv_heads=kv_heads,
             head_dim=head_dim,
             rope=self.rope(rotary_dim, interleaved=False),
             softmax_scale=head_dim**-0.5,
@@ -133,7 +156,7 @@ class Fields:
                 "Use a BF16, FP32 or block-scaled FP8 (e4m3, dynamic activations) checkpoint."
             )
         return Fp8Spec(
-            block=_typed("weight_block_size", block, tuple[int, int]),
+            block=_typed("weight_block_size", block, tuple[Positive, Positive]),
             power_of_two_scales=quantization.get("scale_fmt") == "ue8m0",
         )
 
@@ -141,7 +164,7 @@ class Fields:
         found: list[int] = []
         for source in (self._config, self._generation):
             value = source.get("eos_token_id")
-            found += _typed("eos_token_id", [value] if isinstance(value, int) else value or [], list[int])
+            found += _typed("eos_token_id", [value] if isinstance(value, int) else value or [], list[Count])
         return tuple(dict.fromkeys(found))
 
     def model(self, attention: MlaSpec | GqaSpec, moe: MoeSpec, **differences: Any) -> ModelSpec:

@@ -6,11 +6,13 @@ from moesaic.models.families.fields import Fields
 
 
 def moe(fields: Fields) -> ModelSpec:
-    attention = fields.gqa(rotary_share=0.5, qk_norm=fields.get("use_qk_norm", False), output_bias=False)
+    fields = fields.assuming(partial_rotary_factor=0.5, rms_norm_eps=1e-5, n_shared_experts=1)
+    attention = fields.gqa(qk_norm=fields.get("use_qk_norm", False), output_bias=False)
     return fields.model(attention, sigmoid_moe(fields, moe_layers(fields, 1)))
 
 
 def lite(fields: Fields) -> ModelSpec:
+    fields = fields.assuming(routed_scaling_factor=1.8, rms_norm_eps=1e-5, n_shared_experts=1)
     kinds: list[str] = fields.get("mlp_layer_types", [])
     layers = [layer for layer, kind in enumerate(kinds) if kind == "sparse"] if kinds else moe_layers(fields, 1)
     return fields.model(fields.mla(), sigmoid_moe(fields, layers))

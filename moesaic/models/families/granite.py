@@ -19,5 +19,5 @@ def moe(fields: Fields) -> ModelSpec:
         experts,
         embedding_scale=fields.get("embedding_multiplier", 1.0),
         residual_scale=fields.get("residual_multiplier", 1.0),
-        logit_scale=1 / fields.get("logits_scaling", 1.0),
+        logit_scale=1 / fields.positive("logits_scaling", 1.0),
     )

@@ -7,7 +7,7 @@ from moesaic.models.families.fields import Fields
 def moe(fields: Fields) -> ModelSpec:
     fields.require("use_sliding_window", False)
     dense: list[int] = fields.get("mlp_only_layers", [])
-    every = fields.get("decoder_sparse_step", 1)
+    every = fields.positive("decoder_sparse_step", 1)
     experts = MoeSpec(
         layers=tuple(n for n in range(fields.size("num_hidden_layers")) if n not in dense and (n + 1) % every == 0),
         experts=fields.size("num_experts", "num_local_experts"),

@@ -1,0 +1,163 @@
+"""What a rank reads and holds, and what it says of a broken checkpoint."""
+
+import json
+import re
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
+from moesaic.config.layout import Layout
+from moesaic.config.settings import Settings
+from moesaic.kernels.twins import Kernels
+from moesaic.kernels.twins.gemm import expanded
+from moesaic.models.checkpoint import INDEX, Checkpoint
+from moesaic.models.families import read_model_spec
+from moesaic.parallel.groups import Groups
+from moesaic.worker.loading import load_decoder, weigh
+from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors, tiny_checkpoint
+
+EXPERT = "model.layers.1.mlp.experts.15.up_proj.weight"
+
+
+class CountingCheckpoint(Checkpoint):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.values_read = Counter()
+
+    def read(self, name, shape, where):
+        part = super().read(name, shape, where)
+        self.values_read[name] += part.numel()
+        return part
+
+
+def load(folder, layout=None, rank=0, dtype=torch.float32):
+    layout = layout or Layout()
+    job = Job(settings=Settings(model=str(folder)), model=read_model_spec(folder), layout=layout, model_dir=str(folder))
+    shard = job, Groups.unconnected(layout, rank), Kernels(dtype, torch.device("cpu")), CountingCheckpoint(folder)
+    weight_bytes = weigh(*shard)
+    assert not shard[-1].values_read, "weights were read before everything had been checked"
+    return load_decoder(*shard, weight_bytes), shard[-1].values_read, weight_bytes
+
+
+def held_storages(value):
+    if isinstance(value, torch.Tensor):
+        return {value.untyped_storage().data_ptr(): value.untyped_storage().nbytes()}
+    children = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+    return {address: size for child in children for address, size in held_storages(child).items()}
+
+
+@pytest.mark.parametrize("layout", [Layout(4, 1, 1), Layout(4, 2, 2), Layout(4, 4, 4), Layout(3, 1, 3)], ids=str)
+def test_each_rank_reads_and_holds_only_its_shard(saved, layout):
+    folder = saved("deepseek_v3")
+    stored, read_by_all = read_tensors(folder), Counter()
+    for rank in range(layout.tp_size):
+        decoder, values_read, weight_bytes = load(folder, layout, rank)
+        read_by_all += values_read
+        assert sum(held_storages(decoder).values()) == weight_bytes
+        experts = decoder.layers[1].mlp
+        assert experts.down.data.numel() <= (16 // layout.tp_size + 1) * stored[EXPERT].numel()
+    for name, tensor in stored.items():
+        if ".experts." in name:
+            assert read_by_all[name] == tensor.numel(), name
+        elif re.search("embed_tokens|lm_head|q_b_proj|kv_b_proj|o_proj", name):
+            assert read_by_all[name] == tensor.numel() * layout.attn_dp_size, name
+
+
+def test_fp8_weights_stay_fp8_and_are_never_requantised(tmp_path):
+    source = tiny_checkpoint("deepseek_v3", tmp_path / "source", kv_lora_rank=512, qk_rope_head_dim=64)
+    fp8, twin = quantize_checkpoint(source, tmp_path, block=(128, 128))
+    assert len(read_tensors(fp8)["model.layers.1.self_attn.kv_a_proj_with_mqa.weight_scale_inv"]) == 5
+    for rank in range(4):
+        ours, exact = (load(folder, Layout(4, 1, 4), rank)[0].layers[1] for folder in (fp8, twin))
+        for name in ("project", "query_up", "up", "output"):
+            weight = getattr(ours.attention, name)
+            assert weight.data.dtype == torch.float8_e4m3fn
+            assert torch.equal(expanded(weight, torch.float32), getattr(exact.attention, name).data)
+        assert ours.mlp.gate_up.data.dtype == ours.mlp.down.data.dtype == torch.float8_e4m3fn
+
+
+def test_the_router_keeps_its_bias_and_logits_in_fp32_and_breaks_ties_by_index(saved, tmp_path):
+    tensors, gate = read_tensors(saved("kimi_k2")), "model.layers.1.mlp.gate"
+    tensors[f"{gate}.weight"].zero_()
+    tensors[f"{gate}.weight"][9, :2] = torch.tensor([1, 2**-12])  # in bf16 this logit would tie with the next
+    tensors[f"{gate}.weight"][8, 0] = 1
+    bias = tensors[f"{gate}.e_score_correction_bias"].fill_(7)
+    bias[12] += 1e-3  # and this bias with all the others
+    moe = load(copy_with_tensors(saved("kimi_k2"), tmp_path, tensors), dtype=torch.bfloat16)[0].layers[1].mlp
+    tokens = torch.stack([torch.ones(64), torch.zeros(64)]).bfloat16()
+    logits = moe.kernels.linear_parts(moe.kernels.quantize(tokens, None), moe.router, torch.float32)
+    routing = moe.kernels.route(logits, moe.bias, moe.rule, torch.tensor([2]), None)
+    assert routing.slots[:, :3].tolist() == [[9, 8, 12], [12, 0, 1]]
+
+
+def test_harmless_extras_are_left_unread(saved, tmp_path):
+    tensors = read_tensors(saved("deepseek_v3"))
+    extras = {name.replace("layers.2.", "layers.3."): tensors[name].clone() for name in tensors if "layers.2." in name}
+    for name in ("enorm", "hnorm", "eh_proj", "embed_tokens", "shared_head.norm", "shared_head.head"):
+        extras[f"model.layers.3.{name}.weight"] = torch.ones(64)
+    extras["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8, dtype=torch.float64)
+    folder = copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors | extras)
+    (folder / "._model.safetensors").write_bytes(b"\0\5\26\7")
+    assert load(folder)[1].keys() == tensors.keys()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({EXPERT: None}, f"lacks the tensor {EXPERT}"),
+        ({"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
+        ({EXPERT: torch.ones(64, 128)}, "has shape [64, 128], but config.json calls for [128, 64]"),
+        ({EXPERT: torch.ones(128, 64, dtype=torch.int8)}, "is stored as I8"),
+        ({EXPERT: torch.ones(128, 64).to(torch.float8_e4m3fn)}, "with a quantization_config"),
+        ({EXPERT + "_scale_inv": torch.ones(1, 1)}, f"holds {EXPERT}_scale_inv, which a deepseek_v3 model"),
+        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(64)}, "holds model.layers.0.self_attn.o_proj.bias"),
+    ],
+)
+def test_a_wrong_tensor_is_named_even_by_a_rank_that_would_not_hold_it(saved, tmp_path, changes, message):
+    tensors = read_tensors(saved("deepseek_v3")) | changes
+    copy_with_tensors(saved("deepseek_v3"), tmp_path, {name: t for name, t in tensors.items() if t is not None})
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load(tmp_path, Layout(2, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(num_hidden_layers=2), r"holds model\.layers\.2\.input_layernorm\.weight and \d+ more"),
+        (dict(num_hidden_layers=4), r"lacks the tensor model\.layers\.3\."),
+        (dict(n_shared_experts=0), "holds .*shared_experts"),
+        (dict(q_lora_rank=None), "lacks the tensor .*q_proj"),
+        (dict(quantization_config=dict(quant_method="fp8", weight_block_size=[64, 64])), "_scale_inv .* has shape"),
+        (dict(quantization_config=None), "with a quantization_config"),
+    ],
+)
+def test_a_config_that_belongs_to_other_weights_is_caught(saved, tmp_path, changes, message):
+    folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, block=(32, 32))
+    edit_config(folder, **changes)
+    with pytest.raises(ConfigError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda shard: shard.unlink(), "lacks model-00002-of-00002.safetensors, which .* names"),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:-1]), "00002.safetensors is truncated"),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:100]), "00002.safetensors is truncated"),
+        (lambda shard: shard.write_bytes(b""), "00002.safetensors is truncated"),
+        (lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda shard: shutil.copy(shard.with_name("model-00001-of-00002.safetensors"), shard), "is in both"),
+        (lambda shard: shard.with_name(INDEX).write_text("{"), "index.json is not valid JSON"),
+        (lambda shard: shard.with_name(INDEX).write_text(json.dumps({"weight_map": {"a": 1}})), "no weight_map"),
+        (lambda shard: [file.unlink() for file in shard.parent.glob("model*")], "holds no .safetensors file"),
+    ],
+)
+def test_a_damaged_download_is_named(saved, tmp_path, damage, message):
+    copy_with_tensors(saved("deepseek_v3"), tmp_path, read_tensors(saved("deepseek_v3")), shards=2)
+    damage(tmp_path / "model-00002-of-00002.safetensors")
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path)
