@@ -6,6 +6,7 @@ in the checkpoint, which is never run.
 
 import base64
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,29 @@ def byte_alphabet() -> dict[int, str]:
     plain = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     shifted = [byte for byte in range(0x100) if byte not in plain]
     return {byte: chr(byte) for byte in plain} | {byte: chr(0x100 + index) for index, byte in enumerate(shifted)}
+
+
+class Pieces(dict[int, bytes]):
+    """What each token adds to the text: maybe part of a character, and nothing for an id that pads the vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__({index: one.content.encode() for index, one in tokenizer.get_added_tokens_decoder().items()})
+        self._tokenizer = tokenizer
+        byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+        self._byte_of = {character: byte for byte, character in byte_alphabet().items()} if byte_level else {}
+
+    def __missing__(self, token_id: int) -> bytes:
+        token = self._tokenizer.id_to_token(token_id) or ""
+        if all(character in self._byte_of for character in token):
+            piece = bytes(self._byte_of[character] for character in token)
+        elif match := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+            piece = bytes.fromhex(match[1])
+        else:
+            # Other decoders drop the space before a text's first token, so read the token where it is second.
+            once, twice = (self._tokenizer.decode([token_id] * count) for count in (1, 2))
+            piece = twice[len(once) :].encode()
+        self[token_id] = piece
+        return piece
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:

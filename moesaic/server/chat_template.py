@@ -1,13 +1,24 @@
 """Messages to a prompt, through the checkpoint's Jinja template in transformers' sandbox."""
 
+import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
 from moesaic.config.vocabulary import read_optional_json
 from moesaic.server.errors import RequestError
+from moesaic.server.formats import (
+    THINK_CLOSE,
+    THINK_OPEN,
+    TOOL_FORMATS,
+    choose_reasoning,
+    choose_tool_format,
+    describe_tools,
+)
 
 
 def read_chat_templates(model_dir: str, chosen: str | None) -> dict[str, str]:
@@ -56,12 +67,28 @@ def _plain(message: Mapping[str, Any], arguments_as_text: bool) -> dict[str, Any
 
 
 class ChatTemplate:
-    def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
-
-        self._render = render_jinja_template
-        self._sources = sources
+    def __init__(self, job: Job, named_tokens: Mapping[str, str]) -> None:
+        self._sources = read_chat_templates(job.model_dir, job.settings.chat_template)
         self._named_tokens = named_tokens
+        text = "".join(self._sources.values())
+        self.tool_parser = choose_tool_format(job.settings.tool_call_parser, text)
+        self.tool_format = TOOL_FORMATS.get(self.tool_parser or "")
+        self.reasons = choose_reasoning(job.settings.reasoning_parser, text)
+
+    def warm_up(self) -> None:
+        """Pay for the import and the compile now, not in the middle of serving."""
+        with contextlib.suppress(RequestError):
+            self.render([{"role": "user", "content": "Hello"}])
+
+    def reasoning_state(self, prompt: str, continued: bool = False) -> tuple[bool, bool]:
+        """Whether the prompt leaves a <think> open, and if not, whether the model may yet open one."""
+        if not self.reasons:
+            return False, False
+        tail = prompt.rstrip()
+        # Earlier text is the user's, who may write the tags too. Only a continued answer can be deep in one.
+        if tail.endswith(THINK_OPEN) or (continued and tail.rfind(THINK_OPEN) > tail.rfind(THINK_CLOSE)):
+            return True, False
+        return False, not (continued or tail.endswith(THINK_CLOSE))
 
     def render(
         self,
@@ -76,21 +103,43 @@ class ChatTemplate:
             raise RequestError("This checkpoint has no chat template. Name one with --chat-template.", "messages")
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise RequestError("messages must be a non-empty list of objects, each with a role.", "messages")
+        if tools and not re.search(r"\btools\b", source):
+            messages = self._with_tools(messages, tools)
+        variables = dict(variables or {})
+        # DeepSeek's templates call the switch `thinking`, and Qwen's and GLM's `enable_thinking`.
+        if (switch := variables.get("thinking", variables.get("enable_thinking"))) is not None:
+            variables = {"thinking": switch, "enable_thinking": switch} | variables
+
+        from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
+
         # Most templates take a call's arguments as an object. DeepSeek's join them to a string, and fail on an object.
         failures = []
         for arguments_as_text in (False, True):
             try:
-                prompts, _ = self._render(
+                prompts, _ = render_jinja_template(
                     conversations=[[_plain(message, arguments_as_text) for message in messages]],
                     tools=list(tools) if tools else None,
                     chat_template=source,
                     add_generation_prompt=add_generation_prompt and not continue_final_message,
                     continue_final_message=continue_final_message,
-                    **{**self._named_tokens, **(variables or {})},
+                    **{**self._named_tokens, **variables},
                 )
                 return str(prompts[0])
             except RequestError:
                 raise
             except Exception as error:  # a template can raise anything
                 failures.append(error)
-        raise RequestError(f"The chat template cannot render these messages: {failures[0]}", "messages")
+        raise RequestError(f"The chat template cannot render these messages: {str(failures[0])[:400]}", "messages")
+
+    def _with_tools(
+        self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]]
+    ) -> list[Mapping[str, Any]]:
+        """Put the tools in the system message, for a template that would drop them."""
+        if self.tool_format is None or not self.tool_format.example:
+            raise RequestError(
+                "The chat template has no place for tools. Name one that has with --chat-template.", "tools"
+            )
+        described = describe_tools(tools, self.tool_format.example)
+        if messages[0]["role"] in ("system", "developer"):
+            described, messages = f"{_text_of(messages[0].get('content'))}\n\n{described}", messages[1:]
+        return [{"role": "system", "content": described}, *messages]

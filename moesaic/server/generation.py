@@ -7,7 +7,11 @@ from moesaic.server.text_stream import TextStream
 
 
 class Generation:
-    def __init__(self, request: Request, prompt_token_ids: list[int], stream: TextStream | None) -> None:
+    """With `prompt_only` the one token that scoring a prompt has to sample is dropped."""
+
+    def __init__(
+        self, request: Request, prompt_token_ids: list[int], stream: TextStream | None, prompt_only: bool = False
+    ) -> None:
         self.request = request
         self.prompt_token_ids = prompt_token_ids
         self.token_ids: list[int] = []
@@ -18,6 +22,7 @@ class Generation:
         self.matched_stop: str | int | None = None  # the string or token that ended it
         self.error: RequestError | EngineError | None = None
         self._stream = stream
+        self._prompt_only = prompt_only
         self._untaken: list[str] = []
 
     def add(self, output: Output) -> None:
@@ -28,6 +33,9 @@ class Generation:
         self.finish_reason = output.finish_reason
         if self.finish_reason == "error":
             self.error = error_for(output.failure, output.message)
+        elif self._prompt_only:
+            self.finish_reason = "length"
+            return
         elif self.finish_reason == "stop" and output.token_ids:
             self.matched_stop = output.token_ids[-1]
         if self._stream is None:

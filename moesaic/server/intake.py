@@ -15,8 +15,10 @@ from moesaic.config.job import Job
 from moesaic.config.vocabulary import read_optional_json
 from moesaic.protocol.requests import Request
 from moesaic.protocol.sampling import SamplingParams
-from moesaic.server.chat_template import ChatTemplate, read_chat_templates
+from moesaic.server import grammars
+from moesaic.server.chat_template import ChatTemplate
 from moesaic.server.errors import RequestError
+from moesaic.server.formats import THINK_CLOSE, THINK_OPEN
 from moesaic.server.generation import Generation
 from moesaic.server.text_stream import TextStream
 from moesaic.server.tokenizer import Tokenizer
@@ -39,18 +41,44 @@ class Intake:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.tokenizer = None if job.settings.skip_tokenizer_init else Tokenizer(job.model_dir)
-        self.template_sources = read_chat_templates(job.model_dir, job.settings.chat_template)
+        self._template = ChatTemplate(job, self.tokenizer.named_tokens if self.tokenizer else {})
         self.sampling_defaults = read_sampling_defaults(job.model_dir)
         self._ids = itertools.count()
+        self._check_grammar = functools.lru_cache(maxsize=64)(grammars.check_grammar)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs a tokenizer, but the engine was started with --skip-tokenizer-init.")
         return self.tokenizer
 
-    @functools.cached_property
+    @property
     def chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.template_sources, self.need_tokenizer("Chat").named_tokens)
+        self.need_tokenizer("Chat")
+        return self._template
+
+    @property
+    def parsers(self) -> dict[str, str | None]:
+        """The parsers in use, named or chosen from the checkpoint."""
+        reasoning = "think" if self._template.reasons else None
+        return {"tool_call_parser": self._template.tool_parser, "reasoning_parser": reasoning}
+
+    @functools.cached_property
+    def markup_ids(self) -> tuple[frozenset[int], frozenset[int]]:
+        """The added tokens that mark reasoning, and those that mark tool calls."""
+        form, added = self._template.tool_format, self.need_tokenizer("Chat").added_ids
+        tags = (THINK_OPEN, THINK_CLOSE) if self._template.reasons else ()
+        return (
+            frozenset(added[tag] for tag in tags if tag in added),
+            frozenset(index for token, index in added.items() if form and form.uses(token)),
+        )
+
+    def token_label(self, token_id: int) -> str:
+        """A name that no other token has: its text, or OpenAI's spelling of part of a character."""
+        piece = self.tokenizer.piece(token_id) if self.tokenizer else b""
+        try:
+            return piece.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> list[int]:
         if isinstance(prompt, str):
@@ -81,6 +109,7 @@ class Intake:
         dp_rank: int | None = None,
         shown_ids: frozenset[int] = frozenset(),
         keep_stop: bool = False,
+        prompt_only: bool = False,
     ) -> Generation:
         """Check one request. `shown_ids` are special tokens that stay in the text, for a parser to find."""
         _check_length(len(token_ids), sampling, context_length)
@@ -92,6 +121,8 @@ class Intake:
         if dp_rank is not None and not (isinstance(dp_rank, int) and 0 <= dp_rank < groups):
             raise RequestError(f"The DP rank must be from 0 to {groups - 1}, not {dp_rank!r}.", "dp_rank")
 
+        if sampling.json_schema is not None or sampling.regex or sampling.grammar:
+            sampling = self._constrained(sampling)
         stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
         stream = None
         if stops:
@@ -110,7 +141,21 @@ class Intake:
             cache_salt=cache_salt,
             dp_rank=dp_rank,
         )
-        return Generation(request, token_ids, stream)
+        return Generation(request, token_ids, stream, prompt_only)
+
+    def _constrained(self, sampling: SamplingParams) -> SamplingParams:
+        self.need_tokenizer("Structured output")
+        if sampling.ignore_eos or sampling.min_tokens:
+            raise RequestError("Structured output ends when it is whole, so ignore_eos and min_tokens cannot apply.")
+        if not self.job.model.eos_token_ids:
+            raise RequestError("Structured output needs an eos_token_id in the checkpoint's config.")
+        rule = grammars.regex_rule(sampling.regex) if sampling.regex else grammars.json_rule(sampling.json_schema or {})
+        grammar = sampling.grammar or grammars.build_grammar(rule)
+        self._check_grammar(grammar)
+        # The grammar reads special tokens as their text, so the text must keep them.
+        return msgspec.structs.replace(
+            sampling, json_schema=None, regex=None, grammar=grammar, skip_special_tokens=False
+        )
 
 
 def _check_length(prompt_tokens: int, sampling: SamplingParams, context_length: int) -> None:

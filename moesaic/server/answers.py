@@ -1,0 +1,186 @@
+"""What the routes that generate have in common: sampling fields in, choices out."""
+
+import abc
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.server import grammars, limits
+from moesaic.server.bodies import OpenAIBody, Sampling, read_json
+from moesaic.server.errors import RequestError
+from moesaic.server.generation import Generation
+from moesaic.server.info import served_name
+from moesaic.server.intake import Intake
+
+_SAME_NAMES = tuple(name for name in Sampling.__struct_fields__ if name in SamplingParams.__struct_fields__)
+
+
+class Context(msgspec.Struct, frozen=True):
+    """What a route needs beside its body."""
+
+    intake: Intake
+    context_length: int
+    dp_rank: int | None = None
+
+    def check_model(self, name: str | None) -> None:
+        served = served_name(self.intake.job)
+        if name and name != served:
+            raise RequestError(
+                f"The model {name[:200]!r} is not served here. Use {served!r}.", "model", 404, "model_not_found"
+            )
+
+    def sampling(self, body: Sampling, **fields: Any) -> SamplingParams:
+        """The checkpoint's defaults, under the body's fields, under `fields`."""
+        given = {name: value for name in _SAME_NAMES if (value := getattr(body, name)) is not None}
+        given["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop or ()) if stop]
+        return SamplingParams(**(self.intake.sampling_defaults | given | fields))
+
+    def admit(self, token_ids: list[int], body: Sampling, sampling: SamplingParams, **options: Any) -> list[Generation]:
+        """The `n` generations of one prompt."""
+        options = {"dp_rank": self.dp_rank, "keep_stop": body.include_stop_str_in_output or body.no_stop_trim} | options
+        generations = [self.intake.admit(token_ids, sampling, self.context_length, **options)]
+        for index in range(1, body.n):
+            if sampling.seed is not None:  # choices must differ, yet repeat with the seed
+                sampling = msgspec.structs.replace(sampling, seed=(sampling.seed + index * 0x9E3779B97F4A7C15) % 2**63)
+            generations.append(self.intake.admit(token_ids, sampling, self.context_length, **options))
+        return generations
+
+
+def check_batch(sequences: int, prompt_tokens: int = 0) -> None:
+    if not 1 <= sequences <= limits.SEQUENCES:
+        raise RequestError(f"Prompts times n must be from 1 to {limits.SEQUENCES}, not {sequences}.", "prompt")
+    if prompt_tokens > limits.PROMPT_TOKENS:
+        raise RequestError(f"Prompt tokens times n must be at most {limits.PROMPT_TOKENS}. Send fewer.", "prompt")
+
+
+def split_prompts(value: str | Sequence[Any], param: str) -> tuple[list[Any], bool]:
+    """The prompts in a field that holds one or a list, and whether it was a list."""
+    kinds = {str} if isinstance(value, str) else set(map(type, value))
+    if isinstance(value, str) or kinds <= {int}:
+        return [value], False
+    if int in kinds:
+        raise RequestError(f"{param} mixes token ids with whole prompts.", param)
+    return list(value), True
+
+
+def schema_rule(schema: dict[str, Any] | str) -> str:
+    return grammars.json_rule(read_json(schema, "The JSON schema") if isinstance(schema, str) else schema)
+
+
+def answer_rule(body: OpenAIBody) -> str | None:
+    """The form that the answer must take, however the request spells it."""
+    rules = [] if body.regex is None else [grammars.regex_rule(body.regex)]
+    if (form := body.response_format) and form.type == "json_object":
+        rules.append(schema_rule({"type": "object"}))
+    elif form and form.type == "json_schema":
+        if form.json_schema is None:
+            raise RequestError("response_format needs json_schema.schema.", "response_format")
+        rules.append(schema_rule(form.json_schema.schema))
+    if outputs := body.structured_outputs:
+        rules += [schema_rule({"type": "object"})] if outputs.json_object else []
+        rules += [] if outputs.json is None else [schema_rule(outputs.json)]
+        rules += [] if outputs.regex is None else [grammars.regex_rule(outputs.regex)]
+        rules += [] if outputs.choice is None else [grammars.choice_rule(outputs.choice)]
+    if len(rules) > 1:
+        raise RequestError("Give only one of response_format, regex and structured_outputs.", "response_format")
+    return rules[0] if rules else None
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity; this is OpenAI's stand-in."""
+    return max(logprob, -9999.0)
+
+
+class Answer(abc.ABC):
+    """One request's response, whole or as a stream of events."""
+
+    def __init__(self, generations: list[Generation], streamed: bool) -> None:
+        self.generations = generations
+        self.streamed = streamed
+
+    @abc.abstractmethod
+    def whole(self) -> Any: ...
+
+    @abc.abstractmethod
+    def event(self, index: int) -> Any:
+        """What is new in one generation, or None."""
+
+    def first_events(self) -> Iterable[Any]:
+        return ()
+
+    def last_events(self) -> Iterable[Any]:
+        return ()
+
+
+class OpenAIAnswer(Answer):
+    """OpenAI's envelope around the choices that a subclass writes."""
+
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, context: Context, body: OpenAIBody, generations: list[Generation]) -> None:
+        super().__init__(generations, body.stream)
+        self.intake = context.intake
+        self.sent_tokens = [0] * len(generations)
+        self._n = body.n
+        # Without a tokenizer the ids are the whole answer.
+        self.returns_token_ids = body.return_token_ids or context.intake.tokenizer is None
+        self._final_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)
+        self._envelope = {
+            "id": self.id_prefix + uuid.uuid4().hex,
+            "object": self.chunk_kind if body.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": served_name(context.intake.job),
+        } | ({"usage": None} if self._final_usage else {})
+
+    @abc.abstractmethod
+    def choice(self, index: int, start: int) -> dict[str, Any] | None:
+        """A generation from token `start` on, or None if there is nothing to say yet."""
+
+    def whole(self) -> dict[str, Any]:
+        choices = [self._take(index) for index in range(len(self.generations))]
+        return self._envelope | {"choices": choices, "usage": self._usage(self.generations, self._n)}
+
+    def event(self, index: int) -> dict[str, Any] | None:
+        choice = self._take(index)
+        if choice is None:
+            return None
+        event = self.wrap(choice)
+        if self._running_usage:
+            event["usage"] = self._usage(self.generations[index : index + 1], 1)
+        return event
+
+    def last_events(self) -> Iterable[Any]:
+        if self._final_usage:
+            yield self._envelope | {"choices": [], "usage": self._usage(self.generations, self._n)}
+
+    def wrap(self, choice: dict[str, Any]) -> dict[str, Any]:
+        return {**self._envelope, "choices": [choice]}
+
+    def _take(self, index: int) -> dict[str, Any] | None:
+        generation, start = self.generations[index], self.sent_tokens[index]
+        choice = self.choice(index, start)
+        if choice is not None:
+            self.sent_tokens[index] = len(generation.token_ids)
+            if self.returns_token_ids:
+                choice["token_ids"] = generation.token_ids[start:]
+            if generation.finish_reason is not None:
+                choice["matched_stop"] = generation.matched_stop
+        return choice
+
+    @staticmethod
+    def _usage(generations: list[Generation], n: int) -> dict[str, Any]:
+        prompt = sum(len(generation.prompt_token_ids) for generation in generations[::n])
+        completion = sum(len(generation.token_ids) for generation in generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(one.cached_tokens for one in generations[::n])},
+        }

@@ -1,0 +1,229 @@
+"""Request bodies. A field that is not declared here is refused, unless it is known to leave the answer alone."""
+
+import codecs
+import difflib
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from moesaic.server import limits
+from moesaic.server.errors import RequestError
+
+Body = TypeVar("Body", bound=Struct)
+Stop: TypeAlias = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
+TopCount: TypeAlias = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
+Priority: TypeAlias = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
+Salt: TypeAlias = Annotated[str, Meta(max_length=1024)]
+TokenCount: TypeAlias = Annotated[int, Meta(ge=0)]
+
+# Bookkeeping that other servers keep and we do not.
+_HARMLESS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "rid", "log_metrics", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_retention"}
+)
+# Features that we lack, with the value that asks for none of it. Clients send these by default.
+_NEUTRAL: Mapping[str, Any] = MappingProxyType(
+    {
+        "best_of": 1,
+        "suffix": "",
+        "use_beam_search": False,
+        "early_stopping": False,
+        "length_penalty": 1,
+        "typical_p": 1,
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "echo": False,
+        "bad_words": [],
+        "spaces_between_special_tokens": True,
+        "return_tokens_as_token_ids": False,
+        "return_hidden_states": False,
+        "return_routed_experts": False,
+        "separate_reasoning": True,
+        "stream_reasoning": True,
+        "include_reasoning": True,
+    }
+)
+
+
+class Sampling(Struct, kw_only=True):
+    """Fields that every route spells alike. SamplingParams checks their ranges."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], Meta(max_length=limits.NAMED_TOKENS)] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=limits.STOPS)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.NAMED_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    min_tokens: int | None = None
+    skip_special_tokens: bool | None = None
+    regex: str | None = None
+
+    n: Annotated[int, Meta(ge=1, le=limits.N)] = 1
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False  # SGLang's name for the same
+
+
+class StreamOptions(Struct, kw_only=True):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class JsonSchemaFormat(Struct, kw_only=True):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(Struct, kw_only=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Struct, kw_only=True, forbid_unknown_fields=True):
+    """vLLM's spelling."""
+
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    json_object: bool | None = None
+
+
+class OpenAIBody(Sampling, kw_only=True):
+    model: str | None = None
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    return_token_ids: bool = False
+    priority: Priority = 0
+    cache_salt: Salt = ""
+
+
+class CompletionBody(OpenAIBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: TopCount | None = None
+    add_special_tokens: bool = True
+
+
+class Function(Struct, kw_only=True):
+    name: Annotated[str, Meta(min_length=1)]
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Struct, kw_only=True):
+    role: Annotated[str, Meta(min_length=1)]
+    tool_calls: list[Tool] | None = None
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    # Checked as `Message` and `Tool`, but the template gets them as they were sent, in their order of keys.
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+
+class GenerateSampling(Sampling, kw_only=True):
+    max_new_tokens: TokenCount | None = None
+    min_new_tokens: int | None = None
+    sampling_seed: int | None = None
+    json_schema: dict[str, Any] | str | None = None
+
+
+class GenerateBody(Struct, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
+    top_logprobs_num: TopCount = 0
+    return_text_in_logprobs: bool = False
+    priority: Priority = 0
+    cache_salt: Salt = ""
+    data_parallel_rank: int | None = None
+
+
+class TokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    prompt: str | list[str] | None = None
+    add_special_tokens: bool | None = None
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool = True
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.NESTING):
+        groups = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        # The test on types skips long lists of token ids without a step of Python for each.
+        nested = (group for group in groups if not {dict, list}.isdisjoint(map(type, group)))
+        level = [one for group in nested for one in group if isinstance(one, dict | list)]
+        if not level:
+            return
+    raise RecursionError
+
+
+def read_json(raw: bytes | str, what: str = "The request body") -> dict[str, Any]:
+    try:
+        value = msgspec.json.decode(raw if isinstance(raw, str) else raw.removeprefix(codecs.BOM_UTF8))
+        _check_nesting(value)
+    except RecursionError:
+        raise RequestError(f"{what} is nested more than {limits.NESTING} deep.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise RequestError(f"{what} is not valid JSON in UTF-8: {error}.") from None
+    if not isinstance(value, dict):
+        raise RequestError(f"{what} must be a JSON object.")
+    return value
+
+
+def convert(value: Any, kind: Any, name: str = "") -> Any:
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `")
+        param = (name + path.rpartition("$")[2].rstrip("`")).lstrip(".") or None
+        raise RequestError(f"{param or 'The request'} is not valid: {cause}.", param) from None
+
+
+def read_fields(fields: dict[str, Any], kind: type[Body], name: str = "") -> Body:
+    """Null counts as absent."""
+    given = {key: value for key, value in fields.items() if value is not None}
+    for key in given.keys() - kind.__struct_fields__ - _HARMLESS:
+        if given[key] != _NEUTRAL.get(key):
+            close = difflib.get_close_matches(key[:64], kind.__struct_fields__, 1, 0.75)
+            advice = f"Did you mean {close[0]}?" if close else "Leave it out."
+            raise RequestError(f"{key[:64]} is not supported. {advice}", key[:64], code="unsupported_parameter")
+    body: Body = convert(given, kind, name)
+    return body

@@ -1,0 +1,100 @@
+"""`/v1/completions`."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+from moesaic.protocol.sampling import TokenLogprobs
+from moesaic.server import grammars
+from moesaic.server.answers import Context, OpenAIAnswer, answer_rule, check_batch, finite, split_prompts
+from moesaic.server.bodies import CompletionBody
+from moesaic.server.generation import Generation
+
+
+class CompletionAnswer(OpenAIAnswer):
+    id_prefix = "cmpl-"
+    whole_kind = chunk_kind = "text_completion"
+
+    def __init__(self, context: Context, body: CompletionBody) -> None:
+        context.check_model(body.model)
+        prompts, _ = split_prompts(body.prompt, "prompt")
+        check_batch(len(prompts) * body.n)
+        wanted = next((count for count in (body.max_completion_tokens, body.max_tokens) if count is not None), 16)
+        rule = answer_rule(body)
+        sampling = context.sampling(
+            body,
+            max_tokens=max(wanted, 1),
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
+            regex=None,
+            grammar=grammars.build_grammar(rule) if rule else None,
+        )
+        encoded = [context.intake.encode(prompt, body.add_special_tokens) for prompt in prompts]
+        check_batch(len(prompts) * body.n, sum(map(len, encoded)) * body.n)
+        options = {"priority": body.priority, "cache_salt": body.cache_salt, "prompt_only": wanted == 0}
+        generations = [one for token_ids in encoded for one in context.admit(token_ids, body, sampling, **options)]
+        super().__init__(context, body, generations)
+        self._logprobs = body.logprobs is not None
+        self._echoes = {index: prompts[index // body.n] for index in range(len(generations))} if body.echo else {}
+        self._offsets = [_Offsets() for _ in generations] if self._logprobs else []
+
+    def choice(self, index: int, start: int) -> dict[str, Any] | None:
+        generation = self.generations[index]
+        text = generation.take_text()
+        echo = self._echoes.pop(index, None)
+        if not (text or generation.finish_reason or self.returns_token_ids or self._logprobs) and echo is None:
+            return None
+        if echo is not None and self.intake.tokenizer is not None:
+            text = (echo if isinstance(echo, str) else self._decode(generation, echo)) + text
+        choice = {"index": index, "text": text, "logprobs": None, "finish_reason": generation.finish_reason}
+        if self._logprobs:
+            token_ids = generation.token_ids[start:]
+            logprobs: list[TokenLogprobs | None] = [*generation.logprobs[start:]]
+            if echo is not None:
+                token_ids = generation.prompt_token_ids + token_ids
+                logprobs = [None, *generation.prompt_logprobs, *logprobs]
+            choice["logprobs"] = self._table(index, token_ids, logprobs)
+        if self.returns_token_ids and start == 0 and not self.streamed:
+            choice["prompt_token_ids"] = generation.prompt_token_ids
+        return choice
+
+    def _decode(self, generation: Generation, token_ids: list[int]) -> str:
+        skip = generation.request.sampling.skip_special_tokens
+        return self.intake.need_tokenizer("echo").decode(token_ids, skip)
+
+    def _table(self, index: int, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None]) -> dict[str, Any]:
+        label, tokenizer = self.intake.token_label, self.intake.tokenizer
+        skip = self.generations[index].request.sampling.skip_special_tokens
+        pieces = (
+            b"" if tokenizer is None or (skip and token in tokenizer.special_ids) else tokenizer.piece(token)
+            for token in token_ids
+        )
+        return {
+            "tokens": [label(token) for token in token_ids],
+            "token_logprobs": [entry and finite(entry.logprob) for entry in logprobs],
+            # OpenAI lists the chosen token among the likeliest even when it is not one of them.
+            "top_logprobs": [
+                entry
+                and {
+                    label(token): finite(logprob)
+                    for token, logprob in zip(
+                        [*entry.top_ids, chosen], [*entry.top_logprobs, entry.logprob], strict=True
+                    )
+                }
+                for chosen, entry in zip(token_ids, logprobs, strict=True)
+            ],
+            "text_offset": [self._offsets[index].advance(piece) for piece in pieces],
+        }
+
+
+class _Offsets:
+    """Counts whole characters, so every token of a split character has that character's offset."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+
+    def advance(self, piece: bytes) -> int:
+        start = self._length
+        self._length += len(self._decoder.decode(piece))
+        return start

@@ -1,0 +1,88 @@
+"""Constraints on the output, written in llguidance's Lark. They speak of text alone, never of token ids."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moesaic.server import limits
+from moesaic.server.errors import RequestError
+from moesaic.server.formats import THINK_CLOSE, THINK_OPEN
+
+# Models can loop on white space for ever, so it is bounded: enough for a new line and a deep indent.
+_JSON_OPTIONS = {"whitespace_pattern": r"( |\n {0,24})", "whitespace_flexible": True, "coerce_one_of": True}
+_SPACE = r"/[ \n]{1,2}/?"
+_ANY = "/(?s:.*)/"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"The JSON schema is not JSON: {error}.") from None
+
+
+def regex_rule(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern)}/"
+
+
+def choice_rule(choices: Sequence[str]) -> str:
+    return " | ".join(map(_literal, choices))
+
+
+def _calls_rule(schemas: Mapping[str, Mapping[str, Any]], several: bool) -> str:
+    """A JSON list of calls. Each tool's schema stays a document of its own, so that its `$ref`s hold."""
+    options = " | ".join(
+        f"{_literal(f'{_literal(name)}, ')} {_literal(_literal('arguments') + ': ')} {json_rule(schema)}"
+        for name, schema in schemas.items()
+    )
+    call = _literal('{"name": ') + f' ({options}) "}}"'
+    return f'{_SPACE} "[" call' + (' (", " call)*' if several else "") + f' "]"\ncall: {call}'
+
+
+def build_grammar(
+    answer: str | None = None,
+    *,
+    schemas: Mapping[str, Mapping[str, Any]] | None = None,
+    openers: Sequence[str] = (),
+    must_call: bool = False,
+    several_calls: bool = True,
+    thinking: bool = False,
+    may_think: bool = False,
+) -> str:
+    """The output is `answer` (a rule; None for any text), or one of `openers` and calls that fit `schemas`.
+
+    Before that it reasons freely: up to the closing tag if `thinking`, and between tags if it `may_think`.
+    """
+    rules = []
+    opener = f"({choice_rule(openers)})" if openers else ""
+    if schemas:
+        rules.append(f"calls: {_calls_rule(schemas, several_calls)}")
+    if schemas and must_call:
+        body = f"{_literal(openers[0])} calls"
+    elif answer is None:
+        body = f"{_ANY} | opened calls"
+        rules.append(f"opened[lazy]: {_ANY} {opener}")
+    else:
+        body = f"answer | {opener} calls" if schemas else "answer"
+        rules.append(f"answer: {answer}")
+    reasoning = ""
+    if thinking or (may_think and (must_call or answer is not None)):
+        rules.append(f"thought[lazy]: {_ANY} {_literal(THINK_CLOSE)}")
+        opening = rf"/\n?{THINK_OPEN}/"
+        reasoning = f"thought {_SPACE}" if thinking else f"({opening} thought {_SPACE})?"
+    return "\n".join([f"start: {reasoning} ({body})", *rules])
+
+
+def check_grammar(grammar: str) -> None:
+    from llguidance import LLMatcher
+
+    if len(grammar.encode()) > limits.GRAMMAR_BYTES:
+        raise RequestError(f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.")
+    if problem := LLMatcher.validate_grammar(grammar):
+        raise RequestError(f"The schema or pattern cannot be enforced: {problem[:400]}")

@@ -1,0 +1,102 @@
+"""The API process."""
+
+import asyncio
+import contextlib
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+
+import uvicorn
+
+from moesaic.config.job import Job
+from moesaic.protocol.requests import FromScheduler
+from moesaic.protocol.transport import Link
+from moesaic.server.engine import Engine
+from moesaic.server.errors import EngineError
+from moesaic.server.intake import Intake
+from moesaic.server.metrics import status_line
+from moesaic.server.routes import Api
+
+DRAIN_SECONDS = 30
+_STATUS_LINE_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    deadline: float | None = None  # for open requests, once a signal has come
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        drains = sig == signal.SIGTERM and self.deadline is None
+        self.deadline = time.monotonic() + (DRAIN_SECONDS if drains else 0)
+
+
+async def _keep_time(engine: Engine) -> None:
+    before, since = engine.status, time.monotonic()
+    while True:
+        engine.tick()
+        await asyncio.sleep(1)
+        if (seconds := time.monotonic() - since) >= _STATUS_LINE_SECONDS:
+            if line := status_line(before, engine.status, seconds):
+                log.info(line)
+            before, since = engine.status, since + seconds
+
+
+async def _stop_when_told(server: _Server, engine: Engine) -> None:
+    """Serve until a signal or the job's failure. While draining, health checks answer and new requests get 503."""
+    while server.deadline is None and not engine.failed:
+        await asyncio.sleep(0.05)
+    engine.closing = engine.closing or "The server is shutting down."
+    while not engine.idle and time.monotonic() < (server.deadline or 0):
+        await asyncio.sleep(0.05)
+    engine.fail_all(EngineError(engine.closing, 503))
+    server.should_exit = True
+
+
+async def _serve(intake: Intake, scheduler_address: str, listener: socket.socket) -> None:
+    engine = Engine(Link(scheduler_address, b"api", FromScheduler))
+    threads = ThreadPoolExecutor(4, "prepare")
+    config = uvicorn.Config(
+        Api(intake, engine, threads).app(loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=75,  # outlasts the idle time of clients and proxies, so they never reuse a dead socket
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(config)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            chores = [tasks.create_task(_keep_time(engine)), tasks.create_task(_stop_when_told(server, engine))]
+            await server.serve([listener])
+            for chore in chores:
+                chore.cancel()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        engine.close()
+
+
+def run_api(job: Job, scheduler_address: str, listener: socket.socket) -> None:
+    """Serve until told to stop. SIGTERM lets open requests finish; a second one, or SIGINT, ends them."""
+    intake = Intake(job)
+    if intake.tokenizer is not None:
+        intake.chat_template.warm_up()
+    # Each stream is a descriptor, and the usual soft limit is 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()  # or every full collection walks the imported modules, and pauses all streams
+    with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
+        runner.run(_serve(intake, scheduler_address, listener))

@@ -1,0 +1,147 @@
+"""SGLang's own routes: `/generate`, `/tokenize` and `/detokenize`."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from moesaic.protocol.sampling import TokenLogprobs
+from moesaic.server import grammars
+from moesaic.server.answers import Answer, Context, check_batch, finite, schema_rule, split_prompts
+from moesaic.server.bodies import (
+    DetokenizeBody,
+    GenerateBody,
+    GenerateSampling,
+    TokenizeBody,
+    Tool,
+    convert,
+    read_fields,
+)
+from moesaic.server.errors import RequestError
+from moesaic.server.generation import Generation
+
+_DEFAULT_NEW_TOKENS = 128
+
+
+class GenerateAnswer(Answer):
+    """As in SGLang, each event of a stream holds the whole result so far."""
+
+    def __init__(self, context: Context, body: GenerateBody) -> None:
+        if (body.text is None) == (body.input_ids is None):
+            raise RequestError("Give either text or input_ids.", "text")
+        prompts, batched = split_prompts(body.input_ids or [] if body.text is None else body.text, "input_ids")
+        check_batch(len(prompts))
+        given = (
+            body.sampling_params if isinstance(body.sampling_params, list) else [body.sampling_params] * len(prompts)
+        )
+        if len(given) != len(prompts):
+            raise RequestError("sampling_params must be one object, or one for each prompt.", "sampling_params")
+        settings = [read_fields(fields, GenerateSampling, "sampling_params") for fields in given]
+        pairs = list(zip(map(context.intake.encode, prompts), settings, strict=True))
+        check_batch(sum(one.n for one in settings), sum(len(token_ids) * one.n for token_ids, one in pairs))
+        super().__init__([one for pair in pairs for one in self._admit(context, body, *pair)], body.stream)
+        self._body = body
+        self._intake = context.intake
+        self._listed = batched or len(self.generations) > 1
+        self._texts = [""] * len(self.generations)
+        self._ids = [uuid.uuid4().hex for _ in self.generations]
+
+    @staticmethod
+    def _admit(context: Context, body: GenerateBody, token_ids: list[int], one: GenerateSampling) -> list[Generation]:
+        room = max(1, context.context_length - len(token_ids))
+        wanted = min(_DEFAULT_NEW_TOKENS, room) if one.max_new_tokens is None else one.max_new_tokens
+        top = body.top_logprobs_num if body.return_logprob else None
+        renamed = {"min_tokens": one.min_new_tokens, "seed": one.sampling_seed}
+        sampling = context.sampling(
+            one,
+            max_tokens=max(wanted, 1),
+            logprobs=top,
+            prompt_logprobs=top if body.logprob_start_len >= 0 else None,
+            grammar=None if one.json_schema is None else grammars.build_grammar(schema_rule(one.json_schema)),
+            **{name: value for name, value in renamed.items() if value is not None},
+        )
+        rank = body.data_parallel_rank if context.dp_rank is None else context.dp_rank
+        return context.admit(
+            token_ids,
+            one,
+            sampling,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+            dp_rank=rank,
+            prompt_only=wanted == 0,
+        )
+
+    def whole(self) -> Any:
+        results = [self._result(index) for index in range(len(self.generations))]
+        return results if self._listed else results[0]
+
+    def event(self, index: int) -> Any:
+        return self._result(index) | ({"index": index} if self._listed else {})
+
+    def _result(self, index: int) -> dict[str, Any]:
+        generation = self.generations[index]
+        self._texts[index] += generation.take_text()
+        finish: dict[str, Any] | None = None
+        if generation.finish_reason == "length":
+            finish = {"type": "length", "length": len(generation.token_ids)}
+        elif generation.finish_reason is not None:
+            finish = {"type": generation.finish_reason, "matched": generation.matched_stop}
+        info = {
+            "id": self._ids[index],
+            "finish_reason": finish,
+            "prompt_tokens": len(generation.prompt_token_ids),
+            "completion_tokens": len(generation.token_ids),
+            "cached_tokens": generation.cached_tokens,
+        }
+        if self._body.return_logprob:
+            start = self._body.logprob_start_len
+            given = slice(start, None) if start >= 0 else slice(0)
+            info |= self._logprobs(
+                "input", generation.prompt_token_ids[given], [None, *generation.prompt_logprobs][given]
+            )
+            info |= self._logprobs("output", generation.token_ids, generation.logprobs)
+        return {"text": self._texts[index], "output_ids": generation.token_ids, "meta_info": info}
+
+    def _logprobs(self, side: str, token_ids: list[int], entries: Sequence[TokenLogprobs | None]) -> dict[str, Any]:
+        def triple(logprob: float | None, token_id: int) -> list[Any]:
+            text = self._intake.token_label(token_id) if self._body.return_text_in_logprobs else None
+            return [logprob and finite(logprob), token_id, text]
+
+        chosen = map(triple, (entry.logprob if entry else None for entry in entries), token_ids)
+        fields: dict[str, Any] = {f"{side}_token_logprobs": list(chosen)}
+        if self._body.top_logprobs_num:
+            fields[f"{side}_top_logprobs"] = [
+                one and list(map(triple, one.top_logprobs, one.top_ids)) for one in entries
+            ]
+        return fields
+
+
+def tokenize(context: Context, body: TokenizeBody) -> dict[str, Any]:
+    context.check_model(body.model)
+    tokenizer = context.intake.need_tokenizer("/tokenize")
+    if body.prompt is not None and body.messages is None:
+        given = body.prompt
+    elif body.messages is not None and body.prompt is None:
+        convert(body.tools or [], list[Tool], "tools")
+        template = context.intake.chat_template
+        given = template.render(body.messages, body.tools, body.chat_template_kwargs, body.add_generation_prompt)
+    else:
+        raise RequestError("Give either prompt or messages.", "prompt")
+    add = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    if isinstance(given, str):
+        tokens = tokenizer.encode(given, add)
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": context.context_length}
+    check_batch(len(given))
+    lists = [tokenizer.encode(text, add) for text in given]
+    return {"tokens": lists, "count": list(map(len, lists)), "max_model_len": context.context_length}
+
+
+def detokenize(context: Context, body: DetokenizeBody) -> dict[str, Any]:
+    context.check_model(body.model)
+    tokenizer = context.intake.need_tokenizer("/detokenize")
+    lists, batched = split_prompts(body.tokens, "tokens")
+    check_batch(len(lists))
+    for token_ids in lists:
+        context.intake.pack(token_ids, "tokens")
+    texts = [tokenizer.decode(token_ids, body.skip_special_tokens) for token_ids in lists]
+    text = texts if batched else texts[0]
+    return {"text": text, "prompt": text}  # SGLang's key and vLLM's

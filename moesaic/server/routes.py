@@ -1,0 +1,226 @@
+"""The HTTP routes."""
+
+import asyncio
+import dataclasses
+import functools
+import importlib.metadata
+import re
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from typing import Any, Literal, TypeVar
+
+import msgspec
+import prometheus_client
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from moesaic.config.errors import ConfigError
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.server import bodies, native
+from moesaic.server.answers import Answer, Context
+from moesaic.server.chat import ChatAnswer
+from moesaic.server.completions import CompletionAnswer
+from moesaic.server.engine import Batch, Engine
+from moesaic.server.errors import EngineError, RequestError
+from moesaic.server.guard import Guard
+from moesaic.server.info import describe_job, served_name
+from moesaic.server.intake import Intake
+from moesaic.server.metrics import Snapshot, cache_usage
+from moesaic.server.responses import EventStream, error_response, json_response
+
+Result = TypeVar("Result")
+
+# A request that is small and names no constraint is prepared in less time than a thread takes to wake.
+_SMALL_BODY = 8192
+_CONSTRAINT = re.compile(rb"schema|regex|structured|tools|\\u00[5-7]")
+_PROBE_SECONDS = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    path: str
+    handler: Callable[[Request], Awaitable[Response]]
+    methods: tuple[str, ...] = ("GET",)
+    access: Literal["public", "key", "admin"] = "key"
+    body: type[msgspec.Struct] | None = None
+
+
+class Api:
+    def __init__(self, intake: Intake, engine: Engine, threads: Executor) -> None:
+        self._intake, self._engine, self._threads = intake, engine, threads
+        self._job = intake.job
+        self._started = int(time.time())
+        self._endpoints = (
+            self._post("/v1/completions", bodies.CompletionBody, CompletionAnswer),
+            self._post("/v1/chat/completions", bodies.ChatBody, ChatAnswer),
+            self._post("/generate", bodies.GenerateBody, native.GenerateAnswer),
+            self._post("/tokenize", bodies.TokenizeBody, native.tokenize),
+            self._post("/detokenize", bodies.DetokenizeBody, native.detokenize),
+            Endpoint("/v1/models", self.models),
+            Endpoint("/v1/models/{model:path}", self.model),
+            Endpoint("/v1/loads", self.loads),
+            Endpoint("/server_info", self.server_info),
+            Endpoint("/get_server_info", self.server_info),
+            Endpoint("/openapi.json", self.openapi),
+            Endpoint("/health", self.health, access="public"),
+            Endpoint("/health_generate", self.health_generate, access="public"),
+            Endpoint("/ready", self.ready, access="public"),
+            Endpoint("/metrics", self.metrics, access="public"),
+            Endpoint("/flush_cache", self.flush_cache, ("GET", "POST"), "admin"),
+        )
+
+    def app(self, loopback: bool) -> ASGIApp:
+        routes = [Route(one.path, one.handler, methods=one.methods) for one in self._endpoints]
+        handlers = dict.fromkeys((RequestError, EngineError, ConfigError, HTTPException, Exception), _refuse)
+        public, admin = ({one.path for one in self._endpoints if one.access == kind} for kind in ("public", "admin"))
+        return Guard(Starlette(routes=routes, exception_handlers=handlers), self._job.settings, loopback, public, admin)
+
+    def _post(self, path: str, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any]) -> Endpoint:
+        return Endpoint(path, functools.partial(self._serve, kind, prepare), ("POST",), body=kind)
+
+    async def _serve(
+        self, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any], request: Request
+    ) -> Response:
+        arrival, raw = time.monotonic(), request.scope["body"]
+        context = Context(self._intake, self._engine.need_capacity().context_length, _pinned_rank(request))
+
+        def read() -> Answer | Response:
+            prepared = prepare(context, bodies.read_fields(bodies.read_json(raw), kind))
+            return prepared if isinstance(prepared, Answer) else json_response(prepared)
+
+        answer = await self._compute(read, heavy=len(raw) > _SMALL_BODY or bool(_CONSTRAINT.search(raw)))
+        if isinstance(answer, Response):
+            return answer
+        batch = Batch(answer.generations, answer.streamed, arrival)
+        if answer.streamed:
+            return EventStream(self._engine, batch, answer)
+        with self._engine.running(batch):
+            await batch.finished()
+        heavy = any(one.logprobs or one.prompt_logprobs for one in answer.generations)
+        return await self._compute(lambda: json_response(answer.whole()), heavy)
+
+    async def _compute(self, work: Callable[[], Result], heavy: bool) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work) if heavy else work()
+
+    def _model_card(self) -> dict[str, Any]:
+        capacity = self._engine.status.capacity
+        return {
+            "id": served_name(self._job),
+            "object": "model",
+            "created": self._started,
+            "owned_by": "moesaic",
+            "max_model_len": capacity.context_length if capacity else self._job.context_length,
+        }
+
+    async def models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: Request) -> Response:
+        Context(self._intake, 0).check_model(request.path_params["model"])
+        return json_response(self._model_card())
+
+    async def loads(self, request: Request) -> Response:
+        status = await self._engine.fresh_status()
+        loads = [
+            {
+                "dp_rank": load.dp_rank,
+                "num_running_reqs": load.running,
+                "num_waiting_reqs": load.waiting,
+                "token_usage": cache_usage(status, load),
+            }
+            for load in status.loads
+        ]
+        return json_response({"loads": loads})
+
+    async def server_info(self, request: Request) -> Response:
+        return json_response(describe_job(self._job, await self._engine.fresh_status()) | self._intake.parsers)
+
+    async def health(self, request: Request) -> Response:
+        if not self._engine.healthy:
+            raise EngineError("The engine has failed or does not answer. The server's log has the cause.", 503)
+        return json_response({"status": "ok"})
+
+    async def ready(self, request: Request) -> Response:
+        if not self._engine.ready:
+            raise EngineError("The engine is loading, restarting or shutting down.", 503)
+        return json_response({"status": "ready"})
+
+    async def health_generate(self, request: Request) -> Response:
+        await self.ready(request)
+        # Tokens that others have just received prove as much, and a probe might wait behind them.
+        start = time.monotonic()
+        if start - self._engine.last_output_time > 1:
+            params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+            probe = self._intake.admit([0], params, self._engine.need_capacity().context_length)
+            batch = Batch([probe], False, start)
+            with self._engine.running(batch):
+                while self._engine.last_output_time < start or batch.error is not None:
+                    await batch.wait()
+                    if time.monotonic() - start > _PROBE_SECONDS:
+                        raise EngineError(f"No token was produced in {_PROBE_SECONDS} s.", 503)
+        return json_response({"status": "ok"})
+
+    async def metrics(self, request: Request) -> Response:
+        engine, names = self._engine, self._job.settings.metrics_names
+        snapshot = Snapshot(await engine.fresh_status(), engine.ready, engine.stats, served_name(self._job), names)
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(snapshot)
+        prometheus_client.ProcessCollector(registry=registry)
+        # Version 0.0.4 of the text format keeps the colons in peers' names.
+        return Response(prometheus_client.generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    async def flush_cache(self, request: Request) -> Response:
+        self._engine.need_capacity()
+        reply = await self._engine.call("flush_cache", timeout=30)
+        if reply.error is not None:
+            raise RequestError(reply.error, status=409)
+        return json_response({"status": "ok"})
+
+    async def openapi(self, request: Request) -> Response:
+        kinds = [one.body for one in self._endpoints if one.body]
+        references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+        paths = {}
+        for one in self._endpoints:
+            operation: dict[str, Any] = {"responses": {"default": {"description": "The result, or an error object."}}}
+            if one.body is not None:
+                content = {"application/json": {"schema": references[kinds.index(one.body)]}}
+                operation["requestBody"] = {"required": True, "content": content}
+            for name in re.findall(r"{(\w+):path}", one.path):
+                operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]
+            paths[one.path.replace(":path", "")] = {method.lower(): operation for method in one.methods}
+        info = {"title": "Moesaic", "version": _version()}
+        return json_response({"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}})
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("moesaic")
+    except importlib.metadata.PackageNotFoundError:  # run from a checkout
+        return "0"
+
+
+def _pinned_rank(request: Request) -> int | None:
+    given = request.headers.get("x-data-parallel-rank", "")
+    try:
+        return int(given) if given else None
+    except ValueError:
+        raise RequestError(f"X-Data-Parallel-Rank must be an integer, not {given[:32]!r}.") from None
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    match error:
+        case RequestError() | EngineError():
+            return error_response(error)
+        case ConfigError():  # a sampling parameter, whose name comes first
+            return error_response(RequestError(str(error), str(error).split()[0]))
+        case HTTPException():
+            message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+            response = error_response(RequestError(message, status=error.status_code))
+            response.headers.update(error.headers or {})
+            return response
+    return error_response(EngineError("The server failed on this request. Its log has the cause."))

@@ -1,0 +1,122 @@
+"""The API's grammars, enforced by the worker's masks."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+import torch
+
+from moesaic.models.families import read_model_spec
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.protocol.steps import Admission, pack
+from moesaic.server.grammars import build_grammar, check_grammar, choice_rule, json_rule, regex_rule
+from moesaic.worker.grammar import Grammars
+from tests.server.stand_in import CONFIG, EOS, byte_tokenizer, write_checkpoint
+
+POINT = {
+    "type": "object",
+    "properties": {
+        "x": {"$ref": "#/$defs/small"},
+        "tags": {"type": "array", "items": {"enum": ["é", None]}, "maxItems": 3},
+    },
+    "required": ["x"],
+    "additionalProperties": False,
+    "$defs": {"small": {"type": "integer", "minimum": -5, "maximum": 20}},
+}
+TOOLS = {"schemas": {"plot": POINT, 'a"b': {"type": "object"}}, "openers": ["<tool_call>", "CALL:"]}
+PLOT = '{"name": "plot", "arguments": {"x": 1}}'
+
+
+@pytest.fixture(scope="module")
+def grammars(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("grammar"))
+    return Grammars(str(folder), read_model_spec(folder))
+
+
+def admit(grammars, row, grammar, produced=()):
+    check_grammar(grammar)
+    token_ids, sampling = pack([1, *produced]), SamplingParams(grammar=grammar)
+    grammars.admit(Admission(row=row, token_ids=token_ids, prompt_length=1, sampling=sampling, stop_token_ids=[EOS]))
+
+
+def admits(grammars, grammar, text):
+    admit(grammars, 0, grammar)
+    for token in [*byte_tokenizer().encode(text).ids, EOS]:
+        logits = torch.zeros(1, CONFIG["vocab_size"])
+        grammars.mask(logits, [(0, 0)])
+        if logits[0, token] < 0:
+            return False
+        grammars.record(torch.tensor([token]), [(0, 0)], None)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        (
+            build_grammar(json_rule(POINT)),
+            ['{"x":1}', '{\n  "x": 20\n}'],
+            ['{"x":21}', '{"x":1', "{" + " " * 40 + '"x":1}'],
+        ),
+        (build_grammar(regex_rule(r"a/\d+\n")), ["a/12\n"], ["a/\n", "a/1"]),
+        (build_grammar(choice_rule(["yes", 'n"é\n'])), ["yes", 'n"é\n'], ["ye", ""]),
+        (build_grammar('"A"', thinking=True), ["hm {\n</think>\n\nA", "</think>A"], ["A", "hm</think>B</think>A"]),
+        (build_grammar('"A"', may_think=True), ["A", "<think>hm</think>A"], ["hm</think>A", "<think>A"]),
+        (
+            build_grammar(**TOOLS, must_call=True),
+            [f"<tool_call>[{PLOT}]", f'<tool_call>[{PLOT}, {{"name": "a\\"b", "arguments": {{}}}}]'],
+            ["Hi", "<tool_call>[]", f"<tool_call>[{PLOT.replace('1', '99')}]"],
+        ),
+        (
+            build_grammar(**TOOLS, must_call=True, several_calls=False),
+            [f"<tool_call>[{PLOT}]"],
+            [f"<tool_call>[{PLOT}, {PLOT}]"],
+        ),
+        (build_grammar(**TOOLS), ["Hi", f"Hi CALL:[{PLOT}]", f"<tool_call>[{PLOT}]"], ["Hi CALL: no", "<tool_call>"]),
+        (build_grammar(**TOOLS, thinking=True), ["CALL: no</think>Hi", f"</think>CALL:[{PLOT}]"], ["</think>CALL: no"]),
+        (build_grammar('"A"', **TOOLS), ["A", f"CALL:[{PLOT}]"], ["B"]),
+    ],
+    ids=[
+        "schema",
+        "regex",
+        "choice",
+        "thinking",
+        "may think",
+        "required",
+        "named",
+        "strict",
+        "strict thinking",
+        "either",
+    ],
+)
+def test_what_a_grammar_admits(grammars, grammar, good, bad):
+    assert [text for text in good + bad if admits(grammars, grammar, text)] == good
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_logits_give_valid_text_and_leave_other_rows_alone(grammars, seed):
+    generator = torch.Generator().manual_seed(seed)
+    rules = {3: build_grammar(json_rule(POINT)), 5: build_grammar(regex_rule("[a-cé]{2,9}!"))}
+    made = {3: [], 5: []}
+    for step in range(400):
+        draws = [(at, row) for at, row in ((2, 3), (0, 5)) if EOS not in made[row]]
+        if not draws:
+            break
+        for _, row in draws if step % 7 == 0 else ():  # as after a preemption
+            admit(grammars, row, rules[row], made[row])
+        logits = torch.randn(3, CONFIG["vocab_size"], generator=generator)
+        grammars.mask(logits, draws)
+        assert logits[1].isfinite().all()
+        grammars.record(logits.argmax(1), draws, None)
+        for at, row in draws:
+            made[row].append(int(logits[at].argmax()))
+    jsonschema.validate(json.loads(bytes(made[3][:-1])), POINT)
+    assert re.fullmatch("[a-cé]{2,9}!", bytes(made[5][:-1]).decode())
+
+
+def test_a_matcher_that_has_failed_bars_every_token(grammars):
+    admit(grammars, 0, build_grammar('"A"'), produced=b"B")
+    logits = torch.zeros(1, CONFIG["vocab_size"])
+    grammars.mask(logits, [(0, 0)])
+    assert logits.isneginf().all()
