@@ -1,5 +1,6 @@
 """Checks a struct's fields against their annotations, which msgspec does only when it decodes."""
 
+import contextlib
 import functools
 import reprlib
 from collections.abc import Callable
@@ -34,6 +35,8 @@ def describe(kind: inspect.Type) -> str:
             return f"a number from {kind.ge:g} to {kind.le:g}"
         case inspect.ListType():
             return f"a list in which each item is {describe(kind.item_type)}"
+        case inspect.DictType(value_type=inspect.AnyType()):
+            return "a JSON object"
         case inspect.DictType():
             return f"a mapping with each key {describe(kind.key_type)} and each value {describe(kind.value_type)}"
         case inspect.BoolType():
@@ -53,8 +56,11 @@ def check_fields(struct: msgspec.Struct, spell: Callable[[str], str] = str) -> N
         try:
             msgspec.convert(value, field.type)
             msgspec.msgpack.encode(value)
-        except (ValueError, TypeError, OverflowError, msgspec.MsgspecError):
-            given = "" if field.name.endswith("_key") else f", not {reprlib.repr(value)}"
+        except (ValueError, TypeError, OverflowError, RecursionError, msgspec.MsgspecError):
+            given = ""
+            if not field.name.endswith("_key"):
+                with contextlib.suppress(ValueError):  # an integer can be too long to print
+                    given = f", not {reprlib.repr(value)}"
             raise ConfigError(
                 f"{spell(field.name)} must be {describe(inspect.type_info(field.type))}{given}."
             ) from None

@@ -1,12 +1,14 @@
 """What the user chose. Each field is a flag of `moesaic serve` and a keyword of `LLM`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta
 
 from moesaic.config.checks import Count, Positive, Text, check_fields
 from moesaic.config.errors import ConfigError
+
+Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=1e6)]
 
 
 def flag_name(field: str) -> str:
@@ -17,6 +19,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     """`None` and "auto" leave the choice to the engine; `Capacity` reports what the workers chose."""
 
     model: Text
+    revision: Text | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     skip_tokenizer_init: bool = False
 
@@ -30,6 +33,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     moe_a2a_backend: Literal["auto", "torch"] = "auto"
     moe_runner_backend: Literal["auto", "triton", "deep_gemm"] = "auto"
     attention_backend: Literal["auto", "triton", "flashmla"] = "auto"
+    kernel_tuning: Text | None = None
     disable_cuda_graph: bool = False
     cuda_graph_max_bs: Positive | None = None
 
@@ -49,18 +53,29 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     served_model_name: Text | None = None
     api_key: Text | None = None
     admin_api_key: Text | None = None
-    api_processes: Annotated[int, Meta(ge=1, le=64)] = 1
     chat_template: Text | None = None
     tool_call_parser: Text | None = None
     reasoning_parser: Text | None = None
     metrics_names: Literal["moesaic", "vllm", "sglang"] = "moesaic"
 
-    watchdog_timeout: Annotated[float, Meta(gt=0, le=1e6)] = 300.0
+    nnodes: Positive = 1
+    node_rank: Count = 0
+    dist_init_addr: Text | None = None
+
+    watchdog_timeout: Seconds = 300.0
+    dist_timeout: Seconds = 300.0
+    load_timeout: Seconds = 3600.0
+    max_restarts: Count = 8
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     def __post_init__(self) -> None:
         check_fields(self, flag_name)
         if self.page_size and self.page_size & (self.page_size - 1):
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}.")
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(f"--node-rank {self.node_rank} must be below --nnodes {self.nnodes}.")
+        if self.nnodes > 1 and not self.dist_init_addr:
+            raise ConfigError("--nnodes needs --dist-init-addr HOST:PORT, the address of node 0.")
         for name in ("max_running_requests", "chunked_prefill_size"):
             total = getattr(self, name)
             if total is not None and total < self.attn_dp_size:

@@ -50,10 +50,17 @@ class Output(msgspec.Struct, array_like=True):
     message: str = ""
 
 
-class Outputs(msgspec.Struct, frozen=True, tag=True):
-    """One message a step for each front end."""
+class Outputs(msgspec.Struct, tag=True, omit_defaults=True):
+    """One message a step for each front end. News that is a token and nothing else travels packed."""
 
-    outputs: list[Output]
+    detailed: list[Output] = []
+    plain_ids: bytes = b""  # int64
+    plain_tokens: Int32s = b""
+
+    @property
+    def outputs(self) -> list[Output]:
+        ids, tokens = memoryview(self.plain_ids).cast("q"), memoryview(self.plain_tokens).cast("i")
+        return [Output(request, [token]) for request, token in zip(ids, tokens, strict=True)] + self.detailed
 
 
 class RankInfo(msgspec.Struct, frozen=True):
@@ -62,7 +69,7 @@ class RankInfo(msgspec.Struct, frozen=True):
     pid: int
 
 
-class GroupLoad(msgspec.Struct, frozen=True, kw_only=True):
+class GroupLoad(msgspec.Struct, kw_only=True):
     dp_rank: int
     running: int
     waiting: int
@@ -70,7 +77,7 @@ class GroupLoad(msgspec.Struct, frozen=True, kw_only=True):
     cached_pages: int  # held by the prefix cache alone
 
 
-class Status(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+class Status(msgspec.Struct, kw_only=True, tag=True):
     """Answers "status", and is sent unasked to every front end that has called, whenever `ready` changes."""
 
     ready: bool

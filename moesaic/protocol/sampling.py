@@ -1,6 +1,6 @@
 """How one request's tokens are chosen, and when it stops."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -22,6 +22,11 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] | None = None
 
+    # At most one of these constrains the output. Front ends turn the first two into the third, which is llguidance's.
+    json_schema: dict[str, Any] | None = None
+    regex: Text | None = None
+    grammar: Text | None = None
+
     stop: Text | list[Text] | None = None
     stop_token_ids: list[Count] | None = None
     ignore_eos: bool = False
@@ -37,6 +42,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if (self.json_schema is not None) + (self.regex is not None) + (self.grammar is not None) > 1:
+            raise ConfigError("Only one of json_schema, regex and grammar may be given.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ConfigError(f"min_tokens ({self.min_tokens}) must not be more than max_tokens ({self.max_tokens}).")
 

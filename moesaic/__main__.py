@@ -1,0 +1,5 @@
+import sys
+
+from moesaic.launch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,120 @@
+"""A supervisor's child processes. They are forked, so that they start with its imports, and they die with it."""
+
+import contextlib
+import ctypes
+import faulthandler
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from typing import IO
+
+import msgspec
+import psutil
+
+from moesaic.config.errors import ConfigError
+from moesaic.launch.logs import set_up_logging
+from moesaic.protocol.control import Autopsy
+
+_PR_SET_PDEATHSIG = 1
+_EXIT_SECONDS = 60  # a process that holds a GPU can be slow to go
+
+
+class Child:
+    """Prints no traceback: when one rank fails its peers do too, and only the first cause is worth showing."""
+
+    def __init__(
+        self, name: str, body: Callable[[], None], log_level: str, orphan_signal: int = signal.SIGKILL
+    ) -> None:
+        self.name = name
+        self._verdict = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._stack = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        arguments = (body, log_level, orphan_signal, os.getpid())
+        self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
+        self._process.start()
+        self.pid: int = self._process.pid or 0
+        self.sentinel = self._process.sentinel  # readable once it has exited
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.exitcode
+
+    @property
+    def stopped(self) -> bool:
+        return self.exit_code is None and psutil.Process(self.pid).status() in ("stopped", "tracing-stop")
+
+    def send_signal(self, number: int) -> None:
+        if self.exit_code is None:
+            os.kill(self.pid, number)
+
+    def wait(self, seconds: float) -> None:
+        self._process.join(seconds)
+
+    def ask_for_stack(self) -> None:
+        self.send_signal(signal.SIGUSR1)
+        self.send_signal(signal.SIGCONT)
+
+    def place(self) -> str:
+        """Its innermost calls in this package, from the last stack that it dumped."""
+        frames = re.findall(
+            r'File ".*/moesaic/(.+?)", line (\d+) in (\S+)', _read(self._stack).decode(errors="replace")
+        )
+        return ", from ".join(f"{function} ({file}:{line})" for file, line, function in frames[:3])
+
+    def autopsy(self) -> Autopsy:
+        code = self.exit_code
+        if verdict := _read(self._verdict):
+            return msgspec.msgpack.decode(verdict, type=Autopsy)
+        if code is None:
+            return Autopsy(state="stopped" if self.stopped else "running")
+        cause = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        if code == -signal.SIGKILL:
+            cause += " (which the kernel also sends when memory runs out)"
+        return Autopsy(state="killed", cause=cause, place=self.place())
+
+    def kill(self) -> None:
+        """With whatever it started, such as compilers."""
+        self.send_signal(signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self.wait(_EXIT_SECONDS)
+        self._verdict.close()
+        self._stack.close()
+
+    def _main(self, body: Callable[[], None], log_level: str, orphan_signal: int, parent: int) -> None:
+        status = 1
+        try:
+            os.setpgid(0, 0)  # so that Ctrl-C and a launcher's signals reach the supervisor alone
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+            if sys.platform == "linux":
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(orphan_signal))
+            faulthandler.enable(self._stack)
+            faulthandler.register(signal.SIGUSR1, self._stack)
+            set_up_logging(log_level, self.name)
+            if os.getppid() == parent:
+                body()
+            status = 0
+        except ConfigError as error:
+            self._verdict.write(msgspec.msgpack.encode(Autopsy(state="refused", cause=str(error))))
+        except BaseException as error:
+            cause = f"raised {type(error).__name__}: {error}".strip()
+            verdict = Autopsy(state="raised", cause=cause, traceback=traceback.format_exc(), time=time.time())
+            self._verdict.write(msgspec.msgpack.encode(verdict))
+        finally:
+            sys.stderr.flush()
+            os._exit(status)  # destructors could wait for ever on peers that are gone
+
+
+def _read(file: IO[bytes]) -> bytes:
+    return os.pread(file.fileno(), 1 << 20, 0)

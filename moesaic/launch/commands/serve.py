@@ -1,0 +1,46 @@
+"""`moesaic serve`: the same command line for every rank, with a launcher or without."""
+
+import argparse
+import logging
+import os
+import sys
+
+from moesaic.launch.flags import add_settings_flags, settings_from_args
+from moesaic.launch.launchers import detect_launch, widen_affinity
+from moesaic.launch.logs import set_up_logging
+from moesaic.launch.network import listen_for_clients
+from moesaic.launch.prepare import check_files, prepare_job
+from moesaic.launch.processes import private_folder
+from moesaic.launch.supervisor import Supervisor
+from moesaic.protocol.control import End
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, parent = settings_from_args(args), os.getppid()
+    set_up_logging(settings.log_level)
+    launch = detect_launch(settings)
+    widen_affinity()
+    listener = listen_for_clients(settings.host, settings.port) if launch.leads else None
+    job = prepare_job(settings, launch.world_size, weights=False)
+    check_files(job)
+    if launch.leads:
+        layout = job.layout
+        logger.info(
+            "Starting %s on %d rank(s): attention DP %d x TP %d, experts EP %d x TP %d.",
+            *(settings.model, layout.tp_size),
+            *(layout.attn_dp_size, layout.attn_tp_size, layout.ep_size, layout.expert_tp_size),
+        )
+
+    def report(end: End) -> None:
+        if end.error and launch.seats[0].local_rank == 0:
+            print(f"moesaic: error: {end.error}", file=sys.stderr, flush=True)
+
+    with private_folder() as folder:
+        end = Supervisor(job, launch, folder, listener, None if launch.launcher == "none" else parent).run(report)
+    return 0 if end.error is None else 2 if end.mendable else 1

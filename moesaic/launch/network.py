@@ -1,0 +1,63 @@
+"""Addresses and interfaces."""
+
+import errno
+import ipaddress
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+from moesaic.config.errors import ConfigError
+
+
+def listen_for_clients(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(
+                f"Port {port} on {host} is in use. Stop what holds it, or choose another --port."
+            ) from None
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
+
+
+def resolve(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        raise ConfigError(f"Rank 0's host {host!r} has no IPv4 address. Give the launcher one that has.") from None
+
+
+def leader_address(host: str | None) -> str:
+    """On rank 0's node: the address at which other nodes will find it, when they know it as `host`."""
+    if host:
+        address = resolve(host)
+        # Many systems resolve their own name to loopback, which is of no use to the others.
+        if host in (address, "localhost") or not ipaddress.ip_address(address).is_loopback:
+            return address
+    addresses = {name: address for address, name in _interfaces().items()}
+    routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    preferred = [chosen, *(route[0] for route in routes if route[1] == "00000000"), *(route[0] for route in routes)]
+    return next((addresses[name] for name in preferred if name in addresses), "127.0.0.1")
+
+
+def choose_interface(leader: str) -> None:
+    """Have gloo and NCCL connect over the interface that reaches rank 0, unless the user has named one."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((leader, 1))  # only looks up the route: nothing is sent
+        name = _interfaces()[probe.getsockname()[0]]
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" + name)
+
+
+def _interfaces() -> dict[str, str]:
+    """Names by IPv4 address."""
+    return {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET
+    }

@@ -1,0 +1,92 @@
+"""What each of a supervisor's children runs. Each imports its own part, so that the others start without it."""
+
+import hashlib
+import importlib.metadata
+import socket
+import tempfile
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from moesaic.config.job import Job, Seat
+from moesaic.config.settings import flag_name
+from moesaic.protocol.control import Start, worker_name
+from moesaic.protocol.steps import ToWorker
+from moesaic.protocol.transport import Link
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+# These matter on rank 0 alone or differ by node, so they need not agree. They include the keys, which never travel.
+LOCAL_SETTINGS = frozenset(
+    "model tp_size node_rank dist_init_addr log_level kernel_tuning host port served_model_name api_key admin_api_key "  # noqa: SIM905
+    "chat_template tool_call_parser reasoning_parser metrics_names".split()
+)
+
+
+def shared_facts(job: Job) -> dict[str, str]:
+    """What all ranks must agree on, by the name that an error gives it."""
+    settings = msgspec.structs.asdict(job.settings)
+    return {
+        "Moesaic's version": importlib.metadata.version("moesaic"),
+        "torch's version": importlib.metadata.version("torch"),
+        "--tp-size": str(job.layout.tp_size),
+        **{flag_name(name): str(value) for name, value in settings.items() if name not in LOCAL_SETTINGS},
+        "The digest of config.json": hashlib.sha256(msgspec.json.encode(job.model)).hexdigest()[:12],
+    }
+
+
+def private_folder() -> tempfile.TemporaryDirectory[str]:
+    """For a job's sockets, whose paths may be no longer than about 100 bytes."""
+    root = tempfile.gettempdir()
+    return tempfile.TemporaryDirectory(
+        prefix="moesaic-", dir=root if len(root.encode()) < 70 else "/tmp", ignore_cleanup_errors=True
+    )
+
+
+def front_address(folder: str) -> str:
+    return f"ipc://{folder}/fronts"
+
+
+def store_endpoint(start: Start) -> tuple[str, int]:
+    host, _, port = start.store_address.removeprefix("tcp://").rpartition(":")
+    return host, int(port)
+
+
+def scheduler(job: Job, fronts: str, workers: str, director: str, secret: str) -> None:
+    from moesaic.scheduler.service import Service
+
+    Service(job, fronts, workers, director, secret).run()
+
+
+def api(job: Job, fronts: str, listener: socket.socket) -> None:
+    from moesaic.server.main import run_api
+
+    run_api(job, fronts, listener)
+
+
+def worker(job: Job, seat: Seat, start: Start, secret: str, store_listener: socket.socket | None) -> None:
+    from moesaic.worker.main import run_worker
+
+    store = open_store(start, job.settings.load_timeout, store_listener if seat.rank == 0 else None)
+    run_worker(job, seat, store, Link(start.worker_address, worker_name(start.epoch, seat.rank), ToWorker, secret))
+
+
+def open_store(start: Start, seconds: float, listener: socket.socket | None) -> "Store":
+    """Each epoch has a store of its own, or its process groups would read dead addresses."""
+    from torch.distributed import FileStore, PrefixStore, TCPStore
+
+    timeout = timedelta(seconds=seconds)
+    if not start.store_address.startswith("tcp://"):
+        store = FileStore(f"{start.store_address}/store-{start.epoch}", -1)
+        store.set_timeout(timeout)
+        return store
+    shared = TCPStore(
+        *store_endpoint(start),
+        is_master=listener is not None,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.fileno() if listener else None,
+    )
+    return PrefixStore(str(start.epoch), shared)

@@ -1,0 +1,255 @@
+"""Keeps this process's workers, as the director orders. Rank 0's also keeps the director, the scheduler and the API.
+
+A launcher ends every rank when one dies. The launcher sees only supervisors, so a job can outlive a worker.
+"""
+
+import functools
+import importlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+import msgspec
+import zmq
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
+from moesaic.launch import processes
+from moesaic.launch.children import Child
+from moesaic.launch.director import Director
+from moesaic.launch.launchers import Launch
+from moesaic.launch.network import choose_interface
+from moesaic.launch.prepare import checkpoint_digest, download_weights, needs_download
+from moesaic.launch.rendezvous import announce_meeting, choose_meeting, find_meeting
+from moesaic.protocol import control
+from moesaic.protocol.control import End, FromDirector, ToDirector
+from moesaic.protocol.transport import Link
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+STACK_SECONDS = 0.2  # for a worker to dump its stack
+FAREWELL_SECONDS = 3  # for the API to tell its clients, and for the director to answer an End
+
+
+class Supervisor:
+    """`folder` is private, and holds rank 0's sockets. With a `listener`, the API serves on it."""
+
+    def __init__(
+        self, job: Job, launch: Launch, folder: str, listener: socket.socket | None, parent: int | None
+    ) -> None:
+        self._job, self._launch, self._folder, self._listener = job, launch, folder, listener
+        self._parent = parent  # a process that this one must not outlive
+        self._director: Director | None = None
+        self._link: Link[ToDirector, FromDirector]
+        self._secret = ""
+        self._helpers: dict[str, Child] = {}  # the scheduler, the API and the download
+        self._workers: dict[int, Child] = {}  # by rank
+        self._epoch = 0
+        self._stalled = False
+        self._awake = 0.0  # when no worker was last found frozen
+        self._signals: list[int] = []
+        self._draining = False
+        self._give_up = float("inf")  # when to stop waiting for the director
+        self._own_end: End | None = None
+
+    def run(self, report: Callable[[End], None]) -> End:
+        """`report` hears the outcome before any client or other rank does."""
+        end = End("The supervisor failed.")
+        try:
+            self._open()
+            end = self._loop()
+        except ConfigError as error:
+            end = End(str(error), mendable=True)
+        except KeyboardInterrupt:
+            end = End()
+        except Exception as error:
+            logger.exception("The supervisor failed.")
+            end = End(f"The supervisor of rank {self._launch.seats[0].rank} raised {error!r}.")
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            report(end)
+            self._close(end)
+        return end
+
+    def _open(self) -> None:
+        job, launch, timeout = self._job, self._launch, self._job.settings.dist_timeout
+        # Until the loop runs there is nothing to drain, and both signals interrupt.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
+        if needs_download(job):
+            self._spawn_helper("download", functools.partial(download_weights, job, launch.seats[0].local_rank == 0))
+        if launch.leads:
+            address = self._lead()
+            announce_meeting(launch, address, self._secret, timeout)
+        else:
+            address, self._secret = find_meeting(launch, timeout)
+        # Once for all of the workers, and for every restart. It starts no thread and does not touch the GPU.
+        importlib.import_module("moesaic.worker.main")
+        self._link = Link(address, secrets.token_hex(8).encode(), FromDirector, self._secret)
+        ranks, local_size = [seat.rank for seat in launch.seats], launch.seats[0].local_size
+        self._link.send(control.Join(ranks, local_size, socket.gethostname(), processes.shared_facts(job)))
+        if "download" not in self._helpers:
+            self._report_prepared()
+        self._give_up = time.monotonic() + timeout
+
+    def _lead(self) -> str:
+        job, fronts = self._job, processes.front_address(self._folder)
+        address, self._secret = choose_meeting(self._launch, self._folder)
+        director = self._director = Director(job, address, self._secret, self._folder, self._launch.one_node)
+        arguments = (job, fronts, director.scheduler_bind, director.hub.address, self._secret)
+        if self._listener:
+            host, port = self._listener.getsockname()[:2]
+            director.ready_note = f" at http://{f'[{host}]' if ':' in host else host}:{port}"
+            self._spawn_helper("API", functools.partial(processes.api, job, fronts, self._listener), signal.SIGINT)
+            self._listener.close()
+        self._spawn_helper("scheduler", functools.partial(processes.scheduler, *arguments))
+        return director.hub.address
+
+    def _loop(self) -> End:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        director, link = self._director, self._link
+        hang_ups = link.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        next_tick, answered = 0.0, False
+        while True:
+            poller = zmq.Poller()
+            children = [*self._helpers.values(), *(() if self._stalled else self._workers.values())]
+            for source in (link.socket, *([director.hub.socket] if director else []), *(c.sentinel for c in children)):
+                poller.register(source, zmq.POLLIN)
+            poller.poll(int(TICK_SECONDS * 1000))
+            hung_up = hang_ups.poll(0) and hang_ups.recv_multipart()
+            while link.poll(0):
+                answered = True
+                if isinstance(order := link.receive(), End):
+                    return order
+                self._obey(order)
+            self._check_children()
+            self._check_signals()
+            if director:
+                director.listen()
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + TICK_SECONDS / 2
+                self._tick()
+            if director and director.outcome:
+                return director.outcome
+            if answered and hung_up:
+                return self._own_end or End("Rank 0's supervisor is gone.")
+            if time.monotonic() > self._give_up:
+                return self._own_end or End("Rank 0 does not answer (--dist-timeout). Check its log and its address.")
+
+    def _obey(self, order: FromDirector) -> None:
+        settings = self._job.settings
+        if self._own_end is None:
+            self._give_up = time.monotonic() + settings.watchdog_timeout + settings.dist_timeout
+        match order:
+            case control.Start():
+                self._start_workers(order)
+            case control.Halt():
+                self._link.send(control.Halted(self._halt_workers()))
+            case control.Drain() if api := self._helpers.get("API"):
+                logger.info("Finishing the open requests. Ctrl-C ends them now.")
+                api.send_signal(signal.SIGTERM)
+            case control.Drain() if self._director:
+                self._request_end(End())
+
+    def _start_workers(self, start: control.Start) -> None:
+        self._epoch, self._stalled, self._awake = start.epoch, False, time.monotonic()
+        choose_interface("127.0.0.1" if self._launch.one_node else processes.store_endpoint(start)[0])
+        listener = self._director.store_listener if self._director else None
+        for seat in self._launch.seats:
+            body = functools.partial(processes.worker, self._job, seat, start, self._secret, listener)
+            self._workers[seat.rank] = Child(f"rank {seat.rank}", body, self._job.settings.log_level)
+
+    def _halt_workers(self) -> list[control.Autopsy]:
+        workers, self._workers = self._workers, {}
+        found = {rank: worker.autopsy() for rank, worker in workers.items()}
+        alive = [worker for rank, worker in workers.items() if found[rank].state in ("running", "stopped")]
+        for worker in alive:
+            worker.ask_for_stack()
+        deadline = time.monotonic() + STACK_SECONDS
+        while time.monotonic() < deadline and not all(worker.place() for worker in alive):
+            time.sleep(0.01)
+        for worker in workers.values():
+            worker.kill()
+        autopsies = [msgspec.structs.replace(found[rank], rank=rank, place=w.place()) for rank, w in workers.items()]
+        for worker in workers.values():
+            worker.close()
+        return autopsies
+
+    def _check_children(self) -> None:
+        if any(worker.exit_code is not None for worker in self._workers.values()):
+            self._report_stall()
+        for name, helper in list(self._helpers.items()):
+            if helper.exit_code is None:
+                continue
+            del self._helpers[name]
+            if helper.exit_code == 0 and name == "download":
+                self._report_prepared()
+            elif helper.exit_code == 0:
+                self._request_end(End())
+            elif (autopsy := helper.autopsy()).state == "refused":
+                self._request_end(End(autopsy.cause, mendable=True))
+            else:
+                self._request_end(
+                    End(f"The {name} on {socket.gethostname()} {autopsy.cause}\n{autopsy.traceback}".strip())
+                )
+            helper.close()
+
+    def _check_signals(self) -> None:
+        while self._signals:
+            if self._signals.pop() == signal.SIGTERM and not self._draining:
+                self._draining = True
+                self._link.send(control.Drain())
+            else:
+                self._request_end(End())
+
+    def _tick(self) -> None:
+        self._link.send(control.Heartbeat())
+        if self._parent is not None and os.getppid() != self._parent:
+            self._request_end(End(f"The process that started rank {self._launch.seats[0].rank} is gone."))
+        # With no step in flight, no deadline would show a frozen worker.
+        if not any(worker.stopped for worker in self._workers.values()):
+            self._awake = time.monotonic()
+        elif time.monotonic() - self._awake > self._job.settings.watchdog_timeout:
+            self._report_stall()
+        if self._director:
+            self._director.keep_time()
+
+    def _report_prepared(self) -> None:
+        self._link.send(control.Prepared("" if self._launch.one_node else checkpoint_digest(self._job)))
+
+    def _report_stall(self) -> None:
+        if not self._stalled:
+            self._stalled = True
+            self._link.send(control.Stalled(self._epoch))
+
+    def _request_end(self, end: End) -> None:
+        if self._own_end is None:
+            self._own_end, self._give_up = end, time.monotonic() + 2 * FAREWELL_SECONDS
+            self._link.send(end)
+
+    def _spawn_helper(self, name: str, body: Callable[[], None], orphan_signal: int = signal.SIGKILL) -> None:
+        self._helpers[name] = Child(name, body, self._job.settings.log_level, orphan_signal)
+
+    def _close(self, end: End) -> None:
+        """Clients hear first and the other ranks last, since a launcher kills this rank once one of those exits."""
+        if self._director:
+            self._director.dismiss_scheduler(end)
+        for worker in self._workers.values():
+            worker.kill()
+        if scheduler := self._helpers.get("scheduler"):
+            scheduler.wait(1)
+        if api := self._helpers.get("API"):
+            api.wait(0.2)
+            api.send_signal(signal.SIGINT)
+            api.wait(FAREWELL_SECONDS)
+        for child in (*self._helpers.values(), *self._workers.values()):
+            child.close()
+        if self._director:
+            self._director.close(end)

@@ -1,0 +1,186 @@
+"""One DP group's planner: its queue, its rows and its pages."""
+
+from array import array
+from bisect import bisect_left, insort
+from operator import attrgetter
+from typing import NamedTuple
+
+from moesaic.protocol.requests import GroupLoad
+from moesaic.protocol.steps import Admission, Capacity, GroupPlan
+from moesaic.scheduler.prefix_cache import PrefixCache
+from moesaic.scheduler.rows import RowTable
+from moesaic.scheduler.sequence import Sequence, State
+
+by_order = attrgetter("order")
+
+
+class Chunk(NamedTuple):
+    slot: int
+    start: int
+    tokens: int
+
+
+class Group:
+    def __init__(self, index: int, capacity: Capacity, table: RowTable, share_prefixes: bool) -> None:
+        self.index = index
+        self.cache = PrefixCache(capacity.pages)
+        self.waiting: list[Sequence] = []  # in order
+        self.running: set[Sequence] = set()
+        self.backlog = 0  # tokens that the waiting requests will have to prefill
+        self.preemptions = 0
+        # Every running request decodes in every step, so no more may run than a step has tokens.
+        self.free_rows = list(reversed(range(min(capacity.rows, capacity.step_tokens))))
+        self.prefilling: Sequence | None = None  # the one whose prompt the last step cut short
+        self.leaving: list[Sequence] = []  # no longer planned, but named by a step in flight
+        self.out_of_pages = False
+
+        self._table = table
+        self._page_size = capacity.page_size
+        self._first_slot = index * capacity.rows
+        self._share_prefixes = share_prefixes
+        self._admitted: list[Admission] = []
+        self._grants = array("i")
+
+    @property
+    def can_admit(self) -> bool:
+        return bool(self.waiting and self.free_rows) and not self.out_of_pages
+
+    def load(self) -> GroupLoad:
+        return GroupLoad(
+            dp_rank=self.index,
+            running=len(self.running),
+            waiting=len(self.waiting),
+            used_pages=self.cache.pages - self.cache.available,
+            cached_pages=self.cache.cached,
+        )
+
+    def enqueue(self, sequence: Sequence) -> None:
+        sequence.state, sequence.group = State.WAITING, self.index
+        cached = len(self.cache.match(sequence.reusable_keys(self._page_size)))
+        sequence.backlog = len(sequence) - cached * self._page_size
+        self.backlog += sequence.backlog
+        insort(self.waiting, sequence, key=by_order)
+        if self.waiting[0] is sequence:
+            self.out_of_pages = False
+
+    def dequeue(self, sequence: Sequence) -> None:
+        del self.waiting[bisect_left(self.waiting, sequence.order, key=by_order)]
+        self.backlog -= sequence.backlog
+        self.out_of_pages = False
+
+    def grow(self, slots: list[int], reported: int) -> list[int]:
+        """Give a page to each of these decoding rows, preempting if need be. Returns those that must sit a step out."""
+        sequences, left_out = self._table.sequences, []
+        if len(slots) > self.cache.available:
+            needy = self._make_room([sequences[slot] for slot in slots], reported)
+            served = [sequence.slot for sequence in needy[: self.cache.available]]
+            slots, left_out = served, list(set(slots).difference(served))
+            self.out_of_pages = True
+        for slot in slots:
+            pages, page = sequences[slot].lease.pages, self.cache.take()
+            self._grants.extend((slot - self._first_slot, len(pages), page))
+            pages.append(page)
+        return left_out
+
+    def prefill(self, budget: int) -> list[Chunk]:
+        """Spend up to `budget` tokens on prompts. A chunk comes after those that compute the pages it shares."""
+        chunks = []
+        while budget and (sequence := self.prefilling or self._admit()) is not None:
+            slot, start = sequence.slot, int(self._table.planned[sequence.slot])
+            end = min(sequence.admitted_length, start + budget)
+            chunks.append(Chunk(slot, start, end - start))
+            budget -= end - start
+            if self._share_prefixes:
+                self.cache.share(sequence.lease, sequence.page_keys(end, self._page_size), sound=False)
+            self.prefilling = sequence if end < sequence.admitted_length else None
+            if self.prefilling is None:
+                self._table.decode_until[slot] = sequence.max_length - 1
+        return chunks
+
+    def plan(self, rows: bytes, starts: bytes, counts: bytes) -> GroupPlan:
+        admitted, grants = self._admitted, self._grants.tobytes()
+        self._admitted = []
+        del self._grants[:]
+        return GroupPlan(admitted=admitted, page_grants=grants, rows=rows, starts=starts, counts=counts)
+
+    def finish(self, sequence: Sequence, *, sound: bool) -> None:
+        """End a waiting, running or preempted request. It is not `sound` if its logits held a NaN."""
+        if sequence.state is State.WAITING:
+            self.dequeue(sequence)
+        else:
+            if sequence.state is State.RUNNING:
+                self._stop(sequence)
+            self._table.live[sequence.slot] = False
+            self._table.sync(sequence)
+            if sound:
+                self._keep_prefix(sequence)
+            else:
+                self.cache.withdraw(sequence.lease)
+        sequence.state = State.FINISHED
+
+    def reclaim(self, reported: int) -> None:
+        """Free the rows and pages that no step after `reported` names."""
+        leaving, self.leaving = self.leaving, []
+        for sequence in leaving:
+            if self._table.last_step[sequence.slot] > reported:
+                self.leaving.append(sequence)
+                continue
+            if sequence.state is State.PREEMPTED:
+                self._table.sync(sequence)
+                self._keep_prefix(sequence)
+            self.cache.release(sequence.lease)
+            self._table.vacate(sequence)
+            self.free_rows.append(sequence.slot - self._first_slot)
+            self.out_of_pages = False
+            if sequence.state is State.PREEMPTED:
+                self.enqueue(sequence)
+
+    def _admit(self) -> Sequence | None:
+        if not self.can_admit:
+            return None
+        sequence, page_size = self.waiting[0], self._page_size
+        prefix = self.cache.match(sequence.reusable_keys(page_size))
+        cached = len(prefix) * page_size
+        # A spare page for each running request keeps the newcomer from being preempted at once.
+        lease = self.cache.lease(prefix, -(-len(sequence) // page_size), spare=len(self.running))
+        if lease is None:
+            self.out_of_pages = True
+            return None
+        self.dequeue(sequence)
+        row = self.free_rows.pop()
+        sequence.state, sequence.slot, sequence.lease = State.RUNNING, self._first_slot + row, lease
+        sequence.admitted_length = len(sequence)
+        sequence.prompt_logprobs = []
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+        self.running.add(sequence)
+        self._table.occupy(sequence, cached, len(lease.pages) * page_size)
+        self._admitted.append(sequence.admission(row))
+        for index, page in enumerate(lease.pages):
+            self._grants.extend((row, index, page))
+        return sequence
+
+    def _make_room(self, needy: list[Sequence], reported: int) -> list[Sequence]:
+        """Preempt from the back until the pages on their way back will do. Returns who still needs one, in order."""
+        needy.sort(key=by_order)
+        while len(needy) > self.cache.available + sum(len(sequence.lease.pages) for sequence in self.leaving):
+            victim = max(self.running, key=by_order)
+            if victim is needy[-1]:
+                needy.pop()
+            self._stop(victim)
+            victim.state = State.PREEMPTED
+            self.preemptions += 1
+            self.reclaim(reported)
+        return needy
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.leaving.append(sequence)
+        self._table.decode_until[sequence.slot] = 0
+        if self.prefilling is sequence:
+            self.prefilling = None
+
+    def _keep_prefix(self, sequence: Sequence) -> None:
+        """A sampled token vouches for all the positions before it."""
+        if self._share_prefixes and len(sequence) > sequence.admitted_length:
+            self.cache.share(sequence.lease, sequence.page_keys(len(sequence) - 1, self._page_size), sound=True)

@@ -1,0 +1,211 @@
+"""Requests in, step plans and outputs out. It does no I/O, and it outlives any one set of workers."""
+
+import heapq
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from moesaic.config.job import Job
+from moesaic.protocol.requests import Failure, FinishReason, GroupLoad, Output, Outputs, Request
+from moesaic.protocol.steps import NAN_TOKEN, Capacity, StepPlan, StepResult
+from moesaic.scheduler.group import by_order
+from moesaic.scheduler.planner import Planner
+from moesaic.scheduler.policy import route
+from moesaic.scheduler.rows import Indices, RowTable, Tokens
+from moesaic.scheduler.sequence import Sequence, State, find_fault, find_length_fault
+
+logger = logging.getLogger(__name__)
+
+# A request that was in flight at this many crashes in a row is tried alone. One more, and it is the cause.
+SUSPECT_CRASHES = 2
+
+COUNTERS = ("steps", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions", "worker_restarts")
+
+
+class Scheduler:
+    """A client is a front end, by number."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.planner: Planner | None = None  # None while there are no workers
+        self.open: dict[tuple[int, int], Sequence] = {}  # by client and request id
+        self.counters = dict.fromkeys(COUNTERS, 0)
+        self._held: dict[Sequence, None] = {}  # not yet given to a group, in order of arrival
+        self._suspects: list[Sequence] = []
+        self._arrivals = 0
+        self._outbox: defaultdict[int, Outputs] = defaultdict(Outputs)
+
+    def start(self, capacity: Capacity) -> None:
+        self.planner = Planner(self.job, capacity)
+
+    def suspend(self) -> None:
+        """The workers are gone. Open requests will resume from their committed tokens, as after a preemption."""
+        planner, self.planner = self.planner, None
+        self.counters["worker_restarts"] += 1
+        if planner is None:
+            return
+        table = planner.table
+        for sequence in table.sequences.values():
+            table.sync(sequence)
+            sequence.crashes += bool(table.last_step[sequence.slot] > planner.reported)
+        for sequence in self.open.values():
+            sequence.state = State.HELD
+        self._held = dict.fromkeys(self.open.values())
+        self._suspects = [sequence for sequence in self._held if sequence.crashes >= SUSPECT_CRASHES]
+        for sequence in self._suspects:
+            if sequence.crashes > SUSPECT_CRASHES:
+                logger.error("Dropped a request that crashed the workers %d times in a row.", sequence.crashes)
+                self._fail(sequence, "internal", "The workers crashed each time that they ran this request.")
+
+    def submit(self, client: int, requests: list[Request]) -> None:
+        for request in requests:
+            fault = find_fault(request, self.job)
+            if fault is None and (client, request.id) in self.open:
+                fault = f"The request id {request.id} is in use."
+            if fault:
+                self._outbox[client].detailed.append(Output(request.id, [], "error", failure="invalid", message=fault))
+                continue
+            self._arrivals += 1
+            sequence = Sequence(request, client, self._arrivals, self.job.model.eos_token_ids)
+            self.open[client, request.id] = sequence
+            self._held[sequence] = None
+        self._limit_queue(before_planning=True)
+
+    def abort(self, client: int, ids: Iterable[int]) -> None:
+        for request_id in ids:
+            if (sequence := self.open.get((client, request_id))) is not None:
+                self._finish(sequence, Output(request_id, []), "abort")
+        if self.planner:
+            self.planner.reclaim()
+
+    def plan(self) -> list[StepPlan] | None:
+        """The next step, by DP group; None if there is nothing to run or enough is in flight."""
+        planner = self.planner
+        if planner is None or not planner.has_room:
+            return None
+        if self._held:
+            self._assign_groups(planner)
+        plans = planner.plan()
+        self._limit_queue(before_planning=False)
+        for group in planner.groups:
+            if group.preemptions:
+                self.counters["preemptions"] += group.preemptions
+                group.preemptions = 0
+        return plans
+
+    def report(self, result: StepResult) -> None:
+        planner = self.planner
+        assert planner is not None
+        table, rows = planner.table, planner.capacity.rows
+        step = planner.report(result)
+        if step is None:
+            return
+        for group, part in step.results.items():
+            for row, scores in part.prompt_logprobs.items():
+                table.sequences[group * rows + row].prompt_logprobs += scores
+        slots, tokens = planner.sampled(step)
+        self.counters["steps"] += 1
+        self.counters["generated_tokens"] += len(tokens)
+        special = table.append(slots, tokens)
+        if special.any():
+            for slot, token in zip(slots[special].tolist(), tokens[special].tolist(), strict=True):
+                group, row = divmod(slot, rows)
+                output = Output(table.sequences[slot].id, [token], logprobs=step.results[group].logprobs.get(row))
+                self._examine(table, table.sequences[slot], output)
+            slots, tokens = slots[~special], tokens[~special]
+        self._post_tokens(table, slots, tokens)
+        planner.reclaim()
+
+    def take_outputs(self) -> dict[int, Outputs]:
+        """What each client has not been told. Take it after every report, to keep a request's tokens in order."""
+        outbox, self._outbox = self._outbox, defaultdict(Outputs)
+        return outbox
+
+    def loads(self) -> list[GroupLoad]:
+        count = self.job.layout.attn_dp_size
+        if self.planner:
+            loads = [group.load() for group in self.planner.groups]
+        else:
+            loads = [GroupLoad(dp_rank=g, running=0, waiting=0, used_pages=0, cached_pages=0) for g in range(count)]
+        for index, sequence in enumerate(self._held):
+            loads[index % count if sequence.pinned_group is None else sequence.pinned_group].waiting += 1
+        return loads
+
+    def flush_cache(self) -> None:
+        for group in self.planner.groups if self.planner else ():
+            group.cache.flush()
+
+    def _assign_groups(self, planner: Planner) -> None:
+        context_length = planner.capacity.context_length
+        while self._held:
+            self._suspects = [s for s in self._suspects if s.crashes and s.state is not State.FINISHED]
+            if self._suspects and self._suspects[0].state is not State.HELD:
+                return  # nothing else is admitted until this suspect has produced a token
+            for sequence in self._suspects[:1] or list(self._held):
+                if fault := find_length_fault(sequence, context_length):
+                    self._fail(sequence, "invalid", fault)
+                    continue
+                wanted = sequence.sampling.max_tokens
+                sequence.max_length = sequence.prompt_length + wanted if wanted else context_length
+                del self._held[sequence]
+                route(sequence, planner.groups, planner.capacity.page_size).enqueue(sequence)
+
+    def _limit_queue(self, *, before_planning: bool) -> None:
+        """Refuse the last in line of the requests that have never run. Those that may start at once do not count."""
+        limit = self.job.settings.max_queued_requests
+        if limit is None:
+            return
+        groups = self.planner.groups if self.planner else []
+        allowed = limit + sum(len(group.free_rows) for group in groups if before_planning or group.can_admit)
+        if len(self._held) + sum(len(group.waiting) for group in groups) <= allowed:
+            return
+        queues: list[Iterable[Sequence]] = [self._held, *(group.waiting for group in groups)]
+        new = [sequence for queue in queues for sequence in queue if sequence.cached_tokens is None]
+        for sequence in heapq.nlargest(len(new) - allowed, new, key=by_order):
+            self._fail(sequence, "overloaded", f"The queue is full (--max-queued-requests {limit}). Try again later.")
+
+    def _examine(self, table: RowTable, sequence: Sequence, output: Output) -> None:
+        """The slow path of a new token: the first since admission, one with log-probabilities, or a possible end."""
+        token, slot, sampling = output.token_ids[0], sequence.slot, sequence.sampling
+        if token == NAN_TOKEN:
+            logger.error("The logits of a request on DP group %d held a NaN, and the request failed.", sequence.group)
+            self._fail(sequence, "internal", "The model's logits held a NaN.")
+            return
+        sequence.crashes = 0
+        table.detailed[slot] = sampling.logprobs is not None
+        if not sequence.answered:
+            output.cached_tokens = sequence.cached_tokens or 0
+            output.prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
+            sequence.answered = True
+            self.counters["prompt_tokens"] += sequence.prompt_length
+            self.counters["cached_tokens"] += output.cached_tokens
+        if token in sequence.stop_token_ids:
+            self._finish(sequence, output, "stop")
+        elif not table.remaining[slot]:
+            self._finish(sequence, output, "length")
+        else:
+            self._outbox[sequence.client].detailed.append(output)
+
+    def _post_tokens(self, table: RowTable, slots: Indices, tokens: Tokens) -> None:
+        clients, ids = table.client[slots], table.request_id[slots]
+        present = np.bincount(clients).nonzero()[0].tolist()
+        for client in present:
+            own = clients == client if len(present) > 1 else slice(None)
+            self._outbox[client].plain_ids += ids[own].tobytes()
+            self._outbox[client].plain_tokens += tokens[own].tobytes()
+
+    def _fail(self, sequence: Sequence, failure: Failure, message: str) -> None:
+        self._finish(sequence, Output(sequence.id, [], failure=failure, message=message), "error")
+
+    def _finish(self, sequence: Sequence, output: Output, reason: FinishReason) -> None:
+        output.finish_reason = reason
+        self._outbox[sequence.client].detailed.append(output)
+        del self.open[sequence.client, sequence.id]
+        if sequence.state is State.HELD:
+            del self._held[sequence]
+            sequence.state = State.FINISHED
+        else:
+            assert self.planner is not None
+            self.planner.groups[sequence.group].finish(sequence, sound=reason != "error")

@@ -1,0 +1,179 @@
+"""The scheduler's process: one loop over its sockets, which sleeps only when no message waits."""
+
+import gc
+import logging
+import time
+
+import zmq
+
+from moesaic.config.job import Job
+from moesaic.protocol.control import (
+    SCHEDULER,
+    End,
+    FromDirector,
+    Halt,
+    Listening,
+    Serving,
+    Stalled,
+    ToDirector,
+    worker_epoch,
+)
+from moesaic.protocol.requests import (
+    Abort,
+    Call,
+    Fatal,
+    FromScheduler,
+    RankInfo,
+    Reply,
+    Status,
+    Submit,
+    ToScheduler,
+)
+from moesaic.protocol.steps import FromWorker, StepResult, ToWorker, WorkerReady
+from moesaic.protocol.transport import Hub, Link
+from moesaic.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+IDLE_CHECK_SECONDS = 1.0
+MESSAGES_PER_TURN = 256  # from front ends, so that a flood of them cannot hold up the steps
+
+
+class Service:
+    def __init__(self, job: Job, front_address: str, worker_address: str, director_address: str, secret: str) -> None:
+        self._job = job
+        self._scheduler = Scheduler(job)
+        self._fronts: Hub[FromScheduler, ToScheduler] = Hub(front_address, ToScheduler)
+        self._workers: Hub[ToWorker, FromWorker] = Hub(worker_address, FromWorker, secret)
+        self._director: Link[ToDirector, FromDirector] = Link(director_address, SCHEDULER, FromDirector, secret)
+        self._clients: dict[bytes, int] = {}
+        self._client_names: list[bytes] = []
+        self._epoch = 0
+        self._ready: dict[bytes, WorkerReady] = {}  # this epoch's workers, by name
+        self._group_names: list[list[bytes]] = []
+        self._status = Status(ready=False)
+        self._deadline: float | None = None  # for the oldest step in flight
+        self._checked_steps = 0
+
+    def run(self) -> None:
+        poller = zmq.Poller()
+        for end in (self._director, self._workers, self._fronts):
+            poller.register(end.socket, zmq.POLLIN)
+        self._director.send(Listening(self._workers.address))
+        gc.freeze()
+        while True:
+            wait = IDLE_CHECK_SECONDS if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+            readable = dict(poller.poll(int(wait * 1000) + 1))
+            # A Halt is sent before the next epoch's workers start, and must be read before their messages.
+            if self._director.socket in readable and not self._obey(self._director.receive()):
+                return
+            if self._workers.socket in readable:
+                self._hear_workers()
+            if self._fronts.socket in readable:
+                self._hear_fronts()
+            self._send_plans()
+            self._send_outputs()
+            if self._deadline is not None and time.monotonic() > self._deadline:
+                self._director.send(Stalled(self._epoch))
+                self._deadline = None
+            elif not readable:
+                self._check_idle()
+
+    def _obey(self, order: FromDirector) -> bool:
+        if isinstance(order, Halt):
+            self._scheduler.suspend()
+            self._epoch, self._ready, self._deadline = order.epoch + 1, {}, None
+            self._status.ready = False
+            self._broadcast(self._current_status())
+        elif isinstance(order, End):
+            self._hear_fronts()
+            self._broadcast(Fatal(order.error or "The server is shutting down."))
+            self._fronts.close()
+            return False
+        return True
+
+    def _hear_workers(self) -> None:
+        """Read until a step is complete, so that the next one is planned at once."""
+        scheduler = self._scheduler
+        steps = scheduler.counters["steps"]
+        for name, message in self._workers.pending():
+            if isinstance(message, StepResult):
+                if name in self._ready:
+                    scheduler.report(message)
+                    if scheduler.counters["steps"] != steps:
+                        self._deadline = None
+                        self._arm_watchdog()
+                        return
+            elif worker_epoch(name) == self._epoch:
+                self._ready[name] = message
+                if len(self._ready) == self._job.layout.tp_size:
+                    self._start()
+
+    def _start(self) -> None:
+        layout = self._job.layout
+        names = sorted(self._ready, key=lambda name: self._ready[name].rank)
+        workers = [self._ready[name] for name in names]
+        capacity = workers[0].capacity
+        for worker in workers:
+            if worker.capacity != capacity:
+                raise RuntimeError(f"Rank {worker.rank} has {worker.capacity}, but rank 0 has {capacity}.")
+        self._group_names = [[names[rank] for rank in layout.group_ranks(g)] for g in range(layout.attn_dp_size)]
+        self._scheduler.start(capacity)
+        ranks = [RankInfo(worker.rank, worker.host, worker.pid) for worker in workers]
+        self._status = Status(ready=True, capacity=capacity, backends=workers[0].backends, ranks=ranks)
+        logger.info(
+            "Each DP group caches %d tokens in pages of %d, runs up to %d requests and %d tokens a step, "
+            "and takes a context of %d.",
+            capacity.pages * capacity.page_size,
+            capacity.page_size,
+            min(capacity.rows, capacity.step_tokens),
+            capacity.step_tokens,
+            capacity.context_length,
+        )
+        self._director.send(Serving(self._epoch))
+        self._broadcast(self._current_status())
+
+    def _hear_fronts(self) -> None:
+        for _, (name, message) in zip(range(MESSAGES_PER_TURN), self._fronts.pending(), strict=False):
+            if name not in self._clients:
+                self._clients[name] = len(self._client_names)
+                self._client_names.append(name)
+            match message:
+                case Submit():
+                    self._scheduler.submit(self._clients[name], message.requests)
+                case Abort():
+                    self._scheduler.abort(self._clients[name], message.ids)
+                case Call():
+                    if message.action == "flush_cache":
+                        self._scheduler.flush_cache()
+                    self._fronts.send(name, Reply(message.id, self._current_status()))
+
+    def _send_plans(self) -> None:
+        while plans := self._scheduler.plan():
+            for names, plan in zip(self._group_names, plans, strict=True):
+                self._workers.send_to_all(names, plan)
+            self._arm_watchdog()
+
+    def _send_outputs(self) -> None:
+        scheduler = self._scheduler
+        for client, outputs in scheduler.take_outputs().items():
+            if not self._fronts.send(self._client_names[client], outputs):
+                scheduler.abort(client, [request for owner, request in scheduler.open if owner == client])
+
+    def _arm_watchdog(self) -> None:
+        if self._deadline is None and self._scheduler.planner and self._scheduler.planner.in_flight:
+            self._deadline = time.monotonic() + self._job.settings.watchdog_timeout
+
+    def _check_idle(self) -> None:
+        planner, steps = self._scheduler.planner, self._scheduler.counters["steps"]
+        if planner and not planner.in_flight and not self._scheduler.open and steps != self._checked_steps:
+            self._checked_steps = steps
+            for group in planner.groups:
+                group.cache.check_idle()
+
+    def _current_status(self) -> Status:
+        self._status.loads, self._status.counters = self._scheduler.loads(), self._scheduler.counters
+        return self._status
+
+    def _broadcast(self, message: Status | Fatal) -> None:
+        self._fronts.send_to_all(self._client_names, message)
