@@ -12,6 +12,7 @@ from moesaic.models.decoder import Decoder
 from moesaic.protocol.steps import Admission, StepResult, pack, unpack
 from moesaic.worker.batches import Runs
 from moesaic.worker.capacity import SCORED_ROWS
+from moesaic.worker.grammar import Grammars
 from moesaic.worker.logprobs import Scores, by_row
 from moesaic.worker.penalties import adjust_logits, adjusts_logits
 from moesaic.worker.staging import download, upload
@@ -45,9 +46,14 @@ class Sampled:
         )
 
 
+def _event_after(tensor: Tensor) -> torch.cuda.Event | None:
+    return torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+
 class Sampler:
-    def __init__(self, decoder: Decoder, token_table: Tensor) -> None:
+    def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str = "") -> None:
         self._decoder = decoder
+        self._grammars = Grammars(model_dir, decoder.spec)
         self._token_table = token_table
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)
@@ -63,7 +69,8 @@ class Sampler:
         self._integers[row] = row, 0, top_k, *seed
         self._floats[row] = asked.temperature * (asked.temperature >= GREEDY_BELOW), asked.top_p, asked.min_p
         self._special.pop(row, None)
-        if adjusts_logits(request) or asked.logprobs is not None or asked.prompt_logprobs is not None:
+        self._grammars.admit(request)
+        if adjusts_logits(request) or asked.grammar or asked.logprobs is not None or asked.prompt_logprobs is not None:
             self._special[row] = request
 
     def sample(self, hidden: Tensor, runs: Runs) -> Sampled:
@@ -74,8 +81,7 @@ class Sampler:
             last_tokens = (runs.firsts + runs.counts - 1)[draws]
             tokens, logprobs = self._draw(hidden, last_tokens, runs.rows[draws], ends[draws])
         prompt_logprobs = self._score_prompts(hidden, runs) if self._special else []
-        arrived = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
-        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, arrived)
+        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, _event_after(hidden))
 
     def _draw(
         self, hidden: Tensor, last_tokens: Integers, rows: Integers, lengths: Integers
@@ -94,11 +100,16 @@ class Sampler:
             (scored_index,) = upload([np.array([at for at, _, _ in scored])], hidden.device)
             logprobs = logits.index_select(0, scored_index).log_softmax(1)
         adjust_logits(logits, special, self._token_table)
+        if constrained := [(at, each.row) for at, each, _ in special if each.sampling.grammar]:
+            self._grammars.mask(logits, constrained)
         tokens = self._decoder.kernels.sample(logits, Draws(*draws), self._token_table)
+        host_tokens = download(tokens)
+        if constrained:
+            self._grammars.record(host_tokens, constrained, _event_after(hidden))
         if not scored:
-            return download(tokens), []
+            return host_tokens, []
         scored_rows, rivals = [row for _, row, _ in scored], [count for _, _, count in scored]
-        return download(tokens), [Scores.start(logprobs, tokens.index_select(0, scored_index), scored_rows, rivals)]
+        return host_tokens, [Scores.start(logprobs, tokens.index_select(0, scored_index), scored_rows, rivals)]
 
     def _score_prompts(self, hidden: Tensor, runs: Runs) -> list[Scores]:
         batches = []

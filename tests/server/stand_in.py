@@ -77,11 +77,11 @@ def make_job(folder, **settings):
     return Job(settings=settings, model=read_model_spec(folder), layout=Layout(2, 2), model_dir=str(folder))
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 

@@ -1,4 +1,4 @@
-# ruff: noqa: RUF001
+# ruff: noqa: RUF001, E501
 """Each family's output, cut at every offset and truncated at every offset."""
 
 import json
