@@ -1,6 +1,6 @@
 """What kernels take and return. Index tensors are int32."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,13 +87,20 @@ class RouterRule(NamedTuple):
     always: int  # slots after the routed ones that take every token with weight 1
 
 
+class Buckets(NamedTuple):
+    """A routing's pairs, sorted by slot. Their order within a slot is arbitrary, and changes no result."""
+
+    counts: Tensor  # [slots]
+    pairs: Tensor  # [slots, tokens]
+    places: Tensor  # [tokens, choices] where each pair stands in its slot
+
+
 class Routing(NamedTuple):
     """A pair is one choice of one token, numbered token * choices + choice."""
 
     slots: Tensor  # [tokens, choices]; -1 is padding
     weights: Tensor  # [tokens, choices] fp32; 0 for padding
-    counts: Tensor | None = None  # [slots] pairs in each slot, once they are sorted
-    pairs: Tensor | None = None  # [slots, tokens] which pairs those are
+    buckets: Buckets | None = None
 
 
 class ExpertLoad(NamedTuple):
@@ -119,6 +126,7 @@ class Segments(NamedTuple):
     spans: Tensor  # [segments, 4] token, row, first position, end position
     of_worker: Tensor  # [workers + 1] each worker's first segment
     of_token: Tensor  # [tokens + 1] each token's first segment; padding has none
+    memo: dict[str, Any]  # starts empty; what a library derives from these in the first layer, kept for the others
 
 
 class ContextPass(NamedTuple):

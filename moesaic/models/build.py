@@ -163,7 +163,8 @@ class _Builder:
         """Where every rank has every expert, shared experts are slots too, which saves their launches."""
         moe, fp8 = self.spec.moe, self.spec.fp8
         on_grid = fp8 is None or all(moe.width % size == 0 for size in fp8.block)
-        return moe.shared_experts if self.groups.layout.ep_size == 1 and on_grid else 0
+        spare = moe.experts - moe.top_k >= moe.shared_experts  # the routing kernel lends them unchosen experts' lanes
+        return moe.shared_experts if self.groups.layout.ep_size == 1 and on_grid and spare else 0
 
     def _moe(self, layer: str) -> Moe:
         spec, moe, reader, layout, rank = (

@@ -67,7 +67,7 @@ class BatchBuilder:
         attention = AttentionWork(
             Tokens(placed[0], placed[1], state.page_table, state.page_size),
             paged,
-            Segments(*placed[3:6]),
+            Segments(placed[3], placed[4], placed[5], {}),
             [ContextPass(*placed[at : at + 2]) for at in range(6, len(placed), 2)],
             carried=any(tiles[:, 5].any() for _, tiles in passes),
         )

@@ -46,7 +46,7 @@ def load_runner(job: Job, seat: Seat, store: Store) -> tuple[Runner, Capacity]:
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
             logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)
-    return Runner(decoder, state, limits), capacity
+    return Runner(decoder, state, limits, job.model_dir), capacity
 
 
 def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWorker]) -> None:

@@ -12,12 +12,12 @@ from moesaic.worker.state import DeviceState
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, state: DeviceState, limits: Limits) -> None:
+    def __init__(self, decoder: Decoder, state: DeviceState, limits: Limits, model_dir: str) -> None:
         self.decoder = decoder
         self.state = state
         self.limits = limits
         self._batches = BatchBuilder(decoder, state, limits)
-        self._sampler = Sampler(decoder, state.token_table)
+        self._sampler = Sampler(decoder, state.token_table, model_dir)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         # Room for seven words a token, and for the segments of far more workers than a GPU has.
         words = 8 * max(limits.graph_buckets, default=0) + (1 << 15)

@@ -1,0 +1,152 @@
+"""Attention kernels for any head size and card. Scores are in base 2."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from moesaic.kernels.gpu.cache_io import cache_slots, load_weight
+from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.pieces import dot, store_rows
+
+
+@triton.jit
+def _load_tile(starts: tensor, present: tensor, SIZE: constexpr, DTYPE: constexpr) -> tensor:
+    columns = tl.arange(0, max(triton.next_power_of_2(SIZE), 16))[None, :]
+    return tl.load(starts[:, None] + columns, present[:, None] & (columns < SIZE), 0.0).to(DTYPE)
+
+
+@triton.jit
+def _absorb_block(scores: tensor, values: tensor, peak: tensor, mass: tensor, mixed: tensor) -> tuple[tensor, tensor, tensor]:
+    """One step of the online softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+    weights = weights.to(values.dtype)
+    return new_peak, mass * decay + tl.sum(weights.to(tl.float32), 1), dot(weights, values, mixed * decay[:, None])
+
+
+@triton.jit
+def attend_segments(
+    queries: tensor, cache: tensor, page_table: tensor, table_stride: tensor, spans: tensor, of_worker: tensor,
+    partials: tensor, log_sums: tensor, scale: tensor, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr,
+    ROTARY: constexpr, PAGE: constexpr, BLOCK_H: constexpr, BLOCK_N: constexpr, CHAINED: constexpr,
+) -> None:
+    """Bound by reading the cache. With ROTARY this is MLA, whose latent is both key and value."""
+    DTYPE: constexpr = queries.dtype.element_ty
+    PER_KEY: constexpr = HEADS // KV_HEADS
+    WIDTH: constexpr = SIZE + ROTARY if ROTARY > 0 else 2 * KV_HEADS * SIZE
+    kv_head, within = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * BLOCK_H + tl.arange(0, BLOCK_H)
+    heads, real = kv_head * PER_KEY + within, within < PER_KEY
+    first_segment, last_segment = tl.load(of_worker + tl.program_id(1)), tl.load(of_worker + tl.program_id(1) + 1)
+    await_inputs(CHAINED)
+    for segment in range(first_segment, last_segment):
+        span = spans + 4 * segment
+        token, row, end = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 3)
+        starts = queries + (token * HEADS + heads) * (SIZE + ROTARY)
+        query = _load_tile(starts, real, SIZE, DTYPE)
+        if ROTARY > 0:
+            rotary_query = _load_tile(starts + SIZE, real, ROTARY, DTYPE)
+        peak, mass = tl.full((BLOCK_H,), -float("inf"), tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+        mixed = tl.zeros(query.shape, tl.float32)
+        for start in range(tl.load(span + 2), end, BLOCK_N):
+            offsets = tl.arange(0, BLOCK_N)
+            present = start + offsets < end
+            if PAGE >= BLOCK_N:
+                slots = cache_slots(page_table, table_stride, row, start, True, PAGE) + offsets
+            else:
+                slots = cache_slots(page_table, table_stride, row, start + offsets, present, PAGE)
+            entries = cache + slots * WIDTH + kv_head * 2 * SIZE
+            keys = _load_tile(entries, present, SIZE, DTYPE)
+            scores = dot(query, tl.trans(keys), None)
+            if ROTARY > 0:
+                scores, values = dot(rotary_query, tl.trans(_load_tile(entries + SIZE, present, ROTARY, DTYPE)), scores), keys
+            else:
+                values = _load_tile(entries + SIZE, present, SIZE, DTYPE)
+            scores = tl.where(present[None, :], scores * scale, -float("inf"))
+            peak, mass, mixed = _absorb_block(scores, values, peak, mass, mixed)
+        places, columns = tl.cast(segment, tl.int64) * HEADS + heads, tl.arange(0, mixed.shape[1])[None, :]
+        # The merge multiplies other requests' partials by zero, so they must be finite. `log_sums` carries a NaN on.
+        mixed = tl.where(tl.abs(mixed) < float("inf"), mixed, 0.0) * tl.where(mass > 0, 1.0 / mass, 0.0)[:, None]
+        tl.store(partials + places[:, None] * SIZE + columns, mixed, real[:, None] & (columns < SIZE))
+        tl.store(log_sums + places, peak + tl.log2(mass), real)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def merge_segments(
+    partials: tensor, log_sums: tensor, of_token: tensor, up: tensor, up_scales: tensor, out: tensor, out_scales: tensor,
+    tokens: tensor, SIZE: constexpr, VALUE: constexpr, UP_ROWS: constexpr, SCALE_N: constexpr, SCALE_K: constexpr,
+    BLOCK_T: constexpr, BLOCK_S: constexpr, BLOCK_V: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
+    CHAINED: constexpr,
+) -> None:
+    """Merge each token's segments, as an attention over them. For MLA, also take the result through `up`."""
+    DTYPE: constexpr = partials.dtype.element_ty
+    PADDED: constexpr = max(triton.next_power_of_2(SIZE), 16)
+    first, head, heads = tl.program_id(0) * BLOCK_V, tl.program_id(1), tl.num_programs(1)
+    if up is not None:
+        rows = first + tl.arange(0, BLOCK_V)
+        weight = load_weight(up, up_scales, (head + 1) * UP_ROWS - VALUE + rows, rows < VALUE, 0, SIZE, PADDED, SCALE_N, SCALE_K, DTYPE)
+    await_inputs(CHAINED)
+    for tile in range(tl.program_id(2) * BLOCK_T, tokens, tl.num_programs(2) * BLOCK_T):
+        token = tile + tl.arange(0, BLOCK_T)
+        present = token < tokens
+        if log_sums is None:
+            result = _load_tile(partials + (token.to(tl.int64) * heads + head) * SIZE, present, SIZE, DTYPE)
+        else:
+            begins, ends = tl.load(of_token + token, present, 0), tl.load(of_token + token + 1, present, 0)
+            last = tl.load(of_token + tl.minimum(tile + BLOCK_T, tokens))
+            peak, mass = tl.full((BLOCK_T,), -1e30, tl.float32), tl.zeros((BLOCK_T,), tl.float32)
+            mixed = tl.zeros((BLOCK_T, PADDED), tl.float32)
+            for start in range(tl.load(of_token + tile), last, BLOCK_S):
+                segments = start + tl.arange(0, BLOCK_S)
+                places = segments.to(tl.int64) * heads + head
+                own = (segments[None, :] >= begins[:, None]) & (segments[None, :] < ends[:, None])
+                scores = tl.where(own, tl.load(log_sums + places, segments < last, 0.0)[None, :], -float("inf"))
+                values = _load_tile(partials + places * SIZE, segments < last, SIZE, DTYPE)
+                peak, mass, mixed = _absorb_block(scores, values, peak, mass, mixed)
+            result = mixed * (1.0 / tl.where(ends > begins, mass, 1.0))[:, None]
+        if up is not None:
+            result = dot(result.to(DTYPE), tl.trans(weight), None)
+        store_rows(result, out, out_scales, token, present, head * VALUE + first, VALUE - first, heads * VALUE, GROUP, POWER_OF_TWO)
+
+
+@triton.jit
+def attend_tiles(
+    queries: tensor, query_stride: tensor, query_head_stride: tensor, keys: tensor, values: tensor, key_stride: tensor,
+    key_head_stride: tensor, rotary_queries: tensor, rotary_keys: tensor, tiles: tensor, carried: tensor,
+    log_sums: tensor, out: tensor, out_scales: tensor, scale: tensor, PER_KEY: constexpr, SIZE: constexpr,
+    VALUE: constexpr, ROTARY: constexpr, TILE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, GROUP: constexpr,
+    POWER_OF_TWO: constexpr, CHAINED: constexpr,
+) -> None:
+    """Causal prefill attention over one pass; bound by arithmetic."""
+    DTYPE: constexpr = queries.dtype.element_ty
+    tile, first_row = tiles + 8 * (tl.program_id(0) // (TILE // BLOCK_M)), tl.program_id(0) % (TILE // BLOCK_M) * BLOCK_M
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    await_inputs(CHAINED)
+    if first_row >= tl.load(tile + 1):
+        return
+    rows = first_row + tl.arange(0, BLOCK_M)
+    token, present = tl.load(tile) + rows, rows < tl.load(tile + 1)
+    lead, first_key, key_count, resumes = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5) != 0
+    places = token.to(tl.int64) * heads + head
+    query = _load_tile(queries + token.to(tl.int64) * query_stride + head * query_head_stride, present, SIZE, DTYPE)
+    if ROTARY > 0:
+        rotary_query = _load_tile(rotary_queries + places * ROTARY, present, ROTARY, DTYPE)
+    peak = tl.load(log_sums + places, present & resumes, -1e30)
+    mass = tl.where(present & resumes, 1.0, 0.0)
+    mixed = _load_tile(carried + places * VALUE, present & resumes, VALUE, tl.float32)
+    last_visible = tl.minimum(lead + rows, key_count - 1)
+    for start in range(0, tl.minimum(lead + first_row + BLOCK_M, key_count), BLOCK_N):
+        # Contexts are padded with zeros to whole tiles, so these loads need no mask.
+        context = start + tl.arange(0, BLOCK_N)
+        everywhere, stored = tl.full((BLOCK_N,), True, tl.int1), (first_key + context).to(tl.int64)
+        entries = stored * key_stride + head // PER_KEY * key_head_stride
+        scores = dot(query, tl.trans(_load_tile(keys + entries, everywhere, SIZE, DTYPE)), None)
+        if ROTARY > 0:
+            scores = dot(rotary_query, tl.trans(_load_tile(rotary_keys + stored * ROTARY, everywhere, ROTARY, DTYPE)), scores)
+        scores = tl.where(context[None, :] <= last_visible[:, None], scores * scale, -float("inf"))
+        peak, mass, mixed = _absorb_block(scores, _load_tile(values + entries, everywhere, VALUE, DTYPE), peak, mass, mixed)
+    mixed *= (1.0 / mass)[:, None]
+    if tl.load(tile + 6) != 0:
+        store_rows(mixed, out, out_scales, token, present, head * VALUE, VALUE, heads * VALUE, GROUP, POWER_OF_TWO)
+    else:
+        store_rows(mixed, carried, None, token, present, head * VALUE, VALUE, heads * VALUE, 0, False)
+        tl.store(log_sums + places, peak + tl.log2(mass), present)

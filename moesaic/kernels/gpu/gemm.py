@@ -1,0 +1,117 @@
+"""Dense products: choosing a kernel for each, and launching it."""
+
+from collections.abc import Mapping
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
+from moesaic.kernels.gpu.pieces import quant_options
+from moesaic.kernels.gpu.rows import GpuRowOps
+from moesaic.kernels.gpu.stream_gemm import stream_gemm
+from moesaic.kernels.gpu.tuning import MOST_TUNED_TOKENS, Product, Tile, is_large, stream_tile
+from moesaic.kernels.operands import Buckets, Quant, Rows, Weight
+from moesaic.kernels.twins.gemm import GemmOps
+
+
+class LargeGemm(Protocol):
+    """A kernel for products that are bound by arithmetic."""
+
+    name: str
+
+    def takes(self, weight: Weight) -> bool: ...
+
+    def __call__(
+        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: tuple[Tensor, Tensor] | None = None
+    ) -> Rows:
+        """For experts, rows are sorted by slot into tiles of 128. `layout` is each row's slot, and the tiles in use."""
+
+
+class GpuGemmOps(GpuRowOps, GemmOps):
+    tiles: Mapping[str, Tile]
+    large: LargeGemm | None
+
+    def product(
+        self, kind: Literal["dense", "parts", "gated", "experts_up", "experts_down"], weight: Weight, tokens: int,
+        share: float = 1.0,
+    ) -> Product:
+        height, depth = weight.data.shape[-2:]
+        tokens = power_of_two(tokens)
+        rows = min(power_of_two(int(tokens * share)), MOST_TUNED_TOKENS)
+        outputs = height // 2 if kind in ("gated", "experts_up") else height
+        return Product(kind, weight.data.itemsize, outputs, depth, min(tokens, MOST_TUNED_TOKENS), rows)
+
+    def choose_tile(self, product: Product, large_possible: bool) -> Tile | None:
+        """None stands for a large kernel."""
+        tile = self.tiles.get(product.name)
+        if large_possible and (is_large(product, self.launch.card) if tile is None else not tile.rows):
+            return None
+        return tile if tile is not None and tile.rows else stream_tile(product, self.launch.card)
+
+    def large_takes(self, weight: Weight) -> bool:
+        return self.large is not None and self.large.takes(weight)
+
+    def linear(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
+        return self._linear("dense", x, weight, dtype or self.dtype)[0]
+
+    def linear_parts(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
+        return self._linear("parts", x, weight, dtype or self.dtype)
+
+    def _linear(self, kind: Literal["dense", "parts"], x: Rows, weight: Weight, dtype: torch.dtype) -> Tensor:
+        x, count = self.fitted(x, weight), len(x.data)
+        product = self.product(kind, weight, count)
+        tile = self.choose_tile(product, weight.scale is None or (dtype == self.dtype and self.large_takes(weight)))
+        if tile is not None:
+            stored = dtype if tile.splits == 1 else torch.float32
+            parts = torch.empty(tile.splits, count, product.outputs, dtype=stored, device=self.device)
+            self.stream(x, weight, Rows(parts), product, tile)
+            return parts
+        if weight.scale is not None and self.large is not None:
+            return self.large(x, weight, False, None).data[None]
+        # cuBLAS is hard to beat at a large plain product.
+        if dtype == x.data.dtype:
+            return torch.mm(x.data, weight.data.T)[None]
+        return torch.mm(x.data, weight.data.T, out_dtype=dtype)[None]
+
+    def gated(self, x: Rows, gate_up: Weight, quant: Quant | None) -> Rows:
+        x = self.fitted(x, gate_up)
+        product = self.product("gated", gate_up, len(x.data))
+        tile = self.choose_tile(product, self.large_takes(gate_up))
+        if tile is None:
+            assert self.large is not None
+            return self.large(x, gate_up, True, quant)
+        return self.stream_gated(x, gate_up, len(x.data), quant, product, tile)
+
+    def stream_gated(
+        self, x: Rows, gate_up: Weight, count: int, quant: Quant | None, product: Product, tile: Tile,
+        buckets: Buckets | None = None,
+    ) -> Rows:
+        fused = quant if quant is not None and tile.outputs % quant.group == 0 else None
+        out = self.empty_rows(count, product.outputs, fused)
+        self.stream(x, gate_up, out, product, tile, buckets)
+        return out if fused == quant else self.quantize(out.data, quant)
+
+    def stream(
+        self, x: Rows, weight: Weight, out: Rows, product: Product, tile: Tile, buckets: Buckets | None = None
+    ) -> None:
+        columns = ceil_div(product.outputs, tile.outputs)
+        if buckets is None:
+            rows, slots, pairs_per_row = len(x.data), 0, 0
+            grid = ceil_div(rows, tile.rows), columns, tile.splits
+        else:
+            (slots, rows), pairs = buckets.pairs.shape, buckets.places.numel()
+            pairs_per_row = pairs // len(x.data)
+            grid = columns, min(pairs, slots + pairs // tile.rows, slots * ceil_div(rows, tile.rows)), 1
+        scale_n, scale_k = weight.block
+        turn = tile.lines * 128 // product.weight_bytes
+        block_k = turn if weight.scale is None else min(scale_k, 128)
+        self.launch(
+            stream_gemm, grid, x.data, x.scale, weight.data, weight.scale, out.data, out.scale,
+            *((None, None) if buckets is None else buckets[:2]), rows, product.outputs, product.depth,
+            SLOTS=slots, PAIRS_PER_ROW=pairs_per_row, GATED=product.gated, SCALE_N=scale_n, SCALE_K=scale_k,
+            ONE_SCALE=scale_n % tile.outputs == 0 and not (product.gated and product.outputs % scale_n),
+            EVEN=product.depth % turn == 0, BLOCK_M=tile.rows, BLOCK_N=tile.outputs, BLOCK_K=block_k,
+            STEPS=turn // block_k, STAGES=tile.stages if tile.staged_scales else None, PREFETCH=tile.prefetch,
+            **quant_options(out.quant), num_warps=tile.warps, num_stages=tile.stages,
+        )

@@ -1,0 +1,90 @@
+"""Launching Triton kernels, chained so that each starts up while the one before it drains."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    cores: int  # streaming multiprocessors
+    shared_memory: int  # the most that one block may have
+
+    @staticmethod
+    def of(device: torch.device) -> "Card":
+        card = torch.cuda.get_device_properties(device)
+        return Card((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int, least: int = 1) -> int:
+    return max(1 << (count - 1).bit_length(), least) if count else least
+
+
+@triton.jit
+def await_inputs(CHAINED: constexpr) -> None:
+    """Wait for the kernel before this one, then let the next one start.
+
+    Every kernel calls this before it writes, or reads what its predecessor wrote. Since the next one starts only now,
+    whatever is two kernels old is complete, and may be read before the call.
+    """
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, CHAINED: constexpr) -> None:
+    """Start cache lines on their way to L2."""
+    if CHAINED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+class Launcher:
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        # Programmatic dependent launch came with Hopper.
+        self.chained = card.capability >= (9, 0)
+        self._compiled: dict[int, Any] | None = None
+
+    @property
+    def only_compiles(self) -> bool:
+        return self._compiled is not None
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        if 0 in grid:
+            return
+        compiled = kernel.run(
+            *arguments, grid=grid, warmup=self.only_compiles, CHAINED=self.chained, launch_pdl=self.chained, **options
+        )
+        if self._compiled is not None:
+            self._compiled[id(compiled)] = compiled
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        self._compiled = {}
+        try:
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+                with triton.AsyncCompileMode(pool):
+                    yield
+                kernels = [each.result() if hasattr(each, "result") else each for each in self._compiled.values()]
+                # Each signature also needs a stub from the C compiler, which Triton would build one at a time.
+                stub = triton.runtime.driver.active.launcher_cls
+                list(pool.map(lambda kernel: stub(kernel.src, kernel.metadata), kernels))
+        finally:
+            self._compiled = None

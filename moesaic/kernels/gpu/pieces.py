@@ -1,0 +1,87 @@
+"""Device functions that several kernels share."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from moesaic.kernels import operands
+from moesaic.kernels.operands import Quant
+
+FP8_MAX = constexpr(operands.FP8_MAX)
+SMALLEST_AMAX = constexpr(operands.SMALLEST_AMAX)
+LOWEST_KEY = constexpr(-(2**31))
+LOG2_E = 1.4426950408889634
+
+
+def quant_options(quant: Quant | None) -> dict[str, int]:
+    return {"GROUP": quant.group if quant else 0, "POWER_OF_TWO": bool(quant and quant.power_of_two)}
+
+
+@triton.jit
+def fp8_scale(amax: tensor, POWER_OF_TWO: constexpr) -> tensor:
+    scale = tl.maximum(amax, SMALLEST_AMAX) / FP8_MAX
+    if POWER_OF_TWO:
+        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def store_rows(
+    values: tensor, data: tensor, scales: tensor, rows: tensor, present: tensor, first: tensor, count: tensor,
+    width: tensor, GROUP: constexpr, POWER_OF_TWO: constexpr,
+) -> None:
+    """Put the first `count` columns of fp32 `values` at column `first` of a `Rows`, quantised unless GROUP is 0."""
+    ROWS: constexpr = values.shape[0]
+    COLUMNS: constexpr = values.shape[1]
+    columns = tl.arange(0, COLUMNS)
+    inside = present[:, None] & (columns < count)[None, :]
+    if GROUP > 0:
+        groups = tl.reshape(tl.where(inside, values, 0.0), (ROWS, COLUMNS // GROUP, GROUP))
+        scale = fp8_scale(tl.max(tl.abs(groups), 2), POWER_OF_TWO)
+        values = tl.reshape(groups * (1.0 / scale)[:, :, None], (ROWS, COLUMNS))
+        index = tl.arange(0, COLUMNS // GROUP)
+        places = rows[:, None] * tl.cdiv(width, GROUP) + first // GROUP + index[None, :]
+        tl.store(scales + places, scale, present[:, None] & (index * GROUP < count)[None, :])
+    tl.store(data + rows.to(tl.int64)[:, None] * width + first + columns[None, :], values, inside)
+
+
+@triton.jit
+def store_row(
+    values: tensor, data: tensor, scales: tensor, row: tensor, first: tensor, count: tensor, width: tensor,
+    GROUP: constexpr, POWER_OF_TWO: constexpr,
+) -> None:
+    rows = row + tl.zeros((1,), tl.int32)
+    store_rows(values[None, :], data, scales, rows, rows >= 0, first, count, width, GROUP, POWER_OF_TWO)
+
+
+@triton.jit
+def load_parts(pointers: tensor, mask: tensor, stride: tensor, PARTS: constexpr) -> tensor:
+    total = tl.load(pointers, mask, 0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(pointers + part * stride, mask, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def inverse_rms(values: tensor, size: tensor, eps: tensor) -> tensor:
+    return tl.rsqrt(tl.sum(values * values, -1, keep_dims=True) / size + eps)
+
+
+@triton.jit
+def silu(gate: tensor) -> tensor:
+    return gate / (1.0 + tl.exp(-gate))
+
+
+@triton.jit
+def ordered(values: tensor) -> tensor:
+    """Integers that compare as the floats do, all above LOWEST_KEY. Their maximum takes one instruction a warp."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def dot(a: tensor, b: tensor, total: tensor) -> tensor:
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)

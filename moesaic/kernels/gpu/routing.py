@@ -1,0 +1,122 @@
+"""Kernels that choose experts and sort tokens by them. They are bound by latency, apart from `permute`."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
+from moesaic.kernels.gpu.stream_gemm import find_tile
+
+
+@triton.jit
+def _enter(slots: tensor, ids: tensor, mask: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor) -> None:
+    """Add pairs to their slots' buckets. A token picks a slot at most once, so a bucket of `tokens` cannot overflow."""
+    if counts is not None:
+        place = tl.atomic_add(counts + slots, 1, mask, sem="relaxed")
+        tl.store(pairs + slots * tokens + place, ids, mask)
+        tl.store(places + ids, place, mask)
+
+
+@triton.jit
+def _in_best_groups(merits: tensor, GROUPS: constexpr, TOP_GROUPS: constexpr, BY_TWO: constexpr) -> tensor:
+    worth, best = tl.max(merits, 1, return_indices=True)
+    if BY_TWO:
+        worth += tl.max(tl.where(tl.arange(0, merits.shape[1])[None, :] == best[:, None], -float("inf"), merits), 1)
+    groups = tl.arange(0, merits.shape[0])
+    keys = tl.where(groups < GROUPS, ordered(worth), LOWEST_KEY)
+    earlier = groups[None, :] < groups[:, None]
+    beaten_by = (keys[None, :] > keys[:, None]) | ((keys[None, :] == keys[:, None]) & earlier)
+    return (tl.sum(beaten_by.to(tl.int32), 1) < TOP_GROUPS)[:, None]
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def route(
+    logits: tensor, bias: tensor, present: tensor, slots: tensor, weights: tensor, counts: tensor, pairs: tensor,
+    places: tensor, tokens: tensor, scale: tensor, PARTS: constexpr, EXPERTS: constexpr, GROUPS: constexpr,
+    TOP_GROUPS: constexpr, TOP_K: constexpr, ALWAYS: constexpr, SIGMOID: constexpr, NORMALIZE: constexpr,
+    CHAINED: constexpr,
+) -> None:
+    SIZE: constexpr = EXPERTS // GROUPS
+    CHOICES: constexpr = TOP_K + ALWAYS
+    token = tl.program_id(0)
+    groups, within = tl.arange(0, triton.next_power_of_2(GROUPS)), tl.arange(0, triton.next_power_of_2(SIZE))
+    experts = groups[:, None] * SIZE + within[None, :]
+    real = (groups < GROUPS)[:, None] & (within < SIZE)[None, :]
+    lift = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
+    await_inputs(CHAINED)
+    live = token < tl.load(present)
+    values = load_parts(logits + token * EXPERTS + experts, real, tokens * EXPERTS, PARTS)
+    if SIGMOID:
+        scores = tl.sigmoid(values)
+    else:
+        values = tl.where(real, values, -float("inf"))
+        scores = tl.exp(values - tl.max(values))
+        scores /= tl.sum(scores)
+    merits = tl.where(real, scores + lift, -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        real &= _in_best_groups(merits, GROUPS, TOP_GROUPS, SIGMOID and SIZE > 1)
+
+    keys, experts, scores = tl.ravel(tl.where(real, ordered(merits), LOWEST_KEY)), tl.ravel(experts), tl.ravel(scores)
+    lanes = tl.arange(0, keys.shape[0])
+    choice = tl.full(keys.shape, -1, tl.int32)
+    for turn in tl.static_range(TOP_K):
+        won = lanes == tl.min(tl.where(keys == tl.max(keys), lanes, keys.shape[0]))
+        choice, keys = tl.where(won, turn, choice), tl.where(won, LOWEST_KEY, keys)
+    chosen = choice >= 0
+    if NORMALIZE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    scores *= scale
+    if ALWAYS > 0:
+        # Lanes that were not chosen carry the slots that take every token, so that one round of atomics does for all.
+        spare = tl.cumsum(1 - chosen.to(tl.int32), 0) - 1
+        experts, scores = tl.where(chosen, experts, EXPERTS + spare), tl.where(chosen, scores, 1.0)
+        choice = tl.where(chosen, choice, TOP_K + spare)
+        chosen = choice < CHOICES
+    ids = token * CHOICES + choice
+    tl.store(slots + ids, tl.where(live, experts, -1), chosen)
+    tl.store(weights + ids, tl.where(live, scores, 0.0), chosen)
+    _enter(experts, ids, chosen & live, counts, pairs, places, tokens)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def sort_pairs(
+    slots: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor, CHOICES: constexpr, BLOCK: constexpr,
+    CHAINED: constexpr,
+) -> None:
+    ids = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    chosen = tl.load(slots + ids, ids < tokens * CHOICES, -1)
+    _enter(chosen, ids, chosen >= 0, counts, pairs, places, tokens)
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles"])
+def permute(
+    x: tensor, x_scales: tensor, slots: tensor, counts: tensor, places: tensor, out: tensor, out_scales: tensor,
+    index: tensor, row_slots: tensor, used_tiles: tensor, tokens: tensor, tiles: tensor, WIDTH: constexpr,
+    SCALES: constexpr, CHOICES: constexpr, SLOTS: constexpr, TILE: constexpr, CHAINED: constexpr,
+) -> None:
+    """Copy each token to a row of each of its slots, every slot starting on a tile. Program n also labels tile n."""
+    program = tl.program_id(0)
+    await_inputs(CHAINED)
+    all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
+    slot_tiles = tl.cdiv(tl.load(counts + all_slots, all_slots < SLOTS, 0), TILE)
+    if program < tiles:
+        owner, first, count = find_tile(counts, program, SLOTS, TILE)
+        tile_rows = tl.arange(0, TILE)
+        tl.store(row_slots + program * TILE + tile_rows, tl.where(first + tile_rows < count, owner, -1))
+        tl.store(used_tiles, tl.sum(slot_tiles), program == 0)
+    if program < tokens:
+        columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+        values = tl.load(x + program.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+        if x_scales is not None:
+            groups = tl.arange(0, triton.next_power_of_2(SCALES))
+            scales = tl.load(x_scales + program * SCALES + groups, groups < SCALES)
+        for choice in tl.static_range(CHOICES):
+            pair = program * CHOICES + choice
+            slot = tl.load(slots + pair)
+            row = tl.sum(tl.where(all_slots < slot, slot_tiles, 0)) * TILE + tl.load(places + pair, slot >= 0, 0)
+            tl.store(index + pair, row)
+            tl.store(out + row.to(tl.int64) * WIDTH + columns, values, (columns < WIDTH) & (slot >= 0))
+            if x_scales is not None:
+                tl.store(out_scales + row * SCALES + groups, scales, (groups < SCALES) & (slot >= 0))

@@ -1,0 +1,154 @@
+"""Kernels that take one token's row at a time. All are bound by memory, or at small batches by latency."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from moesaic.kernels.gpu.pieces import inverse_rms, load_parts, quant_options, silu, store_row
+from moesaic.kernels.operands import Norm, Quant, Rows, Sum, Tokens
+from moesaic.kernels.twins.rows import RowOps
+
+CHUNK = 1024  # columns for each program, where a row need not be seen whole
+
+
+@triton.jit
+def _load_sum(
+    rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, token: tensor, tokens: tensor,
+    columns: tensor, WIDTH: constexpr, TERMS: constexpr,
+) -> tensor:
+    inside = columns < WIDTH
+    if weights is None:
+        total = load_parts(rows + token * WIDTH + columns, inside, tokens.to(tl.int64) * WIDTH, TERMS)
+    else:
+        total = tl.zeros(columns.shape, tl.float32)
+        for term in tl.static_range(TERMS):
+            row = token * TERMS + term
+            weight = tl.load(weights + row)
+            if index is not None:
+                row = tl.load(index + row).to(tl.int64)
+            total += weight * tl.load(rows + row * WIDTH + columns, inside & (weight != 0), 0.0).to(tl.float32)
+    if plus is not None:
+        total += tl.load(plus + token * plus_stride + columns, inside, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _total(
+    rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, tokens: tensor, out: tensor,
+    scales: tensor, WIDTH: constexpr, TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
+    CHAINED: constexpr,
+) -> None:
+    token, first = tl.program_id(0), tl.program_id(1) * BLOCK
+    await_inputs(CHAINED)
+    columns = first + tl.arange(0, BLOCK)
+    total = _load_sum(rows, weights, index, plus, plus_stride, token.to(tl.int64), tokens, columns, WIDTH, TERMS)
+    store_row(total, out, scales, token, first, WIDTH - first, WIDTH, GROUP, POWER_OF_TWO)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_norm(
+    rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, tokens: tensor, residual: tensor,
+    update_scale: tensor, gains: tensor, eps: tensor, plain: tensor, out: tensor, scales: tensor, WIDTH: constexpr,
+    TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gain = tl.load(gains + columns, inside, 0.0)
+    await_inputs(CHAINED)
+    stream = tl.load(residual + token * WIDTH + columns, inside, 0.0)
+    if rows is not None:
+        update = _load_sum(rows, weights, index, plus, plus_stride, token, tokens, columns, WIDTH, TERMS)
+        stream = (stream.to(tl.float32) + update * update_scale).to(stream.dtype)
+        tl.store(residual + token * WIDTH + columns, stream, inside)
+    values = stream.to(tl.float32)
+    values = values * inverse_rms(values, WIDTH, eps) * gain.to(tl.float32)
+    tl.store(plain + token * WIDTH + columns, values, inside)
+    if GROUP > 0:
+        store_row(values, out, scales, tl.program_id(0), 0, WIDTH, WIDTH, GROUP, POWER_OF_TWO)
+
+
+@triton.jit
+def _activate(
+    gate_up: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr, GROUP: constexpr,
+    POWER_OF_TWO: constexpr, CHAINED: constexpr,
+) -> None:
+    row, first = tl.program_id(0), tl.program_id(1) * BLOCK
+    columns = first + tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    gates = gate_up + row.to(tl.int64) * 2 * WIDTH + columns
+    gate, up = tl.load(gates, columns < WIDTH).to(tl.float32), tl.load(gates + WIDTH, columns < WIDTH).to(tl.float32)
+    store_row(silu(gate) * up, out, scales, row, first, WIDTH - first, WIDTH, GROUP, POWER_OF_TWO)
+
+
+@triton.jit(do_not_specialize=["first_id", "held"])
+def _embed(
+    token_table: tensor, table_stride: tensor, rows: tensor, positions: tensor, weight: tensor, first_id: tensor,
+    held: tensor, scale: tensor, out: tensor, WIDTH: constexpr, BLOCK: constexpr, CHAINED: constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    place = tl.load(rows + token).to(tl.int64) * table_stride + tl.load(positions + token)
+    row = tl.load(token_table + place).to(tl.int64) - first_id
+    values = tl.load(weight + row * WIDTH + columns, (columns < WIDTH) & (row >= 0) & (row < held), 0.0)
+    tl.store(out + token * WIDTH + columns, values.to(tl.float32) * scale, columns < WIDTH)
+
+
+def _sum_arguments(terms: Sum | None) -> tuple[object, ...]:
+    if terms is None:
+        return None, None, None, None, 0, 0
+    return *terms, 0 if terms.plus is None else terms.plus.stride(0), terms.tokens
+
+
+class GpuRowOps(RowOps):
+    quantizes = True
+    launch: Launcher
+
+    def embed(self, token_table: Tensor, tokens: Tokens, weight: Tensor, first_id: int, scale: float) -> Tensor:
+        count, width = len(tokens.rows), weight.shape[1]
+        out = torch.empty(count, width, dtype=self.dtype, device=self.device)
+        self.launch(
+            _embed, (count, ceil_div(width, CHUNK)), token_table, token_table.stride(0), tokens.rows, tokens.positions,
+            weight, first_id, len(weight), float(scale), out, WIDTH=width, BLOCK=CHUNK,
+        )
+        return out
+
+    def quantize(self, values: Tensor, quant: Quant | None) -> Rows:
+        return Rows(values) if quant is None else self._total(Sum(values[None]), quant)
+
+    def activate(self, gate_up: Tensor, quant: Quant | None) -> Rows:
+        """silu(gate) * up, for a GEMM that cannot do it on the way out."""
+        count, width = len(gate_up), gate_up.shape[1] // 2
+        out = self.empty_rows(count, width, quant)
+        grid = count, ceil_div(width, CHUNK)
+        self.launch(_activate, grid, gate_up, out.data, out.scale, WIDTH=width, BLOCK=CHUNK, **quant_options(quant))
+        return out
+
+    def total(self, terms: Sum) -> Tensor:
+        if terms.weights is None and terms.plus is None and terms.terms == 1 and terms.rows.dtype == self.dtype:
+            return terms.rows[0]
+        return self._total(terms, None).data
+
+    def _total(self, terms: Sum, quant: Quant | None) -> Rows:
+        width = terms.rows.shape[-1]
+        out = self.empty_rows(terms.tokens, width, quant)
+        self.launch(
+            _total, (terms.tokens, ceil_div(width, CHUNK)), *_sum_arguments(terms), out.data, out.scale,
+            WIDTH=width, TERMS=terms.terms, BLOCK=CHUNK, **quant_options(quant),
+        )
+        return out
+
+    def add_norm(
+        self, residual: Tensor, update: Sum | None, update_scale: float, norm: Norm, quant: Quant | None
+    ) -> tuple[Tensor, Rows]:
+        count, width = residual.shape
+        plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
+        out = Rows(plain) if quant is None else self.empty_rows(count, width, quant)
+        self.launch(
+            _add_norm, (count,), *_sum_arguments(update), residual, float(update_scale), *norm, plain, out.data,
+            out.scale, WIDTH=width, TERMS=0 if update is None else update.terms, BLOCK=block, **quant_options(quant),
+            num_warps=min(max(block // 256, 1), 16),
+        )
+        return plain, out

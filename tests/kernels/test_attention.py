@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+import torch
+
+from moesaic.attention.work import cut_passes, cut_segments
+from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Segments, Tokens
+from tests.kernels.rig import TOLERANCES, TWINS, for_twin
+
+
+def paged(rig, lengths, page_size, width, dtype=None):
+    """Each row's last token, and a cache of shuffled pages that holds NaN wherever no token is."""
+    pages = -(-max(lengths) // page_size)
+    table = torch.randperm(len(lengths) * pages).view(-1, pages)
+    cache = rig.random(table.numel() * page_size, width)
+    for row, length in enumerate(lengths):
+        unused = torch.arange(length, pages * page_size)
+        cache[table[row, unused // page_size] * page_size + unused % page_size] = torch.nan
+    tokens = Tokens(rig.integers(range(len(lengths))), rig.integers(lengths) - 1, rig.integers(table), page_size)
+    return tokens, cache.to(dtype or cache.dtype)
+
+
+def check_cache(rig, actual, expected):
+    assert torch.equal(actual.float().isnan().cpu(), expected.float().isnan())
+    rig.check(actual.float().nan_to_num(), expected.float().nan_to_num(), TOLERANCES[FP8] * (actual.dtype == FP8))
+
+
+@pytest.mark.parametrize(
+    ("query", "quant", "interleaved", "dtype"),
+    [(96, None, True, None), (160, Quant(128), False, None), (0, None, True, FP8)],
+)
+def test_mla_store(rig, query, quant, interleaved, dtype):
+    tokens, cache = paged(rig, [1, 40, 17], 16, 64, dtype)
+    parts, rotary = rig.random(2, 3, (query or 192) + 64), rig.rotary(40, 16, interleaved)
+    actual, expected, copies = rig.both(
+        "mla_store", parts, rig.norm(query) if query else None, rig.norm(48), rotary, tokens, cache, quant
+    )
+    check_cache(rig, cache, copies[5])
+    if query:
+        rig.check(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "plain", "rank", "block"), [(3, 48, 96, None), (70, 32, 96, (32, 32)), (5, 128, 512, (128, 128))]
+)
+def test_mla_absorb(rig, count, plain, rank, block):
+    queries = rig.random(2, count + 1, 3 * (plain + 16) + 32)[:, :count, :-32].unflatten(2, (3, -1))
+    up, positions = rig.weight(3 * (plain + 48), rank, block=block), rig.integers(torch.randint(50, (count,)))
+    rig.check(*rig.both("mla_absorb", queries, up, rig.rotary(50, 16, True), positions)[:2])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotate(rig, interleaved):
+    heads = rig.random(4, 5, 80)[..., 32:]
+    rig.check(*rig.both("rotate", heads, rig.rotary(9, 48, interleaved), rig.integers([8, 0, 3, 3]))[:2])
+
+
+@pytest.mark.parametrize(("dim", "extras"), [(48, False), (24, True)])
+def test_gqa_store(rig, dim, extras):
+    tokens, cache = paged(rig, [1, 40, 17], 16, 2 * 2 * 48)
+    bias, norms = (rig.random(10 * 48), (rig.norm(48), rig.norm(48))) if extras else (None, None)
+    parts, rotary = rig.random(2, 3, 10, 48), rig.rotary(40, dim, False)
+    actual, expected, copies = rig.both("gqa_store", parts, bias, norms, rotary, tokens, cache)
+    rig.check(actual, expected)
+    check_cache(rig, cache, copies[5])
+
+
+def check_paged(rig, lengths, page_size, heads, size, width, up, value, quant=None, dtype=None):
+    """The last request's cache is all NaN, and one more token is padding. Neither may disturb the others."""
+    count = len(lengths)
+    tokens, cache = paged(rig, [*lengths, 70, 1], page_size, width, dtype)
+    cache.view(-1, page_size, width)[int(tokens.page_table[count, 0])] = torch.nan
+    workers = rig.kernels.paged_workers(count + 2, heads, size, cache, page_size)
+    cuts = cut_segments(np.arange(count + 1), np.array([*lengths, 70]) - 1, count + 2, workers)
+    segments, out = Segments(*map(rig.integers, cuts), {}), rig.kernels.empty_rows(count + 2, heads * value, quant)
+    queries, scale = rig.random(count + 2, heads, size), 2 * size**-0.5
+    expected = TWINS.empty_rows(count, heads * value, quant)
+    TWINS.attend_paged(*for_twin((queries[:count], cache, tokens, segments, scale, up)), expected)
+    rig.kernels.attend_paged(queries, cache, tokens, segments, scale, up, out)
+    rig.check(out._replace(data=out.data[:count], scale=quant and out.scale[:count]), expected)
+    assert out.data[count].float().isnan().all()
+
+
+@pytest.mark.parametrize(("page_size", "quant", "dtype"), [(1, None, None), (64, Quant(32), None), (16, None, FP8)])
+def test_paged_gqa(rig, page_size, quant, dtype):
+    check_paged(rig, [1, 64, 300], page_size, 6, 32, 2 * 2 * 32, None, 32, quant, dtype)
+
+
+@pytest.mark.parametrize(("block", "quant"), [(None, None), ((32, 32), Quant(32))])
+def test_paged_mla(rig, block, quant):
+    check_paged(rig, [1, 64, 300], 16, 3, 64, 64, rig.weight(3 * (32 + 96), 48, block=block), 96, quant)
+
+
+@pytest.mark.parametrize(
+    ("heads", "value", "block", "page_size", "dtype"),
+    [(16, 128, None, 64, None), (128, 128, (128, 128), 128, None), (20, 256, None, 16, None), (16, 128, None, 64, FP8)],
+)
+@pytest.mark.parametrize("lengths", [[9000], [1, 63, 64, 65, 2500, *range(100, 1500, 20)]], ids=["one", "many"])
+def test_paged_mla_at_model_sizes(gpu_rig, heads, value, block, page_size, dtype, lengths):
+    up = gpu_rig.weight(heads * (128 + value), 512, block=block)
+    check_paged(gpu_rig, lengths, page_size, heads, 576, 576, up, value, up.quant, dtype)
+
+
+@pytest.mark.parametrize(("columns", "quant"), [(range(48), Quant(32)), (range(48, 64), None)])
+def test_gather_context(rig, columns, quant):
+    tokens, cache = paged(rig, [130, 20], 16, 64)
+    ((blocks, tiles),) = cut_passes(np.array([0, 1]), np.array([100, 0]), np.array([30, 20]), 0, 1024)
+    context = ContextPass(rig.integers(blocks), rig.integers(tiles))
+    rig.check(*rig.both("gather_context", cache, tokens, context, columns, quant)[:2])
+
+
+def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant):
+    """Against whole-sequence attention, so that the cutting into passes is tested too."""
+    starts, counts = np.array(runs).T
+    count, scale = int(counts.sum()), 2 * (size + rotary) ** -0.5
+    queries = rig.random(count, heads, size + rotary)
+    contexts = [(rig.random(end, kv_heads, size + value), rig.random(end, rotary)) for end in starts + counts]
+    out = rig.kernels.empty_rows(count, heads * value, quant)
+    carry = Carry(rig.random(count, heads, value), rig.random(count, heads, dtype=torch.float32))
+    for blocks, tiles in cut_passes(np.arange(len(runs)), starts, counts, 0, limit):
+        entries, rotary_keys = (each.new_zeros(len(blocks), 128, *each.shape[1:]) for each in contexts[0])
+        for block, (row, first, present, _) in enumerate(blocks):
+            entries[block, :present], rotary_keys[block, :present] = (each[first:][:present] for each in contexts[row])
+        apart = (queries[..., size:].contiguous(), rotary_keys.flatten(0, 1)) if rotary else ()
+        operands = PrefillHeads(queries[..., :size], *entries.flatten(0, 1).split([size, value], dim=2), *apart)
+        rig.kernels.attend_prefill(operands, ContextPass(rig.integers(blocks), rig.integers(tiles)), scale, carry, out)
+    expected = []
+    for start, own, (entries, rotary_keys) in zip(starts, queries.float().split(counts.tolist()), contexts, strict=True):
+        entries = entries.float().repeat_interleave(heads // kv_heads, 1)
+        keys = torch.cat([entries[..., :size], rotary_keys.float()[:, None].expand(-1, heads, -1)], 2)
+        scores = torch.einsum("qhd,khd->hqk", own, keys) * scale
+        scores += torch.full_like(scores[0], -torch.inf).triu(start + 1)
+        expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), entries[..., size:]).flatten(1))
+    rig.check(out, TWINS.quantize(torch.cat(expected).cpu(), quant))
+
+
+@pytest.mark.parametrize(("kv_heads", "value", "rotary", "quant"), [(2, 48, 16, None), (1, 32, 0, Quant(32))])
+def test_prefill(rig, kv_heads, value, rotary, quant):
+    check_prefill(rig, [(0, 20), (100, 40)], 128, 2, kv_heads, 32, value, rotary, quant)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "size", "value", "rotary", "quant"),
+    [(8, 128, 128, 64, None), (8, 128, 128, 64, Quant(128)), (2, 128, 128, 0, None), (4, 64, 64, 0, None), (8, 192, 256, 64, None)],
+)
+def test_prefill_at_model_sizes(gpu_rig, kv_heads, size, value, rotary, quant):
+    runs = [(0, 17), (0, 1500), (640, 128), (3000, 1333), (2047, 30)]
+    check_prefill(gpu_rig, runs, 2048, 8, kv_heads, size, value, rotary, quant)

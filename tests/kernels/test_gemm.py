@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+from moesaic.kernels.operands import FP8, ExpertLoad, Quant, RouterRule, Routing
+from tests.kernels.rig import FP8_SUM_TOLERANCE, TOLERANCES, TWINS, for_twin
+
+FULL = (128, 128)
+
+
+def check_linear(rig, rows, outputs, depth, block):
+    weight = rig.weight(outputs, depth, block=block)
+    x, least = rig.rows(rows, weight), FP8_SUM_TOLERANCE if block else 0
+    actual, expected, _ = rig.both("linear", x, weight)
+    rig.check(actual, expected, least)
+    rig.check(rig.kernels.linear_parts(x, weight).float().sum(0), expected, least)
+
+
+def check_gated(rig, rows, outputs, depth, block):
+    weight = rig.weight(2 * outputs, depth, block=block)
+    rig.check(*rig.both("gated", rig.rows(rows, weight), weight, weight.quant)[:2])
+
+
+def check_experts(rig, tokens, slots, hidden, width, block, crowded=False):
+    gate_up, down = rig.weight(slots, 2 * width, hidden, block=block), rig.weight(slots, hidden, width, block=block)
+    merits = torch.rand(tokens, slots)
+    merits[:, 1] = -1  # an expert with no tokens
+    merits[:, 2] += crowded
+    chosen = merits.topk(3).indices.masked_fill(torch.rand(tokens, 3) < 0.1, -1)
+    routing = Routing(rig.integers(chosen), rig.put(torch.rand(tokens, 3) * (chosen >= 0)))
+    routing = rig.kernels.sort_pairs(routing, rig.integers([0] * slots))
+    assert routing.buckets.counts.tolist() == torch.bincount(chosen[chosen >= 0], minlength=slots).tolist()
+    load = ExpertLoad(int((chosen >= 0).sum()), tokens, 3 / slots)
+    actual, expected, _ = rig.both("experts", rig.rows(tokens, gate_up), routing, gate_up, down, load)
+    rig.check(rig.kernels.total(actual), TWINS.total(expected), TOLERANCES[FP8] if block else 0)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 200, 1024), (70, 150, 416)])
+@pytest.mark.parametrize("block", [None, FULL, (32, 64)])
+def test_linear(rig, rows, outputs, depth, block):
+    check_linear(rig, rows, outputs, depth, block)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "block"), [(3, 96, None), (70, 96, (32, 32)), (20, 256, FULL)])
+def test_gated(rig, rows, outputs, block):
+    check_gated(rig, rows, outputs, 288, block)
+
+
+@pytest.mark.parametrize(("tokens", "crowded"), [(2, False), (70, True)])
+@pytest.mark.parametrize("block", [None, FULL])
+def test_experts(rig, tokens, crowded, block):
+    check_experts(rig, tokens, 6, 160, 128, block, crowded)
+
+
+def test_logits_keep_fp32(rig):
+    weight = rig.weight(263, 128)
+    actual, expected, _ = rig.both("linear", rig.rows(5, weight), weight, torch.float32)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_permute_puts_each_pair_in_its_slots_tiles(rig):
+    x = rig.kernels.quantize(rig.random(150, 96), Quant(32))
+    chosen = torch.stack([torch.full((150,), 3), torch.randint(-1, 2, (150,))], 1)
+    routing = rig.kernels.sort_pairs(Routing(rig.integers(chosen), rig.random(150, 2)), rig.integers([0] * 5))
+    rows, index, (row_slots, used) = for_twin(rig.kernels.permute(x, routing, 300))
+    tokens, places = (chosen >= 0).nonzero()[:, 0], index[chosen >= 0].long()
+    assert int(used) == 4 and int((row_slots >= 0).sum()) == len(places.unique()) == len(tokens)
+    assert torch.equal(row_slots[places].long(), chosen[chosen >= 0])
+    assert torch.equal(rows.data.float()[places], x.data.cpu().float()[tokens])
+    assert torch.equal(rows.scale[places], x.scale.cpu()[tokens])
+
+
+@pytest.mark.parametrize(
+    ("experts", "rule"),
+    [
+        (64, RouterRule(6, False, 1, 1, False, 1.0, 2)),
+        (160, RouterRule(6, False, 8, 3, False, 16.0, 0)),
+        (256, RouterRule(8, True, 8, 4, True, 2.5, 1)),
+        (384, RouterRule(8, True, 1, 1, True, 2.8, 0)),
+        (12, RouterRule(3, True, 3, 2, True, 1.0, 1)),
+    ],
+)
+def test_route_with_ties_and_padding(rig, experts, rule):
+    logits = rig.random(2, 7, experts, dtype=torch.float32)
+    logits[:, 0] = 0
+    bias = (rig.random(experts, dtype=torch.float32) * 2).round() / 8 - 0.5 if rule.sigmoid else None
+    counts = rig.integers([0] * (experts + rule.always))
+    actual, expected, _ = rig.both("route", logits, bias, rule, rig.integers([5]), counts)
+    assert torch.equal(actual.slots.cpu(), expected.slots)
+    torch.testing.assert_close(actual.weights.cpu(), expected.weights, rtol=1e-4, atol=1e-7)
+    _, pairs, places = for_twin(actual.buckets)
+    assert counts.tolist() == torch.bincount(expected.slots[:5].flatten(), minlength=len(counts)).tolist()
+    assert pairs[expected.slots[:5], places[:5]].flatten().tolist() == list(range(places[:5].numel()))
+
+
+def test_route_picks_distinct_real_experts_for_nan(rig):
+    logits = torch.full((1, 1, 24), torch.nan)
+    rule = RouterRule(4, True, 3, 2, True, 1.0, 0)
+    slots = rig.kernels.route(rig.put(logits), rig.put(torch.zeros(24)), rule, rig.integers([1]), None).slots[0].tolist()
+    assert len(set(slots)) == 4 and all(0 <= slot < 24 for slot in slots)
+
+
+@pytest.mark.parametrize("block", [None, FULL])
+class TestAtModelSizes:
+    @pytest.mark.parametrize(("rows", "outputs", "depth"), [(16, 2112, 7168), (128, 7168, 2048), (3001, 2112, 1600)])
+    def test_linear(self, gpu_rig, rows, outputs, depth, block):
+        check_linear(gpu_rig, rows, outputs, depth, block)
+
+    def test_gated(self, gpu_rig, block):
+        check_gated(gpu_rig, 2001, 1408 if block else 1440, 2048, block)
+
+    @pytest.mark.parametrize("tokens", [1, 128, 3000])
+    def test_experts(self, gpu_rig, tokens, block):
+        check_experts(gpu_rig, tokens, 9, 2048, 1408, block, crowded=True)

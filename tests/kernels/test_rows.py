@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from moesaic.kernels.operands import Quant, Sum, Tokens
+from tests.kernels.rig import TWINS, for_twin
+
+QUANTS = [None, Quant(128), Quant(32, power_of_two=True)]
+
+
+def make_sum(rig, kind, tokens, width):
+    if kind == "parts":
+        return Sum(rig.random(3, tokens, width, dtype=torch.float32), plus=rig.random(width).expand(tokens, -1))
+    weights, rows = rig.random(tokens, 4, dtype=torch.float32), rig.random(tokens * 4, width)
+    index = rig.integers(torch.randperm(tokens * 4).view(tokens, 4)) if kind == "indexed" else None
+    weights[1, 2] = 0
+    rows[6 if index is None else int(index[1, 2])] = torch.nan
+    return Sum(rows, weights, index, rig.random(tokens, width) if kind == "indexed" else None)
+
+
+@pytest.mark.parametrize("kind", ["parts", "weighted", "indexed"])
+def test_total(rig, kind):
+    rig.check(*rig.both("total", make_sum(rig, kind, 5, 1200))[:2])
+
+
+@pytest.mark.parametrize(("kind", "quant"), [(None, QUANTS[1]), *zip(["parts", "weighted", "indexed"], QUANTS, strict=True)])
+def test_add_norm(rig, kind, quant):
+    residual, update = rig.random(5, 1200), kind and make_sum(rig, kind, 5, 1200)
+    actual, expected, copies = rig.both("add_norm", residual, update, 0.3, rig.norm(1200), quant)
+    rig.check(residual, copies[0])
+    rig.check(actual[0], expected[0])
+    rig.check(actual[1], expected[1])
+
+
+@pytest.mark.parametrize("quant", QUANTS[1:])
+def test_quantize_gives_the_twins_scales_and_handles_zeros(rig, quant):
+    values = rig.random(4, 1200)
+    values[2] = 0
+    actual, expected, _ = rig.both("quantize", values, quant)
+    torch.testing.assert_close(actual.scale.cpu(), expected.scale, rtol=1e-6, atol=0)
+    assert (actual.data.cpu().float() != expected.data.float()).float().mean() < 0.01
+    assert not actual.data[2].float().any()
+
+
+@pytest.mark.parametrize("quant", QUANTS[:2])
+def test_activate(rig, quant):
+    gate_up = rig.random(3, 2400)
+    gate, up = for_twin(gate_up).chunk(2, dim=1)
+    rig.check(rig.kernels.activate(gate_up, quant), TWINS.quantize(torch.nn.functional.silu(gate) * up, quant))
+
+
+def test_embed_gives_zeros_outside_the_shard(rig):
+    table = rig.integers([[3, 10, 19, 20], [12, 0, 0, 0]])
+    tokens = Tokens(rig.integers([0, 0, 0, 0, 1]), rig.integers([0, 1, 2, 3, 0]), table, 16)
+    actual, expected, _ = rig.both("embed", table, tokens, rig.random(10, 1200), 10, 12.0)
+    rig.check(actual, expected)
+    assert actual.abs().sum(1).bool().tolist() == [False, True, True, False, True]
+
+
+def test_every_twin_has_a_kernel(rig):
+    operations = [name for name in dir(TWINS) if not name.startswith("_") and callable(getattr(TWINS, name))]
+    inherited = [name for name in operations if getattr(type(rig.kernels), name) is getattr(type(TWINS), name)]
+    assert inherited == ["empty_rows", "fitted"]
