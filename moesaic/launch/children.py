@@ -12,6 +12,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO
 
 import msgspec
@@ -21,6 +22,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.launch.logs import set_up_logging
 from moesaic.protocol.control import Autopsy
 
+_FRAME = re.compile(rf'File "{re.escape(str(Path(__file__).parents[1]))}/(.+)", line (\d+) in (\S+)')
 _PR_SET_PDEATHSIG = 1
 _EXIT_SECONDS = 60  # a process that holds a GPU can be slow to go
 
@@ -59,11 +61,16 @@ class Child:
         self.send_signal(signal.SIGUSR1)
         self.send_signal(signal.SIGCONT)
 
+    def wait_for_stack(self, deadline: float) -> None:
+        while self.exit_code is None and b" in _main\n" not in _read(self._stack) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
     def place(self) -> str:
         """Its innermost calls in this package, from the last stack that it dumped."""
-        frames = re.findall(
-            r'File ".*/moesaic/(.+?)", line (\d+) in (\S+)', _read(self._stack).decode(errors="replace")
-        )
+        dump = _read(self._stack).decode(errors="replace")
+        frames = [frame for frame in _FRAME.findall(dump) if not frame[0].startswith("launch/")]
+        if frames and frames[0][2] == "receive":
+            return "the wait for a plan"
         return ", from ".join(f"{function} ({file}:{line})" for file, line, function in frames[:3])
 
     def autopsy(self) -> Autopsy:

@@ -39,4 +39,4 @@ def diagnose(workers: list[Autopsy], hosts: dict[int, str], overdue: str) -> tup
         if worker.state == "running":
             ranks_at.setdefault((hosts[worker.rank], worker.place or "native code"), []).append(worker.rank)
     lines = [f"\n  {name_ranks(ranks)} on {host}: in {place}" for (host, place), ranks in ranks_at.items()]
-    return End((overdue or "A worker stalled.") + "".join(lines)), ""
+    return End(f"{overdue or 'A worker stalled.'} The workers were here:" + "".join(lines)), ""

@@ -160,7 +160,8 @@ class Director:
             self._end(f"{end.error} The workers have restarted {limit} time(s) within an hour (--max-restarts).")
         else:
             self._restarts.append(now)
-            logger.error("%s Restarting the workers (%d of %d).", end.error, len(self._restarts), limit)
+            logger.error("%s", end.error)
+            logger.warning("Restarting the workers (%d of %d).", len(self._restarts), limit)
             self._epoch += 1
             self._start()
 

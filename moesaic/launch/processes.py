@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import socket
 import tempfile
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -18,10 +19,13 @@ from moesaic.protocol.transport import Link
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+Task = Callable[[Job, Seat, "Store"], None]
+
 # These matter on rank 0 alone or differ by node, so they need not agree. They include the keys, which never travel.
-LOCAL_SETTINGS = frozenset(
-    "model tp_size node_rank dist_init_addr log_level kernel_tuning host port served_model_name api_key admin_api_key "  # noqa: SIM905
-    "chat_template tool_call_parser reasoning_parser metrics_names".split()
+LOCAL_SETTINGS = (
+    *("model", "tp_size", "node_rank", "dist_init_addr", "log_level", "kernel_tuning"),
+    *("host", "port", "served_model_name", "api_key", "admin_api_key"),
+    *("chat_template", "tool_call_parser", "reasoning_parser", "metrics_names"),
 )
 
 
@@ -66,11 +70,16 @@ def api(job: Job, fronts: str, listener: socket.socket) -> None:
     run_api(job, fronts, listener)
 
 
-def worker(job: Job, seat: Seat, start: Start, secret: str, store_listener: socket.socket | None) -> None:
+def worker(
+    job: Job, seat: Seat, start: Start, secret: str, store_listener: socket.socket | None, task: Task | None
+) -> None:
     from moesaic.worker.main import run_worker
 
     store = open_store(start, job.settings.load_timeout, store_listener if seat.rank == 0 else None)
-    run_worker(job, seat, store, Link(start.worker_address, worker_name(start.epoch, seat.rank), ToWorker, secret))
+    if task:
+        task(job, seat, store)
+    else:
+        run_worker(job, seat, store, Link(start.worker_address, worker_name(start.epoch, seat.rank), ToWorker, secret))
 
 
 def open_store(start: Start, seconds: float, listener: socket.socket | None) -> "Store":

@@ -71,9 +71,10 @@ def _broadcast_by_mpi(launch: Launch, message: str) -> str:
     way_out = "Install moesaic[mpi] for this mpirun's MPI, or give --dist-init-addr HOST:PORT."
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError):
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
         raise ConfigError(
-            f"Under mpirun, the ranks find each other through mpi4py, which did not load. {way_out}"
+            f"Under mpirun, the ranks meet through mpi4py, which did not load: {reason}. {way_out}"
         ) from None
     if MPI.COMM_WORLD.Get_size() != launch.world_size:
         raise ConfigError(f"mpi4py loaded another MPI than the one that started this job. {way_out}")

@@ -32,16 +32,26 @@ from moesaic.protocol.transport import Link
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-STACK_SECONDS = 0.2  # for a worker to dump its stack
+STACK_SECONDS = 1  # for a worker to dump its stack
 FAREWELL_SECONDS = 3  # for the API to tell its clients, and for the director to answer an End
 
 
 class Supervisor:
-    """`folder` is private, and holds rank 0's sockets. With a `listener`, the API serves on it."""
+    """`folder` is private, and holds rank 0's sockets. With a `listener`, the API serves on it.
+
+    With a `task`, the workers run that rather than serve, and the job ends when rank 0's returns.
+    """
 
     def __init__(
-        self, job: Job, launch: Launch, folder: str, listener: socket.socket | None, parent: int | None
+        self,
+        job: Job,
+        launch: Launch,
+        folder: str,
+        listener: socket.socket | None,
+        parent: int | None,
+        task: processes.Task | None = None,
     ) -> None:
+        self._task = task
         self._job, self._launch, self._folder, self._listener = job, launch, folder, listener
         self._parent = parent  # a process that this one must not outlive
         self._director: Director | None = None
@@ -163,7 +173,7 @@ class Supervisor:
         choose_interface("127.0.0.1" if self._launch.one_node else processes.store_endpoint(start)[0])
         listener = self._director.store_listener if self._director else None
         for seat in self._launch.seats:
-            body = functools.partial(processes.worker, self._job, seat, start, self._secret, listener)
+            body = functools.partial(processes.worker, self._job, seat, start, self._secret, listener, self._task)
             self._workers[seat.rank] = Child(f"rank {seat.rank}", body, self._job.settings.log_level)
 
     def _halt_workers(self) -> list[control.Autopsy]:
@@ -173,8 +183,8 @@ class Supervisor:
         for worker in alive:
             worker.ask_for_stack()
         deadline = time.monotonic() + STACK_SECONDS
-        while time.monotonic() < deadline and not all(worker.place() for worker in alive):
-            time.sleep(0.01)
+        for worker in alive:
+            worker.wait_for_stack(deadline)
         for worker in workers.values():
             worker.kill()
         autopsies = [msgspec.structs.replace(found[rank], rank=rank, place=w.place()) for rank, w in workers.items()]
@@ -183,7 +193,10 @@ class Supervisor:
         return autopsies
 
     def _check_children(self) -> None:
-        if any(worker.exit_code is not None for worker in self._workers.values()):
+        if self._task and 0 in self._workers and self._workers[0].exit_code == 0:
+            self._stalled = True
+            self._request_end(End())
+        elif any(worker.exit_code is not None for worker in self._workers.values()):
             self._report_stall()
         for name, helper in list(self._helpers.items()):
             if helper.exit_code is None:

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, insort
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import NamedTuple
 
 from moesaic.protocol.requests import GroupLoad
@@ -54,10 +54,18 @@ class Group:
             cached_pages=self.cache.cached,
         )
 
+    def expected_hit(self, keys: list[bytes]) -> int:
+        """The tokens of this prefix that are cached, or will be once the last request in the queue has run."""
+        pages = len(self.cache.match(keys))
+        if self.waiting and self._share_prefixes:
+            ahead = self.waiting[-1].reusable_keys(self._page_size)
+            same = [*map(eq, keys, ahead), False] if keys[:1] == ahead[:1] else [False]
+            pages = max(pages, same.index(False))
+        return pages * self._page_size
+
     def enqueue(self, sequence: Sequence) -> None:
         sequence.state, sequence.group = State.WAITING, self.index
-        cached = len(self.cache.match(sequence.reusable_keys(self._page_size)))
-        sequence.backlog = len(sequence) - cached * self._page_size
+        sequence.backlog = len(sequence) - self.expected_hit(sequence.reusable_keys(self._page_size))
         self.backlog += sequence.backlog
         insort(self.waiting, sequence, key=by_order)
         if self.waiting[0] is sequence:

@@ -30,7 +30,7 @@ class Planner:
         self.groups = [Group(g, capacity, self.table, not job.settings.disable_radix_cache) for g in range(count)]
         self.in_flight: deque[Step] = deque()
         self._next_step = 0
-        self._last_prefill = -PREFILL_GAP
+        self._last_prefill = -PREFILL_GAP - 1
         self._first_slots = np.arange(count + 1) * capacity.rows
         self._row_of_slot = np.tile(np.arange(capacity.rows, dtype=np.int32), count)
 
@@ -117,7 +117,7 @@ class Planner:
         return slots
 
     def _prefills_now(self, decodes: int) -> bool:
-        return not decodes or should_prefill(self.groups, self._next_step - self._last_prefill)
+        return not decodes or should_prefill(self.groups, self._next_step - self._last_prefill - 1)
 
     def _plan_prefills(self, decodes: Indices) -> list[Chunk]:
         chunks = []

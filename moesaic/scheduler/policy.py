@@ -20,7 +20,7 @@ def route(sequence: Sequence, groups: list[Group], page_size: int) -> Group:
     keys = sequence.reusable_keys(page_size)
 
     def cost(group: Group) -> tuple[float, int]:
-        saved = len(group.cache.match(keys)) * page_size
+        saved = group.expected_hit(keys)
         queued = len(group.waiting) + 1
         room = (group.cache.available - len(group.running)) * page_size
         if not group.out_of_pages and group.backlog + len(sequence) - saved <= room:
@@ -31,12 +31,12 @@ def route(sequence: Sequence, groups: list[Group], page_size: int) -> Group:
     return min(groups, key=cost)
 
 
-def should_prefill(groups: list[Group], steps_since_prefill: int) -> bool:
+def should_prefill(groups: list[Group], decode_steps: int) -> bool:
     """Whether prompts join a step that has decodes.
 
     All ranks meet in every MoE layer, so one group's prompt makes the step slow for all. Prompts that arrive soon
     after such a step therefore wait a little, and share the next one.
     """
-    if steps_since_prefill >= PREFILL_GAP or any(group.prefilling is not None for group in groups):
+    if decode_steps >= PREFILL_GAP or any(group.prefilling is not None for group in groups):
         return True
     return 2 * sum(group.can_admit for group in groups) > len(groups)

@@ -170,8 +170,11 @@ class Scheduler:
         """The slow path of a new token: the first since admission, one with log-probabilities, or a possible end."""
         token, slot, sampling = output.token_ids[0], sequence.slot, sequence.sampling
         if token == NAN_TOKEN:
-            logger.error("The logits of a request on DP group %d held a NaN, and the request failed.", sequence.group)
-            self._fail(sequence, "internal", "The model's logits held a NaN.")
+            cause = "The model's logits held a NaN."
+            if sampling.grammar is not None:
+                cause = "The grammar admitted no token (it may be too complex), or the logits held a NaN."
+            logger.error("A request failed on DP group %d. %s", sequence.group, cause)
+            self._fail(sequence, "internal", cause)
             return
         sequence.crashes = 0
         table.detailed[slot] = sampling.logprobs is not None

@@ -3,14 +3,16 @@
 import argparse
 import logging
 import os
+import socket
 import sys
 
+from moesaic.config.job import Job
 from moesaic.launch.flags import add_settings_flags, settings_from_args
-from moesaic.launch.launchers import detect_launch, widen_affinity
+from moesaic.launch.launchers import Launch, detect_launch, widen_affinity
 from moesaic.launch.logs import set_up_logging
 from moesaic.launch.network import listen_for_clients
 from moesaic.launch.prepare import check_files, prepare_job
-from moesaic.launch.processes import private_folder
+from moesaic.launch.processes import Task, private_folder
 from moesaic.launch.supervisor import Supervisor
 from moesaic.protocol.control import End
 
@@ -22,10 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, parent = settings_from_args(args), os.getppid()
+    settings = settings_from_args(args)
     set_up_logging(settings.log_level)
     launch = detect_launch(settings)
-    widen_affinity()
     listener = listen_for_clients(settings.host, settings.port) if launch.leads else None
     job = prepare_job(settings, launch.world_size, weights=False)
     check_files(job)
@@ -36,11 +37,18 @@ def run(args: argparse.Namespace) -> int:
             *(settings.model, layout.tp_size),
             *(layout.attn_dp_size, layout.attn_tp_size, layout.ep_size, layout.expert_tp_size),
         )
+    return run_job(job, launch, listener)
+
+
+def run_job(job: Job, launch: Launch, listener: socket.socket | None = None, task: Task | None = None) -> int:
+    """Supervise this process's ranks until the job ends. Returns the exit status."""
 
     def report(end: End) -> None:
         if end.error and launch.seats[0].local_rank == 0:
             print(f"moesaic: error: {end.error}", file=sys.stderr, flush=True)
 
+    widen_affinity()
+    launcher = None if launch.launcher == "none" else os.getppid()
     with private_folder() as folder:
-        end = Supervisor(job, launch, folder, listener, None if launch.launcher == "none" else parent).run(report)
+        end = Supervisor(job, launch, folder, listener, launcher, task).run(report)
     return 0 if end.error is None else 2 if end.mendable else 1

@@ -1,0 +1,93 @@
+"""A job that cannot start says why, once, and leaves nothing running."""
+
+import json
+import shutil
+import socket
+
+import pytest
+
+from moesaic.launch.cli import main
+from moesaic.protocol.control import Heartbeat
+from moesaic.protocol.transport import Hub, Link
+from tests.launch.jobs import PYTHON, SERVE, SMALL, TORCHRUN, free_port
+
+
+def refusal(capsys, *arguments):
+    assert main(["serve", *SMALL, *map(str, arguments)]) == 2
+    return capsys.readouterr().err
+
+
+def copy_of(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "copy")
+
+
+def test_refusals_that_need_no_worker(model, tmp_path, capsys):
+    assert "is not a folder" in refusal(capsys, tmp_path / "absent")
+    assert "Use one of: 1, 2, 4" in refusal(capsys, model, "--tp-size", 4, "--ep-size", 3)
+    assert "more than the model's 2048" in refusal(capsys, model, "--context-length", 4096)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "is in use" in refusal(capsys, model, "--port", taken.getsockname()[1])
+    copy = copy_of(model, tmp_path)
+    (copy / "model.safetensors").rename(copy / "pytorch_model.bin")
+    assert "no .safetensors files" in refusal(capsys, copy)
+    (copy / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    assert "'llama', which is not supported" in refusal(capsys, copy)
+
+
+def test_a_launcher_shows_a_refusal_once(jobs, model):
+    jobs.start(*TORCHRUN, "--standalone", "--nproc-per-node", 3, "-m", "moesaic.launch", model, "--tp", 2, *SMALL)
+    assert jobs.wait_for_exit() == [1]
+    assert jobs.log.count("but the launcher started 3 ranks") == 1
+
+
+def test_the_workers_refusal_is_shown_once(jobs, model, tmp_path):
+    shard = copy_of(model, tmp_path) / "model.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    jobs.start(*SERVE, shard.parent, "--tp-size", 4, *SMALL)
+    assert jobs.wait_for_exit() == [2]
+    assert jobs.log.count("model.safetensors") == 1 and "Traceback" not in jobs.log
+
+
+def start_node(jobs, node, port, *arguments, **environment):
+    meeting = ["--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"127.0.0.1:{port}"]
+    jobs.start(*SERVE, *arguments, "--tp-size", 4, *meeting, *SMALL, **environment)
+
+
+@pytest.mark.parametrize("difference", ["setting", "weights"])
+def test_nodes_must_agree(jobs, model, tmp_path, difference):
+    other, flags, cause = copy_of(model, tmp_path), ["--ep-size", 2], "--ep-size is 1 for rank 0, but 2 for ranks 2-3"
+    if difference == "weights":
+        data = (other / "model.safetensors").read_bytes()
+        (other / "model.safetensors").write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+        flags, cause = [], "The checkpoint of ranks 2-3"
+    port = free_port()
+    start_node(jobs, 0, port, model, "--api-key", "hunter2")
+    start_node(jobs, 1, port, other, *flags)
+    assert jobs.wait_for_exit() == [2, 2]
+    assert jobs.log.count(cause) == 2 and "hunter2" not in jobs.log
+
+
+def test_a_node_with_another_secret_never_joins_and_is_named(jobs, model):
+    port = free_port()
+    for node in range(2):
+        start_node(jobs, node, port, model, "--dist-timeout", 2, MOESAIC_JOB_SECRET=f"secret {node}")
+    assert jobs.wait_for_exit() == [1, 1]
+    assert "No word from ranks 2-3 (node 1)" in jobs.log
+
+
+def test_a_hub_hears_only_links_with_its_secret():
+    hub = Hub("tcp://127.0.0.1:*", Heartbeat, "right")
+    links = [Link(hub.address, f"<{secret}>".encode(), Heartbeat, secret) for secret in ("", "wrong", "right")]
+    for link in links:
+        link.send(Heartbeat())
+    assert hub.poll(30) and hub.receive()[0] == b"<right>"
+    assert not hub.poll(0.3)
+    for end in (*links, hub):
+        end.socket.close(linger=0)
+
+
+def test_a_local_job_dies_with_its_program(jobs, model):
+    script = "import os, sys, moesaic; llm = moesaic.LLM(sys.argv[1], tp_size=2, device='cpu'); os.kill(os.getpid(), 9)"
+    jobs.start(PYTHON, "-c", script, model)
+    assert jobs.wait_for_exit() == [-9]
+    assert "Ready." in jobs.log

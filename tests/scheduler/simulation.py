@@ -1,0 +1,178 @@
+"""The real scheduler over simulated workers, whose answers depend on all that they read from their paged caches."""
+
+import itertools
+import zlib
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+from moesaic.config.job import Job
+from moesaic.config.layout import Layout
+from moesaic.config.settings import Settings
+from moesaic.protocol.requests import Request
+from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
+from moesaic.protocol.steps import NAN_TOKEN, Capacity, StepResult, pack, unpack
+from moesaic.scheduler.scheduler import Scheduler
+
+VOCABULARY, EOS = 50, 0
+NAN_MAKER = VOCABULARY - 1  # never sampled; in a prompt, it makes its own and all later cache entries NaN
+
+
+def next_token(tokens, seed):
+    return (zlib.crc32(bytes(tokens)) + seed) % (VOCABULARY - 1)
+
+
+def expected_output(prompt, sampling, context_length):
+    """What a request must produce, with no cache and no batch."""
+    tokens, stops = list(prompt), {*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else (EOS,))}
+    for _ in range(sampling.max_tokens or context_length - len(prompt)):
+        tokens.append(next_token(tokens, sampling.seed))
+        if tokens[-1] in stops:
+            return tokens[len(prompt) :], "stop"
+    return tokens[len(prompt) :], "length"
+
+
+class Worker:
+    """One DP group. A cache entry is the digest of its whole prefix, and the salt that it was computed under."""
+
+    def __init__(self, dp_rank, capacity, salts):
+        self.dp_rank, self.capacity, self.salts = dp_rank, capacity, salts
+        self.rows, self.tokens, self.tables, self.cache = {}, {}, {}, {}
+        self.unreported = deque()  # for each step: its result, the rows that it ran and the pages that it named
+
+    def run(self, plan):
+        group, size = plan.group, self.capacity.page_size
+        for admission in group.admitted:
+            assert not any(admission.row in rows for _, rows, _ in self.unreported), "a row in flight was reused"
+            assert 0 <= admission.row < self.capacity.rows
+            self.rows[admission.row], self.tables[admission.row] = admission, {}
+            self.tokens[admission.row] = unpack(admission.token_ids).tolist()
+        for row, index, page in unpack(group.page_grants).reshape(-1, 3).tolist():
+            assert 1 <= page <= self.capacity.pages and index not in self.tables[row]
+            self.tables[row][index] = page
+        runs = list(zip(*(unpack(part).tolist() for part in (group.rows, group.starts, group.counts)), strict=True))
+        total = sum(count for *_, count in runs)
+        assert total == unpack(plan.header.group_tokens)[self.dp_rank] <= self.capacity.step_tokens
+        assert len({row for row, *_ in runs}) == len(runs)
+
+        counts, sampled, logprobs, prompt_logprobs, named = [], [], {}, {}, {}
+        for row, start, count in runs:
+            admission, tokens, table, end = self.rows[row], self.tokens[row], self.tables[row], start + count
+            salt, sampling = self.salts.get(admission.sampling.seed, ""), admission.sampling
+            assert count > 0 and end <= len(tokens) and end < self.capacity.context_length
+            prefix = 0
+            for position in range(end):
+                prefix = hash((prefix, tokens[position]))
+                page, entry = table[position // size], (prefix, salt)
+                if position < start:
+                    assert self.cache[page, position % size] == entry, "a run read a wrong cache entry"
+                else:
+                    others = [named, *(pages for *_, pages in self.unreported)]
+                    assert all(pages.get(page, admission) is admission for pages in others), "a page has two owners"
+                    self.cache[page, position % size] = entry
+            for index in range(-(-end // size)):
+                named.setdefault(table[index], admission)
+            if sampling.prompt_logprobs is not None and start < admission.prompt_length - 1:
+                positions = range(start, min(end, admission.prompt_length - 1))
+                prompt_logprobs[row] = [TokenLogprobs(-float(position), [], []) for position in positions]
+            counts.append(int(end == len(tokens)))
+            if counts[-1]:
+                tokens.append(NAN_TOKEN if NAN_MAKER in tokens else next_token(tokens, sampling.seed))
+                sampled.append(tokens[-1])
+                if sampling.logprobs is not None:
+                    logprobs[row] = [TokenLogprobs(-float(end), [], [])]
+        result = StepResult(
+            step=plan.header.step,
+            dp_rank=self.dp_rank,
+            token_counts=pack(counts),
+            token_ids=pack(sampled),
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )
+        self.unreported.append((result, {row for row, *_ in runs}, named))
+
+
+class Cluster:
+    def __init__(self, groups=1, settings=None, **capacity):
+        defaults = dict(page_size=4, pages=64, rows=8, step_tokens=32, context_length=100)
+        self.capacity = Capacity(**defaults | capacity)
+        model = SimpleNamespace(vocab_size=VOCABULARY, eos_token_ids=(EOS,))
+        job = Job(
+            settings=Settings(model="m", **settings or {}), model=model, layout=Layout(groups, groups), model_dir=""
+        )
+        self.scheduler = Scheduler(job)
+        self.outputs = defaultdict(list)  # by request id
+        self.steps = []
+        self._ids, self._salts = itertools.count(), {}
+        self.start()
+
+    def start(self):
+        self.workers = [Worker(g, self.capacity, self._salts) for g in range(self.scheduler.job.layout.attn_dp_size)]
+        self.scheduler.start(self.capacity)
+
+    def crash(self):
+        self.scheduler.suspend()
+        self.start()
+
+    def request(self, prompt, *, priority=0, cache_salt="", dp_rank=None, **sampling):
+        number = next(self._ids)
+        self._salts[number] = cache_salt
+        sampling = SamplingParams(**dict(seed=number, ignore_eos=True) | sampling)
+        return Request(
+            id=number,
+            token_ids=pack(prompt),
+            sampling=sampling,
+            priority=priority,
+            cache_salt=cache_salt,
+            dp_rank=dp_rank,
+        )
+
+    def submit(self, prompt, **options):
+        request = self.request(prompt, **options)
+        self.scheduler.submit(request.id % 2, [request])
+        return request
+
+    def abort(self, request):
+        self.scheduler.abort(request.id % 2, [request.id])
+
+    def plan(self):
+        while plans := self.scheduler.plan():
+            self.steps.append(plans)
+            for worker, plan in zip(self.workers, plans, strict=True):
+                worker.run(plan)
+        self._collect()
+
+    def report(self, worker):
+        if worker.unreported:
+            self.scheduler.report(worker.unreported.popleft()[0])
+            self._collect()
+
+    def step(self):
+        self.plan()
+        for worker in self.workers:
+            self.report(worker)
+
+    def finish(self):
+        for _ in range(20_000):
+            self.step()
+            if not self.scheduler.open and not self.scheduler.planner.in_flight:
+                for group in self.scheduler.planner.groups:
+                    group.cache.check_idle()
+                    assert not group.backlog and not group.running and not group.leaving
+                return
+        raise AssertionError("the scheduler makes no progress")
+
+    def tokens(self, request):
+        return [token for output in self.outputs[request.id] for token in output.token_ids]
+
+    def cached(self, request):
+        return self.outputs[request.id][0].cached_tokens
+
+    def last(self, request):
+        return self.outputs[request.id][-1]
+
+    def _collect(self):
+        for client, message in self.scheduler.take_outputs().items():
+            for output in message.outputs:
+                assert client == output.id % 2
+                assert not any(earlier.finish_reason for earlier in self.outputs[output.id])
+                self.outputs[output.id].append(output)

@@ -1,0 +1,91 @@
+"""Random arrivals, aborts, flushes and crashes, in caches small enough to force preemption."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from moesaic.protocol.steps import unpack
+from tests.scheduler.simulation import NAN_MAKER, Cluster, expected_output
+
+
+def submit_random(cluster, rng, earlier):
+    context = cluster.capacity.context_length
+    prompt = []
+    if earlier and rng.random() < 0.7:
+        parent = rng.choice(earlier)
+        prompt = unpack(parent.token_ids).tolist() + cluster.tokens(parent)
+        prompt = prompt[: rng.choice([len(prompt), rng.randint(0, len(prompt))])]
+    prompt += [rng.randrange(3) for _ in range(rng.randint(0 if prompt else 1, 12))]
+    prompt = (prompt + [NAN_MAKER, 1, 2] * (rng.random() < 0.03))[: context - 1]
+    return cluster.submit(
+        prompt,
+        max_tokens=rng.choice([None, 1, rng.randint(1, context - len(prompt))]),
+        ignore_eos=rng.random() < 0.5,
+        stop_token_ids=rng.choice([None, [7, 8]]),
+        logprobs=rng.choice([None, None, 0]),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+        priority=rng.randint(-1, 1),
+        cache_salt=rng.choice(["", "", "tenant"]),
+        dp_rank=rng.choice([None, None, 0]),
+    )
+
+
+def run_scenario(seed):
+    rng = random.Random(seed)
+    page_size, context = rng.choice([1, 2, 4, 16]), rng.choice([16, 32, 48])
+    cluster = Cluster(
+        groups=rng.choice([1, 1, 2, 3]),
+        settings=dict(disable_radix_cache=rng.random() < 0.1),
+        page_size=page_size,
+        pages=context // page_size * rng.choice([1, 2, 4]),
+        rows=rng.choice([1, 3, 8]),
+        step_tokens=rng.choice([2, 7, 64]),
+        context_length=context,
+    )
+    requests, aborted = [], set()
+    for _ in range(400):
+        event = rng.random()
+        if event < 0.08:
+            requests.append(submit_random(cluster, rng, requests))
+        elif event < 0.1 and requests:
+            request = rng.choice(requests[-6:])
+            aborted.add(request.id)
+            cluster.abort(request)
+        elif event < 0.105:
+            cluster.scheduler.flush_cache()
+        elif event < 0.108 and not any(sequence.crashes > 1 for sequence in cluster.scheduler.open.values()):
+            cluster.crash()
+        elif event < 0.5:
+            cluster.plan()
+        else:
+            cluster.report(rng.choice(cluster.workers))
+    cluster.finish()
+
+    seen = Counter(cluster.scheduler.counters)
+    for request in requests:
+        prompt, tokens, outputs = (
+            unpack(request.token_ids).tolist(),
+            cluster.tokens(request),
+            cluster.outputs[request.id],
+        )
+        wanted, reason = ([], "error") if NAN_MAKER in prompt else expected_output(prompt, request.sampling, context)
+        if request.id in aborted and outputs[-1].finish_reason == "abort":
+            wanted, reason = wanted[: len(tokens)], "abort"
+        assert (tokens, outputs[-1].finish_reason) == (wanted, reason)
+        seen[reason] += 1
+        if request.sampling.logprobs is not None:
+            scores = [-score.logprob for output in outputs for score in output.logprobs or ()]
+            assert scores == list(range(len(prompt), len(prompt) + len(tokens)))
+        if request.sampling.prompt_logprobs is not None and tokens:
+            assert [-score.logprob for score in outputs[0].prompt_logprobs] == list(range(len(prompt) - 1))
+    for group in cluster.scheduler.planner.groups:
+        assert not any(NAN_MAKER in unpack(node.key[-4 * page_size :]) for node in group.cache._idle)
+    return seen
+
+
+@pytest.mark.parametrize("first_seed", range(0, 150, 50))
+def test_every_request_gets_its_own_tokens_and_no_page_leaks(first_seed):
+    seen = sum(map(run_scenario, range(first_seed, first_seed + 50)), Counter())
+    for event in ("preemptions", "cached_tokens", "worker_restarts", "abort", "stop", "length", "error"):
+        assert seen[event] > 10, f"the scenarios hardly exercise {event}"
