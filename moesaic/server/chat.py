@@ -43,7 +43,7 @@ class ChatAnswer(OpenAIAnswer):
         template, functions = context.intake.chat_template, _callable_tools(body)
         prompt = template.render(
             body.messages,
-            body.tools,
+            body.tools if functions else None,
             _template_variables(body),
             body.add_generation_prompt,
             body.continue_final_message,

@@ -15,6 +15,7 @@ from moesaic.server.formats import (
     THINK_CLOSE,
     THINK_OPEN,
     TOOL_FORMATS,
+    ToolFormat,
     choose_reasoning,
     choose_tool_format,
     describe_tools,
@@ -54,15 +55,21 @@ def _with_arguments(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
     return {"type": "function", **call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _plain(message: Mapping[str, Any], arguments_as_text: bool) -> dict[str, Any]:
-    """A message in the form that templates are written for."""
+def _plain(message: Mapping[str, Any], source: str, form: ToolFormat | None, arguments_as_text: bool) -> dict[str, Any]:
+    """A message in the form that the template `source` is written for."""
     plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     plain["role"] = "system" if message["role"] == "developer" else message["role"]
     plain["content"] = _text_of(message.get("content"))
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
-    if calls := message.get("tool_calls"):
-        plain["tool_calls"] = [_with_arguments(call, arguments_as_text) for call in calls]
+    if calls := [_with_arguments(call, arguments_as_text) for call in message.get("tool_calls") or ()]:
+        plain["tool_calls"] = calls
+        if "tool_calls" not in source and form is not None and not form.call:
+            # Granite's template would drop a past call, so it goes in the content, as the model wrote it.
+            made = [{key: call["function"][key] for key in ("name", "arguments")} for call in calls]
+            plain["content"] += form.openers[0] + json.dumps(made, ensure_ascii=False) + form.closer
+        elif "'assistant' and message['content'] is none" in source:
+            plain["content"] = None  # DeepSeek-V3's first template shows calls only in a message without content
     return plain
 
 
@@ -117,7 +124,7 @@ class ChatTemplate:
         for arguments_as_text in (False, True):
             try:
                 prompts, _ = render_jinja_template(
-                    conversations=[[_plain(message, arguments_as_text) for message in messages]],
+                    conversations=[[_plain(one, source, self.tool_format, arguments_as_text) for one in messages]],
                     tools=list(tools) if tools else None,
                     chat_template=source,
                     add_generation_prompt=add_generation_prompt and not continue_final_message,

@@ -28,7 +28,7 @@ from moesaic.server.errors import EngineError, RequestError
 from moesaic.server.generation import Generation
 from moesaic.server.metrics import RequestStats
 
-_READ_SECONDS = 0.02  # the longest that reading a backlog keeps the streams from writing
+_READ_SECONDS = 0.1  # the longest that reading a backlog keeps the streams from writing
 _SILENCE_SECONDS = 30  # the scheduler is asked for its status every second
 
 
@@ -109,6 +109,8 @@ class Engine:
     def running(self, batch: Batch) -> Iterator[None]:
         """Submit a batch, and abort what is left of it on the way out."""
         self.need_capacity()
+        if len(self._open) + len(batch.generations) > limits.OPEN_SEQUENCES:
+            raise EngineError(f"The server already holds {limits.OPEN_SEQUENCES} requests. Try again soon.", 503)
         self._batches.add(batch)
         self._open.update({one.request.id: (batch, index) for index, one in enumerate(batch.generations)})
         try:
@@ -167,17 +169,18 @@ class Engine:
         self._read()
 
     def _read(self) -> None:
-        deadline = time.monotonic() + _READ_SECONDS
+        """A write costs twenty times what a token does, so take the whole backlog, and let each stream write once."""
+        news: dict[int, Output] = {}
+        fatal, deadline = None, time.monotonic() + _READ_SECONDS
         while self._link.poll(0):
             now = self._heard = time.monotonic()
             if now > deadline:
                 self._schedule_read()
-                return
+                break
             match self._link.receive():
                 case Outputs() as step:
                     self.last_output_time = now
-                    for output in step.outputs:
-                        self._deliver(output, now)
+                    self._merge(step, news)
                 case Status() as status:
                     self._update(status)
                 case Reply() as reply:
@@ -185,18 +188,33 @@ class Engine:
                     if (answer := self._calls.get(reply.id)) is not None and not answer.done():
                         answer.set_result(reply)
                 case Fatal(message):
-                    self.failed, self.closing = True, message
-                    self.fail_all(EngineError(message))
+                    fatal = message
+        for output in news.values():
+            self._deliver(output)
+        if fatal is not None:
+            self.failed, self.closing = True, fatal
+            self.fail_all(EngineError(fatal))
+
+    def _merge(self, step: Outputs, news: dict[int, Output]) -> None:
+        for output in step.outputs:
+            earlier = news.setdefault(output.id, output)
+            if earlier is output:
+                continue
+            if output.finish_reason is None and output.logprobs is None:
+                earlier.token_ids += output.token_ids
+            else:
+                self._deliver(earlier)
+                news[output.id] = output
 
     def _update(self, status: Status) -> None:
         self.status = status
         if status.ready:
             self._capacity = status.capacity
 
-    def _deliver(self, output: Output, now: float) -> None:
+    def _deliver(self, output: Output) -> None:
         if (place := self._open.get(output.id)) is None:
             return  # it was aborted, and this was already on its way
-        batch, index = place
+        (batch, index), now = place, self.last_output_time
         generation = batch.generations[index]
         generation.add(output)
         if generation.error is not None:

@@ -50,6 +50,8 @@ class Guard:
     def _authorise(self, scope: Scope) -> None:
         api_key, admin_key = self._settings.api_key, self._settings.admin_api_key
         path = scope["path"]
+        if not path.isprintable():  # the router would match an admin path with a newline after it
+            raise RequestError("The path holds a control character.", status=404)
         if path in self._public:
             return
         if path in self._admin and admin_key is None and not self._loopback:

@@ -147,8 +147,8 @@ class Intake:
         self.need_tokenizer("Structured output")
         if sampling.ignore_eos or sampling.min_tokens:
             raise RequestError("Structured output ends when it is whole, so ignore_eos and min_tokens cannot apply.")
-        if not self.job.model.eos_token_ids:
-            raise RequestError("Structured output needs an eos_token_id in the checkpoint's config.")
+        if not 0 <= max(self.job.model.eos_token_ids, default=-1) < self.job.model.vocab_size:
+            raise RequestError("Structured output needs the checkpoint to have an eos_token_id in its vocabulary.")
         rule = grammars.regex_rule(sampling.regex) if sampling.regex else grammars.json_rule(sampling.json_schema or {})
         grammar = sampling.grammar or grammars.build_grammar(rule)
         self._check_grammar(grammar)

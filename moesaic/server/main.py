@@ -8,6 +8,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
@@ -97,6 +98,7 @@ def run_api(job: Job, scheduler_address: str, listener: socket.socket) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    sys.setswitchinterval(0.001)  # how long a thread that prepares a huge request can keep the loop waiting
     gc.freeze()  # or every full collection walks the imported modules, and pauses all streams
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(_serve(intake, scheduler_address, listener))

@@ -37,7 +37,7 @@ Result = TypeVar("Result")
 
 # A request that is small and names no constraint is prepared in less time than a thread takes to wake.
 _SMALL_BODY = 8192
-_CONSTRAINT = re.compile(rb"schema|regex|structured|tools|\\u00[5-7]")
+_COSTLY_FIELDS = ("tools", "response_format", "structured_outputs", "regex", "sampling_params")
 _PROBE_SECONDS = 30
 
 
@@ -88,12 +88,14 @@ class Api:
     ) -> Response:
         arrival, raw = time.monotonic(), request.scope["body"]
         context = Context(self._intake, self._engine.need_capacity().context_length, _pinned_rank(request))
+        large = len(raw) > _SMALL_BODY
+        fields = await self._compute(lambda: bodies.read_json(raw), large)
 
         def read() -> Answer | Response:
-            prepared = prepare(context, bodies.read_fields(bodies.read_json(raw), kind))
+            prepared = prepare(context, bodies.read_fields(fields, kind))
             return prepared if isinstance(prepared, Answer) else json_response(prepared)
 
-        answer = await self._compute(read, heavy=len(raw) > _SMALL_BODY or bool(_CONSTRAINT.search(raw)))
+        answer = await self._compute(read, large or any(map(fields.get, _COSTLY_FIELDS)))
         if isinstance(answer, Response):
             return answer
         batch = Batch(answer.generations, answer.streamed, arrival)

@@ -51,7 +51,7 @@ def _event_after(tensor: Tensor) -> torch.cuda.Event | None:
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str = "") -> None:
+    def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str) -> None:
         self._decoder = decoder
         self._grammars = Grammars(model_dir, decoder.spec)
         self._token_table = token_table

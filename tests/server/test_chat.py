@@ -70,6 +70,12 @@ def test_the_template_gets_plain_messages_and_bos_comes_once(server):
     )
 
 
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_tools_are_offered_unless_the_choice_is_none(server, choice):
+    chat(server, False, tools=TOOLS, tool_choice=choice, max_tokens=1)
+    assert (json.dumps(TOOLS) in prompt_of(server)) == (choice == "auto")
+
+
 def test_a_tag_in_the_users_text_opens_no_reasoning(server):
     server.scheduler.say("Hi")
     assert chat(server, False, messages=[{"role": "user", "content": "What is <think>"}]).message.content == "Hi"

@@ -159,6 +159,27 @@ def test_a_template_like_deepseeks_is_told_of_the_tools(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("body", "shown"),
+    [
+        ("{# <|tool_call|> #}{{ message.content }}", '<|tool_call|>[{"name": "find", "arguments": {"a": 1}}]'),
+        (
+            "{% if message.role == 'assistant' and message['content'] is none %}{{ message.tool_calls[0].function.name }}{% endif %}",
+            "find",
+        ),
+    ],
+    ids=["granite", "deepseek"],
+)
+def test_a_past_call_is_never_dropped(tmp_path, body, shown):
+    source = "{% for message in messages %}" + body + "{% endfor %}"
+    past = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "find", "arguments": '{"a":1}'}}],
+    }
+    assert ChatTemplate(make_job(write_checkpoint(tmp_path, source)), {}).render([past]) == shown
+
+
+@pytest.mark.parametrize(
     ("source", "tools", "words"),
     [
         ("{{ messages }}", [{"function": {"name": "a"}}], "no place for tools"),

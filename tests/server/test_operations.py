@@ -31,7 +31,8 @@ def test_from_loading_to_a_drain(tmp_path):
         scheduler.ready = True
         until(lambda: http.get("/ready").status_code == 200)
         assert http.get("/health_generate").status_code == 200 and len(scheduler.requests) == 1
-        assert http.post("/flush_cache").status_code == 403 and "flush_cache" not in scheduler.actions
+        assert [http.post("/flush_cache" + end).status_code for end in ("", "%0A")] == [403, 404]
+        assert "flush_cache" not in scheduler.actions
         assert http.post("/flush_cache", headers={"Authorization": "Bearer rosebud"}).status_code == 200
         assert "flush_cache" in scheduler.actions
         assert "--skip-tokenizer-init" in http.post(COMPLETE, json={"prompt": "text"}).text

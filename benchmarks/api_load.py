@@ -1,0 +1,157 @@
+"""What the API process carries. The launcher, scheduler and API are real; a stand-in worker makes up the tokens.
+
+python benchmarks/api_load.py [throughput] [stall] [disconnects]
+"""
+
+import asyncio
+import contextlib
+import io
+import itertools
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import types
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import psutil
+
+from moesaic.launch import cli
+from moesaic.protocol.steps import Capacity, StepPlan, StepResult, WorkerReady, pack, unpack
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"  # for its tokenizer
+
+
+def serve(step_seconds, port):
+    def run_worker(job, seat, store, link):
+        capacity = Capacity(page_size=16, pages=2**17, rows=2048, step_tokens=16384, context_length=2**17)
+        link.send(WorkerReady(rank=0, host="localhost", pid=os.getpid(), capacity=capacity, backends={}))
+        lengths, rng, due = np.zeros(capacity.rows, np.int32), np.random.default_rng(0), 0.0
+        while isinstance(plan := link.receive(), StepPlan):
+            group, now = plan.group, time.monotonic()
+            due = max(due, now - step_seconds) + step_seconds
+            for admission in group.admitted:
+                lengths[admission.row] = len(unpack(admission.token_ids))
+            counts = unpack(group.starts) + unpack(group.counts) >= lengths[unpack(group.rows)]
+            tokens = pack(rng.integers(300, 49000, counts.sum()))
+            time.sleep(max(0, due - now))
+            link.send(StepResult(step=plan.header.step, dp_rank=0, token_counts=pack(counts), token_ids=tokens))
+
+    sys.modules["moesaic.worker.main"] = types.SimpleNamespace(run_worker=run_worker, __spec__=None)
+    sys.exit(cli.main(["serve", MODEL, "--load-format", "dummy", "--port", port, "--log-level", "warning"]))
+
+
+@contextlib.contextmanager
+def server(step_seconds):
+    """Yields the URL, the API process and all of the job's processes."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with psutil.Popen([sys.executable, __file__, "serve", str(step_seconds), str(port)]) as job:
+        try:
+            url = f"http://127.0.0.1:{port}"
+            bench(url, 1, 1)
+            listening = (one for one in job.children() if any(c.laddr.port == port for c in one.net_connections()))
+            yield url, next(listening), job.children()
+        finally:
+            job.terminate()
+
+
+def bench(url, streams, tokens):
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"--url {url} --num-prompts {streams} --input-len 32 --output-len {tokens} --json {folder}/out.json"
+        command = [sys.executable, "-m", "moesaic", "bench", "serve", "--ready-timeout", "120", *flags.split()]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return json.loads(Path(folder, "out.json").read_text())
+
+
+def throughput():
+    for streams, tokens, step_seconds in ((256, 1000, 0.0128), (256, 4000, 0.001), (2000, 600, 0.01)):
+        with server(step_seconds) as (url, api, _):
+            before = sum(api.cpu_times()[:2])
+            report = bench(url, streams, tokens)
+            share = (sum(api.cpu_times()[:2]) - before) / report["seconds"]
+        print(
+            f"{streams} streams of {tokens}, {streams / step_seconds:,.0f} tokens/s offered: "
+            f"{report['output_tokens_per_second']:,.0f} received, {report['tokens_per_chunk']:.1f} a chunk, "
+            f"p99 gap {report['inter_token_ms']['p99']:.0f} ms, API {share:.0%} of a core, "
+            f"client {report['client_cpu_share']:.0%}"
+        )
+
+
+async def stall(url):
+    """The longest gap in one stream while another request is read and prepared."""
+    wide = {"type": "object", "properties": {f"field_{n}": {"enum": [f"a{n}", f"b{n}"]} for n in range(5000)}}
+    bodies = {
+        "nothing": {"prompt": "Hi"},
+        "8 MB of text": {"prompt": "All work and no play. " * 380_000},
+        "2 million token ids": {"prompt": list(range(1000, 21000)) * 100},
+        "50,000 messages": {"messages": [{"role": "user", "content": "Hi"}] * 50_000},
+        "a schema of 5,000 fields": {"prompt": "Hi", "structured_outputs": {"json": wide}},
+    }
+    async with aiohttp.ClientSession(url) as session:
+        for name, body in bodies.items():
+            payload, times = io.BytesIO(json.dumps(body).encode()), []
+            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+            endless = {"prompt": [1], "max_tokens": 100_000, "stream": True, "return_token_ids": True}
+            async with session.post("/v1/completions", json=endless) as stream:
+                other = asyncio.ensure_future(session.post(path, data=payload))
+                while not other.done() or len(times) < 20:
+                    await stream.content.readany()
+                    times.append(time.perf_counter())
+                stream.close()
+            async with other.result() as response:
+                gap = max(b - a for a, b in itertools.pairwise(times))
+                print(f"beside {name} (HTTP {response.status}): longest gap {gap * 1000:.0f} ms")
+
+
+async def disconnects(url, processes):
+    rng, slots = random.Random(0), asyncio.Semaphore(200)
+
+    async def one(session):
+        prompt = [rng.randrange(4) for _ in range(rng.randint(1, 200))]
+        body = {
+            "prompt": prompt,
+            "max_tokens": rng.randint(1, 100),
+            "stream": rng.random() < 0.7,
+            "n": rng.randint(1, 2),
+        }
+        async with slots:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(rng.random()), session.post("/v1/completions", json=body) as response:
+                    await response.read()
+                    response.raise_for_status()
+                    return 0
+        return 1
+
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+        for done in range(2000, 10_001, 2000):
+            left = sum(await asyncio.gather(*(one(session) for _ in range(2000))))
+            await asyncio.sleep(1)
+            # Cached prefixes take memory too, up to the size of the cache.
+            async with session.post("/flush_cache"), session.get("/server_info") as response:
+                [load] = (await response.json())["loads"]
+            memory = ", ".join(f"{one.memory_info().rss / 2**20:.1f}" for one in processes)
+            print(f"{done} requests, {left} of the last 2000 cut short: {load}; API, scheduler MiB: {memory}")
+
+
+def main(names):
+    if "throughput" in names:
+        throughput()
+    if {"stall", "disconnects"} & set(names):
+        with server(0.01) as (url, api, children):
+            if "disconnects" in names:
+                asyncio.run(disconnects(url, [api, children[children.index(api) + 1]]))
+            if "stall" in names:
+                asyncio.run(stall(url))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["serve"]:
+        serve(float(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1:] or ["throughput", "stall", "disconnects"])
