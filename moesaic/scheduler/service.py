@@ -60,7 +60,8 @@ class Service:
         for end in (self._director, self._workers, self._fronts):
             poller.register(end.socket, zmq.POLLIN)
         self._director.send(Listening(self._workers.address))
-        gc.freeze()
+        # A full collection would walk every cached page while all ranks wait. Only a restart leaves cycles behind.
+        gc.disable()
         while True:
             wait = IDLE_CHECK_SECONDS if self._deadline is None else max(0.0, self._deadline - time.monotonic())
             readable = dict(poller.poll(int(wait * 1000) + 1))
@@ -82,6 +83,7 @@ class Service:
     def _obey(self, order: FromDirector) -> bool:
         if isinstance(order, Halt):
             self._scheduler.suspend()
+            gc.collect()
             self._epoch, self._ready, self._deadline = order.epoch + 1, {}, None
             self._status.ready = False
             self._broadcast(self._current_status())

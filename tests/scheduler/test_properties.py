@@ -1,5 +1,6 @@
 """Random arrivals, aborts, flushes and crashes, in caches small enough to force preemption."""
 
+import gc
 import random
 from collections import Counter
 
@@ -89,3 +90,21 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(first_seed):
     seen = sum(map(run_scenario, range(first_seed, first_seed + 50)), Counter())
     for event in ("preemptions", "cached_tokens", "worker_restarts", "abort", "stop", "length", "error"):
         assert seen[event] > 10, f"the scenarios hardly exercise {event}"
+
+
+def test_serving_leaves_no_cycles_since_the_scheduler_runs_without_the_collector():
+    rng, cluster, requests = random.Random(0), Cluster(groups=2, pages=16, context_length=48), []
+    gc.collect()
+    gc.disable()
+    try:
+        for turn in range(300):
+            requests.append(submit_random(cluster, rng, requests))
+            cluster.abort(rng.choice(requests))
+            for _ in range(4):
+                cluster.step()
+            if turn % 50 == 0:
+                cluster.scheduler.flush_cache()
+        cluster.finish()
+        assert gc.collect() < 100
+    finally:
+        gc.enable()

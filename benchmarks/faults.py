@@ -1,0 +1,98 @@
+"""Kills and freezes workers and cuts the link between two network namespaces, while clients stream from a tiny model.
+
+Run as root, from the checkout: python -m benchmarks.faults
+"""
+
+import argparse
+import itertools
+import os
+import random
+import statistics
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.checkpoints import tiny_checkpoint
+from tests.launch.jobs import SERVE, SMALL, Jobs, Nodes, wait_for
+
+WATCHDOG_SECONDS = 2
+CLIENTS = 6
+
+
+def inject(fault, jobs, nodes, rng):
+    worker = jobs.worker(rng.randrange(2))
+    if fault == "freeze":
+        worker.suspend()
+    elif fault == "cut the link":
+        nodes.set_link("down")
+        wait_for(lambda: jobs.status("/ready") == 503)
+        nodes.set_link("up")
+    else:
+        supervisor = worker.parent()
+        others = set(supervisor.children())
+        worker.kill()
+        if fault == "kill twice":
+            wait_for(lambda: set(supervisor.children()) - others, interval=0.001).pop().kill()
+
+
+def soak(jobs, nodes, faults, rng):
+    prompts = [[rng.randrange(256) for _ in range(rng.randint(1, 200))] for _ in range(2 * CLIENTS)]
+    undisturbed = [jobs.stream(prompt, 40).read() for prompt in prompts]
+    done = threading.Event()
+
+    def client(first):
+        outcomes = []
+        for index in itertools.cycle((first, first + CLIENTS)):
+            if done.is_set():
+                return outcomes
+            outcomes.append(jobs.stream(prompts[index], 40).read() == undisturbed[index])
+
+    def tokens():
+        return jobs.ask("/server_info")["counters"]["generated_tokens"]
+
+    pauses = defaultdict(list)
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        clients = [threads.submit(client, index) for index in range(CLIENTS)]
+        try:
+            for _ in range(faults):
+                time.sleep(rng.uniform(0.3, 1.5))
+                fault = rng.choices(["kill", "kill twice", "freeze", "cut the link"], [4, 2, 2, 2])[0]
+                recoveries, start = jobs.log.count("Recovered"), time.monotonic()
+                inject(fault, jobs, nodes, rng)
+                wait_for(lambda before=recoveries: jobs.log.count("Recovered") > before, lambda: jobs.log)
+                before = tokens()
+                wait_for(lambda before=before: tokens() > before)
+                pauses[fault].append(time.monotonic() - start)
+                wait_for(lambda: jobs.status("/ready") == 200)
+        finally:
+            done.set()
+    for fault, seconds in pauses.items():
+        print(
+            f"{fault:14}{len(seconds):3} times; pause median {statistics.median(seconds):.1f} s, most {max(seconds):.1f}"
+        )
+    outcomes = [outcome for future in clients for outcome in future.result()]
+    print(f"{sum(outcomes)} of {len(outcomes)} streams had the tokens of an undisturbed run")
+    return all(outcomes)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Nodes(f"moesaic-{os.getpid()}") as nodes, Jobs(Path(folder)) as jobs:
+        model = tiny_checkpoint("deepseek_v3", Path(folder, "model"))
+        layout = ["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 128, *SMALL]
+        limits = ["--watchdog-timeout", WATCHDOG_SECONDS, "--max-restarts", 10 * args.faults]
+        for node in range(2):
+            meeting = ["--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"{nodes.ADDRESSES[0]}:5000"]
+            jobs.start(*nodes.on(node), *SERVE, model, *layout, *limits, *meeting, MOESAIC_JOB_SECRET="soak")
+        jobs.wait_until_ready()
+        return 0 if soak(jobs, nodes, args.faults, random.Random(args.seed)) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
