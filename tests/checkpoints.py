@@ -148,21 +148,21 @@ def copy_with_tensors(source, folder, tensors, shards=1) -> Path:
 def quantize_checkpoint(source, folder, block=(128, 128), scale_fmt=None) -> tuple[Path, Path]:
     """Write `source` in DeepSeek's block-FP8 layout, and an fp32 twin that holds exactly the same values."""
     quantized = read_tensors(source)
-    twin = dict(quantized)
-    for name, weight in list(twin.items()):
+    twin, generator = dict(quantized), torch.Generator().manual_seed(0)
+    for name, weight in sorted(twin.items()):
         if name.endswith(".weight") and "_proj" in name:
-            quantized[name], quantized[name + "_scale_inv"], twin[name] = _quantize(weight, block, scale_fmt)
+            quantized[name], quantized[name + "_scale_inv"], twin[name] = _quantize(weight, block, scale_fmt, generator)
     fp8_folder = copy_with_tensors(source, Path(folder) / "fp8", quantized, shards=3)
     config = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=list(block))
     edit_config(fp8_folder, quantization_config=config | ({"scale_fmt": scale_fmt} if scale_fmt else {}))
     return fp8_folder, copy_with_tensors(source, Path(folder) / "dequantised", twin)
 
 
-def _quantize(weight, block, scale_fmt):
+def _quantize(weight, block, scale_fmt, generator):
     rows, columns = weight.shape
     scales = torch.nn.functional.max_pool2d(weight.abs().float()[None], tuple(block), ceil_mode=True)[0] / 448
-    # Blocks of a random matrix have much the same maximum. Unequal headroom makes a neighbour's scale show.
-    scales *= 1 + (torch.arange(len(scales))[:, None] * 2 + torch.arange(scales.shape[1])) % 5
+    # Blocks of a random matrix have much the same maximum. Unequal headroom makes a wrong scale show.
+    scales *= 1 + 3 * torch.rand(scales.shape, generator=generator)
     if scale_fmt == "ue8m0":
         scales = scales.log2().ceil().exp2()
     spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows, :columns]

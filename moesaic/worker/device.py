@@ -7,6 +7,7 @@ import torch
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, Seat
+from moesaic.config.model import MlaSpec
 from moesaic.kernels.twins import Kernels
 
 logger = logging.getLogger("moesaic")
@@ -45,6 +46,30 @@ def activation_dtype(job: Job, on_gpu: bool) -> torch.dtype:
     if job.settings.dtype == "auto":
         return torch.bfloat16 if on_gpu else torch.float32
     return torch.bfloat16 if job.settings.dtype == "bfloat16" else torch.float32
+
+
+def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
+    """Refuse what this card cannot run. It needs no GPU, so `moesaic plan` asks it too."""
+    settings, fp8, spec = job.settings, job.model.fp8, job.model.attention
+    needs_fp8 = fp8 is not None or settings.kv_cache_dtype == "fp8_e4m3"
+    if capability < (needed := (8, 9) if needs_fp8 else (8, 0)):
+        raise ConfigError(
+            f"{'FP8' if needs_fp8 else 'Moesaic'} needs compute capability {needed[0]}.{needed[1]}, and the "
+            f"{name} has {capability[0]}.{capability[1]}. Use a newer GPU."
+        )
+    hopper = capability == (9, 0) and activation_dtype(job, on_gpu=True) == torch.bfloat16
+    if settings.moe_runner_backend == "deep_gemm" and not (hopper and fp8 and fp8.block == (128, 128)):
+        raise ConfigError(
+            "--moe-runner-backend deep_gemm needs a Hopper GPU, bfloat16 activations and an FP8 checkpoint with "
+            "blocks of 128 by 128. Leave the flag out."
+        )
+    deepseek_sizes = isinstance(spec, MlaSpec) and (spec.kv_rank, spec.rope.dim) == (512, 64)
+    usual_cache = settings.kv_cache_dtype == "auto" and settings.page_size in (None, 64)
+    if settings.attention_backend == "flashmla" and not (hopper and deepseek_sizes and usual_cache):
+        raise ConfigError(
+            "--attention-backend flashmla needs a Hopper GPU, MLA with a latent of 512 and a rotary key of 64, a "
+            "bfloat16 cache and --page-size 64. Leave the flag out."
+        )
 
 
 def choose_kernels(job: Job, device: torch.device) -> Kernels:

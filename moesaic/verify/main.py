@@ -1,0 +1,77 @@
+"""What each rank does for `moesaic verify`, and what the user is told."""
+
+import gc
+from collections.abc import Sequence
+
+import torch
+from torch.distributed import Store
+
+from moesaic.config.job import Job, Seat
+from moesaic.config.model import ModelSpec
+from moesaic.verify.judging import Finding, judge
+from moesaic.verify.recording import record
+from moesaic.verify.reference import Reference
+from moesaic.verify.script import PHASES, Script
+from moesaic.worker.loading import open_source
+from moesaic.worker.main import load_runner
+
+TEXT = (
+    "The ferry left the north quay at 6:45, ten minutes late, with 212 passengers and a crate of bees. Nobody had "
+    "asked why the bees were travelling. «Elles rentrent chez elles», said the purser, and stamped the form.\n\n"
+    "def crossing_minutes(distance_km: float, knots: float) -> float:\n"
+    "    if knots <= 0:\n        raise ValueError('the ferry must move')\n"
+    "    return 60 * distance_km / (1.852 * knots)\n\n"
+    "渡轮每天早上从北码头出发，天气好的时候，四十分钟就能到达对岸。 Bei Nebel dauert die Überfahrt doppelt so lange.\n"  # noqa: RUF001
+    "If the tide runs at $v$ across a channel of width $w$, a boat of speed $u > v$ needs $t = w / \\sqrt{u^2 - v^2}$. "
+    "For w = 9 km, u = 25 km/h and v = 7 km/h, that is 22.5 minutes.\n"
+    '{"vessel": "Marram", "berth": 3, "delayed": true, "cargo": ["post", "flour", "bees"]}\n'
+    "Question: what should a passenger do on hearing seven short blasts? Answer: go to the muster station."
+)
+
+
+def verify_rank(job: Job, seat: Seat, store: Store, text: Sequence[int]) -> list[Finding]:
+    with torch.inference_mode():
+        runner, capacity = load_runner(job, seat, store)
+        script, groups, cache_dtype = Script.for_capacity(capacity), runner.decoder.groups, runner.state.cache.dtype
+        kernels = runner.decoder.kernels
+        recording = record(runner, capacity, script, text)
+        del runner  # the reference works in the memory that the engine had
+        gc.collect()
+        _, positions, phases = script.tokens(kernels.device)
+        source, visible = open_source(job, kernels.device), script.visible(kernels.device)
+        reference = Reference(job.model, source, positions, visible, kernels.dtype, cache_dtype, kernels.quantizes)
+        return judge(reference, recording, groups, phases)
+
+
+def _kind_and_place(model: ModelSpec, stage: int) -> tuple[str, str]:
+    if stage in (0, 2 * model.layers + 1):
+        return ("log-probabilities", "the output head") if stage else ("embedding", "the embedding")
+    layer, is_mlp = divmod(stage - 1, 2)
+    kind = "attention" if not is_mlp else "experts" if layer in model.moe.layers else "dense MLP"
+    return kind, f"layer {layer}'s {kind}"
+
+
+def describe(model: ModelSpec, findings: list[Finding]) -> str:
+    worst: dict[str, Finding] = {}
+    for finding in findings:
+        kind = _kind_and_place(model, finding.stage)[0]
+        worst[kind] = max(worst.get(kind, finding), finding, key=lambda each: each.excess)
+    lines = [f"{'worst stage of each kind':28}{'error':>10}{'rounding':>10}{'of the limit':>14}"]
+    for finding in worst.values():
+        place = _kind_and_place(model, finding.stage)[1]
+        lines.append(f"{place:28}{finding.error:10.1e}{finding.rounding:10.1e}{finding.excess:14.0%}")
+    lines.append(f"\nRouting ties that rounding explains: {sum(finding.ties for finding in findings)}.")
+    faults = [finding for finding in findings if finding.is_fault]
+    if not faults:
+        return "\n".join([*lines, f"PASSED: all {len(findings)} stages agree with the reference, within rounding."])
+    first = faults[0]
+    cause = (
+        f"{first.misrouted} tokens went to experts that no rounding explains"
+        if first.misrouted
+        else f"its error is {first.error:.1e}, where rounding explains {first.rounding:.1e}"
+    )
+    place = _kind_and_place(model, first.stage)[1]
+    lines.append(f"FAILED: {place} is the first to diverge, from {PHASES[first.phase]} on: {cause}.")
+    if later := [_kind_and_place(model, finding.stage)[1] for finding in faults[1:]]:
+        lines.append(f"Also at fault: {', '.join(later[:6])}{f', and {len(later) - 6} more' * (len(later) > 6)}.")
+    return "\n".join(lines)

@@ -1,0 +1,129 @@
+"""Putting a loaded engine through the script, and keeping what every layer saw."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moesaic.kernels.operands import Norm, Routing, Rows, Sum
+from moesaic.models.decoder import Decoder
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
+from moesaic.verify.script import CHUNK, Run, Script
+from moesaic.worker.batches import Runs
+from moesaic.worker.runner import Runner
+from moesaic.worker.warm_up import warm_up
+
+RIVALS = 8  # log-probabilities are compared for this many of the likeliest tokens
+
+
+class Recording(NamedTuple):
+    """One DP group's tokens, in the order of `Script.tokens`."""
+
+    token_ids: Tensor  # [tokens]
+    states: Tensor  # [tokens, 2 * layers + 1, hidden size]: the residual before and after each half of each layer
+    choices: Tensor  # [tokens, layers, top-k] experts
+    top_ids: Tensor  # [tokens, RIVALS]; where a token was drawn, it stands first
+    top_logprobs: Tensor
+
+
+class _Probe:
+    """Copies this rank's residuals and routing to fixed buffers. A CUDA graph captured later makes the copies too."""
+
+    def __init__(self, decoder: Decoder, tokens: int) -> None:
+        spec, kernels = decoder.spec, decoder.kernels
+        norms = [norm for layer in decoder.layers for norm in (layer.attention_norm, layer.mlp_norm)] + [decoder.norm]
+        self._stages, self._stage = {id(norm): stage for stage, norm in enumerate(norms)}, 0
+        self.states = decoder.embedding.new_zeros(tokens, len(norms), spec.hidden_size)
+        self.choices = torch.zeros(tokens, spec.layers, spec.moe.top_k, dtype=torch.int32, device=kernels.device)
+        self._add_norm, self._route = kernels.add_norm, kernels.route
+        vars(kernels).update(add_norm=self.add_norm, route=self.route)
+
+    def add_norm(
+        self, residual: Tensor, update: Sum | None, scale: float, norm: Norm, quant: Any
+    ) -> tuple[Tensor, Rows]:
+        result = self._add_norm(residual, update, scale, norm, quant)
+        self._stage = self._stages[id(norm)]
+        self.states[: len(residual), self._stage] = residual[: len(self.states)]
+        return result
+
+    def route(self, *arguments: Any) -> Routing:
+        routing = self._route(*arguments)
+        tokens, _, top_k = self.choices.shape
+        self.choices[: len(routing.slots), self._stage // 2] = routing.slots[:tokens, :top_k]
+        return routing
+
+
+def _header(step: int, all_runs: list[list[Run]], capacity: Capacity) -> StepHeader:
+    tokens = [sum(run.tokens for run in runs) for runs in all_runs]
+    longest = max(run.tokens for runs in all_runs for run in runs)
+    buckets = capacity.graph_buckets if longest <= capacity.graph_row_tokens else ()
+    bucket = next((size for size in buckets if size >= max(tokens)), 0)
+    return StepHeader(step=step, group_tokens=pack(tokens), graph_bucket=bucket)
+
+
+def _group_plan(runs: list[Run], script: Script, prompts: Sequence[list[int]]) -> GroupPlan:
+    sampling = SamplingParams(max_tokens=None, temperature=0, seed=0, logprobs=RIVALS, prompt_logprobs=RIVALS)
+    new_rows = [run.row for run in runs if run.start == run.row * script.shared]
+    return GroupPlan(
+        admitted=[
+            Admission(
+                row=row,
+                token_ids=pack(prompts[row]),
+                prompt_length=script.prompt_length,
+                sampling=sampling,
+                stop_token_ids=[],
+            )
+            for row in new_rows
+        ],
+        page_grants=pack([n for row in new_rows for grant in enumerate(script.pages[row]) for n in (row, *grant)]),
+        rows=pack([run.row for run in runs]),
+        starts=pack([run.start for run in runs]),
+        counts=pack([run.tokens for run in runs]),
+    )
+
+
+def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[int]) -> Recording:
+    """Every rank calls this. Each DP group reads `text` from another place, and odd groups start a step late."""
+    decoder, device = runner.decoder, runner.decoder.kernels.device
+    layout, group = decoder.groups.layout, decoder.groups.attention
+    dp_rank, length = layout.dp_rank(decoder.groups.world.rank), script.prompt_length
+    passage = [text[0]] + [
+        text[1 + (37 * dp_rank + n) % (len(text) - 1)] for n in range(2 * length - script.shared - 1)
+    ]
+    sequences = passage[:length], passage[: script.shared] + passage[length:]
+    probe = _Probe(decoder, CHUNK + 1)
+    if device.type == "cuda":
+        warm_up(runner, capacity.context_length)
+
+    timetable, states, choices, scores = [*script.steps, []], [], [], []
+    for step in range(len(script.steps) + (layout.attn_dp_size > 1)):
+        all_runs = [timetable[step - each % 2] for each in range(layout.attn_dp_size)]
+        runs = all_runs[dp_rank]
+        plan = StepPlan(_header(step, all_runs, capacity), _group_plan(runs, script, sequences))
+        probe.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
+        result = runner.run(plan).result(step, dp_rank)
+        if not runs:
+            continue
+        own = -(-(plan.header.graph_bucket or sum(run.tokens for run in runs)) // group.size)
+        firsts = Runs.of(plan.group).firsts.tolist()
+        order = [first + n for first, run in zip(firsts, runs, strict=True) for n in range(run.tokens)]
+        states.append(group.all_gather(probe.states[:own]).wait()[order])
+        choices.append(group.all_gather(probe.choices[:own]).wait()[order])
+        drawn = iter(unpack(result.token_ids).tolist())
+        for run in runs:
+            scores += result.prompt_logprobs.get(run.row, [])
+            for score in result.logprobs.get(run.row, []):
+                score.top_ids[0] = max(next(drawn), 0)  # NaN logits draw -1, and the engine goes on with 0
+                sequences[run.row].append(score.top_ids[0])
+                scores.append(score)
+
+    rows, positions, _ = script.tokens(device).tolist()
+    return Recording(
+        torch.tensor([sequences[row][at] for row, at in zip(rows, positions, strict=True)], device=device),
+        torch.cat(states),
+        torch.cat(choices),
+        torch.tensor([score.top_ids for score in scores], device=device),
+        torch.tensor([score.top_logprobs for score in scores], device=device),
+    )

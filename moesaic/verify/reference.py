@@ -1,0 +1,195 @@
+"""The model's mathematics in plain torch, a matrix at a time. It shares no arithmetic or sharding with the engine.
+
+Every activation has a leading axis of two. Half 0 is computed in fp32. Half 1 is rounded wherever the engine's number
+formats would round it, so the gap between the halves shows how much error rounding alone explains.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec, Rope
+from moesaic.models.shards import Source
+
+FP8 = torch.float8_e4m3fn
+
+
+def _angles(rope: Rope, positions: Tensor) -> Tensor:
+    speeds = [rope.theta ** (-2 * pair / rope.dim) for pair in range(rope.dim // 2)]
+    if yarn := rope.yarn:
+        turns = (yarn.beta_fast, yarn.beta_slow)
+        first, last = (math.log(yarn.original_context / (n * math.tau), rope.theta) * rope.dim / 2 for n in turns)
+        if yarn.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, rope.dim - 1)
+        for pair in range(len(speeds)):
+            stretched = min(max((pair - first) / max(last - first, 1e-3), 0), 1)
+            speeds[pair] *= 1 - stretched + stretched / yarn.factor
+    return positions[:, None] * torch.tensor(speeds, device=positions.device)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Activations are [2, DP groups, tokens, width]. All groups' tokens have the same positions."""
+
+    spec: ModelSpec
+    source: Source
+    positions: Tensor  # [tokens]
+    visible: Tensor  # [tokens, tokens] which tokens each attends to
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    quantizes: bool  # whether the inputs of FP8 weights are FP8 too
+
+    def embedding(self, token_ids: Tensor) -> Tensor:
+        table = self._read("model.embed_tokens.weight", (self.spec.vocab_size, self.spec.hidden_size))
+        return self._round(self._round(torch.stack([table[token_ids]] * 2)) * self.spec.embedding_scale)
+
+    def logprobs(self, state: Tensor, token_ids: Tensor) -> Tensor:
+        """Of `token_ids`, [DP groups, tokens, any number]."""
+        module = "model.embed_tokens" if self.spec.tied_embeddings else "lm_head"
+        weight = self._read(f"{module}.weight", (self.spec.vocab_size, self.spec.hidden_size))
+        by_group = []
+        for x, ids in zip(self._norm(state, "model.norm").unbind(1), token_ids, strict=True):
+            logits = self._round(self._product(x, weight)) * self.spec.logit_scale
+            by_group.append(logits.log_softmax(-1).gather(-1, ids.expand(2, -1, -1)))
+        return torch.stack(by_group, 1)
+
+    def after_attention(self, layer: int, state: Tensor) -> Tensor:
+        spec, block = self.spec.attention, f"model.layers.{layer}.self_attn"
+        x = self._norm(state, f"model.layers.{layer}.input_layernorm")
+        queries, keys, values = self._mla(x, block, spec) if isinstance(spec, MlaSpec) else self._gqa(x, block, spec)
+        mixed = torch.empty_like(values)
+        for group in range(x.shape[1]):
+            scores = torch.einsum("bqhd,bkhd->bhqk", queries[:, group], keys[:, group]) * spec.softmax_scale
+            weights = self._round(scores.masked_fill(~self.visible, -torch.inf).softmax(-1))
+            mixed[:, group] = torch.einsum("bhqk,bkhd->bqhd", weights, values[:, group])
+        bias = isinstance(spec, GqaSpec) and spec.output_bias
+        return self._add(state, self._linear(mixed.flatten(-2), f"{block}.o_proj", self.spec.hidden_size, bias=bias))
+
+    def after_mlp(self, layer: int, state: Tensor) -> Tensor:
+        x = self._mlp_input(layer, state)
+        return self._add(state, self._mlp(x, f"model.layers.{layer}.mlp", self.spec.dense_width))
+
+    def route(self, layer: int, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Each expert's score, which weighs its output, and its merit, by which it is chosen."""
+        moe, router = self.spec.moe, f"model.layers.{layer}.{self.spec.moe.router_name}"
+        weight = self._read(f"{router}.weight", (moe.experts, self.spec.hidden_size))
+        logits = self._product(self._mlp_input(layer, state), weight)
+        if moe.scoring == "softmax":
+            return logits.softmax(-1), logits.softmax(-1)
+        return logits.sigmoid(), logits.sigmoid() + self._read(f"{router}.e_score_correction_bias", (moe.experts,))
+
+    def after_experts(self, layer: int, state: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
+        """`chosen` is [DP groups, tokens, experts]: whether the token goes to the expert."""
+        moe, block, x = self.spec.moe, f"model.layers.{layer}", self._mlp_input(layer, state)
+        weights = scores * chosen
+        if moe.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        update = torch.zeros_like(x)
+        for expert in range(moe.experts):
+            if (sent := chosen[..., expert]).any():
+                update[:, sent] += self._expert(x[:, sent], block, expert) * weights[:, sent][..., expert, None]
+        update *= moe.routed_scale
+        if moe.shared_experts:
+            update += self._mlp(x, f"{block}.mlp.shared_experts", moe.shared_experts * moe.width)
+        return self._add(state, update)
+
+    def _mla(self, x: Tensor, block: str, mla: MlaSpec) -> tuple[Tensor, Tensor, Tensor]:
+        nope, query_width = mla.nope_dim, mla.heads * (mla.nope_dim + mla.rope.dim)
+        if mla.q_rank:
+            latent = self._norm(self._linear(x, f"{block}.q_a_proj", mla.q_rank), f"{block}.q_a_layernorm")
+            queries = self._linear(latent, f"{block}.q_b_proj", query_width).unflatten(-1, (mla.heads, -1))
+        else:
+            queries = self._linear(x, f"{block}.q_proj", query_width).unflatten(-1, (mla.heads, -1))
+        compressed = self._linear(x, f"{block}.kv_a_proj_with_mqa", mla.kv_rank + mla.rope.dim)
+        latent = self._round(self._norm(compressed[..., : mla.kv_rank], f"{block}.kv_a_layernorm"), self.cache_dtype)
+        shared_key = self._round(self._rotate(compressed[..., None, mla.kv_rank :]), self.cache_dtype)
+        heads = self._linear(latent, f"{block}.kv_b_proj", mla.heads * (nope + mla.v_dim)).unflatten(
+            -1, (mla.heads, -1)
+        )
+        keys = torch.cat([heads[..., :nope], shared_key.expand(*heads.shape[:-1], -1)], -1)
+        return torch.cat([queries[..., :nope], self._rotate(queries[..., nope:])], -1), keys, heads[..., nope:]
+
+    def _gqa(self, x: Tensor, block: str, gqa: GqaSpec) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = (
+            self._linear(x, f"{block}.{name}_proj", heads * gqa.head_dim, bias=gqa.qkv_bias).unflatten(-1, (heads, -1))
+            for name, heads in (("q", gqa.heads), ("k", gqa.kv_heads), ("v", gqa.kv_heads))
+        )
+        if gqa.qk_norm:
+            queries, keys = self._norm(queries, f"{block}.q_norm"), self._norm(keys, f"{block}.k_norm")
+        keys, values = (
+            self._round(each, self.cache_dtype).repeat_interleave(gqa.heads // gqa.kv_heads, -2)
+            for each in (self._rotate(keys), values)
+        )
+        return self._rotate(queries), keys, values
+
+    def _rotate(self, heads: Tensor) -> Tensor:
+        rope = self.spec.attention.rope
+        angles = _angles(rope, self.positions)[:, None]
+        turn = torch.polar(torch.full_like(angles, rope.yarn.amplitude if rope.yarn else 1), angles)
+        shape, axis = ((-1, 2), -1) if rope.interleaved else ((2, -1), -2)
+        turned = torch.complex(*heads[..., : rope.dim].unflatten(-1, shape).unbind(axis)) * turn
+        rotated = torch.stack([turned.real, turned.imag], axis).flatten(-2)
+        return self._round(torch.cat([rotated, heads[..., rope.dim :]], -1))
+
+    def _mlp_input(self, layer: int, state: Tensor) -> Tensor:
+        return self._norm(state, f"model.layers.{layer}.post_attention_layernorm")
+
+    def _mlp(self, x: Tensor, block: str, width: int) -> Tensor:
+        gate, up = (self._linear(x, f"{block}.{name}_proj", width) for name in ("gate", "up"))
+        return self._linear(functional.silu(gate) * up, f"{block}.down_proj", self.spec.hidden_size)
+
+    def _expert(self, x: Tensor, block: str, expert: int) -> Tensor:
+        moe = self.spec.moe
+        if moe.stacked_names is None:
+            return self._mlp(x, f"{block}.mlp.experts.{expert}", moe.width)
+        gate_up, down = (f"{block}.{name}" for name in moe.stacked_names)
+        gate, up = self._linear(x, gate_up, 2 * moe.width, expert=expert).chunk(2, -1)
+        return self._linear(functional.silu(gate) * up, down, self.spec.hidden_size, expert=expert)
+
+    def _norm(self, x: Tensor, module: str) -> Tensor:
+        weight = self._read(f"{module}.weight", x.shape[-1:])
+        scaled = functional.rms_norm(x, x.shape[-1:], eps=self.spec.norm_eps)
+        return self._round(scaled * self._round(weight.expand(2, -1)).view(2, *[1] * (x.ndim - 2), -1))
+
+    def _add(self, state: Tensor, update: Tensor) -> Tensor:
+        return self._round(state + self._round(update) * self.spec.residual_scale)
+
+    def _linear(
+        self,
+        x: Tensor,
+        module: str,
+        outputs: int,
+        *,
+        bias: bool = False,
+        expert: int | None = None,
+    ) -> Tensor:
+        name, inputs, fp8 = f"{module}.weight", x.shape[-1], self.spec.fp8
+        stacked = () if expert is None else (self.spec.moe.experts,)
+        stored = self.source.expect(name, (*stacked, outputs, inputs), fp8 is not None)
+        weight, x = self._read(name, (*stacked, outputs, inputs), expert), self._round(x)
+        if fp8 is not None and stored == FP8:
+            height, width = fp8.block
+            grid = (*stacked, math.ceil(outputs / height), math.ceil(inputs / width))
+            scales = self._read(f"{name}_scale_inv", grid, expert)
+            weight = weight * torch.kron(scales, scales.new_ones(height, width))[:outputs, :inputs]
+            if self.quantizes:
+                groups = functional.pad(x[1], (0, -inputs % width)).unflatten(-1, (-1, width))
+                step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max
+                x = torch.stack([x[0], ((groups / step).to(FP8).float() * step).flatten(-2)[..., :inputs]])
+        return self._round(self._product(x, weight) + (self._read(f"{module}.bias", (outputs,)) if bias else 0))
+
+    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.stack([x[0] @ weight.T, x[1] @ weight.to(self.dtype).float().T])
+
+    def _round(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        largest = torch.finfo(dtype or self.dtype).max
+        return torch.stack([x[0], x[1].clamp(-largest, largest).to(dtype or self.dtype).float()])
+
+    def _read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
+        where = (slice(None),) if expert is None else (slice(expert, expert + 1),)
+        stored = self.source.read(name, tuple(shape), where).to(self.positions.device).float()
+        return stored if expert is None else stored[0]
