@@ -70,6 +70,7 @@ def soak(jobs, nodes, faults, rng):
         finally:
             done.set()
     for fault, seconds in pauses.items():
+        median = statistics.median(seconds)
         print(
             f"{fault:14}{len(seconds):3} times; pause median {statistics.median(seconds):.1f} s, most {max(seconds):.1f}"
         )

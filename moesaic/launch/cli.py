@@ -55,7 +55,7 @@ def _run(argv: list[str]) -> int:
             return 0 if argv else 2
         raise ConfigError(f"{argv[0]!r} is not a whole command.\n{_usage()}")
     command = importlib.import_module("moesaic.launch.commands." + name.replace(" ", "_"))
-    parser = Parser(prog=f"moesaic {name}", description=COMMANDS[name].capitalize(), allow_abbrev=False)
+    parser = Parser(prog=f"moesaic {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     args, unknown = parser.parse_known_args([_dashed(argument) for argument in argv[len(name.split()) :]])
     if flags := [argument.partition("=")[0] for argument in unknown if argument.startswith("--")]:

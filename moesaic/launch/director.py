@@ -70,7 +70,10 @@ class Director:
             if not self.hub.send(name, control.Heartbeat()):
                 self._end(f"The supervisor of {self._describe([name])} is gone.")
         waited = now - self._since
-        silent = [name for name in self._members if now - self._heard[name] > settings.watchdog_timeout]
+        followers = [name for name, member in self._members.items() if 0 not in member.ranks]
+        silent = [name for name in followers if now - self._heard[name] > settings.watchdog_timeout]
+        if now - self._heard.get(SCHEDULER, now) > settings.watchdog_timeout + settings.dist_timeout:
+            self._end("The scheduler has stopped answering.")
         if self._phase is Phase.GATHERING:
             missing = set(range(self._world_size)).difference(self._hosts())
             if missing and waited > settings.dist_timeout:

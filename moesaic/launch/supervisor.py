@@ -36,6 +36,11 @@ STACK_SECONDS = 1  # for a worker to dump its stack
 FAREWELL_SECONDS = 3  # for the API to tell its clients, and for the director to answer an End
 
 
+def _on_signals(handler: signal.Handlers | Callable[[int, object], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
 class Supervisor:
     """`folder` is private, and holds rank 0's sockets. With a `listener`, the API serves on it.
 
@@ -75,30 +80,26 @@ class Supervisor:
             end = self._loop()
         except ConfigError as error:
             end = End(str(error), mendable=True)
-        except KeyboardInterrupt:
-            end = End()
         except Exception as error:
             logger.exception("The supervisor failed.")
             end = End(f"The supervisor of rank {self._launch.seats[0].rank} raised {error!r}.")
         finally:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_IGN)
+            _on_signals(signal.SIG_IGN)
             report(end)
             self._close(end)
         return end
 
     def _open(self) -> None:
         job, launch, timeout = self._job, self._launch, self._job.settings.dist_timeout
-        # Until the loop runs there is nothing to drain, and both signals interrupt.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.default_int_handler)
+        if not launch.leads:
+            _on_signals(signal.SIG_DFL)  # a handler would not run while native code waits for rank 0
+            address, self._secret = find_meeting(launch, timeout)
+        _on_signals(lambda number, _: self._signals.append(number))
         if needs_download(job):
             self._spawn_helper("download", functools.partial(download_weights, job, launch.seats[0].local_rank == 0))
         if launch.leads:
             address = self._lead()
             announce_meeting(launch, address, self._secret, timeout)
-        else:
-            address, self._secret = find_meeting(launch, timeout)
         # Once for all of the workers, and for every restart. It starts no thread and does not touch the GPU.
         importlib.import_module("moesaic.worker.main")
         self._link = Link(address, secrets.token_hex(8).encode(), FromDirector, self._secret)
@@ -122,8 +123,6 @@ class Supervisor:
         return director.hub.address
 
     def _loop(self) -> End:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: self._signals.append(number))
         director, link = self._director, self._link
         hang_ups = link.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         next_tick, answered = 0.0, False
@@ -150,7 +149,7 @@ class Supervisor:
                 return director.outcome
             if answered and hung_up:
                 return self._own_end or End("Rank 0's supervisor is gone.")
-            if time.monotonic() > self._give_up:
+            if not director and time.monotonic() > self._give_up:
                 return self._own_end or End("Rank 0 does not answer (--dist-timeout). Check its log and its address.")
 
     def _obey(self, order: FromDirector) -> None:

@@ -12,6 +12,7 @@ from moesaic.protocol.control import (
     End,
     FromDirector,
     Halt,
+    Heartbeat,
     Listening,
     Serving,
     Stalled,
@@ -35,7 +36,7 @@ from moesaic.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-IDLE_CHECK_SECONDS = 1.0
+TICK_SECONDS = 0.5
 MESSAGES_PER_TURN = 256  # from front ends, so that a flood of them cannot hold up the steps
 
 
@@ -53,6 +54,7 @@ class Service:
         self._group_names: list[list[bytes]] = []
         self._status = Status(ready=False)
         self._deadline: float | None = None  # for the oldest step in flight
+        self._next_tick = 0.0
         self._checked_steps = 0
 
     def run(self) -> None:
@@ -63,8 +65,7 @@ class Service:
         # A full collection would walk every cached page while all ranks wait. Only a restart leaves cycles behind.
         gc.disable()
         while True:
-            wait = IDLE_CHECK_SECONDS if self._deadline is None else max(0.0, self._deadline - time.monotonic())
-            readable = dict(poller.poll(int(wait * 1000) + 1))
+            readable = dict(poller.poll(int(TICK_SECONDS * 1000)))
             # A Halt is sent before the next epoch's workers start, and must be read before their messages.
             if self._director.socket in readable and not self._obey(self._director.receive()):
                 return
@@ -74,11 +75,19 @@ class Service:
                 self._hear_fronts()
             self._send_plans()
             self._send_outputs()
-            if self._deadline is not None and time.monotonic() > self._deadline:
-                self._director.send(Stalled(self._epoch))
-                self._deadline = None
-            elif not readable:
+            if not readable:
                 self._check_idle()
+            if time.monotonic() > self._next_tick:
+                self._tick()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._next_tick = now + TICK_SECONDS / 2
+        self._director.send(Heartbeat())
+        # A result that waits unread means that this process was slow, not the workers.
+        if self._deadline is not None and now > self._deadline and not self._workers.poll(0):
+            self._director.send(Stalled(self._epoch))
+            self._deadline = None
 
     def _obey(self, order: FromDirector) -> bool:
         if isinstance(order, Halt):

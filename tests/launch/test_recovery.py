@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.launch.jobs import PYTHON, SERVE, SMALL, Jobs, wait_for
@@ -120,6 +121,15 @@ def test_the_job_ends_after_max_restarts(jobs, model):
     stream.read()
     assert re.match(f"Rank 1 on {HOST} was killed by SIGKILL.*--max-restarts", stream.error["message"])
     assert jobs.wait_for_exit() == [1]
+
+
+def test_the_job_ends_if_the_scheduler_freezes(jobs, model):
+    serve = jobs.start(*SERVE, model, *SMALL, "--watchdog-timeout", 1, "--dist-timeout", 3)
+    jobs.wait_until_ready()
+    _api, scheduler, _worker = sorted(psutil.Process(serve.pid).children(), key=lambda child: child.create_time())
+    scheduler.suspend()
+    assert jobs.wait_for_exit() == [1]
+    assert "The scheduler has stopped answering" in jobs.log
 
 
 def test_a_cut_link_is_survived_until_the_node_is_given_up(nodes, jobs, model):

@@ -40,6 +40,14 @@ def test_a_launcher_shows_a_refusal_once(jobs, model):
     assert jobs.log.count("but the launcher started 3 ranks") == 1
 
 
+def test_a_port_in_use_ends_the_ranks_that_wait_for_rank_0(jobs, model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        program = ["-m", "moesaic.launch", model, "--port", taken.getsockname()[1]]
+        jobs.start(*TORCHRUN, "--standalone", "--nproc-per-node", 2, *program)
+        assert jobs.wait_for_exit() == [1]
+    assert jobs.log.count("is in use") == 1 and "SIGKILL" not in jobs.log
+
+
 def test_the_workers_refusal_is_shown_once(jobs, model, tmp_path):
     shard = copy_of(model, tmp_path) / "model.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])

@@ -1,6 +1,7 @@
 """`moesaic serve`: the same command line for every rank, with a launcher or without."""
 
 import argparse
+import contextlib
 import logging
 import os
 import socket
@@ -49,6 +50,6 @@ def run_job(job: Job, launch: Launch, listener: socket.socket | None = None, tas
 
     widen_affinity()
     launcher = None if launch.launcher == "none" else os.getppid()
-    with private_folder() as folder:
+    with private_folder() if launch.leads else contextlib.nullcontext("") as folder:
         end = Supervisor(job, launch, folder, listener, launcher, task).run(report)
     return 0 if end.error is None else 2 if end.mendable else 1
