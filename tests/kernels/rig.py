@@ -42,7 +42,7 @@ class Rig:
 
     @staticmethod
     def interpreted(monkeypatch):
-        """In fp32 only: the interpreter's bfloat16 arithmetic is wrong, as is its rounding to FP8, mended here."""
+        """In fp32 only: the interpreter's bfloat16 arithmetic is wrong, as are its FP8 casts, mended here."""
         from triton.runtime import interpreter
 
         from moesaic.kernels.gpu.kernels import GpuKernels
@@ -51,9 +51,11 @@ class Rig:
         convert = interpreter._convert_float
 
         def convert_float(data, source, target, rounding):
-            if not (target.is_fp8e4nv() and source.is_fp32()):
-                return convert(data, source, target, rounding)
-            return torch.tensor(np.array(data)).clamp(-448, 448).to(FP8).view(torch.uint8).numpy()
+            if source.is_fp32() and target.is_fp8e4nv():
+                return torch.tensor(np.array(data)).clamp(-448, 448).to(FP8).view(torch.uint8).numpy()
+            if source.is_fp8e4nv() and target.is_fp32():
+                return torch.tensor(np.array(data)).view(FP8).float().numpy()
+            return convert(data, source, target, rounding)
 
         def splat(builder, result_type, scalar):
             # The interpreter would turn a comparison of floats into floats.

@@ -76,10 +76,10 @@ class Launcher:
             self._compiled[id(compiled)] = compiled
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
+    def compiling(self, threads: int | None = None) -> Iterator[None]:
         self._compiled = {}
         try:
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            with ThreadPoolExecutor(threads or min(len(os.sched_getaffinity(0)), 16)) as pool:
                 with triton.AsyncCompileMode(pool):
                     yield
                 kernels = [each.result() if hasattr(each, "result") else each for each in self._compiled.values()]

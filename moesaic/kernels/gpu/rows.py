@@ -116,7 +116,7 @@ class GpuRowOps(RowOps):
         return out
 
     def quantize(self, values: Tensor, quant: Quant | None) -> Rows:
-        return Rows(values) if quant is None else self._total(Sum(values[None]), quant)
+        return Rows(values) if quant is None else self.sum_rows(Sum(values[None]), quant)
 
     def activate(self, gate_up: Tensor, quant: Quant | None) -> Rows:
         """silu(gate) * up, for a GEMM that cannot do it on the way out."""
@@ -129,9 +129,9 @@ class GpuRowOps(RowOps):
     def total(self, terms: Sum) -> Tensor:
         if terms.weights is None and terms.plus is None and terms.terms == 1 and terms.rows.dtype == self.dtype:
             return terms.rows[0]
-        return self._total(terms, None).data
+        return self.sum_rows(terms, None).data
 
-    def _total(self, terms: Sum, quant: Quant | None) -> Rows:
+    def sum_rows(self, terms: Sum, quant: Quant | None) -> Rows:
         width = terms.rows.shape[-1]
         out = self.empty_rows(terms.tokens, width, quant)
         self.launch(

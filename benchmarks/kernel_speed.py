@@ -1,0 +1,152 @@
+"""Our kernels beside DeepGEMM, FlashMLA and cuDNN in one run: in CUDA graphs, with operands rotated past the L2 cache.
+
+    python benchmarks/kernel_speed.py [gemm] [decode] [prefill]
+"""
+
+import functools
+import sys
+
+import deep_gemm
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from moesaic.attention.work import cut_passes, cut_segments
+from moesaic.kernels.gpu.kernels import GpuKernels
+from moesaic.kernels.gpu.launcher import Card
+from moesaic.kernels.gpu.libraries import FlashMla
+from moesaic.kernels.gpu.timing import Stopwatch
+from moesaic.kernels.gpu.tuner import random_weight
+from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
+from moesaic.kernels.operands import Carry, ContextPass, PrefillHeads, Quant, Routing, Segments, Sum, Tokens
+
+BLOCK, QUANT = (128, 128), Quant(128)
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def integers(values):
+    return torch.as_tensor(np.asarray(values)).int().cuda()
+
+
+class Comparison:
+    def __init__(self):
+        device = torch.device("cuda", 0)
+        self.kernels = GpuKernels(torch.bfloat16, device, Card.of(device), read_tuning(HOPPER_TUNING))
+        self.stopwatch = Stopwatch()
+
+    def show(self, name, amount, unit, ours, theirs, operands):
+        """`amount` is FLOPs or bytes. Each side is timed twice in turn, since a hot card slows down."""
+        sides = [[functools.partial(call, each) for each in operands] for call in (ours, theirs)]
+        times = np.mean([[self.stopwatch.microseconds(calls, replays=5) for calls in sides] for _ in range(2)], axis=0)
+        own, other = amount / times / 1e6
+        digits = 0 if unit == "TFLOP/s" else 2
+        print(f"| {name} | {own:,.{digits}f} | {other:,.{digits}f} | {unit} | {own / other:.2f} |", flush=True)
+
+    def weights(self, *shape):
+        return [random_weight(shape, BLOCK, self.kernels) for _ in range(int(np.clip(4e8 // np.prod(shape), 2, 8)))]
+
+    def dense(self, rows, outputs, depth):
+        kernels, x, out = self.kernels, self.kernels.quantize(random(rows, depth), QUANT), random(rows, outputs)
+        scale = deep_gemm.get_mn_major_tma_aligned_tensor(x.scale)
+        amount, unit = (2 * rows * outputs * depth, "TFLOP/s") if rows > 512 else (outputs * depth, "TB/s")
+        self.show(
+            f"dense, {rows} rows, N {outputs}, K {depth}",
+            amount,
+            unit,
+            # Ours pays here for adding up a split product, which in a model the next kernel does as it reads.
+            lambda weight: kernels.total(Sum(kernels.linear_parts(x, weight))),
+            lambda weight: deep_gemm.fp8_gemm_nt((x.data, scale), weight[:2], out, compiled_dims="nk"),
+            self.weights(outputs, depth),
+        )
+
+    def contiguous(self, experts, rows, outputs, depth):
+        x, out = self.kernels.quantize(random(experts * rows, depth), QUANT), random(experts * rows, outputs)
+        scale = deep_gemm.get_mn_major_tma_aligned_tensor(x.scale)
+        layout = integers(np.repeat(range(experts), rows)), integers([experts * rows // 128])
+        self.show(
+            f"grouped, {experts} x {rows} rows, N {outputs}, K {depth}",
+            2 * experts * rows * outputs * depth,
+            "TFLOP/s",
+            lambda weight: self.kernels.large(x, weight, False, None, layout),
+            lambda weight: deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x.data, scale), weight[:2], out, layout[0]),
+            self.weights(experts, outputs, depth),
+        )
+
+    def masked(self, experts, rows, outputs, depth):
+        """As in v3-rank, a token has eight experts. The wider input is the gate-and-up product, and ours is gated."""
+        kernels, tokens, gated = self.kernels, experts * rows // 8, depth > outputs
+        slots = integers(np.arange(tokens * 8).reshape(tokens, 8) % experts)
+        buckets = kernels.sort_pairs(Routing(slots, slots.float()), integers([0] * experts)).buckets
+        x, weights = kernels.quantize(random(tokens * (1 if gated else 8), depth), QUANT), self.weights(experts, outputs, depth)
+        product = kernels.product("experts_up" if gated else "experts_down", weights[0], 2 * rows, 0.5)
+        tile, result = kernels.choose_tile(product, False), kernels.empty_rows(tokens * 8, product.outputs)
+        padded, out = kernels.quantize(random(experts * 128, depth), QUANT), random(experts, 128, outputs)
+        theirs = padded.data.view(experts, 128, -1), deep_gemm.get_mn_major_tma_aligned_tensor(padded.scale.view(experts, 128, -1))
+        self.show(
+            f"grouped, {experts} x {rows} rows, N {outputs}, K {depth}",
+            experts * outputs * depth,
+            "TB/s",
+            lambda weight: kernels.stream(x, weight, result, product, tile, buckets),
+            lambda weight: deep_gemm.fp8_m_grouped_gemm_nt_masked(theirs, weight[:2], out, buckets.counts, rows),
+            weights,
+        )
+
+    def gemm(self):
+        for shape in (4096, 7168), (7168, 2048):
+            self.contiguous(9, 4096, *shape)
+            self.dense(4096, *shape)
+            self.masked(32, 4, *shape)
+            self.masked(9, 128, *shape)
+            self.dense(16, *shape)
+        self.dense(16, 2112, 7168)
+        self.dense(128, 24576, 1536)
+
+    def mla(self, batch, length, heads):
+        """Both sides include our merge and value projection."""
+        kernels, pages = self.kernels, batch * length // 64
+        caches = [random(pages * 64, 576) for _ in range(int(np.clip(5e8 // (pages * 73728), 2, 8)))]
+        table = integers(np.random.default_rng(0).permutation(pages).reshape(batch, -1))
+        tokens = Tokens(integers(range(batch)), integers([length - 1] * batch), table, 64)
+        workers = kernels.paged_workers(batch, heads, 576, caches[0], 64)
+        segments = Segments(*map(integers, cut_segments(np.arange(batch), np.full(batch, length - 1), batch, workers)), {})
+        queries, up = random(batch, heads, 576), random_weight((heads * 256, 512), None, kernels)
+        out = kernels.empty_rows(batch, heads * 128)
+
+        def attend(library, cache):
+            kernels.mla_library = library
+            kernels.attend_paged(queries, cache, tokens, segments, 0.07, up, out)
+
+        amount, unit = (batch * length * heads * 2176, "TFLOP/s") if heads > 64 else (batch * length * 1152, "TB/s")
+        sides = functools.partial(attend, None), functools.partial(attend, FlashMla(kernels.launch))
+        self.show(f"MLA decode, {batch} x {length} tokens, {heads} heads", amount, unit, *sides, caches)
+
+    def decode(self):
+        for case in (128, 4096, 128), (128, 4096, 16), (256, 1024, 16), (16, 4096, 128), (1, 4096, 128), (1, 1024, 16):
+            self.mla(*case)
+
+    def prefill(self, prompts=4, length=4096, heads=128):
+        count = prompts * length
+        ((blocks, tiles),) = cut_passes(np.arange(prompts), np.zeros(prompts, int), np.full(prompts, length), 0, count)
+        context, queries, entries = ContextPass(integers(blocks), integers(tiles)), random(count, heads, 192), random(count, heads, 256)
+        own = PrefillHeads(queries[..., :128], *entries.chunk(2, dim=2), random(count, heads, 64), random(count, 64))
+        carry, out = Carry(random(1, heads, 128), random(1, heads).float()), self.kernels.empty_rows(count, heads * 128)
+        theirs = [random(prompts, length, heads, size).transpose(1, 2) for size in (192, 192, 128)]
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            self.show(
+                f"causal attention, {prompts} x {length} tokens, {heads} heads of 192 and 128",
+                count * length * heads * 320,
+                "TFLOP/s",
+                lambda _: self.kernels.attend_prefill(own, context, 0.07, carry, out),
+                lambda _: torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True),
+                range(2),
+            )
+
+
+if __name__ == "__main__":
+    comparison = Comparison()
+    print(f"On {torch.cuda.get_device_name()}: kernel, ours, the library's, unit, ratio")
+    for part in sys.argv[1:] or ["gemm", "decode", "prefill"]:
+        getattr(comparison, part)()

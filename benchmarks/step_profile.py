@@ -1,0 +1,104 @@
+"""Where one step's GPU time goes, kernel by kernel.
+
+    python benchmarks/step_profile.py v3-rank --decode 1x4096 128x4096 --prefill 4x4096
+
+A kernel starts while its predecessor drains, so each is charged the time from the end of the one before to its own end.
+"""
+
+import argparse
+import collections
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from moesaic.config.job import Seat
+from moesaic.config.settings import Settings
+from moesaic.launch.bench_models import BUILT_IN, write_config
+from moesaic.launch.prepare import prepare_job
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker.main import load_runner
+from moesaic.worker.warm_up import warm_up
+
+
+def admit(runner, prompts, length):
+    """Give rows random tokens, and pages that hold random entries."""
+    pages = length // runner.state.page_size + 1
+    runner.state.cache[:, : (prompts * pages + 1) * runner.state.page_size].normal_()
+    tokens = np.random.default_rng(0).integers(runner.decoder.spec.vocab_size, size=(prompts, length))
+    greedy = SamplingParams(temperature=0, seed=0)
+    admitted = [
+        Admission(row=row, token_ids=pack(ids), prompt_length=length, sampling=greedy, stop_token_ids=[])
+        for row, ids in enumerate(tokens)
+    ]
+    grants = [(row, index, 1 + row * pages + index) for row in range(prompts) for index in range(pages)]
+    runner.run(StepPlan(StepHeader(step=0, group_tokens=pack([0])), GroupPlan(admitted=admitted, page_grants=pack(grants))))
+
+
+def make_plan(runner, prompts, length, decode):
+    count = 1 if decode else length
+    bucket = next((size for size in runner.limits.graph_buckets if size >= prompts), 0) if decode else 0
+    group = GroupPlan(rows=pack(range(prompts)), starts=pack([length - count] * prompts), counts=pack([count] * prompts))
+    return StepPlan(StepHeader(step=0, group_tokens=pack([prompts * count]), graph_bucket=bucket), group)
+
+
+def step_milliseconds(runner, plan, steps):
+    runner.run(plan)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
+        runner.run(plan)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1000 / steps
+
+
+def account(runner, plan):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        runner.run(plan)
+        torch.cuda.synchronize()
+    with tempfile.NamedTemporaryFile(suffix=".json") as trace:
+        profile.export_chrome_trace(trace.name)
+        events = json.loads(Path(trace.name).read_text())["traceEvents"]
+    kernels = sorted((event for event in events if event.get("cat") == "kernel"), key=lambda e: e["ts"] + e["dur"])
+    charges, previous, clock = collections.defaultdict(list), "", kernels[0]["ts"]
+    for kernel in kernels:
+        name, end = kernel["name"][:28], kernel["ts"] + kernel["dur"]
+        charges[f"{name} {kernel['args']['grid']} after {previous}"].append(end - clock)
+        previous, clock = name, end
+    for label, times in charges.items():
+        print(f"  {len(times):3} x {np.mean(times):8.1f} us = {sum(times) / 1000:7.3f} ms  {label}")
+
+
+def load(model, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(write_config(model, Path(folder)))
+        job = prepare_job(Settings(model=path, load_format="dummy", skip_tokenizer_init=True, **settings))
+    runner, capacity = load_runner(job, Seat(), torch.distributed.HashStore())
+    warm_up(runner, capacity.context_length)
+    return runner
+
+
+def report(runner, size, decode):
+    prompts, length = map(int, size.split("x"))
+    admit(runner, prompts, length)
+    plan = make_plan(runner, prompts, length, decode)
+    milliseconds = step_milliseconds(runner, plan, 30 if decode else 4)
+    rate = prompts * (1 if decode else length) * 1000 / milliseconds
+    print(f"{'decode' if decode else 'prefill'} {size}: {milliseconds:.3f} ms a step, {rate:,.0f} tokens/s")
+    account(runner, plan)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=BUILT_IN)
+    parser.add_argument("--decode", nargs="+", default=[], metavar="NxL")
+    parser.add_argument("--prefill", nargs="+", default=[], metavar="NxL")
+    args = parser.parse_args()
+    with torch.inference_mode():
+        loaded = load(args.model)
+        for asked in args.decode + args.prefill:
+            report(loaded, asked, asked in args.decode)

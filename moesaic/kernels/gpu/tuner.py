@@ -1,0 +1,163 @@
+"""Finding the fastest tile for each class of GEMM, by trying them."""
+
+import functools
+import itertools
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Literal, NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from moesaic.kernels.gpu.kernels import GpuKernels
+from moesaic.kernels.gpu.launcher import Card, ceil_div
+from moesaic.kernels.gpu.timing import Stopwatch
+from moesaic.kernels.gpu.tuning import LARGE, Product, Tile, stream_tile
+from moesaic.kernels.operands import FP8, ExpertLoad, Quant, Routing, Rows, Sum, Weight
+
+ROTATED_BYTES = 200 << 20
+
+
+class Site(NamedTuple):
+    """A place in a model that runs a GEMM. For experts, `shape` is the gate-and-up weight's."""
+
+    kind: Literal["dense", "parts", "gated", "experts"]
+    shape: tuple[int, ...]
+    block: tuple[int, int] | None  # of an FP8 weight
+    result: torch.dtype | None = None
+    top_k: int = 0
+    always: int = 0
+    share: float = 1.0
+
+
+def random_weight(shape: Sequence[int], block: tuple[int, int] | None, kernels: GpuKernels) -> Weight:
+    values = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
+    if not values.is_meta:
+        values.normal_(0, shape[-1] ** -0.5 if block is None else 100).clamp_(-448, 448)
+    if block is None:
+        return Weight(values)
+    blocks = *shape[:-2], ceil_div(shape[-2], block[0]), ceil_div(shape[-1], block[1])
+    return Weight(values.to(FP8), torch.full(blocks, shape[-1] ** -0.5 / 100, device=kernels.device), block, Quant(block[1]))
+
+
+class _Bench:
+    """A site's operands, and the calls that run it together with the kernel that reads its result."""
+
+    def __init__(self, kernels: GpuKernels, site: Site) -> None:
+        self.kernels, self.site = kernels, site
+        shapes = [site.shape]
+        if site.kind == "experts":
+            shapes.append((site.shape[0], site.shape[2], site.shape[1] // 2))
+        copies = min(ceil_div(ROTATED_BYTES, math.prod(site.shape[-2:]) * max(site.top_k, 1)), 8)
+        self.weights = [[random_weight(shape, site.block, kernels) for shape in shapes] for _ in range(copies)]
+
+    def products(self, tokens: int) -> list[Product]:
+        site, weights = self.site, self.weights[0]
+        if site.kind != "experts":
+            return [self.kernels.product(site.kind, weights[0], tokens)]
+        up = self.kernels.product("experts_up", weights[0], tokens, site.share)
+        return [up, self.kernels.product("experts_down", weights[1], tokens, site.share)]
+
+    def calls(self, tokens: int) -> list[Callable[[], object]]:
+        kernels, site, generator = self.kernels, self.site, torch.Generator().manual_seed(0)
+        values = torch.randn(tokens, site.shape[-1], generator=generator).to(kernels.dtype).to(kernels.device)
+        x, routing = kernels.quantize(values, self.weights[0][0].quant), None
+        if site.kind == "experts":
+            routed = site.shape[0] - site.always
+            chosen = torch.rand(tokens, round(site.top_k / site.share), generator=generator).topk(site.top_k).indices
+            always = torch.arange(routed, site.shape[0]).expand(tokens, -1)
+            slots = torch.cat([chosen.masked_fill(chosen >= routed, -1), always], 1).int()
+            routing = Routing(slots.to(kernels.device), (slots >= 0).float().to(kernels.device))
+            routing = kernels.sort_pairs(routing, torch.zeros(site.shape[0], dtype=torch.int32, device=kernels.device))
+        return [functools.partial(self._run, x, routing, *weights) for weights in self.weights]
+
+    def _run(self, x: Rows, routing: Routing | None, weight: Weight, down: Weight | None = None) -> None:
+        kernels, site = self.kernels, self.site
+        if routing is not None and down is not None:
+            load = ExpertLoad(routing.slots.numel(), len(x.data), site.share)
+            kernels.total(kernels.experts(x, routing, weight, down, load))
+        elif site.kind == "gated":
+            kernels.gated(x, weight, weight.quant)
+        elif site.kind == "dense":
+            kernels.linear(x, weight, site.result)
+        else:
+            parts = kernels.linear_parts(x, weight, site.result)
+            kernels.sum_rows(Sum(parts), None)
+
+
+def candidates(product: Product, card: Card) -> Iterator[Tile]:
+    yield stream_tile(product, card)
+    if product.rows >= 64:
+        yield LARGE
+    sizes = (product.rows, 2 * product.rows) if product.grouped else (product.rows // 2, product.rows)
+    row_choices = sorted({min(max(size, 16), max(product.tokens, 16), 128) for size in sizes})
+    for rows, outputs, lines, residents in itertools.product(row_choices, (16, 32, 64, 128), (1, 2, 4), (1, 2, 4)):
+        narrow = outputs < 64 and rows < 64  # too narrow for Hopper's instructions, and FP8 has no others at speed
+        if outputs >= 2 * max(product.outputs, 16) or (outputs < 64 and product.outputs > 64 * card.cores):
+            continue
+        if (narrow and product.weight_bytes == 1) or (outputs == 16 and product.outputs > 512):
+            continue
+        totals = rows * outputs * (1 + product.gated)
+        tile = Tile(rows, outputs, lines, 1, 8 if totals >= 128 * 128 else 4)
+        stages = min((card.shared_memory // residents - 4096) // tile.shared_memory(product.gated), 8)
+        if stages < 3 or totals > 128 * 128 or (stages == 8 and lines < 4 and residents < 4):
+            continue
+        programs = ceil_div(product.outputs, outputs) * ceil_div(product.rows, rows)
+        for splits in (1, 2, 4, 8, 16) if product.kind == "parts" else (1,):
+            turns = product.depth * product.weight_bytes // (128 * lines * splits)
+            useful = turns >= 1 and programs * splits <= 2 * residents * card.cores
+            idle = product.kind == "parts" and programs * splits < card.cores // 4 and turns > 4 and splits < 16
+            if (splits == 1 or useful) and not idle:
+                yield replace(tile, stages=stages, splits=splits)
+
+
+def _plain_kernels(dtype: torch.dtype, device: str) -> GpuKernels:
+    return GpuKernels(dtype, torch.device(device), Card.of(torch.device("cuda")), {})
+
+
+def _compile_share(sites: Sequence[Site], token_counts: Sequence[int], dtype: torch.dtype, part: int, parts: int) -> None:
+    kernels = _plain_kernels(dtype, "meta")
+    with kernels.launch.compiling(threads=1):
+        for bench in (_Bench(kernels, site) for site in sites):
+            for tokens in token_counts:
+                call = bench.calls(tokens)[0]
+                for product in bench.products(tokens):
+                    for tile in candidates(product, kernels.launch.card):
+                        # Tiles that compile to the same kernel go to the same process.
+                        if hash((tile.rows, tile.outputs, tile.lines, tile.stages, product.gated)) % parts == part:
+                            kernels.tiles = {product.name: tile}
+                            call()
+
+
+def compile_candidates(sites: Sequence[Site], token_counts: Sequence[int], dtype: torch.dtype) -> None:
+    """Fill Triton's cache, in processes: much of compiling holds the interpreter's lock."""
+    cores = min(len(os.sched_getaffinity(0)), 16)
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
+        shares = [pool.submit(_compile_share, sites, token_counts, dtype, part, 4 * cores) for part in range(4 * cores)]
+        for share in shares:
+            share.result()
+
+
+def tune(
+    sites: Sequence[Site], token_counts: Sequence[int], dtype: torch.dtype
+) -> Iterator[tuple[Product, list[tuple[float, Tile]]]]:
+    """Each class of product, with its candidates' microseconds, the fastest first."""
+    kernels, stopwatch = _plain_kernels(dtype, "cuda"), Stopwatch()
+    best: dict[str, Tile] = {}
+    for site in sites:
+        bench = _Bench(kernels, site)
+        for tokens in token_counts:
+            calls = bench.calls(tokens)
+            for product in bench.products(tokens):
+                if product.name in best:
+                    continue
+                times = []
+                for tile in dict.fromkeys(candidates(product, kernels.launch.card)):
+                    kernels.tiles = best | {product.name: tile}
+                    times.append((stopwatch.microseconds(calls), tile))
+                times.sort(key=lambda entry: entry[0])
+                best[product.name] = times[0][1]
+                yield product, times

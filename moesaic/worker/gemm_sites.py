@@ -1,0 +1,45 @@
+"""The GEMMs of a model's decode step, for tuning."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+
+from moesaic.attention.layers import Mla
+from moesaic.config.job import Job
+from moesaic.kernels.gpu.tuner import Site
+from moesaic.kernels.operands import Weight
+from moesaic.kernels.twins import Kernels
+from moesaic.models.build import build_decoder
+from moesaic.models.decoder import Layer
+from moesaic.models.random_weights import RandomWeights
+from moesaic.models.shards import ShardReader
+from moesaic.moe.block import Moe
+from moesaic.parallel.groups import Groups
+
+
+def _site(kind: Literal["dense", "parts", "gated", "experts"], weight: Weight, result: torch.dtype | None = None) -> Site:
+    return Site(kind, tuple(weight.data.shape), None if weight.scale is None else weight.block, result)
+
+
+def _layer_sites(layer: Layer) -> Iterator[Site]:
+    attention, mlp = layer.attention, layer.mlp
+    yield _site("parts", attention.project)
+    if isinstance(attention, Mla) and attention.query_up is not None:
+        yield _site("parts", attention.query_up)
+    yield _site("parts", attention.output)
+    if isinstance(mlp, Moe):
+        yield _site("parts", mlp.router, torch.float32)
+        share = mlp.rule.top_k / len(mlp.router.data)
+        yield _site("experts", mlp.gate_up)._replace(top_k=mlp.rule.top_k, always=mlp.rule.always, share=share)
+    if (dense := mlp.shared if isinstance(mlp, Moe) else mlp) is not None:
+        yield _site("gated", dense.gate_up)
+        yield _site("parts", dense.down)
+
+
+def gemm_sites(job: Job, dtype: torch.dtype) -> list[Site]:
+    meta = torch.device("meta")
+    reader = ShardReader(RandomWeights(job.model, meta), job.model.fp8, dtype, meta, quantizes=True)
+    decoder = build_decoder(job.model, 1, Groups.unconnected(job.layout, 0), Kernels(dtype, meta), reader)
+    sites = [site for layer in decoder.layers for site in _layer_sites(layer)]
+    return list(dict.fromkeys([*sites, _site("dense", decoder.head, torch.float32)]))
