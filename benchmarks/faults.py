@@ -71,9 +71,7 @@ def soak(jobs, nodes, faults, rng):
             done.set()
     for fault, seconds in pauses.items():
         median = statistics.median(seconds)
-        print(
-            f"{fault:14}{len(seconds):3} times; pause median {statistics.median(seconds):.1f} s, most {max(seconds):.1f}"
-        )
+        print(f"{fault:14}{len(seconds):3} times; pause: median {median:.1f} s, longest {max(seconds):.1f} s")
     outcomes = [outcome for future in clients for outcome in future.result()]
     print(f"{sum(outcomes)} of {len(outcomes)} streams had the tokens of an undisturbed run")
     return all(outcomes)

@@ -52,7 +52,7 @@ class Director:
         self._halted: dict[bytes, control.Halted] = {}
         self._worker_address = ""
         self._phase, self._since = Phase.GATHERING, time.monotonic()
-        self._down_since = self._since
+        self._down_since = 0.0
         self._epoch = 0
         self._overdue = ""
         self._restarts: list[float] = []
@@ -76,7 +76,7 @@ class Director:
             self._end("The scheduler has stopped answering.")
         if self._phase is Phase.GATHERING:
             missing = set(range(self._world_size)).difference(self._hosts())
-            if missing and waited > settings.dist_timeout:
+            if missing and 0 not in missing and waited > settings.dist_timeout:
                 self._end(self._describe_missing(missing))
             elif lost := [name for name in silent if now - self._heard[name] > settings.dist_timeout]:
                 self._end(f"Nothing has been heard from {self._describe(lost)} for {settings.dist_timeout:g} s.")
@@ -93,6 +93,8 @@ class Director:
         match message:
             case control.Join():
                 self._members[name] = message
+                if 0 in message.ranks:
+                    self._enter(Phase.GATHERING)  # the others' time runs from now
             case control.Prepared():
                 self._checkpoints[name] = message.checkpoint
             case control.Listening():
