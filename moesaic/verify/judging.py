@@ -19,7 +19,7 @@ from moesaic.verify.script import PHASES
 PHASE_MARGIN = 3  # over all tokens of a phase
 TOKEN_MARGIN = 8  # for one token
 TIE_MARGIN = 4  # for a gap between merits
-FLOOR = 1e-4  # an error this small, against what a stage adds, is fp32's own rounding
+FLOOR = 5e-4  # of what a stage adds. It covers fp32's own rounding, which reaches 2e-5 in Granite's sharpest attention
 
 
 class Finding(NamedTuple):

@@ -56,7 +56,7 @@ def test_yarn_scales_both_the_rotation_and_the_softmax(saved, spec_of, family):
 def test_a_field_left_out_means_what_it_does_to_transformers(saved, spec_of, family):
     """Fields that decide a tensor's name or shape are exempt: the loader catches those."""
     whole = read_config(saved(family))
-    exempt = {"q_lora_rank", "num_key_value_heads", "n_shared_experts", "eos_token_id", "dtype", "model_type"}
+    exempt = {"q_lora_rank", "num_key_value_heads", "eos_token_id", "dtype", "model_type"}
     compared = 0
     for name in sorted(whole.keys() - exempt):
         config = {key: value for key, value in whole.items() if key != name}
@@ -97,6 +97,7 @@ def test_no_value_of_any_field_gives_a_traceback_or_a_number_out_of_range(saved,
         (dict(scoring_func="softmax"), "scoring_func = 'softmax', but only 'sigmoid'"),
         (dict(hidden_act="gelu"), "hidden_act = 'gelu'"),
         (dict(kv_lora_rank=None), "lacks kv_lora_rank"),
+        (dict(routed_scaling_factor=None), "routed_scaling_factor = None, which must be positive"),
         (dict(n_group=3), "cannot route"),
         (dict(n_group=0), "n_group = 0, which must be positive"),
     ],
@@ -117,6 +118,7 @@ def test_an_absent_or_cut_config_is_named(tmp_path):
 def test_end_tokens_come_from_both_files(saved, spec_of, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 257]}')
     assert spec_of(read_config(saved("qwen3_moe"))).eos_token_ids == (257, 5)
+    assert spec_of(read_config(saved("qwen3_moe")) | {"eos_token_id": 0.0}).eos_token_ids == (0, 5, 257)
 
 
 @pytest.mark.parametrize(

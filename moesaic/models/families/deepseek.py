@@ -25,7 +25,7 @@ def sigmoid_moe(fields: Fields, layers: Iterable[int]) -> MoeSpec:
         groups=fields.positive("n_group", 1),
         top_groups=fields.positive("topk_group", 1),
         normalize=fields.get("norm_topk_prob", True),
-        routed_scale=fields.get("routed_scaling_factor", 1.0),
+        routed_scale=fields.positive("routed_scaling_factor", 0.0),
     )
 
 
@@ -34,6 +34,7 @@ def v2(fields: Fields) -> ModelSpec:
     fields.require("topk_method", "greedy", "group_limited_greedy")
     # DeepSeek's code, transformers and the engines each compute something else when this is on. No release sets it.
     fields.require("norm_topk_prob", False)
+    fields = fields.assuming(routed_scaling_factor=1.0, n_shared_experts=2)
     limited = fields.get("topk_method", "greedy") == "group_limited_greedy"
     moe = MoeSpec(
         layers=moe_layers(fields, 0),
@@ -43,7 +44,7 @@ def v2(fields: Fields) -> ModelSpec:
         shared_experts=fields.get("n_shared_experts", 0),
         groups=fields.size("n_group") if limited else 1,
         top_groups=fields.size("topk_group") if limited else 1,
-        routed_scale=fields.get("routed_scaling_factor", 1.0),
+        routed_scale=fields.positive("routed_scaling_factor", 0.0),
     )
     return fields.model(fields.mla(), moe)
 

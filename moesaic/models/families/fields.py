@@ -164,7 +164,8 @@ class Fields:
         found: list[int] = []
         for source in (self._config, self._generation):
             value = source.get("eos_token_id")
-            found += _typed("eos_token_id", [value] if isinstance(value, int) else value or [], list[Count])
+            if value is not None:
+                found += _typed("eos_token_id", value if isinstance(value, list) else [value], list[Count])
         return tuple(dict.fromkeys(found))
 
     def model(self, attention: MlaSpec | GqaSpec, moe: MoeSpec, **differences: Any) -> ModelSpec:

@@ -6,7 +6,9 @@ from moesaic.models.families.fields import Fields
 
 
 def moe(fields: Fields) -> ModelSpec:
-    fields = fields.assuming(partial_rotary_factor=0.5, rms_norm_eps=1e-5, n_shared_experts=1)
+    fields = fields.assuming(
+        partial_rotary_factor=0.5, routed_scaling_factor=1.0, rms_norm_eps=1e-5, n_shared_experts=1
+    )
     attention = fields.gqa(qk_norm=fields.get("use_qk_norm", False), output_bias=False)
     return fields.model(attention, sigmoid_moe(fields, moe_layers(fields, 1)))
 
