@@ -130,14 +130,14 @@ async def disconnects(url, processes):
         return 1
 
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        for done in range(2000, 10_001, 2000):
-            left = sum(await asyncio.gather(*(one(session) for _ in range(2000))))
+        for done in range(5000, 40_001, 5000):
+            left = sum(await asyncio.gather(*(one(session) for _ in range(5000))))
             await asyncio.sleep(1)
             # Cached prefixes take memory too, up to the size of the cache.
             async with session.post("/flush_cache"), session.get("/server_info") as response:
                 [load] = (await response.json())["loads"]
             memory = ", ".join(f"{one.memory_info().rss / 2**20:.1f}" for one in processes)
-            print(f"{done} requests, {left} of the last 2000 cut short: {load}; API, scheduler MiB: {memory}")
+            print(f"{done} requests, {left} of the last 5000 cut short: {load}; API, scheduler MiB: {memory}")
 
 
 def main(names):

@@ -127,14 +127,21 @@ class Tool(Struct, kw_only=True):
 
 
 class Message(Struct, kw_only=True):
-    role: Annotated[str, Meta(min_length=1)]
     tool_calls: list[Tool] | None = None
 
 
+# Checked as `Message` and `Tool`, but the template gets them as they were sent, with all their keys in their order.
+_MESSAGE_SCHEMA = {
+    "required": ["role"],
+    "properties": {"role": {"type": "string", "examples": ["user"]}, "content": {"type": ["string", "array", "null"]}},
+}
+RawMessage: TypeAlias = Annotated[dict[str, Any], Meta(extra_json_schema=_MESSAGE_SCHEMA)]
+RawTool: TypeAlias = Annotated[dict[str, Any], Meta(extra_json_schema={"$ref": "#/components/schemas/Tool"})]
+
+
 class ChatBody(OpenAIBody, kw_only=True):
-    # Checked as `Message` and `Tool`, but the template gets them as they were sent, in their order of keys.
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
-    tools: list[dict[str, Any]] | None = None
+    messages: Annotated[list[RawMessage], Meta(min_length=1)]
+    tools: list[RawTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -171,8 +178,8 @@ class TokenizeBody(Struct, kw_only=True):
     model: str | None = None
     prompt: str | list[str] | None = None
     add_special_tokens: bool | None = None
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    messages: list[RawMessage] | None = None
+    tools: list[RawTool] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
 

@@ -21,19 +21,32 @@ from moesaic.server.formats import (
     describe_tools,
 )
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 def read_chat_templates(model_dir: str, chosen: str | None) -> dict[str, str]:
     """Template sources by name: "default", and "tool_use" where tools have one of their own."""
     path = Path(chosen) if chosen else Path(model_dir, "chat_template.jinja")
     if chosen or path.exists():
         try:
-            return {"default": path.read_text("utf-8-sig")}
+            if text := path.read_text("utf-8-sig"):
+                return {"default": text}
+            raise ValueError(f"{path} is empty")
         except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot read the chat template: {error}. --chat-template takes a Jinja file.") from None
     for name in ("tokenizer_config.json", "chat_template.json"):
         if source := read_optional_json(Path(model_dir, name)).get("chat_template"):
             return {"default": source} if isinstance(source, str) else {one["name"]: one["template"] for one in source}
     return {}
+
+
+def _check_roles(messages: Sequence[Mapping[str, Any]], source: str) -> None:
+    """A template drops or garbles a message whose role it does not know, and says nothing."""
+    if not messages or not all(isinstance(message, Mapping) for message in messages):
+        raise RequestError("messages must be a non-empty list of objects.", "messages")
+    for role in (message.get("role") for message in messages):
+        if role not in _ROLES and not (role and (f"'{role}'" in source or f'"{role}"' in source)):
+            raise RequestError(f"A message's role must be one of {', '.join(_ROLES)}, not {role!r:.40}.", "messages")
 
 
 def _text_of(content: Any) -> str:
@@ -108,8 +121,7 @@ class ChatTemplate:
         source = (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
         if source is None:
             raise RequestError("This checkpoint has no chat template. Name one with --chat-template.", "messages")
-        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise RequestError("messages must be a non-empty list of objects, each with a role.", "messages")
+        _check_roles(messages, source)
         if tools and not re.search(r"\btools\b", source):
             messages = self._with_tools(messages, tools)
         variables = dict(variables or {})

@@ -54,6 +54,13 @@ class Grammars:
         self._rows: dict[int, _Row] = {}
         self._compiler = ThreadPoolExecutor(1, "grammar")  # works while the request's prompt is computed
 
+    def prepare(self) -> None:
+        """Index the vocabulary in the background, so that the first grammar pauses no step.
+
+        This fails unseen without a tokenizer, and then the API admits no grammar.
+        """
+        self._compiler.submit(lambda: self._tokenizer)
+
     def admit(self, request: Admission) -> None:
         self._rows.pop(request.row, None)
         if request.sampling.grammar is not None:

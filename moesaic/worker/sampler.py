@@ -54,6 +54,8 @@ class Sampler:
     def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str) -> None:
         self._decoder = decoder
         self._grammars = Grammars(model_dir, decoder.spec)
+        if token_table.is_cuda:  # a GPU's warm-up hides the work
+            self._grammars.prepare()
         self._token_table = token_table
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)

@@ -31,7 +31,9 @@ PLOT = '{"name": "plot", "arguments": {"x": 1}}'
 @pytest.fixture(scope="module")
 def grammars(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("grammar"))
-    return Grammars(str(folder), read_model_spec(folder))
+    grammars = Grammars(str(folder), read_model_spec(folder))
+    grammars.prepare()
+    return grammars
 
 
 def admit(grammars, row, grammar, produced=()):

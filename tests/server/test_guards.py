@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import socket
 
 import httpx
@@ -59,6 +60,7 @@ def schema(value):
         (CHAT, {"messages": []}, 400, "messages"),
         (CHAT, {"messages": [{"content": "a"}]}, 400, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),
+        (CHAT, {"messages": [{"role": "User", "content": "a"}]}, 400, "not 'User'"),
         (CHAT, HELLO | {"tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, HELLO | {"tools": [{"type": "function"}]}, 400, "tools[0]"),
         (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "cannot render"),
@@ -148,3 +150,54 @@ def test_keys(keys, loopback, statuses):
             return [(await client.get(path, headers=one)).status_code for path in paths for one in headers]
 
     assert asyncio.run(ask()) == [200] * 4 + statuses
+
+
+def mutated(value, rng):
+    """`value` with one part replaced by something odd, or left out."""
+    if isinstance(value, dict | list) and value and rng.random() < 0.85:
+        copy = value.copy()
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy[key] = mutated(value[key], rng)
+        if rng.random() < 0.1:
+            del copy[key]
+        return copy
+    return rng.choice([None, True, 0, -1, 1, 2**63, 1e300, 0.5, "", "é\0", "{", [], [[]], [None], [""], {}, {"a": {}}])
+
+
+def test_mutated_requests_never_fail_the_server(server):
+    form = {"type": "object", "properties": {"a": {"anyOf": [{"type": "string"}], "enum": ["b"]}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": form, "strict": True}}
+    past = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, past]
+    sampling = {
+        "stop": ["a"],
+        "seed": 1,
+        "n": 2,
+        "logit_bias": {"1": 1},
+        "top_k": 2,
+        "min_tokens": 0,
+        "stop_token_ids": [1],
+    }
+    common = sampling | {"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}, "priority": 0}
+    chat = {"messages": messages, "tools": [tool], "chat_template_kwargs": {"thinking": True}}
+    bodies = [
+        (
+            COMPLETE,
+            common | {"prompt": [[1], "a"], "echo": True, "logprobs": 1, "structured_outputs": {"choice": ["a"]}},
+        ),
+        (CHAT, schema(form) | chat | {"tool_choice": tool, "logprobs": True, "continue_final_message": False}),
+        (CHAT, common | chat),
+        (
+            "/generate",
+            {"input_ids": [[1]], "sampling_params": [sampling | {"json_schema": "{}"}], "return_logprob": True},
+        ),
+        ("/tokenize", chat),
+        ("/detokenize", {"tokens": [[1, 2]]}),
+    ]
+    server.scheduler.say('<tool_call>[{"name": "f"}]')
+    server.scheduler.burst, rng = 50, random.Random(0)
+    for path, body in bodies:
+        assert server.http.post(path, json=body).status_code == 200
+        for _ in range(200):
+            odd = mutated(body, rng)
+            assert server.http.post(path, content=json.dumps(odd)).status_code < 500, odd

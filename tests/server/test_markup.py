@@ -137,6 +137,18 @@ def test_a_template_that_writes_a_format_selects_it(name, markup):
     assert choose_tool_format(None, markup) == name
 
 
+def test_a_chosen_template_file(tmp_path):
+    path = tmp_path / "mine.jinja"
+    job = make_job(write_checkpoint(tmp_path), chat_template=str(path))
+    for content in (None, b""):
+        if content is not None:
+            path.write_bytes(content)
+        with pytest.raises(ConfigError, match=r"mine\.jinja"):
+            ChatTemplate(job, {})
+    path.write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\nend")
+    assert ChatTemplate(job, {}).render([{"role": "user", "content": "a"}]) == "a\nend"
+
+
 def test_parser_names():
     assert [choose_tool_format(name, "") for name in ("deepseek_v31", "glm45", "none")] == ["deepseekv31", "glm", None]
     assert choose_reasoning("deepseek-r1", "") and not choose_reasoning("none", "<think>")
