@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -42,10 +43,12 @@ class Jobs:
         self.commands = []
         self.url = None
         self._log, self._mark = folder / "log", uuid.uuid4().hex
+        self._scratch = tempfile.TemporaryDirectory()  # a killed job cannot remove its sockets
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def start(self, *command, **environment):
-        environment = os.environ | {"TEST_JOB": self._mark} | {key: str(value) for key, value in environment.items()}
+        environment = os.environ | {key: str(value) for key, value in environment.items()}
+        environment |= {"TEST_JOB": self._mark, "TMPDIR": self._scratch.name}
         with self._log.open("ab") as log:
             process = subprocess.Popen(
                 list(map(str, command)),
@@ -120,6 +123,7 @@ class Jobs:
                 process.kill()
         for command in self.commands:
             command.wait()
+        self._scratch.cleanup()
 
 
 class Stream:
