@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.kernels.operands import ExpertLoad, RouterRule, Routing, Rows, Sum, Weight
-from moesaic.kernels.twins.gemm import GemmOps
+from moesaic.kernels.twins.gemm import GemmOps, expanded, product, swiglu
 from moesaic.kernels.twins.rows import added, dequantized
 
 
@@ -52,14 +52,20 @@ class ExpertOps(GemmOps):
 
     def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
         """Each token's weighted sum of its experts' gated MLPs."""
-        x = self.fitted(x, gate_up)
         slots = routing.slots.flatten()
         order = slots.argsort(stable=True)
         padding, *counts = torch.bincount(slots + 1, minlength=1).tolist()
-        inputs = dequantized(x)[order[padding:] // routing.slots.shape[1]].split(counts)
-        gate_up, outputs = gate_up._replace(quant=None), [self.empty_rows(0, x.data.shape[1]).data]
-        for slot, count in enumerate(counts):
-            if count:
-                hidden = self.gated(Rows(inputs[slot]), _of_slot(gate_up, slot), down.quant)
-                outputs.append(self.linear(hidden, _of_slot(down, slot)))
-        return Sum(torch.cat(outputs), routing.weights, (order.argsort() - padding).view_as(routing.slots).int())
+        inputs = dequantized(self.fitted(x, gate_up))[order[padding:] // routing.slots.shape[1]]
+        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, counts)), down.quant)
+        outputs = self._by_slot(dequantized(hidden), down, counts)
+        return Sum(outputs, routing.weights, (order.argsort() - padding).view_as(routing.slots).int())
+
+    def _by_slot(self, rows: Tensor, weight: Weight, counts: list[int]) -> Tensor:
+        """The first `counts[0]` rows times slot 0's matrix, and so on."""
+        rows = rows.to(self.dtype)
+        products = [
+            product(part, expanded(_of_slot(weight, slot), self.dtype))
+            for slot, part in enumerate(rows.split(counts))
+            if counts[slot]
+        ]
+        return torch.cat(products) if products else rows.new_empty(0, weight.data.shape[1])

@@ -7,6 +7,24 @@ from torch.nn import functional
 from moesaic.kernels.operands import Quant, Rows, Weight
 from moesaic.kernels.twins.rows import RowOps, dequantized
 
+FEW_ROWS = 16
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T. With few rows a CPU's BLAS may leave cores idle, so each thread gets a slab of the weight."""
+    threads = torch.get_num_threads()
+    if not (x.is_cpu and x.dtype == torch.float32 and 0 < len(x) <= FEW_ROWS and 1 < threads <= len(weight)):
+        return functional.linear(x, weight)
+    if spare := len(weight) % threads:
+        return torch.cat([product(x, weight[:-spare]), functional.linear(x, weight[-spare:])], 1)
+    slabs = weight.unflatten(0, (threads, -1))
+    return torch.bmm(slabs, x.T.expand(threads, -1, -1)).flatten(0, 1).T.contiguous()
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=1)
+    return functional.silu(gate) * up
+
 
 def expanded(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.scale is None:
@@ -24,7 +42,7 @@ class GemmOps(RowOps):
     def linear(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """x @ weight.T, in `dtype` if that is not the activations'."""
         dtype = dtype or self.dtype
-        return functional.linear(dequantized(self.fitted(x, weight)).to(dtype), expanded(weight, dtype))
+        return product(dequantized(self.fitted(x, weight)).to(dtype), expanded(weight, dtype))
 
     def linear_parts(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """[parts, rows, outputs] that add up to `linear`. A GPU splits a narrow product to keep all its cores busy."""
@@ -32,5 +50,4 @@ class GemmOps(RowOps):
 
     def gated(self, x: Rows, gate_up: Weight, quant: Quant | None) -> Rows:
         """silu(x @ gate.T) * (x @ up.T), where the weight holds the gate's rows and then the up's."""
-        gate, up = self.linear(x, gate_up).float().chunk(2, dim=1)
-        return self.quantize(functional.silu(gate) * up, quant)
+        return self.quantize(swiglu(self.linear(x, gate_up)), quant)
