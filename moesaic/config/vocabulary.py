@@ -5,14 +5,13 @@ in the checkpoint, which is never run.
 """
 
 import base64
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.files import read_optional_json
 
 # Where Kimi and Moonlight cut text before merging. tiktoken.model holds the merges alone.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -53,17 +52,6 @@ class Pieces(dict[int, bytes]):
             piece = twice[len(once) :].encode()
         self[token_id] = piece
         return piece
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    """The object in a file that a checkpoint need not have."""
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} should hold a JSON object. Download it again.")
-    return content
 
 
 def find_vocabulary(model_dir: str | Path) -> Path:

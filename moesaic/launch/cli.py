@@ -40,7 +40,8 @@ def _usage() -> str:
 
 
 def _dashed(argument: str) -> str:
-    """--tp_size=2 is --tp-size=2."""
+    """--tp_size=2 is --tp-size=2, and vLLM's -tp is --tp."""
+    argument = re.sub(r"^-[tdp]p\b", r"-\g<0>", argument)
     return re.sub(r"^--\w[\w-]*", lambda flag: flag[0].replace("_", "-"), argument)
 
 

@@ -33,7 +33,7 @@ HELP = {
     "chat_template": "a Jinja file to use in place of the checkpoint's template",
     "tool_call_parser": "by default chosen from the checkpoint",
     "reasoning_parser": "by default chosen from the checkpoint",
-    "metrics_names": "whose names /metrics uses",
+    "metrics_names": "a peer's names for /metrics to use as well",
     "nnodes": "nodes that each run this command, without a launcher",
     "node_rank": "this node's number, from 0",
     "dist_init_addr": "HOST:PORT of node 0",
@@ -69,8 +69,10 @@ VALUE_ALIASES = {
 
 # These name what Moesaic does anyway. It needs no remote code, and runs none even when trusted.
 ALWAYS_ON = (
+    "async_scheduling",
     "disable_custom_all_reduce",
-    "disable_shared_experts_fusion",
+    "disable_log_requests",
+    "disable_uvicorn_access_log",
     "enable_auto_tool_choice",
     "enable_cache_report",
     "enable_chunked_prefill",
@@ -104,7 +106,10 @@ LACKING = {
     "enable_torch_compile": "the kernels are not built by torch.compile",
     "torch_compile_": "the kernels are not built by torch.compile",
     "quantization": "the checkpoint's config.json decides the weights' format",
-    "enable_expert_parallel": "give --ep-size instead",
+    "enable_expert_parallel": "vLLM's TP T and DP D are --tp-size T*D --attn-dp-size D --ep-size T*D here",
+    "disable_shared_experts_fusion": "the layout decides whether shared experts run with the routed ones",
+    "cuda_graph_bs": "give the largest as --cuda-graph-max-bs",
+    "max_prefill_tokens": "--chunked-prefill-size bounds a step",
     "load_balance_method": "requests are always routed by cached prefix and load",
     "disable_overlap_schedule": "the scheduler always plans one step ahead",
     "download_dir": "set HF_HOME instead",

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.files import read_json
 from moesaic.config.model import ModelSpec
-from moesaic.models.families.fields import read_json
 
 INDEX = "model.safetensors.index.json"
 DTYPES = MappingProxyType(

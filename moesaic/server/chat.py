@@ -1,5 +1,6 @@
 """`/v1/chat/completions`."""
 
+import secrets
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,7 +38,7 @@ class ChatAnswer(OpenAIAnswer):
 
     def __init__(self, context: Context, body: ChatBody) -> None:
         context.check_model(body.model)
-        convert(body.messages, list[Message], "messages")
+        history = convert(body.messages, list[Message], "messages")
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         template, functions = context.intake.chat_template, _callable_tools(body)
@@ -94,6 +95,8 @@ class ChatAnswer(OpenAIAnswer):
         reasons = template.reasons and (grammar is None or thinking or may_think)
         self._parsers = [MarkupParser(form, schemas, reasons, thinking) for _ in generations]
         self._call_counts = [0] * len(generations)
+        self._past_calls = sum(len(message.tool_calls or ()) for message in history)
+        self._call_id = (template.tool_format or ToolFormat(())).call_id
 
     def whole(self) -> dict[str, Any]:
         extra = {"prompt_token_ids": self.generations[0].prompt_token_ids} if self.returns_token_ids else {}
@@ -136,7 +139,13 @@ class ChatAnswer(OpenAIAnswer):
         calls = calls if self._several_calls else calls[: 1 - before]
         self._call_counts[index] += len(calls)
         return [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            {
+                "id": self._call_id.format(
+                    name=call.name, number=self._past_calls + number, random=secrets.token_hex(12)
+                ),
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
             | ({"index": number} if self.streamed else {})
             for number, call in enumerate(calls, before)
         ]

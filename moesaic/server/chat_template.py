@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.files import read_optional_json
 from moesaic.config.job import Job
-from moesaic.config.vocabulary import read_optional_json
 from moesaic.server.errors import RequestError
 from moesaic.server.formats import (
     THINK_CLOSE,

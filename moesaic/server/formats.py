@@ -18,9 +18,9 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 class ToolFormat:
     """A block runs from an opener to the closer, or without one to the end of the output.
 
-    `call` matches one call in the block. Its groups are `name`, maybe `id`, and either `json`, or `pairs`, which is a
-    run of matches of `pair`. A pair's groups are `key`, `value` and maybe `is_string`. Without `call`, the block holds
-    a JSON object with a name and arguments, or a list of them.
+    `call` matches one call in the block. Its groups are `name` and either `json`, or `pairs`, which is a run of matches
+    of `pair`. A pair's groups are `key`, `value` and maybe `is_string`. Without `call`, the block holds a JSON object
+    with a name and arguments, or a list of them.
     """
 
     openers: tuple[str, ...]
@@ -28,6 +28,7 @@ class ToolFormat:
     call: str = ""
     pair: str = ""
     example: str = ""  # a whole block, shown to a model whose template has no place for tools
+    call_id: str = "call_{random}"  # may also hold the call's {name}, and its {number} in the conversation
 
     def uses(self, token: str) -> bool:
         return any(token in text.replace("\\", "") for text in (*self.openers, self.closer, self.call, self.pair))
@@ -62,8 +63,9 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
         "kimi_k2": ToolFormat(
             ("<|tool_calls_section_begin|>",),
             "<|tool_calls_section_end|>",
-            rf"<\|tool_call_begin\|>\s*(?P<id>(?:functions\.)?{_NAME}:\d+)\s*"
+            rf"<\|tool_call_begin\|>\s*(?:functions\.)?{_NAME}:\d+\s*"
             r"<\|tool_call_argument_begin\|>(?P<json>.*?)<\|tool_call_end\|>",
+            call_id="functions.{name}:{number}",  # the template shows a past call's name through its id alone
         ),
         "glm": ToolFormat(
             ("<tool_call>",),

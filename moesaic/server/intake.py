@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.files import read_optional_json
 from moesaic.config.job import Job
-from moesaic.config.vocabulary import read_optional_json
 from moesaic.protocol.requests import Request
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.server import grammars
@@ -43,6 +43,9 @@ class Intake:
         self.tokenizer = None if job.settings.skip_tokenizer_init else Tokenizer(job.model_dir)
         self._template = ChatTemplate(job, self.tokenizer.named_tokens if self.tokenizer else {})
         self.sampling_defaults = read_sampling_defaults(job.model_dir)
+        # A fine-tune often names the token that ends its turns in the tokenizer's files alone.
+        eos = self.tokenizer.eos_id if self.tokenizer else None
+        self._extra_eos = None if eos in job.model.eos_token_ids or (eos or 0) >= job.model.vocab_size else eos
         self._ids = itertools.count()
         self._check_grammar = functools.lru_cache(maxsize=64)(grammars.check_grammar)
 
@@ -123,6 +126,9 @@ class Intake:
 
         if sampling.json_schema is not None or sampling.regex or sampling.grammar:
             sampling = self._constrained(sampling)
+        if self._extra_eos is not None and not sampling.ignore_eos:
+            stop_ids = [*(sampling.stop_token_ids or ()), self._extra_eos]
+            sampling = msgspec.structs.replace(sampling, stop_token_ids=stop_ids)
         stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
         stream = None
         if stops:

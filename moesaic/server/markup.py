@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import json
 import re
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +13,16 @@ from moesaic.server.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
 from moesaic.server.text_stream import unfinished_marker
 
 _CLOSERS_TRIED = 8  # an argument may quote the closer, so the first one need not end the block
+_JSON_TYPES = (
+    *(("string", str), ("integer", int), ("number", int), ("number", float)),
+    *(("boolean", bool), ("null", type(None)), ("array", list), ("object", dict)),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: str  # a JSON object
-    id: str = dataclasses.field(compare=False, default="")
 
 
 @dataclasses.dataclass
@@ -40,17 +42,16 @@ def _matches(pattern: str, text: str) -> Iterator[re.Match[str]]:
         position = match.end()
 
 
-def _may_be_string(schema: Any) -> bool:
+def _types(schema: Any) -> set[type]:
+    """The kinds of value that a schema names."""
     if not isinstance(schema, dict):
-        return False
-    kinds = schema.get("type")
-    options = [one for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for one in schema[key]]
-    listed = schema.get("enum") if isinstance(schema.get("enum"), list) else None
-    return (
-        "string" in (kinds if isinstance(kinds, list) else [kinds])
-        or any(map(_may_be_string, options))
-        or any(isinstance(value, str) for value in listed or ())
-    )
+        return set()
+
+    def listed(key: str) -> list[Any]:
+        return schema[key] if isinstance(schema.get(key), list) else []
+
+    named = {kind for name, kind in _JSON_TYPES if name == schema.get("type") or name in listed("type")}
+    return named.union(map(type, listed("enum")), *map(_types, listed("anyOf") + listed("oneOf")))
 
 
 def _pair_value(pair: re.Match[str], parameters: Mapping[str, Any]) -> Any:
@@ -58,21 +59,21 @@ def _pair_value(pair: re.Match[str], parameters: Mapping[str, Any]) -> Any:
     text, flag = pair["value"], pair.groupdict().get("is_string")
     if flag is not None:
         return text if flag == "true" else msgspec.json.decode(text)
-    properties = parameters.get("properties")
-    if isinstance(properties, dict) and _may_be_string(properties.get(pair["key"])):
-        return text
     try:
-        return msgspec.json.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        value = msgspec.json.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except msgspec.DecodeError:
         return text
+    properties = parameters.get("properties")
+    types = _types(properties.get(pair["key"]) if isinstance(properties, dict) else None)
+    return text if str in types and type(value) not in types - {str} else value
 
 
-def _call(name: Any, arguments: Any, call_id: str | None = None) -> ToolCall:
+def _call(name: Any, arguments: Any) -> ToolCall:
     if isinstance(arguments, str):
         arguments = msgspec.json.decode(arguments.strip() or "{}")
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
-    return ToolCall(name, json.dumps(arguments, ensure_ascii=False), call_id or f"call_{uuid.uuid4().hex[:24]}")
+    return ToolCall(name, json.dumps(arguments, ensure_ascii=False))
 
 
 def read_calls(block: str, form: ToolFormat, schemas: Mapping[str, Mapping[str, Any]]) -> list[ToolCall]:
@@ -84,12 +85,11 @@ def read_calls(block: str, form: ToolFormat, schemas: Mapping[str, Mapping[str, 
             entries = msgspec.convert(value if isinstance(value, list) else [value], list[dict[str, Any]])
             return [_call(one.get("name"), one.get("arguments", one.get("parameters", {}))) for one in entries]
         for match in _matches(form.call, block):
-            groups = match.groupdict()
-            arguments: Any = groups.get("json")
+            arguments: Any = match.groupdict().get("json")
             if arguments is None:
                 schema = schemas.get(match["name"], {})
                 arguments = {pair["key"]: _pair_value(pair, schema) for pair in _matches(form.pair, match["pairs"])}
-            calls.append(_call(match["name"], arguments, groups.get("id")))
+            calls.append(_call(match["name"], arguments))
     except (ValueError, RecursionError, msgspec.MsgspecError):
         return []
     return calls

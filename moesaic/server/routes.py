@@ -66,6 +66,8 @@ class Api:
             Endpoint("/v1/loads", self.loads),
             Endpoint("/server_info", self.server_info),
             Endpoint("/get_server_info", self.server_info),
+            Endpoint("/model_info", self.model_info),
+            Endpoint("/get_model_info", self.model_info),
             Endpoint("/openapi.json", self.openapi),
             Endpoint("/health", self.health, access="public"),
             Endpoint("/health_generate", self.health_generate, access="public"),
@@ -141,6 +143,10 @@ class Api:
 
     async def server_info(self, request: Request) -> Response:
         return json_response(describe_job(self._job, await self._engine.fresh_status()) | self._intake.parsers)
+
+    async def model_info(self, request: Request) -> Response:
+        path, kind = self._job.settings.model, self._job.model.model_type
+        return json_response({"model_path": path, "tokenizer_path": path, "model_type": kind, "is_generation": True})
 
     async def health(self, request: Request) -> Response:
         if not self._engine.healthy:

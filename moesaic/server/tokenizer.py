@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from moesaic.config.vocabulary import Pieces, load_vocabulary, read_optional_json
+from moesaic.config.files import read_optional_json
+from moesaic.config.vocabulary import Pieces, load_vocabulary
 from moesaic.server.errors import RequestError
 
 
@@ -25,6 +26,7 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.added_ids = {token.content: index for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self.eos_id = self.added_ids.get(self.named_tokens.get("eos_token", ""))
 
         self._bos = self.named_tokens.get("bos_token")
         wants_bos = read_optional_json(folder / "tokenizer_config.json").get("add_bos_token")

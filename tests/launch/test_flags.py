@@ -78,6 +78,8 @@ def test_a_bad_config_file(tmp_path, text, cause):
         ("m --disaggregation-mode prefill", "--disaggregation-mode is not supported: there is no"),
         ("m --ep-szie=2", "Did you mean --ep-size?"),
         ("m --tp_size 0", "--tp-size must be an integer from 1"),
+        ("m -tp 0", "--tp-size must be an integer from 1"),
+        ("m -dp 8 --enable-expert-parallel", "--attn-dp-size D --ep-size T*D"),
         ("m --dtype float16", "one of auto, bfloat16, float32, not 'float16'"),
         ("m --mem-fraction-static nan", "above 0 and at most 1"),
         ("m --page-size 48", "power of two"),

@@ -12,6 +12,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
+from moesaic.kernels.operands import Rows
 from moesaic.kernels.twins import Kernels
 from moesaic.kernels.twins.gemm import expanded
 from moesaic.models.checkpoint import INDEX, Checkpoint
@@ -34,10 +35,12 @@ class CountingCheckpoint(Checkpoint):
         return part
 
 
-def load(folder, layout=None, rank=0, dtype=torch.float32):
+def load(folder, layout=None, rank=0, dtype=torch.float32, quantizes=False):
     layout = layout or Layout()
+    kernels = Kernels(dtype, torch.device("cpu"))
+    kernels.quantizes = quantizes
     job = Job(settings=Settings(model=str(folder)), model=read_model_spec(folder), layout=layout, model_dir=str(folder))
-    shard = job, Groups.unconnected(layout, rank), Kernels(dtype, torch.device("cpu")), CountingCheckpoint(folder)
+    shard = job, Groups.unconnected(layout, rank), kernels, CountingCheckpoint(folder)
     weight_bytes = weigh(*shard)
     assert not shard[-1].values_read, "weights were read before everything had been checked"
     return load_decoder(*shard, weight_bytes), shard[-1].values_read, weight_bytes
@@ -78,6 +81,18 @@ def test_fp8_weights_stay_fp8_and_are_never_requantised(tmp_path):
             assert weight.data.dtype == torch.float8_e4m3fn
             assert torch.equal(expanded(weight, torch.float32), getattr(exact.attention, name).data)
         assert ours.mlp.gate_up.data.dtype == ours.mlp.down.data.dtype == torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize("scale_fmt", [None, "ue8m0"])
+def test_scale_fmt_rounds_the_scales_of_every_products_activations(saved, tmp_path, scale_fmt):
+    folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, (32, 32), scale_fmt)
+    decoder = load(folder, Layout(2, 2, 2), quantizes=True)[0]
+    attention, dense, moe = decoder.layers[0].attention, decoder.layers[0].mlp, decoder.layers[1].mlp
+    weights = [getattr(attention, name) for name in ("project", "query_up", "up", "output")]
+    weights += [weight for mlp in (dense, moe, moe.shared) for weight in (mlp.gate_up, mlp.down)]
+    for weight in weights:
+        rows = decoder.kernels.fitted(Rows(torch.full((1, 32), 3 * 448.0)), weight)
+        assert (rows.scale.item(), rows.data[0, 0].item()) == ((4, 320) if scale_fmt else (3, 448))
 
 
 def test_the_router_keeps_its_bias_and_logits_in_fp32_and_breaks_ties_by_index(saved, tmp_path):

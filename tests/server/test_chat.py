@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moesaic.protocol.steps import unpack
-from tests.server.stand_in import byte_tokenizer
+from tests.server.stand_in import Server, byte_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
@@ -55,6 +55,17 @@ def test_reasoning_content_and_calls(server, stream, fields, output, reasoning, 
     assert [(call.function.name, json.loads(call.function.arguments)) for call in made] == [("add", {"a": 1})] * calls
     assert len({call.id for call in made}) == calls
     assert choice.finish_reason == ("tool_calls" if calls else "stop")
+
+
+def test_kimis_call_ids_count_on_through_the_conversation(tmp_path):
+    past = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{}"}}]}
+    own = "<|tool_call_begin|>functions.add:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
+    constrained = json.dumps([{"name": "add", "arguments": {}}] * 2)
+    with Server(tmp_path, tool_call_parser="kimi_k2") as server:
+        for choice, block in (("auto", own * 2 + "<|tool_calls_section_end|>"), ("required", constrained)):
+            server.scheduler.say("<|tool_calls_section_begin|>" + block)
+            calls = chat(server, True, messages=[*HELLO, past], tools=TOOLS, tool_choice=choice).message.tool_calls
+            assert [call.id for call in calls] == ["functions.add:1", "functions.add:2"]
 
 
 def test_the_template_gets_plain_messages_and_bos_comes_once(server):

@@ -127,9 +127,22 @@ def test_an_argument_may_quote_the_closer():
     assert parse("qwen", text) == ("", "", [("now", {"a": "</tool_call>"})])
 
 
-def test_kimi_keeps_its_ids():
-    calls = MarkupParser(TOOL_FORMATS["kimi_k2"], SCHEMAS).feed(dict(SAMPLES)["kimi_k2"]).calls
-    assert [call.id for call in calls] == ["functions.find:0", "functions.now:1"]
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": "string"}, ["null", "7", '"a"', "[1]", "True"]),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, [None, "7", "a"]),
+        ({"type": ["string", "array"]}, [[1], "null", "[1"]),
+        ({"enum": ["1", None]}, ["1", None]),
+        ({"type": {"not": "a schema"}, "anyOf": 3}, [7, True, "a"]),
+    ],
+)
+def test_the_schema_tells_a_bare_string_from_json(schema, values):
+    for value in values:
+        bare = value if isinstance(value, str) else json.dumps(value)
+        parser = MarkupParser(TOOL_FORMATS["glm"], {"f": {"properties": {"a": schema}}})
+        [call] = parser.feed(f"<tool_call>f<arg_key>a</arg_key><arg_value>{bare}</arg_value></tool_call>").calls
+        assert json.loads(call.arguments) == {"a": value}
 
 
 @each_format

@@ -27,6 +27,7 @@ def test_from_loading_to_a_drain(tmp_path):
         assert early.status_code == 503 and "retry-after" in early.headers
         info = http.get("/server_info").text
         assert "stand-in" in info and "sesame" not in info and "rosebud" not in info
+        assert http.get("/model_info").json()["model_path"] == str(tmp_path)
 
         scheduler.ready = True
         until(lambda: http.get("/ready").status_code == 200)

@@ -11,9 +11,11 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.vocabulary import KIMI_PATTERN, Pieces
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.server.intake import Intake
 from moesaic.server.text_stream import TextStream
 from moesaic.server.tokenizer import Tokenizer
-from tests.server.stand_in import BOS, byte_tokenizer, write_checkpoint
+from tests.server.stand_in import BOS, byte_tokenizer, make_job, write_checkpoint
 
 PROSE = "  The cat's 12345 CATS aren't here ,  are they ?\n\n\t你好，世界 naïveCafé 🙂🙂 don't\r\n the theme "  # noqa: RUF001
 
@@ -88,3 +90,11 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(tmp_path):
             text += stream.push(token_id) if stream.matched_stop is None else ""
             assert whole.startswith(text)
         assert text + stream.finish() == whole and (stream.matched_stop is None) == (stopped is None)
+
+
+def test_an_end_token_that_only_the_tokenizer_names_stops_a_request(tmp_path):
+    (write_checkpoint(tmp_path) / "tokenizer_config.json").write_text('{"eos_token": "</think>"}')
+    intake = Intake(make_job(tmp_path))
+    for ignore_eos, stop_ids in ((False, [7, 259]), (True, [7])):
+        asked = SamplingParams(stop_token_ids=[7], ignore_eos=ignore_eos)
+        assert intake.admit([1], asked, 100).request.sampling.stop_token_ids == stop_ids

@@ -5,9 +5,10 @@ from pathlib import Path
 from types import MappingProxyType
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.files import read_json, read_optional_json
 from moesaic.config.model import ModelSpec
 from moesaic.models.families import deepseek, glm, granite, qwen
-from moesaic.models.families.fields import Fields, read_json
+from moesaic.models.families.fields import Fields
 
 FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
     {
@@ -31,6 +32,4 @@ def read_model_spec(model_dir: str | Path) -> ModelSpec:
             f"{folder / 'config.json'} has model_type {model_type!r}, which is not supported. "
             f"Use a checkpoint of one of these: {', '.join(FAMILIES)}."
         )
-    generation_path = folder / "generation_config.json"
-    generation = read_json(generation_path) if generation_path.exists() else {}
-    return FAMILIES[model_type](Fields(config, generation))
+    return FAMILIES[model_type](Fields(config, read_optional_json(folder / "generation_config.json")))

@@ -1,8 +1,6 @@
 """The parts of `config.json` that all families spell alike, whether as released or as transformers saves them."""
 
-import json
 import math
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,18 +11,6 @@ from moesaic.config.model import Fp8Spec, GqaSpec, MlaSpec, ModelSpec, MoeSpec, 
 
 Value = TypeVar("Value")
 Number = TypeVar("Number", int, float)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}. Name a folder that holds a checkpoint.") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} should hold a JSON object. Download it again.")
-    return content
 
 
 def _yarn_gain(factor: float, mscale: float) -> float:
