@@ -1,6 +1,6 @@
 """Our kernels beside DeepGEMM, FlashMLA and cuDNN in one run: in CUDA graphs, with operands rotated past the L2 cache.
 
-    python benchmarks/kernel_speed.py [gemm] [decode] [prefill]
+python benchmarks/kernel_speed.py [gemm] [decode] [prefill]
 """
 
 import functools
@@ -76,23 +76,30 @@ class Comparison:
         )
 
     def masked(self, experts, rows, outputs, depth):
-        """As in v3-rank, a token has eight experts. The wider input is the gate-and-up product, and ours is gated."""
+        """As in v3-rank, a token has eight experts. Where the input is the wider, ours also applies the gate."""
         kernels, tokens, gated = self.kernels, experts * rows // 8, depth > outputs
         slots = integers(np.arange(tokens * 8).reshape(tokens, 8) % experts)
         buckets = kernels.sort_pairs(Routing(slots, slots.float()), integers([0] * experts)).buckets
-        x, weights = kernels.quantize(random(tokens * (1 if gated else 8), depth), QUANT), self.weights(experts, outputs, depth)
+        x = kernels.quantize(random(tokens * (1 if gated else 8), depth), QUANT)
+        weights = self.weights(experts, outputs, depth)
         product = kernels.product("experts_up" if gated else "experts_down", weights[0], 2 * rows, 0.5)
-        tile, result = kernels.choose_tile(product, False), kernels.empty_rows(tokens * 8, product.outputs)
+        tile, result = kernels.choose_tile(product, True), kernels.empty_rows(tokens * 8, product.outputs)
         padded, out = kernels.quantize(random(experts * 128, depth), QUANT), random(experts, 128, outputs)
-        theirs = padded.data.view(experts, 128, -1), deep_gemm.get_mn_major_tma_aligned_tensor(padded.scale.view(experts, 128, -1))
-        self.show(
-            f"grouped, {experts} x {rows} rows, N {outputs}, K {depth}",
-            experts * outputs * depth,
-            "TB/s",
-            lambda weight: kernels.stream(x, weight, result, product, tile, buckets),
-            lambda weight: deep_gemm.fp8_m_grouped_gemm_nt_masked(theirs, weight[:2], out, buckets.counts, rows),
-            weights,
-        )
+        layout = integers(np.repeat(range(experts), 128)), integers([experts])
+        scale = deep_gemm.get_mn_major_tma_aligned_tensor(padded.scale.view(experts, 128, -1))
+
+        def ours(weight):
+            if tile.large:
+                kernels.large(padded, weight, gated, QUANT if gated else None, layout)
+            else:
+                kernels.stream(x, weight, result, product, tile, buckets)
+
+        def theirs(weight):
+            stacked = padded.data.view(experts, 128, -1), scale
+            deep_gemm.fp8_m_grouped_gemm_nt_masked(stacked, weight[:2], out, buckets.counts, rows)
+
+        name = f"grouped, {experts} x {rows} rows, N {outputs}, K {depth}"
+        self.show(name, experts * outputs * depth, "TB/s", ours, theirs, weights)
 
     def gemm(self):
         for shape in (4096, 7168), (7168, 2048):
@@ -111,7 +118,9 @@ class Comparison:
         table = integers(np.random.default_rng(0).permutation(pages).reshape(batch, -1))
         tokens = Tokens(integers(range(batch)), integers([length - 1] * batch), table, 64)
         workers = kernels.paged_workers(batch, heads, 576, caches[0], 64)
-        segments = Segments(*map(integers, cut_segments(np.arange(batch), np.full(batch, length - 1), batch, workers)), {})
+        segments = Segments(
+            *map(integers, cut_segments(np.arange(batch), np.full(batch, length - 1), batch, workers)), {}
+        )
         queries, up = random(batch, heads, 576), random_weight((heads * 256, 512), None, kernels)
         out = kernels.empty_rows(batch, heads * 128)
 
@@ -130,7 +139,11 @@ class Comparison:
     def prefill(self, prompts=4, length=4096, heads=128):
         count = prompts * length
         ((blocks, tiles),) = cut_passes(np.arange(prompts), np.zeros(prompts, int), np.full(prompts, length), 0, count)
-        context, queries, entries = ContextPass(integers(blocks), integers(tiles)), random(count, heads, 192), random(count, heads, 256)
+        context, queries, entries = (
+            ContextPass(integers(blocks), integers(tiles)),
+            random(count, heads, 192),
+            random(count, heads, 256),
+        )
         own = PrefillHeads(queries[..., :128], *entries.chunk(2, dim=2), random(count, heads, 64), random(count, 64))
         carry, out = Carry(random(1, heads, 128), random(1, heads).float()), self.kernels.empty_rows(count, heads * 128)
         theirs = [random(prompts, length, heads, size).transpose(1, 2) for size in (192, 192, 128)]

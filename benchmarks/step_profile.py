@@ -36,13 +36,17 @@ def admit(runner, prompts, length):
         for row, ids in enumerate(tokens)
     ]
     grants = [(row, index, 1 + row * pages + index) for row in range(prompts) for index in range(pages)]
-    runner.run(StepPlan(StepHeader(step=0, group_tokens=pack([0])), GroupPlan(admitted=admitted, page_grants=pack(grants))))
+    runner.run(
+        StepPlan(StepHeader(step=0, group_tokens=pack([0])), GroupPlan(admitted=admitted, page_grants=pack(grants)))
+    )
 
 
 def make_plan(runner, prompts, length, decode):
     count = 1 if decode else length
     bucket = next((size for size in runner.limits.graph_buckets if size >= prompts), 0) if decode else 0
-    group = GroupPlan(rows=pack(range(prompts)), starts=pack([length - count] * prompts), counts=pack([count] * prompts))
+    group = GroupPlan(
+        rows=pack(range(prompts)), starts=pack([length - count] * prompts), counts=pack([count] * prompts)
+    )
     return StepPlan(StepHeader(step=0, group_tokens=pack([prompts * count]), graph_bucket=bucket), group)
 
 

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from moesaic.launch.llm import LLM, Completion
     from moesaic.protocol.sampling import SamplingParams
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "Completion", "SamplingParams"]
 
 

@@ -12,6 +12,7 @@ Integers: TypeAlias = npt.NDArray[np.integer]
 # A run of at most this many tokens attends token by token, straight from the cache. For a longer one it pays to
 # copy the context out (and, with MLA, to expand it) once.
 PAGED_RUN_TOKENS = 16
+START_UP_UNITS = 1  # starting on a segment takes about as long as this many units of it
 
 
 class AttentionWork(NamedTuple):
@@ -29,19 +30,22 @@ def cut_segments(rows: Integers, positions: Integers, tokens: int, workers: int)
     spans = np.zeros((tokens + workers, 4), np.int32)
     if not len(rows):
         return spans, np.zeros(workers + 1, np.int32), np.zeros(tokens + 1, np.int32)
-    # Lay the contexts end to end, in units, and cut at each context's end and at each worker's.
-    ends = np.cumsum(positions // SEGMENT_UNIT + 1)
-    starts = np.concatenate(([0], ends[:-1]))
-    total = int(ends[-1])
+    # Lay the contexts end to end, in units, each after a gap that stands for the cost of starting on it.
+    # Then cut at the ends of contexts, and where one worker's share gives way to the next.
+    units = positions // SEGMENT_UNIT + 1
+    ends = np.cumsum(units + START_UP_UNITS)
+    starts, total = ends - units, int(ends[-1])
     worker_starts = np.minimum(np.arange(workers + 1) * -(-total // workers), total)
     cuts = np.union1d(ends, worker_starts)
     owners = np.searchsorted(ends, cuts[:-1], side="right")
+    kept = cuts[1:] > starts[owners]
+    begins, stops, owners = cuts[:-1][kept], cuts[1:][kept], owners[kept]
     used = spans[: len(owners)]
     used[:, 0] = owners
     used[:, 1] = rows[owners]
-    used[:, 2] = (cuts[:-1] - starts[owners]) * SEGMENT_UNIT
-    used[:, 3] = np.minimum((cuts[1:] - starts[owners]) * SEGMENT_UNIT, positions[owners] + 1)
-    return spans, np.searchsorted(cuts, worker_starts), np.searchsorted(owners, np.arange(tokens + 1))
+    used[:, 2] = np.maximum(begins - starts[owners], 0) * SEGMENT_UNIT
+    used[:, 3] = np.minimum((stops - starts[owners]) * SEGMENT_UNIT, positions[owners] + 1)
+    return spans, np.searchsorted(begins, worker_starts), np.searchsorted(owners, np.arange(tokens + 1))
 
 
 def cut_passes(

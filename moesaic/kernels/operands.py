@@ -50,12 +50,12 @@ class Sum(NamedTuple):
     """A [tokens, width] result whose terms have yet to be added, so that the kernel which reads it can add them.
 
     Without weights, `rows` is [terms, tokens, width]. With them, token t is the sum over j of
-    `weights[t, j] * rows[index[t, j]]`, where a zero weight's row is never read.
+    `weights[t, j] * rows[places[t, j]]`, where a zero weight's row is never read.
     """
 
     rows: Tensor
     weights: Tensor | None = None  # [tokens, terms] fp32
-    index: Tensor | None = None  # [tokens, terms]; by default t * terms + j
+    places: Tensor | None = None  # [tokens, terms]; by default t * terms + j
     plus: Tensor | None = None  # [tokens, width], one more term
 
     @property

@@ -2,13 +2,13 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import re
 import sys
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from moesaic import __version__
 from moesaic.config.errors import ConfigError
 from moesaic.launch.flags import unknown_flag
 from moesaic.launch.launchers import is_follower
@@ -47,7 +47,7 @@ def _dashed(argument: str) -> str:
 
 def _run(argv: list[str]) -> int:
     if argv[:1] == ["--version"]:
-        print("moesaic", importlib.metadata.version("moesaic"))
+        print("moesaic", __version__)
         return 0
     name = next((name for name in COMMANDS if argv[: len(name.split())] == name.split()), None)
     if name is None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from moesaic import __version__
 from moesaic.config.job import Job, Seat
 from moesaic.config.settings import flag_name
 from moesaic.protocol.control import Start, worker_name
@@ -33,7 +34,7 @@ def shared_facts(job: Job) -> dict[str, str]:
     """What all ranks must agree on, by the name that an error gives it."""
     settings = msgspec.structs.asdict(job.settings)
     return {
-        "Moesaic's version": importlib.metadata.version("moesaic"),
+        "Moesaic's version": __version__,
         "torch's version": importlib.metadata.version("torch"),
         "--tp-size": str(job.layout.tp_size),
         **{flag_name(name): str(value) for name, value in settings.items() if name not in LOCAL_SETTINGS},

@@ -28,6 +28,9 @@ class Batch(NamedTuple):
 
     attention: AttentionWork
     moe: MoeWork
+    # As `moe.present`, for the tokens whose final state will be read. The last layer's experts feed nothing else,
+    # so they skip the rest of a prompt.
+    read: Tensor
 
 
 class Layer(NamedTuple):
@@ -50,7 +53,7 @@ class Decoder:
     expert_slots: int  # on this rank, in each MoE layer
 
     def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Tensor:
-        """Returns the group's final hidden states, [tokens, hidden size], and fills `cache`, [layers, slots, width]."""
+        """Fills `cache`, [layers, slots, width]. Returns the group's final states, right where `batch.read` says."""
         kernels, group, gain = self.kernels, self.groups.attention, self.spec.residual_scale
         tokens = batch.attention.tokens
         residual = kernels.embed(token_table, tokens, self.embedding, self.vocabulary.start, self.spec.embedding_scale)
@@ -64,7 +67,8 @@ class Decoder:
                 update = self._attend(layer, residual, update, batch.attention, cache[index])
             plain, x = kernels.add_norm(residual, update, gain, layer.mlp_norm, layer.mlp.gate_up.quant)
             if isinstance(layer.mlp, Moe):
-                update = layer.mlp(plain, x, batch.moe, counts[index, : self.expert_slots])
+                work = batch.moe._replace(present=batch.read) if layer is self.layers[-1] else batch.moe
+                update = layer.mlp(plain, x, work, counts[index, : self.expert_slots])
             else:
                 update = layer.mlp(x)
         hidden, _ = kernels.add_norm(residual, update, gain, self.norm, None)

@@ -109,7 +109,7 @@ class ShardReader:
         if self.quantizes and (width < SMALLEST_GPU_GROUP or width.bit_count() != 1):
             raise ConfigError(
                 f"This layout leaves {matrices[0][0].module} with FP8 blocks {width} columns wide, but the GPU needs a "
-                f"power of two from {SMALLEST_GPU_GROUP} up. Raise --attn-dp-size, or use a checkpoint with wider blocks."
+                f"power of two from {SMALLEST_GPU_GROUP} up. Raise --attn-dp-size, or use wider blocks."
             )
         return height, width
 

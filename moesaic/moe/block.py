@@ -13,7 +13,7 @@ from moesaic.moe.dispatch import Dispatcher, LocalDispatcher
 
 class MoeWork(NamedTuple):
     dispatcher: Dispatcher
-    present: Tensor  # [1] how many of this rank's tokens are not padding
+    present: Tensor  # [this rank's tokens] zero for those that need no experts, such as padding
     job_tokens: int  # of all ranks
 
 
@@ -39,6 +39,11 @@ class Moe:
     down: Weight
     shared: Mlp | None  # None too where the shared experts run as further slots; see `RouterRule.always`
 
+    @property
+    def share(self) -> float:
+        """The part of the tokens that one routed expert can expect."""
+        return self.rule.top_k / len(self.router.data)
+
     def __call__(self, plain: Tensor, x: Rows, work: MoeWork, counts: Tensor) -> Sum:
         """`counts` is zeros, one for each of this rank's slots."""
         kernels = self.kernels
@@ -49,6 +54,6 @@ class Moe:
         shared = None if self.shared is None else kernels.total(self.shared(x))
         arrivals = finish_dispatch()
         routing = arrivals.routing if local else kernels.sort_pairs(arrivals.routing, counts)
-        load = ExpertLoad(arrivals.pairs, work.job_tokens, self.rule.top_k / len(self.router.data))
+        load = ExpertLoad(arrivals.pairs, work.job_tokens, self.share)
         finish_combine = arrivals.combine(kernels.experts(arrivals.rows, routing, self.gate_up, self.down, load))
         return finish_combine()._replace(plus=shared)

@@ -46,7 +46,7 @@ class _TorchDispatcher:
         """Two messages: the activations, and everything else about each token."""
         scales = [] if rows.scale is None else [rows.scale]
         details = send(torch.cat([routing.slots.view(torch.float32), routing.weights, *scales], 1).view(torch.int32))
-        data = send(rows.data)
+        data = send(rows.data if rows.scale is None else rows.data.view(torch.uint8))  # collectives refuse FP8
         choices = routing.slots.shape[1]
 
         def finish() -> tuple[Rows, Routing]:
@@ -55,7 +55,9 @@ class _TorchDispatcher:
             elsewhere = (slots < 0) | (slots >= self.slots)
             weights = words[:, choices : 2 * choices].view(torch.float32).masked_fill(elsewhere, 0)
             scale = words[:, 2 * choices :].view(torch.float32).contiguous() if scales else None
-            return Rows(data.wait(), scale, rows.quant), Routing(slots.masked_fill(elsewhere, -1), weights)
+            return Rows(data.wait().view(rows.data.dtype), scale, rows.quant), Routing(
+                slots.masked_fill(elsewhere, -1), weights
+            )
 
         return finish
 

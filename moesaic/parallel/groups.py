@@ -29,10 +29,6 @@ class Pending(NamedTuple):
         return self.tensor
 
 
-def _sendable(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
-
-
 @dataclass(frozen=True)
 class Group:
     """Collectives cut and join tensors along their first axis. A group of one rank passes them through."""
@@ -45,7 +41,7 @@ class Group:
         if self.size == 1:
             return Pending(part)
         whole = part.new_empty(len(part) * self.size, *part.shape[1:])
-        return Pending(whole, _all_gather(_sendable(whole), _sendable(part), group=self.handle, async_op=True))
+        return Pending(whole, _all_gather(whole, part, group=self.handle, async_op=True))
 
     def reduce_scatter(self, whole: Tensor) -> Pending:
         if self.size == 1:
@@ -57,9 +53,7 @@ class Group:
         if self.size == 1:
             return Pending(rows)
         result = rows.new_empty(sum(received), *rows.shape[1:])
-        work = distributed.all_to_all_single(
-            _sendable(result), _sendable(rows), received, sent, group=self.handle, async_op=True
-        )
+        work = distributed.all_to_all_single(result, rows, received, sent, group=self.handle, async_op=True)
         return Pending(result, work)
 
     def least(self, value: int, device: torch.device) -> int:

@@ -42,7 +42,8 @@ class BatchBuilder:
     state: DeviceState
     limits: Limits
 
-    def build(self, header: StepHeader, runs: Runs, graph_inputs: Tensor | None) -> Batch:
+    def build(self, header: StepHeader, runs: Runs, scored: list[int], graph_inputs: Tensor | None) -> Batch:
+        """Of the runs in `scored` every token's final state is read, and of the others the last token's."""
         kernels, groups, state = self.decoder.kernels, self.decoder.groups, self.state
         group, bucket = groups.attention, header.graph_bucket
         rows, starts, counts, firsts = (each[runs.order] for each in (runs.rows, runs.starts, runs.counts, runs.firsts))
@@ -60,17 +61,21 @@ class BatchBuilder:
         workers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], state.page_size)
         segments = cut_segments(token_rows[:short_tokens], positions[:short_tokens], paged, workers)
         passes = cut_passes(rows[short:], starts[short:], counts[short:], short_tokens, self.limits.pass_tokens)
-        present = np.array([real - group.rank * (size // group.size)])
+        present, read = np.arange(size) < real, np.zeros(size, bool)
+        read[firsts + counts - 1] = True
+        for run in scored:
+            read[runs.firsts[run] :][: runs.counts[run]] = True
+        masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (present, read)]
 
-        arrays = [token_rows, positions, present, *segments, *(array for each in passes for array in each)]
+        arrays = [token_rows, positions, *masks, *segments, *(array for each in passes for array in each)]
         placed = upload(arrays, kernels.device, graph_inputs)
         attention = AttentionWork(
             Tokens(placed[0], placed[1], state.page_table, state.page_size),
             paged,
-            Segments(placed[3], placed[4], placed[5], {}),
-            [ContextPass(*placed[at : at + 2]) for at in range(6, len(placed), 2)],
+            Segments(placed[4], placed[5], placed[6], {}),
+            [ContextPass(*placed[at : at + 2]) for at in range(7, len(placed), 2)],
             carried=any(tiles[:, 5].any() for _, tiles in passes),
         )
         dispatcher = choose_dispatcher(kernels, groups, self.decoder.expert_slots, fixed_shapes=bucket > 0)
         job_tokens = bucket * groups.layout.attn_dp_size or int(unpack(header.group_tokens).sum())
-        return Batch(attention, MoeWork(dispatcher, placed[2], job_tokens))
+        return Batch(attention, MoeWork(dispatcher, placed[2], job_tokens), placed[3])

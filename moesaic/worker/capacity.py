@@ -13,7 +13,6 @@ from moesaic.kernels.operands import FP8
 from moesaic.parallel.groups import Group
 from moesaic.protocol.steps import Capacity
 
-
 GIB = 1 << 30
 GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, and the buffers of NCCL and cuBLAS
 CPU_CACHE_SHARE = 0.3  # of what is left; other programs live there too
@@ -103,12 +102,12 @@ def affordable_pages(
     elif not on_gpu and settings.max_total_tokens is None:
         left = int(left * CPU_CACHE_SHARE)
     if left < 2 * page_bytes:
-        allowed = (
-            "" if fraction is None else f", and --mem-fraction-static allows {memory.total * fraction / GIB:.1f} GiB"
-        )
+        room = f"{memory.free / GIB:.1f} GiB of {'GPU ' * on_gpu}memory free"
+        if fraction is not None:
+            room += f", and --mem-fraction-static allows {memory.total * fraction / GIB:.1f} GiB"
         raise ConfigError(
-            f"The model does not fit: a rank needs {weight_bytes / GIB:.1f} GiB for weights and {working / GIB:.1f} GiB "
-            f"to work in, before any cache, but has {memory.free / GIB:.1f} GiB of {'GPU ' * on_gpu}memory free{allowed}. "
+            f"The model does not fit: a rank needs {weight_bytes / GIB:.1f} GiB for weights and "
+            f"{working / GIB:.1f} GiB to work in, before any cache, but has {room}. "
             "Use more GPUs (--tp-size, --ep-size), or lower --chunked-prefill-size and --max-running-requests."
         )
     wanted = settings.max_total_tokens or limits.rows * job.context_length

@@ -18,7 +18,9 @@ from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Groups
 
 
-def _site(kind: Literal["dense", "parts", "gated", "experts"], weight: Weight, result: torch.dtype | None = None) -> Site:
+def _site(
+    kind: Literal["dense", "parts", "gated", "experts"], weight: Weight, result: torch.dtype | None = None
+) -> Site:
     return Site(kind, tuple(weight.data.shape), None if weight.scale is None else weight.block, result)
 
 
@@ -30,8 +32,7 @@ def _layer_sites(layer: Layer) -> Iterator[Site]:
     yield _site("parts", attention.output)
     if isinstance(mlp, Moe):
         yield _site("parts", mlp.router, torch.float32)
-        share = mlp.rule.top_k / len(mlp.router.data)
-        yield _site("experts", mlp.gate_up)._replace(top_k=mlp.rule.top_k, always=mlp.rule.always, share=share)
+        yield _site("experts", mlp.gate_up)._replace(top_k=mlp.rule.top_k, always=mlp.rule.always, share=mlp.share)
     if (dense := mlp.shared if isinstance(mlp, Moe) else mlp) is not None:
         yield _site("gated", dense.gate_up)
         yield _site("parts", dense.down)

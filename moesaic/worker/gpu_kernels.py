@@ -16,7 +16,7 @@ from moesaic.worker.device import check_gpu_flags
 def gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernels:
     settings, card = job.settings, Card.of(device)
     check_gpu_flags(job, torch.cuda.get_device_name(device), card.capability)
-    kernels = GpuKernels(dtype, device, card, _tiles(settings.kernel_tuning, card))
+    kernels = GpuKernels(dtype, device, card, choose_tiles(settings.kernel_tuning, card))
     if settings.moe_runner_backend == "deep_gemm":
         try:
             kernels.large = DeepGemm.load(kernels)
@@ -34,11 +34,11 @@ def _missing(flag: str, error: ImportError, package: str) -> ConfigError:
     return ConfigError(f"{flag} cannot load its library ({error}). Install it with: pip install {package}")
 
 
-def _tiles(path: str | None, card: Card) -> dict[str, Tile]:
+def choose_tiles(path: str | None, card: Card) -> dict[str, Tile]:
     tiles = read_tuning(HOPPER_TUNING) if card.hopper else {}
     if path is None:
         return tiles
     try:
-        return tiles | read_tuning(Path(path))
+        return tiles | read_tuning(Path(path), card)
     except (OSError, ValueError) as error:
         raise ConfigError(f"--kernel-tuning cannot read {path}: {error}. Make it again with `moesaic tune`.") from None

@@ -19,8 +19,8 @@ class Runner:
         self._batches = BatchBuilder(decoder, state, limits)
         self._sampler = Sampler(decoder, state.token_table, model_dir)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        # Room for seven words a token, and for the segments of far more workers than a GPU has.
-        words = 8 * max(limits.graph_buckets, default=0) + (1 << 15)
+        # Room for nine words a token, and for the segments of far more workers than a GPU has.
+        words = 9 * max(limits.graph_buckets, default=0) + (1 << 15)
         self._graph_inputs = torch.empty(words, dtype=torch.int32, device=decoder.kernels.device)
 
     def run(self, plan: StepPlan) -> Sampled:
@@ -28,7 +28,9 @@ class Runner:
         for admission in plan.group.admitted:
             self._sampler.admit(admission)
         runs, bucket = Runs.of(plan.group), plan.header.graph_bucket
-        batch = self._batches.build(plan.header, runs, self._graph_inputs if bucket else None)
+        batch = self._batches.build(
+            plan.header, runs, self._sampler.scored_runs(runs), self._graph_inputs if bucket else None
+        )
         if bucket in self._graphs:
             graph, hidden = self._graphs[bucket]
             graph.replay()
@@ -38,7 +40,7 @@ class Runner:
 
     def capture(self, plan: StepPlan) -> None:
         """Record the forward pass of the plan's bucket. Graphs share their memory, so take the largest first."""
-        batch = self._batches.build(plan.header, Runs.of(plan.group), self._graph_inputs)
+        batch = self._batches.build(plan.header, Runs.of(plan.group), [], self._graph_inputs)
         pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread asks CUDA questions meanwhile, which the default mode would count as errors.

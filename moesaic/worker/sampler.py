@@ -75,6 +75,11 @@ class Sampler:
         if adjusts_logits(request) or asked.grammar or asked.logprobs is not None or asked.prompt_logprobs is not None:
             self._special[row] = request
 
+    def scored_runs(self, runs: Runs) -> list[int]:
+        """Those whose requests ask for the log-probabilities of their prompts."""
+        asking = [row for row, request in self._special.items() if request.sampling.prompt_logprobs is not None]
+        return np.flatnonzero(np.isin(runs.rows, asking)).tolist() if asking else []
+
     def sample(self, hidden: Tensor, runs: Runs) -> Sampled:
         ends = runs.starts + runs.counts
         draws = ends >= self._admitted_lengths[runs.rows]
@@ -82,7 +87,7 @@ class Sampler:
         if draws.any():
             last_tokens = (runs.firsts + runs.counts - 1)[draws]
             tokens, logprobs = self._draw(hidden, last_tokens, runs.rows[draws], ends[draws])
-        prompt_logprobs = self._score_prompts(hidden, runs) if self._special else []
+        prompt_logprobs = self._score_prompts(hidden, runs)
         return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, _event_after(hidden))
 
     def _draw(
@@ -115,17 +120,15 @@ class Sampler:
 
     def _score_prompts(self, hidden: Tensor, runs: Runs) -> list[Scores]:
         batches = []
-        columns = runs.rows.tolist(), runs.starts.tolist(), runs.counts.tolist(), runs.firsts.tolist()
-        for row, start, count, first in zip(*columns, strict=True):
-            request = self._special.get(row)
-            if request is None or request.sampling.prompt_logprobs is None:
-                continue
+        for run in self.scored_runs(runs):
+            row, start, count, first = (int(each[run]) for each in (runs.rows, runs.starts, runs.counts, runs.firsts))
+            request = self._special[row]
             count = min(count, request.prompt_length - 1 - start)
             for done in range(0, count, SCORED_ROWS):
                 size = min(SCORED_ROWS, count - done)
                 logprobs = self._decoder.logits(hidden[first + done :][:size]).log_softmax(1)
                 following = self._token_table[row, start + done + 1 :][:size]
                 batches.append(
-                    Scores.start(logprobs, following, [row] * size, [request.sampling.prompt_logprobs] * size)
+                    Scores.start(logprobs, following, [row] * size, [request.sampling.prompt_logprobs or 0] * size)
                 )
         return batches

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from moesaic.attention.work import PAGED_RUN_TOKENS
+from moesaic.kernels.operands import PREFILL_TILE, ExpertLoad, Routing
+from moesaic.moe.block import Moe
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.capacity import SCORED_ROWS
 from moesaic.worker.runner import Runner
@@ -14,19 +16,11 @@ def _doublings(largest: int) -> list[int]:
     return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]
 
 
-def _plan(runner: Runner, runs: list[tuple[int, int]], *, bucket: int = 0, alone: bool = False) -> StepPlan:
-    """Runs of (start, count) on the padding row. With `alone`, every group but the first is idle."""
-    groups = runner.decoder.groups
-    tokens = [
-        sum(count for _, count in runs) * (not alone or group == 0) for group in range(groups.layout.attn_dp_size)
-    ]
-    if not tokens[groups.layout.dp_rank(groups.world.rank)]:
-        runs = []
-    group = GroupPlan(
-        rows=pack([runner.state.padding_row] * len(runs)),
-        starts=pack([start for start, _ in runs]),
-        counts=pack([count for _, count in runs]),
-    )
+def _plan(runner: Runner, runs: list[tuple[int, int]], bucket: int = 0) -> StepPlan:
+    """Every group has the same runs of (start, count), on the padding row."""
+    starts, counts = zip(*runs, strict=True)
+    tokens = [sum(counts)] * runner.decoder.groups.layout.attn_dp_size
+    group = GroupPlan(rows=pack([runner.state.padding_row] * len(runs)), starts=pack(starts), counts=pack(counts))
     return StepPlan(StepHeader(step=0, group_tokens=pack(tokens), graph_bucket=bucket), group)
 
 
@@ -44,21 +38,34 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
             if context >= long_run:
                 yield _plan(runner, [*short, (0, long_run)])
         yield _plan(runner, _chunks(tokens, context))
-        if runner.decoder.groups.layout.attn_dp_size > 1:
-            yield _plan(runner, _chunks(tokens, context), alone=True)
     # The step that needs the most memory, and the one that reads the most context.
     count = min(limits.step_tokens, context)
     yield _plan(runner, [(min(limits.pass_tokens, context - count), count)])
     if context >= long_run:
-        yield _plan(runner, [(0, long_run)] * min(limits.pass_tokens // 128 + 1, limits.rows))
+        yield _plan(runner, [(0, long_run)] * min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows))
     for bucket in limits.graph_buckets:
         yield _plan(runner, _chunks(bucket, 1), bucket=bucket)
+
+
+def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
+    """The sample steps repeat one token, so they need not reach this rank's experts."""
+    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
+    chosen = torch.tensor(
+        [[0] + [-1] * (moe.rule.top_k + moe.rule.always - 1)], dtype=torch.int32, device=kernels.device
+    )
+    x = kernels.quantize(torch.zeros(1, hidden, dtype=kernels.dtype, device=kernels.device), moe.gate_up.quant)
+    for tokens in _doublings(job_tokens):
+        routing = kernels.sort_pairs(Routing(chosen, (chosen == 0).float()), chosen.new_zeros(slots))
+        kernels.total(kernels.experts(x, routing, moe.gate_up, moe.down, ExpertLoad(1, tokens, moe.share)))
 
 
 def rehearse(runner: Runner, context: int) -> None:
     for plan in _sample_plans(runner, context):
         runner.run(plan)
-    decoder = runner.decoder
+    decoder, layout = runner.decoder, runner.decoder.groups.layout
+    moe = next((layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Moe)), None)
+    if moe is not None and layout.tp_size > 1:
+        _rehearse_experts(moe, max(runner.limits.step_tokens, *runner.limits.graph_buckets, 1) * layout.attn_dp_size)
     for rows in _doublings(max(SCORED_ROWS, runner.limits.rows)):
         decoder.logits(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
 

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.gpu
 )
 def test_matches_transformers(tmp_path, family, layout):
     folder = tiny_checkpoint(family, tmp_path)
-    with cramped_llm(folder, **layout, device="cuda", max_restarts=0, cuda_graph_max_bs=4, max_running_requests=4) as llm:
+    with cramped_llm(
+        folder, **layout, device="cuda", max_restarts=0, cuda_graph_max_bs=4, max_running_requests=4
+    ) as llm:
         assert llm.server_info()["backends"]["attention"] == "triton"
         assert_prefill_and_decode_agree(llm, folder)

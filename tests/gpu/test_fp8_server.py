@@ -1,6 +1,7 @@
-"""An FP8 checkpoint with DeepSeek-V3's dimensions, from disk to HTTP, against transformers on its dequantised weights."""
+"""An FP8 checkpoint with DeepSeek-V3's dimensions, from disk to HTTP, against transformers on the same values."""
 
 import importlib.util
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 from moesaic.launch.bench_models import write_config
-from tests.checkpoints import VOCAB_SIZE, _save_tokenizer, edit_config, read_config
+from tests.checkpoints import EOS, VOCAB_SIZE, _save_tokenizer, edit_config, read_config
 from tests.launch.jobs import SERVE, Jobs
 from tests.models.agreement import random_tokens
 
@@ -47,13 +48,15 @@ def _released_tensors(model):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = write_config("v3-rank", tmp_path_factory.mktemp("v3"))
-    edit_config(folder, num_hidden_layers=3, vocab_size=VOCAB_SIZE, n_group=4, topk_group=3)
+    edit_config(folder, num_hidden_layers=3, vocab_size=VOCAB_SIZE, eos_token_id=EOS, n_group=4, topk_group=3)
     _save_tokenizer(folder)
     fields = {name: value for name, value in read_config(folder).items() if name != "quantization_config"}
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = transformers.AutoConfig.for_model(**fields)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, experts_implementation="eager"
+        )
     stored = {}
     for name, tensor in _released_tensors(model):
         if "norm" in name:
@@ -77,7 +80,9 @@ def _errors(model, prompt, answer):
     tokens = prompt + answer["output_ids"]
     with torch.no_grad():
         expected = model(torch.tensor([tokens[:-1]], device="cuda")).logits[0].log_softmax(1).cpu()
-    top = torch.tensor([[entry[:2] for entry in each] for each in meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]])
+    top = torch.tensor(
+        [[entry[:2] for entry in each] for each in meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]]
+    )
     errors = (top[..., 0] - expected.gather(1, top[..., 1].long())).abs()
     return errors[: len(prompt) - 1].mean().item(), errors[len(prompt) - 1 :].mean().item()
 
@@ -106,14 +111,21 @@ def test_serves_what_the_reference_computes(checkpoint, tmp_path, flags):
         assert job.ask("/server_info")["capacity"]["graph_buckets"]
         with ThreadPoolExecutor(len(prompts)) as pool:
             answers = list(pool.map(lambda prompt: job.ask("/generate", asked | dict(input_ids=prompt)), prompts))
+        # The sampler's other features read and write on the device too.
+        shaped = dict(prompt=prompts[2], max_tokens=12, frequency_penalty=2, logit_bias={"97": 100})
+        text = job.ask("/v1/completions", shaped | dict(regex="a[b-z]{5}"))["choices"][0]["text"]
     errors = [_errors(model, prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
     print(f"\n{flags!r}: mean errors (prompt, output):", [tuple(round(error, 4) for error in pair) for pair in errors])
+    assert re.fullmatch("a[b-z]{5}", text)
     assert max(map(max, errors)) < TOLERANCE * (2 if "fp8_e4m3" in flags else 1)
 
-    # The tolerance is tight enough to show a small fault: the last layer's softmax scale without YaRN's factor.
-    attention = model.model.layers[-1].self_attn
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "scaling", 192**-0.5)
-        faulty = _errors(model, prompts[3], answers[3])
-    print("with a planted fault:", faulty)
-    assert min(faulty) > TOLERANCE
+    # The tolerance is tight enough to show a fault in attention, and one in a single layer's experts.
+    for owner, name, wrong in (
+        (model.config, "rope_interleave", False),
+        (model.model.layers[-1].mlp.gate, "routed_scaling_factor", 1.0),
+    ):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, wrong)
+            faulty = _errors(model, prompts[2], answers[2])
+        print(f"with a planted fault in {name}:", faulty)
+        assert min(faulty) > TOLERANCE

@@ -1,12 +1,32 @@
-"""Compiling for Hopper on a machine with no GPU."""
+"""Running the GPU path on a machine with no GPU, as far as compiling it for Hopper.
+
+Triton must not be interpreting, so tests run this in a process of its own: python -m tests.kernels.offline CHECK
+"""
+
+import random
+import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from moesaic.config.settings import Settings
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
+from moesaic.launch.bench_models import BUILT_IN, write_config
+from moesaic.launch.prepare import prepare_job
+from moesaic.parallel.groups import Groups
+from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker import sampler
+from moesaic.worker.capacity import choose_limits, make_capacity
+from moesaic.worker.loading import load_decoder, open_source
+from moesaic.worker.runner import Runner
+from moesaic.worker.state import DeviceState
+from moesaic.worker.warm_up import rehearse
+from tests.checkpoints import edit_config
 
 HOPPER = Card((9, 0), 132, 232_448)
 
@@ -30,7 +50,8 @@ class Compiler(Launcher):
     def __call__(self, kernel, grid, *arguments, **options):
         if 0 not in grid:
             compiled = kernel.run(*arguments, grid=grid, warmup=True, CHAINED=True, launch_pdl=True, **options)
-            self.kernels[compiled.hash] = compiled
+            if compiled is not None:
+                self.kernels[compiled.hash] = compiled
 
 
 def offline_kernels(dtype=torch.bfloat16, device="meta"):
@@ -38,3 +59,54 @@ def offline_kernels(dtype=torch.bfloat16, device="meta"):
     kernels = GpuKernels(dtype, torch.device(device), HOPPER, read_tuning(HOPPER_TUNING))
     kernels.launch = Compiler()
     return kernels
+
+
+def _runner(model, **settings):
+    sampler.download = lambda tensor: tensor  # a meta tensor has nothing to copy
+    with tempfile.TemporaryDirectory() as folder:
+        edit_config(write_config(model, Path(folder)), num_hidden_layers=3)
+        job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **settings))
+    kernels, limits = offline_kernels(), choose_limits(job, on_gpu=True)
+    decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
+    state = DeviceState(make_capacity(job, limits, 4096), 3, 576, kernels.dtype, kernels.device)
+    return Runner(decoder, state, limits, folder), job.context_length
+
+
+def _plan(runner, runs):
+    starts, counts = zip(*runs, strict=True)
+    fitting = [size for size in runner.limits.graph_buckets if size >= sum(counts) and max(counts) <= 16]
+    header = StepHeader(step=0, group_tokens=pack([sum(counts)]), graph_bucket=min(fitting, default=0))
+    return StepPlan(header, GroupPlan(rows=pack(range(len(runs))), starts=pack(starts), counts=pack(counts)))
+
+
+def compiles():
+    """A decode step and a mixed one of the FP8 model, which between them use every Hopper kernel."""
+    runner, _ = _runner("v3-rank")
+    runner.run(_plan(runner, [(5000, 1)]))
+    runner.run(_plan(runner, [(5000, 1), (100, 8000)]))
+    kernels = runner.decoder.kernels.launch.kernels.values()
+    assert {"_gemm", "_attend", "_decode", "stream_gemm"} <= {kernel.name for kernel in kernels}
+    assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
+
+
+def warm_up_covers_every_step():
+    wanted = set()
+    triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
+    for model, settings in zip(BUILT_IN, ({}, dict(chunked_prefill_size=3000, max_running_requests=100)), strict=True):
+        wanted.clear()
+        runner, context = _runner(model, **settings)
+        rehearse(runner, context)
+        warmed, rng = set(wanted), random.Random(0)
+        assert len(warmed) > 20
+        for _ in range(150):
+            runs, room, longest = [], runner.limits.step_tokens, rng.choice([0, 4, 7, 14])
+            for _ in range(min(int(2 ** rng.uniform(0, 9.5)), runner.limits.rows)):
+                if count := min(int(2 ** rng.uniform(0, longest)), room):
+                    runs.append((int(2 ** rng.uniform(0, 15 if len(runs) < 2 else 8)) - 1, count))
+                    room -= count
+            runner.run(_plan(runner, runs))
+            assert wanted == warmed, (model, runs, wanted - warmed)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

@@ -124,7 +124,9 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant)
         operands = PrefillHeads(queries[..., :size], *entries.flatten(0, 1).split([size, value], dim=2), *apart)
         rig.kernels.attend_prefill(operands, ContextPass(rig.integers(blocks), rig.integers(tiles)), scale, carry, out)
     expected = []
-    for start, own, (entries, rotary_keys) in zip(starts, queries.float().split(counts.tolist()), contexts, strict=True):
+    for start, own, (entries, rotary_keys) in zip(
+        starts, queries.float().split(counts.tolist()), contexts, strict=True
+    ):
         entries = entries.float().repeat_interleave(heads // kv_heads, 1)
         keys = torch.cat([entries[..., :size], rotary_keys.float()[:, None].expand(-1, heads, -1)], 2)
         scores = torch.einsum("qhd,khd->hqk", own, keys) * scale
@@ -140,7 +142,13 @@ def test_prefill(rig, kv_heads, value, rotary, quant):
 
 @pytest.mark.parametrize(
     ("kv_heads", "size", "value", "rotary", "quant"),
-    [(8, 128, 128, 64, None), (8, 128, 128, 64, Quant(128)), (2, 128, 128, 0, None), (4, 64, 64, 0, None), (8, 192, 256, 64, None)],
+    [
+        (8, 128, 128, 64, None),
+        (8, 128, 128, 64, Quant(128)),
+        (2, 128, 128, 0, None),
+        (4, 64, 64, 0, None),
+        (8, 192, 256, 64, None),
+    ],
 )
 def test_prefill_at_model_sizes(gpu_rig, kv_heads, size, value, rotary, quant):
     runs = [(0, 17), (0, 1500), (640, 128), (3000, 1333), (2047, 30)]

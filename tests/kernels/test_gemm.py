@@ -84,7 +84,7 @@ def test_route_with_ties_and_padding(rig, experts, rule):
     logits[:, 0] = 0
     bias = (rig.random(experts, dtype=torch.float32) * 2).round() / 8 - 0.5 if rule.sigmoid else None
     counts = rig.integers([0] * (experts + rule.always))
-    actual, expected, _ = rig.both("route", logits, bias, rule, rig.integers([5]), counts)
+    actual, expected, _ = rig.both("route", logits, bias, rule, rig.integers([1] * 5 + [0] * 2), counts)
     assert torch.equal(actual.slots.cpu(), expected.slots)
     torch.testing.assert_close(actual.weights.cpu(), expected.weights, rtol=1e-4, atol=1e-7)
     _, pairs, places = for_twin(actual.buckets)
@@ -95,13 +95,17 @@ def test_route_with_ties_and_padding(rig, experts, rule):
 def test_route_picks_distinct_real_experts_for_nan(rig):
     logits = torch.full((1, 1, 24), torch.nan)
     rule = RouterRule(4, True, 3, 2, True, 1.0, 0)
-    slots = rig.kernels.route(rig.put(logits), rig.put(torch.zeros(24)), rule, rig.integers([1]), None).slots[0].tolist()
+    slots = (
+        rig.kernels.route(rig.put(logits), rig.put(torch.zeros(24)), rule, rig.integers([1]), None).slots[0].tolist()
+    )
     assert len(set(slots)) == 4 and all(0 <= slot < 24 for slot in slots)
 
 
 @pytest.mark.parametrize("block", [None, FULL])
 class TestAtModelSizes:
-    @pytest.mark.parametrize(("rows", "outputs", "depth"), [(16, 2112, 7168), (128, 7168, 2048), (3001, 2112, 1600)])
+    @pytest.mark.parametrize(
+        ("rows", "outputs", "depth"), [(16, 2112, 7168), (128, 7168, 2048), (150, 7168, 4224), (3001, 2112, 1600)]
+    )
     def test_linear(self, gpu_rig, rows, outputs, depth, block):
         check_linear(gpu_rig, rows, outputs, depth, block)
 

@@ -22,7 +22,9 @@ def test_total(rig, kind):
     rig.check(*rig.both("total", make_sum(rig, kind, 5, 1200))[:2])
 
 
-@pytest.mark.parametrize(("kind", "quant"), [(None, QUANTS[1]), *zip(["parts", "weighted", "indexed"], QUANTS, strict=True)])
+@pytest.mark.parametrize(
+    ("kind", "quant"), [(None, QUANTS[1]), *zip(["parts", "weighted", "indexed"], QUANTS, strict=True)]
+)
 def test_add_norm(rig, kind, quant):
     residual, update = rig.random(5, 1200), kind and make_sum(rig, kind, 5, 1200)
     actual, expected, copies = rig.both("add_norm", residual, update, 0.3, rig.norm(1200), quant)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from moesaic.kernels.gpu import cache_io, flash
+from moesaic.kernels.gpu import absorbed, cache_io, flash
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -44,10 +44,6 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
-    def _token_programs(self, tokens: int, tile: int, others: int) -> int:
-        """Enough programs to fill the card and no more, since each must load its weights anew."""
-        return min(ceil_div(tokens, tile), max(self.launch.card.cores // others, 1))
-
     def mla_store(
         self, parts: Tensor, query_norm: Norm | None, latent_norm: Norm, rotary: Rotary, tokens: Tokens, cache: Tensor,
         quant: Quant | None,
@@ -55,7 +51,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         count, query = parts.shape[1], parts.shape[2] - cache.shape[1]
         out = None if query_norm is None else self.empty_rows(count, query, quant)
         self.launch(
-            cache_io.mla_store, (count, 1 if out is None else 2), parts, query_norm and query_norm.weight, *latent_norm,
+            cache_io.mla_store, (count, 2 if out is None else 3), parts, query_norm and query_norm.weight, *latent_norm,
             rotary.table, tokens.rows, tokens.positions, *_paging(tokens), cache, *(out[:2] if out else (None, None)),
             count, PARTS=len(parts), QUERY=query, QUERY_BLOCK=power_of_two(query, quant.group if quant else 1),
             RANK=len(latent_norm.weight), PAGE=tokens.page_size, **_rotary_options(rotary), **quant_options(quant),
@@ -67,14 +63,12 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         (parts, count, heads, size), rank = query_parts.shape, up.data.shape[1]
         plain, out = size - rotary.table.shape[1], self._empty(count, heads, rank + rotary.table.shape[1])
         tile = 16 if count <= 32 or self.dtype == torch.float32 else 64
-        block = min(power_of_two(rank, 16), 128 if heads > 32 and self.dtype != torch.float32 else 64)
-        slices = ceil_div(rank, block) + 1
+        block = min(power_of_two(rank, 16), 128 if tile > 16 else 64, 128 if up.scale is None else up.block[1])
         self.launch(
-            cache_io.mla_absorb, (slices, heads, self._token_programs(count, tile, slices * heads // 4 + 1)),
-            query_parts, query_parts.stride(0) if parts > 1 else 0, query_parts.stride(1), up.data, up.scale,
-            rotary.table, positions, out, count, PARTS=parts, PLAIN=plain, VALUE=len(up.data) // heads - plain,
-            RANK=rank, SCALE_N=up.block[0], SCALE_K=up.block[1], BLOCK_T=tile, BLOCK_R=block,
-            **_rotary_options(rotary), num_stages=1,
+            absorbed.absorb_queries, (ceil_div(rank, block) + 1, ceil_div(count, tile), heads), query_parts,
+            query_parts.stride(0) if parts > 1 else 0, query_parts.stride(1), up.data, up.scale, rotary.table,
+            positions, out, count, PARTS=parts, PLAIN=plain, VALUE=len(up.data) // heads - plain, RANK=rank,
+            SCALE_N=up.block[0], SCALE_K=up.block[1], BLOCK_T=tile, BLOCK_R=block, **_rotary_options(rotary),
         )
         return out
 
@@ -120,43 +114,52 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> None:
         count, heads, head_size = queries.shape
         size = head_size if up is None else up.data.shape[1]
-        if self.mla_library is not None:
-            self._merge(self.mla_library(queries, cache, tokens, segments, scale), None, segments, up, count, out)
+        if self.mla_library is not None and up is not None:
+            self._project(self.mla_library(queries, cache, tokens, segments, scale), None, up, count, out)
             return
         partials = self._empty(len(segments.spans), heads, size)
         log_sums = self._empty(len(segments.spans), heads, dtype=torch.float32)
-        work = *_paging(tokens), segments.spans, segments.of_worker, partials, log_sums, scale * LOG2_E
-        workers = len(segments.of_worker) - 1
         if size == 512 and self._hopper_decodes(head_size, cache, tokens.page_size):
             from moesaic.kernels.gpu.hopper.mla_decode import decode_mla
 
-            decode_mla(self.launch, queries, cache, work, workers, tokens.page_size)
+            decode_mla(self.launch, queries, cache, tokens, segments, partials, log_sums, scale * LOG2_E)
         else:
             kv_heads = cache.shape[1] // (2 * size) if up is None else 1
             row_bytes = power_of_two(size) * self.dtype.itemsize
             self.launch(
-                flash.attend_segments, (kv_heads * ceil_div(heads // kv_heads, 16), workers), queries, cache, *work,
-                HEADS=heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=head_size - size, PAGE=tokens.page_size, BLOCK_H=16,
-                BLOCK_N=min(max(32768 // row_bytes, 16), 64), num_stages=3,
+                flash.attend_segments, (kv_heads * ceil_div(heads // kv_heads, 16), len(segments.of_worker) - 1),
+                queries, cache, *_paging(tokens), segments.spans, segments.of_worker, partials, log_sums,
+                scale * LOG2_E, HEADS=heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=head_size - size,
+                PAGE=tokens.page_size, BLOCK_H=16, BLOCK_N=min(max(32768 // row_bytes, 16), 64), num_stages=3,
             )
-        self._merge(partials, log_sums, segments, up, count, out)
-
-    def _merge(
-        self, partials: Tensor, log_sums: Tensor | None, segments: Segments, up: Weight | None, count: int, out: Rows
-    ) -> None:
-        _, heads, size = partials.shape
-        value = out.data.shape[1] // heads
-        block = power_of_two(value, 16)
+        self._merge(partials, log_sums, segments, count, out if up is None else None)
         if up is not None:
-            block = min(block, out.quant.group if out.quant else 32)
-        slices, tile = ceil_div(value, block), 16 if count <= 32 or self.dtype == torch.float32 else 32
+            self._project(partials, segments.of_token, up, count, out)
+
+    def _merge(self, partials: Tensor, log_sums: Tensor, segments: Segments, count: int, out: Rows | None) -> None:
+        """Few tokens have many segments each, and many have few. Either way a program reads its share in one go."""
+        (_, heads, size), quant = partials.shape, out.quant if out else None
+        depth, columns, block, warps = self.knobs.get("merge") or (
+            (24, 256, 1, 1) if count <= 4 else (6, 512, 4, 4) if count <= 32 else (2, 512, 8, 4)
+        )
+        columns = min(power_of_two(size), max(columns, quant.group if quant else 1))
         self.launch(
-            flash.merge_segments, (slices, heads, self._token_programs(count, tile, slices * heads * block // 128 + 1)),
-            partials, log_sums, segments.of_token, *((None, None) if up is None else up[:2]), out.data, out.scale, count,
-            SIZE=size, VALUE=value, UP_ROWS=0 if up is None else len(up.data) // heads,
-            SCALE_N=1 if up is None else up.block[0], SCALE_K=1 if up is None else up.block[1], BLOCK_T=tile,
-            BLOCK_S=16 if self.dtype == torch.float32 else 32, BLOCK_V=block, **quant_options(out.quant),
-            num_warps=8 if size > 128 else 4, num_stages=1,
+            flash.merge_segments, (count, ceil_div(heads, block), ceil_div(size, columns)), partials, log_sums,
+            segments.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_H=block,
+            BLOCK_C=columns, BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps,
+        )
+
+    def _project(self, latents: Tensor, of_token: Tensor | None, up: Weight, count: int, out: Rows) -> None:
+        _, heads, rank = latents.shape
+        value = out.data.shape[1] // heads
+        block = out.quant.group if out.quant else min(power_of_two(value, 16), 64)
+        tile = 16 if count <= 32 or self.dtype == torch.float32 else 64
+        step = min(power_of_two(rank, 16), 64, 64 if up.scale is None else up.block[1])
+        self.launch(
+            absorbed.project_values, (ceil_div(value, block), ceil_div(count, tile), heads), latents, of_token, *up[:2],
+            out.data, out.scale, count, RANK=rank, VALUE=value, UP_ROWS=len(up.data) // heads, SCALE_N=up.block[0],
+            SCALE_K=up.block[1], BLOCK_T=tile, BLOCK_V=block, BLOCK_R=step, **quant_options(out.quant),
+            num_warps=8 if block > 64 else 4,
         )
 
     def gather_context(

@@ -48,7 +48,7 @@ class GpuExpertOps(GpuGemmOps, ExpertOps):
         x = self.fitted(x, gate_up)
         first = self.product("experts_up", gate_up, load.tokens, load.share)
         first_tile = self.choose_tile(first, self.large_takes(gate_up) and self.large_takes(down))
-        if first_tile is None:
+        if first_tile.large:
             assert self.large is not None
             rows, index, layout = self.permute(x, routing, load.pairs)
             hidden = self.large(rows, gate_up, True, down.quant, layout)
@@ -56,7 +56,6 @@ class GpuExpertOps(GpuGemmOps, ExpertOps):
             return Sum(self.large(hidden, down, False, None, layout).data, routing.weights, index)
         second = self.product("experts_down", down, load.tokens, load.share)
         second_tile = self.choose_tile(second, False)
-        assert second_tile is not None
         hidden = self.stream_gated(x, gate_up, pairs, down.quant, first, first_tile, routing.buckets)
         out = self.empty_rows(pairs, width)
         self.stream(hidden, down, out, second, second_tile, routing.buckets)

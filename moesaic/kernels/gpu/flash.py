@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.cache_io import cache_slots, load_weight
+from moesaic.kernels.gpu.cache_io import cache_slots
 from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.pieces import dot, store_rows
 
@@ -16,7 +16,9 @@ def _load_tile(starts: tensor, present: tensor, SIZE: constexpr, DTYPE: constexp
 
 
 @triton.jit
-def _absorb_block(scores: tensor, values: tensor, peak: tensor, mass: tensor, mixed: tensor) -> tuple[tensor, tensor, tensor]:
+def _absorb_block(
+    scores: tensor, values: tensor, peak: tensor, mass: tensor, mixed: tensor
+) -> tuple[tensor, tensor, tensor]:
     """One step of the online softmax."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
@@ -58,54 +60,48 @@ def attend_segments(
             keys = _load_tile(entries, present, SIZE, DTYPE)
             scores = dot(query, tl.trans(keys), None)
             if ROTARY > 0:
-                scores, values = dot(rotary_query, tl.trans(_load_tile(entries + SIZE, present, ROTARY, DTYPE)), scores), keys
+                scores = dot(rotary_query, tl.trans(_load_tile(entries + SIZE, present, ROTARY, DTYPE)), scores)
+                values = keys
             else:
                 values = _load_tile(entries + SIZE, present, SIZE, DTYPE)
             scores = tl.where(present[None, :], scores * scale, -float("inf"))
             peak, mass, mixed = _absorb_block(scores, values, peak, mass, mixed)
         places, columns = tl.cast(segment, tl.int64) * HEADS + heads, tl.arange(0, mixed.shape[1])[None, :]
-        # The merge multiplies other requests' partials by zero, so they must be finite. `log_sums` carries a NaN on.
-        mixed = tl.where(tl.abs(mixed) < float("inf"), mixed, 0.0) * tl.where(mass > 0, 1.0 / mass, 0.0)[:, None]
+        mixed *= (1.0 / mass)[:, None]
         tl.store(partials + places[:, None] * SIZE + columns, mixed, real[:, None] & (columns < SIZE))
         tl.store(log_sums + places, peak + tl.log2(mass), real)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def merge_segments(
-    partials: tensor, log_sums: tensor, of_token: tensor, up: tensor, up_scales: tensor, out: tensor, out_scales: tensor,
-    tokens: tensor, SIZE: constexpr, VALUE: constexpr, UP_ROWS: constexpr, SCALE_N: constexpr, SCALE_K: constexpr,
-    BLOCK_T: constexpr, BLOCK_S: constexpr, BLOCK_V: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
-    CHAINED: constexpr,
+    partials: tensor, log_sums: tensor, of_token: tensor, out: tensor, out_scales: tensor, HEADS: constexpr,
+    SIZE: constexpr, BLOCK_H: constexpr, BLOCK_C: constexpr, BLOCK_S: constexpr, GROUP: constexpr,
+    POWER_OF_TWO: constexpr, CHAINED: constexpr,
 ) -> None:
-    """Merge each token's segments, as an attention over them. For MLA, also take the result through `up`."""
-    DTYPE: constexpr = partials.dtype.element_ty
-    PADDED: constexpr = max(triton.next_power_of_2(SIZE), 16)
-    first, head, heads = tl.program_id(0) * BLOCK_V, tl.program_id(1), tl.num_programs(1)
-    if up is not None:
-        rows = first + tl.arange(0, BLOCK_V)
-        weight = load_weight(up, up_scales, (head + 1) * UP_ROWS - VALUE + rows, rows < VALUE, 0, SIZE, PADDED, SCALE_N, SCALE_K, DTYPE)
+    """Merge a token's segments into `out`, or with none into its first segment. Bound by latency."""
+    token, first = tl.program_id(0), tl.program_id(2) * BLOCK_C
+    heads, columns = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), first + tl.arange(0, BLOCK_C)[None, :]
+    begin, end = tl.load(of_token + token), tl.load(of_token + token + 1)
     await_inputs(CHAINED)
-    for tile in range(tl.program_id(2) * BLOCK_T, tokens, tl.num_programs(2) * BLOCK_T):
-        token = tile + tl.arange(0, BLOCK_T)
-        present = token < tokens
-        if log_sums is None:
-            result = _load_tile(partials + (token.to(tl.int64) * heads + head) * SIZE, present, SIZE, DTYPE)
-        else:
-            begins, ends = tl.load(of_token + token, present, 0), tl.load(of_token + token + 1, present, 0)
-            last = tl.load(of_token + tl.minimum(tile + BLOCK_T, tokens))
-            peak, mass = tl.full((BLOCK_T,), -1e30, tl.float32), tl.zeros((BLOCK_T,), tl.float32)
-            mixed = tl.zeros((BLOCK_T, PADDED), tl.float32)
-            for start in range(tl.load(of_token + tile), last, BLOCK_S):
-                segments = start + tl.arange(0, BLOCK_S)
-                places = segments.to(tl.int64) * heads + head
-                own = (segments[None, :] >= begins[:, None]) & (segments[None, :] < ends[:, None])
-                scores = tl.where(own, tl.load(log_sums + places, segments < last, 0.0)[None, :], -float("inf"))
-                values = _load_tile(partials + places * SIZE, segments < last, SIZE, DTYPE)
-                peak, mass, mixed = _absorb_block(scores, values, peak, mass, mixed)
-            result = mixed * (1.0 / tl.where(ends > begins, mass, 1.0))[:, None]
-        if up is not None:
-            result = dot(result.to(DTYPE), tl.trans(weight), None)
-        store_rows(result, out, out_scales, token, present, head * VALUE + first, VALUE - first, heads * VALUE, GROUP, POWER_OF_TWO)
+    if out is None:
+        if end - begin < 2:
+            return
+    peak, mass = tl.full((BLOCK_H,), -1e30, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+    mixed = tl.zeros((BLOCK_H, BLOCK_C), tl.float32)
+    for start in range(begin, end, BLOCK_S):
+        # Unrolled, so that all these loads are in flight at once.
+        for offset in tl.static_range(BLOCK_S):
+            places, present = (start + offset) * HEADS + heads, (heads < HEADS) & (start + offset < end)
+            score = tl.load(log_sums + places, present, -float("inf"))
+            starts = partials + places.to(tl.int64)[:, None] * SIZE
+            values = tl.load(starts + columns, present[:, None] & (columns < SIZE), 0.0)
+            new_peak = tl.maximum(peak, score)
+            decay, weight = tl.exp2(peak - new_peak), tl.exp2(score - new_peak)
+            mixed = mixed * decay[:, None] + values.to(tl.float32) * weight[:, None]
+            peak, mass = new_peak, mass * decay + weight
+    mixed *= (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
+    rows, target = (begin if out is None else token) * HEADS + heads, partials if out is None else out
+    store_rows(mixed, target, out_scales, rows, heads < HEADS, first, SIZE - first, SIZE, GROUP, POWER_OF_TWO)
 
 
 @triton.jit
@@ -118,14 +114,16 @@ def attend_tiles(
 ) -> None:
     """Causal prefill attention over one pass; bound by arithmetic."""
     DTYPE: constexpr = queries.dtype.element_ty
-    tile, first_row = tiles + 8 * (tl.program_id(0) // (TILE // BLOCK_M)), tl.program_id(0) % (TILE // BLOCK_M) * BLOCK_M
+    tile = tiles + 8 * (tl.program_id(0) // (TILE // BLOCK_M))
+    first_row = tl.program_id(0) % (TILE // BLOCK_M) * BLOCK_M
     head, heads = tl.program_id(1), tl.num_programs(1)
     await_inputs(CHAINED)
     if first_row >= tl.load(tile + 1):
         return
     rows = first_row + tl.arange(0, BLOCK_M)
     token, present = tl.load(tile) + rows, rows < tl.load(tile + 1)
-    lead, first_key, key_count, resumes = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5) != 0
+    lead, first_key = tl.load(tile + 2), tl.load(tile + 3)
+    key_count, resumes = tl.load(tile + 4), tl.load(tile + 5) != 0
     places = token.to(tl.int64) * heads + head
     query = _load_tile(queries + token.to(tl.int64) * query_stride + head * query_head_stride, present, SIZE, DTYPE)
     if ROTARY > 0:
@@ -141,9 +139,13 @@ def attend_tiles(
         entries = stored * key_stride + head // PER_KEY * key_head_stride
         scores = dot(query, tl.trans(_load_tile(keys + entries, everywhere, SIZE, DTYPE)), None)
         if ROTARY > 0:
-            scores = dot(rotary_query, tl.trans(_load_tile(rotary_keys + stored * ROTARY, everywhere, ROTARY, DTYPE)), scores)
+            scores = dot(
+                rotary_query, tl.trans(_load_tile(rotary_keys + stored * ROTARY, everywhere, ROTARY, DTYPE)), scores
+            )
         scores = tl.where(context[None, :] <= last_visible[:, None], scores * scale, -float("inf"))
-        peak, mass, mixed = _absorb_block(scores, _load_tile(values + entries, everywhere, VALUE, DTYPE), peak, mass, mixed)
+        peak, mass, mixed = _absorb_block(
+            scores, _load_tile(values + entries, everywhere, VALUE, DTYPE), peak, mass, mixed
+        )
     mixed *= (1.0 / mass)[:, None]
     if tl.load(tile + 6) != 0:
         store_rows(mixed, out, out_scales, token, present, head * VALUE, VALUE, heads * VALUE, GROUP, POWER_OF_TWO)

@@ -1,7 +1,7 @@
 """Dense products: choosing a kernel for each, and launching it."""
 
 from collections.abc import Mapping
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.stream_gemm import stream_gemm
-from moesaic.kernels.gpu.tuning import MOST_TUNED_TOKENS, Product, Tile, is_large, stream_tile
+from moesaic.kernels.gpu.tuning import GATED_KINDS, MOST_TUNED_TOKENS, Kind, Product, Tile, large_tile, stream_tile
 from moesaic.kernels.operands import Buckets, Quant, Rows, Weight
 from moesaic.kernels.twins.gemm import GemmOps
 
@@ -18,36 +18,37 @@ from moesaic.kernels.twins.gemm import GemmOps
 class LargeGemm(Protocol):
     """A kernel for products that are bound by arithmetic."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def takes(self, weight: Weight) -> bool: ...
 
     def __call__(
-        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: tuple[Tensor, Tensor] | None = None
+        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: tuple[Tensor, Tensor] | None = None,
+        splits: int = 1,
     ) -> Rows:
-        """For experts, rows are sorted by slot into tiles of 128. `layout` is each row's slot, and the tiles in use."""
+        """For experts, rows are sorted by slot into tiles of 128. `layout` is each row's slot, and the tiles in use.
+
+        With `splits`, the result may be up to that many parts, one below the other, that add up to the product.
+        """
 
 
 class GpuGemmOps(GpuRowOps, GemmOps):
     tiles: Mapping[str, Tile]
     large: LargeGemm | None
 
-    def product(
-        self, kind: Literal["dense", "parts", "gated", "experts_up", "experts_down"], weight: Weight, tokens: int,
-        share: float = 1.0,
-    ) -> Product:
+    def product(self, kind: Kind, weight: Weight, tokens: int, share: float = 1.0) -> Product:
         height, depth = weight.data.shape[-2:]
         tokens = power_of_two(tokens)
         rows = min(power_of_two(int(tokens * share)), MOST_TUNED_TOKENS)
-        outputs = height // 2 if kind in ("gated", "experts_up") else height
+        outputs = height // 2 if kind in GATED_KINDS else height
         return Product(kind, weight.data.itemsize, outputs, depth, min(tokens, MOST_TUNED_TOKENS), rows)
 
-    def choose_tile(self, product: Product, large_possible: bool) -> Tile | None:
-        """None stands for a large kernel."""
-        tile = self.tiles.get(product.name)
-        if large_possible and (is_large(product, self.launch.card) if tile is None else not tile.rows):
-            return None
-        return tile if tile is not None and tile.rows else stream_tile(product, self.launch.card)
+    def choose_tile(self, product: Product, large_possible: bool) -> Tile:
+        tile = self.tiles.get(product.name) or large_tile(product, self.launch.card)
+        return (
+            tile if tile is not None and (large_possible or not tile.large) else stream_tile(product, self.launch.card)
+        )
 
     def large_takes(self, weight: Weight) -> bool:
         return self.large is not None and self.large.takes(weight)
@@ -58,17 +59,17 @@ class GpuGemmOps(GpuRowOps, GemmOps):
     def linear_parts(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         return self._linear("parts", x, weight, dtype or self.dtype)
 
-    def _linear(self, kind: Literal["dense", "parts"], x: Rows, weight: Weight, dtype: torch.dtype) -> Tensor:
+    def _linear(self, kind: Kind, x: Rows, weight: Weight, dtype: torch.dtype) -> Tensor:
         x, count = self.fitted(x, weight), len(x.data)
         product = self.product(kind, weight, count)
         tile = self.choose_tile(product, weight.scale is None or (dtype == self.dtype and self.large_takes(weight)))
-        if tile is not None:
+        if not tile.large:
             stored = dtype if tile.splits == 1 else torch.float32
             parts = torch.empty(tile.splits, count, product.outputs, dtype=stored, device=self.device)
             self.stream(x, weight, Rows(parts), product, tile)
             return parts
         if weight.scale is not None and self.large is not None:
-            return self.large(x, weight, False, None).data[None]
+            return self.large(x, weight, False, None, splits=tile.splits).data.unflatten(0, (-1, count))
         # cuBLAS is hard to beat at a large plain product.
         if dtype == x.data.dtype:
             return torch.mm(x.data, weight.data.T)[None]
@@ -78,7 +79,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         x = self.fitted(x, gate_up)
         product = self.product("gated", gate_up, len(x.data))
         tile = self.choose_tile(product, self.large_takes(gate_up))
-        if tile is None:
+        if tile.large:
             assert self.large is not None
             return self.large(x, gate_up, True, quant)
         return self.stream_gated(x, gate_up, len(x.data), quant, product, tile)
@@ -112,6 +113,6 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             SLOTS=slots, PAIRS_PER_ROW=pairs_per_row, GATED=product.gated, SCALE_N=scale_n, SCALE_K=scale_k,
             ONE_SCALE=scale_n % tile.outputs == 0 and not (product.gated and product.outputs % scale_n),
             EVEN=product.depth % turn == 0, BLOCK_M=tile.rows, BLOCK_N=tile.outputs, BLOCK_K=block_k,
-            STEPS=turn // block_k, STAGES=tile.stages if tile.staged_scales else None, PREFETCH=tile.prefetch,
+            STEPS=turn // block_k, STAGES=tile.stages,
             **quant_options(out.quant), num_warps=tile.warps, num_stages=tile.stages,
         )

@@ -20,7 +20,7 @@ class Card(NamedTuple):
 
     @staticmethod
     def of(device: torch.device) -> "Card":
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return Card((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)
 
     @property

@@ -29,7 +29,8 @@ class DeepGemm:
         return weight.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
 
     def __call__(
-        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: tuple[Tensor, Tensor] | None = None
+        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: tuple[Tensor, Tensor] | None = None,
+        splits: int = 1,
     ) -> Rows:
         out = self.ops.empty_rows(len(x.data), weight.data.shape[-2]).data
         if self.ops.launch.only_compiles:

@@ -35,7 +35,11 @@ def store_rows(
     COLUMNS: constexpr = values.shape[1]
     columns = tl.arange(0, COLUMNS)
     inside = present[:, None] & (columns < count)[None, :]
-    if GROUP > 0:
+    if GROUP == COLUMNS:
+        scale = fp8_scale(tl.max(tl.where(inside, tl.abs(values), 0.0), 1), POWER_OF_TWO)
+        tl.store(scales + rows * tl.cdiv(width, GROUP) + first // GROUP, scale, present)
+        values *= (1.0 / scale)[:, None]
+    elif GROUP > 0:
         groups = tl.reshape(tl.where(inside, values, 0.0), (ROWS, COLUMNS // GROUP, GROUP))
         scale = fp8_scale(tl.max(tl.abs(groups), 2), POWER_OF_TWO)
         values = tl.reshape(groups * (1.0 / scale)[:, :, None], (ROWS, COLUMNS))
@@ -46,12 +50,26 @@ def store_rows(
 
 
 @triton.jit
-def store_row(
-    values: tensor, data: tensor, scales: tensor, row: tensor, first: tensor, count: tensor, width: tensor,
-    GROUP: constexpr, POWER_OF_TWO: constexpr,
+def folded_columns(first: tensor, BLOCK: constexpr, GROUP: constexpr) -> tensor:
+    """BLOCK columns of one row, folded so that each line is a quantisation group."""
+    LINE: constexpr = GROUP if GROUP > 0 else min(BLOCK, 128)
+    return first + tl.arange(0, BLOCK // LINE)[:, None] * LINE + tl.arange(0, LINE)[None, :]
+
+
+@triton.jit
+def store_folded(
+    values: tensor, data: tensor, scales: tensor, row: tensor, first: tensor, WIDTH: constexpr, GROUP: constexpr,
+    POWER_OF_TWO: constexpr,
 ) -> None:
-    rows = row + tl.zeros((1,), tl.int32)
-    store_rows(values[None, :], data, scales, rows, rows >= 0, first, count, width, GROUP, POWER_OF_TWO)
+    """Put fp32 values for `folded_columns`, zero past WIDTH, in a `Rows`; quantised unless GROUP is 0."""
+    columns = folded_columns(first, values.shape[0] * values.shape[1], GROUP)
+    if GROUP > 0:
+        scale = fp8_scale(tl.max(tl.abs(values), 1), POWER_OF_TWO)
+        groups = first // GROUP + tl.arange(0, values.shape[0])
+        tl.store(scales + row * tl.cdiv(WIDTH, GROUP) + groups, scale, groups * GROUP < WIDTH)
+        values *= (1.0 / scale)[:, None]
+    # Eight to a thread, as 16-bit values are loaded. A wider FP8 store would send the row through shared memory.
+    tl.store(data + row * WIDTH + tl.max_contiguous(columns, [1, 8]), values, columns < WIDTH)
 
 
 @triton.jit
@@ -64,7 +82,8 @@ def load_parts(pointers: tensor, mask: tensor, stride: tensor, PARTS: constexpr)
 
 @triton.jit
 def inverse_rms(values: tensor, size: tensor, eps: tensor) -> tensor:
-    return tl.rsqrt(tl.sum(values * values, -1, keep_dims=True) / size + eps)
+    """Of one folded row."""
+    return tl.rsqrt(tl.sum(tl.sum(values * values, 1), 0) / size + eps)
 
 
 @triton.jit

@@ -10,7 +10,9 @@ from moesaic.kernels.gpu.stream_gemm import find_tile
 
 
 @triton.jit
-def _enter(slots: tensor, ids: tensor, mask: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor) -> None:
+def _enter(
+    slots: tensor, ids: tensor, mask: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor
+) -> None:
     """Add pairs to their slots' buckets. A token picks a slot at most once, so a bucket of `tokens` cannot overflow."""
     if counts is not None:
         place = tl.atomic_add(counts + slots, 1, mask, sem="relaxed")
@@ -45,7 +47,7 @@ def route(
     real = (groups < GROUPS)[:, None] & (within < SIZE)[None, :]
     lift = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
     await_inputs(CHAINED)
-    live = token < tl.load(present)
+    live = tl.load(present + token) != 0
     values = load_parts(logits + token * EXPERTS + experts, real, tokens * EXPERTS, PARTS)
     if SIGMOID:
         scores = tl.sigmoid(values)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div, power_of_two
-from moesaic.kernels.gpu.pieces import inverse_rms, load_parts, quant_options, silu, store_row
+from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, silu, store_folded
 from moesaic.kernels.operands import Norm, Quant, Rows, Sum, Tokens
 from moesaic.kernels.twins.rows import RowOps
 
@@ -41,11 +41,12 @@ def _total(
     scales: tensor, WIDTH: constexpr, TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
     CHAINED: constexpr,
 ) -> None:
-    token, first = tl.program_id(0), tl.program_id(1) * BLOCK
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     await_inputs(CHAINED)
-    columns = first + tl.arange(0, BLOCK)
-    total = _load_sum(rows, weights, index, plus, plus_stride, token.to(tl.int64), tokens, columns, WIDTH, TERMS)
-    store_row(total, out, scales, token, first, WIDTH - first, WIDTH, GROUP, POWER_OF_TWO)
+    total = _load_sum(
+        rows, weights, index, plus, plus_stride, token, tokens, folded_columns(first, BLOCK, GROUP), WIDTH, TERMS
+    )
+    store_folded(total, out, scales, token, first, WIDTH, GROUP, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -54,7 +55,7 @@ def _add_norm(
     update_scale: tensor, gains: tensor, eps: tensor, plain: tensor, out: tensor, scales: tensor, WIDTH: constexpr,
     TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
 ) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token, columns = tl.program_id(0).to(tl.int64), folded_columns(0, BLOCK, GROUP)
     inside = columns < WIDTH
     gain = tl.load(gains + columns, inside, 0.0)
     await_inputs(CHAINED)
@@ -67,7 +68,7 @@ def _add_norm(
     values = values * inverse_rms(values, WIDTH, eps) * gain.to(tl.float32)
     tl.store(plain + token * WIDTH + columns, values, inside)
     if GROUP > 0:
-        store_row(values, out, scales, tl.program_id(0), 0, WIDTH, WIDTH, GROUP, POWER_OF_TWO)
+        store_folded(values, out, scales, token, 0, WIDTH, GROUP, POWER_OF_TWO)
 
 
 @triton.jit
@@ -75,12 +76,12 @@ def _activate(
     gate_up: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr, GROUP: constexpr,
     POWER_OF_TWO: constexpr, CHAINED: constexpr,
 ) -> None:
-    row, first = tl.program_id(0), tl.program_id(1) * BLOCK
-    columns = first + tl.arange(0, BLOCK)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    columns = folded_columns(first, BLOCK, GROUP)
     await_inputs(CHAINED)
-    gates = gate_up + row.to(tl.int64) * 2 * WIDTH + columns
-    gate, up = tl.load(gates, columns < WIDTH).to(tl.float32), tl.load(gates + WIDTH, columns < WIDTH).to(tl.float32)
-    store_row(silu(gate) * up, out, scales, row, first, WIDTH - first, WIDTH, GROUP, POWER_OF_TWO)
+    gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
+    gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+    store_folded(silu(gate) * up, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=["first_id", "held"])
@@ -105,6 +106,7 @@ def _sum_arguments(terms: Sum | None) -> tuple[object, ...]:
 class GpuRowOps(RowOps):
     quantizes = True
     launch: Launcher
+    knobs: dict = {}  # noqa: RUF012
 
     def embed(self, token_table: Tensor, tokens: Tokens, weight: Tensor, first_id: int, scale: float) -> Tensor:
         count, width = len(tokens.rows), weight.shape[1]

@@ -88,12 +88,16 @@ def _top_k_floor(row: tensor, peak: tensor, top_k: tensor, VOCABULARY: constexpr
         middle = (low + high + 1) >> 1
         count = _count_from(row, middle.to(tl.int32), VOCABULARY)
         enough = count >= top_k
-        low, high, reached = tl.where(enough, middle, low), tl.where(enough, high, middle - 1), tl.where(enough, count, reached)
+        low, high, reached = (
+            tl.where(enough, middle, low), tl.where(enough, high, middle - 1), tl.where(enough, count, reached),
+        )
     return low.to(tl.int32)
 
 
 @triton.jit
-def _share_above(row: tensor, key: tensor, floor: tensor, peak: tensor, temperature: tensor, VOCABULARY: constexpr) -> tensor:
+def _share_above(
+    row: tensor, key: tensor, floor: tensor, peak: tensor, temperature: tensor, VOCABULARY: constexpr
+) -> tensor:
     """Of the probability from `floor` up, the share of tokens likelier than `key`."""
     above, total = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
@@ -120,10 +124,15 @@ def _choose(
 ) -> None:
     index, blocks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(BLOCKS))
     await_inputs(CHAINED)
-    row, draw, summary = logits + index.to(tl.int64) * VOCABULARY, integers + 5 * index, summaries + 3 * (index * BLOCKS + blocks)
-    peak, scores = tl.max(tl.load(summary, blocks < BLOCKS, -float("inf"))), tl.load(summary + 1, blocks < BLOCKS, -float("inf"))
-    token = tl.min(tl.where(scores == tl.max(scores), tl.load(summary + 2, blocks < BLOCKS, 0.0).to(tl.int32), VOCABULARY - 1))
-    temperature, top_p, min_p = tl.load(floats + 3 * index), tl.load(floats + 3 * index + 1), tl.load(floats + 3 * index + 2)
+    row, draw = logits + index.to(tl.int64) * VOCABULARY, integers + 5 * index
+    summary = summaries + 3 * (index * BLOCKS + blocks)
+    peak = tl.max(tl.load(summary, blocks < BLOCKS, -float("inf")))
+    scores = tl.load(summary + 1, blocks < BLOCKS, -float("inf"))
+    token = tl.min(
+        tl.where(scores == tl.max(scores), tl.load(summary + 2, blocks < BLOCKS, 0.0).to(tl.int32), VOCABULARY - 1)
+    )
+    temperature, top_p = tl.load(floats + 3 * index), tl.load(floats + 3 * index + 1)
+    min_p = tl.load(floats + 3 * index + 2)
     top_k, sound = tl.load(draw + 2), tl.abs(peak) < float("inf")
     if sound & (temperature > 0):
         top_k_floor = tl.full((), LOWEST_KEY, tl.int32)

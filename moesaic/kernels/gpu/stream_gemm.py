@@ -11,6 +11,8 @@ from triton.language import constexpr, tensor
 from moesaic.kernels.gpu.launcher import await_inputs, prefetch
 from moesaic.kernels.gpu.pieces import dot, silu, store_rows
 
+PREFETCHED_LINES = constexpr(8)  # of each weight row, while the input is awaited
+
 
 @triton.jit
 def find_tile(counts: tensor, tile: tensor, SLOTS: constexpr, BLOCK_M: constexpr) -> tuple[tensor, tensor, tensor]:
@@ -45,7 +47,7 @@ def stream_gemm(
     pairs: tensor, rows: tensor, outputs: tensor, depth: tensor, SLOTS: constexpr, PAIRS_PER_ROW: constexpr,
     GATED: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, ONE_SCALE: constexpr, EVEN: constexpr,
     BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STEPS: constexpr, STAGES: constexpr,
-    PREFETCH: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
 ) -> None:
     SWAP: constexpr = BLOCK_M < 64
     height = 2 * outputs if GATED else outputs
@@ -75,10 +77,9 @@ def stream_gemm(
     w_rows = w + (slot * height + columns).to(tl.int64)[:, None] * depth
     up_offset = outputs.to(tl.int64) * depth
     if not LATE:
-        if PREFETCH > 0:
-            LINE: constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
-            lines = first_round * BLOCK_K * STEPS + tl.arange(0, PREFETCH) * LINE
-            prefetch(w_rows + tl.minimum(lines, depth - 1)[None, :], CHAINED)
+        LINE: constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
+        lines = first_round * BLOCK_K * STEPS + tl.arange(0, PREFETCHED_LINES) * LINE
+        prefetch(w_rows + tl.minimum(lines, depth - 1)[None, :], CHAINED)
         await_inputs(CHAINED)
 
     x_rows = x + sources.to(tl.int64)[:, None] * depth

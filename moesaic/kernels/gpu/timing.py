@@ -20,7 +20,7 @@ class Stopwatch:
         with torch.cuda.stream(self._stream):
             calls[0]()
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self._last and self._last.pool())
+            graph.capture_begin(None if self._last is None else self._last.pool())
             for call in calls:
                 call()
             graph.capture_end()

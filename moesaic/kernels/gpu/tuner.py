@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, ceil_div
 from moesaic.kernels.gpu.timing import Stopwatch
-from moesaic.kernels.gpu.tuning import LARGE, Product, Tile, stream_tile
+from moesaic.kernels.gpu.tuning import Product, Tile, stream_tile
 from moesaic.kernels.operands import FP8, ExpertLoad, Quant, Routing, Rows, Sum, Weight
 
 ROTATED_BYTES = 200 << 20
@@ -40,7 +40,9 @@ def random_weight(shape: Sequence[int], block: tuple[int, int] | None, kernels: 
     if block is None:
         return Weight(values)
     blocks = *shape[:-2], ceil_div(shape[-2], block[0]), ceil_div(shape[-1], block[1])
-    return Weight(values.to(FP8), torch.full(blocks, shape[-1] ** -0.5 / 100, device=kernels.device), block, Quant(block[1]))
+    return Weight(
+        values.to(FP8), torch.full(blocks, shape[-1] ** -0.5 / 100, device=kernels.device), block, Quant(block[1])
+    )
 
 
 class _Bench:
@@ -90,15 +92,13 @@ class _Bench:
 
 def candidates(product: Product, card: Card) -> Iterator[Tile]:
     yield stream_tile(product, card)
-    if product.rows >= 64:
-        yield LARGE
+    if product.rows >= 64 and product.kind != "experts_down":
+        splittable = product.kind == "parts" and product.weight_bytes == 1
+        yield from (Tile(splits=splits) for splits in ((1, 2, 4, 8) if splittable else (1,)))
     sizes = (product.rows, 2 * product.rows) if product.grouped else (product.rows // 2, product.rows)
     row_choices = sorted({min(max(size, 16), max(product.tokens, 16), 128) for size in sizes})
     for rows, outputs, lines, residents in itertools.product(row_choices, (16, 32, 64, 128), (1, 2, 4), (1, 2, 4)):
-        narrow = outputs < 64 and rows < 64  # too narrow for Hopper's instructions, and FP8 has no others at speed
-        if outputs >= 2 * max(product.outputs, 16) or (outputs < 64 and product.outputs > 64 * card.cores):
-            continue
-        if (narrow and product.weight_bytes == 1) or (outputs == 16 and product.outputs > 512):
+        if outputs >= 2 * max(product.outputs, 16) or (outputs < 64 and product.outputs > 512):
             continue
         totals = rows * outputs * (1 + product.gated)
         tile = Tile(rows, outputs, lines, 1, 8 if totals >= 128 * 128 else 4)
@@ -118,7 +118,9 @@ def _plain_kernels(dtype: torch.dtype, device: str) -> GpuKernels:
     return GpuKernels(dtype, torch.device(device), Card.of(torch.device("cuda")), {})
 
 
-def _compile_share(sites: Sequence[Site], token_counts: Sequence[int], dtype: torch.dtype, part: int, parts: int) -> None:
+def _compile_share(
+    sites: Sequence[Site], token_counts: Sequence[int], dtype: torch.dtype, part: int, parts: int
+) -> None:
     kernels = _plain_kernels(dtype, "meta")
     with kernels.launch.compiling(threads=1):
         for bench in (_Bench(kernels, site) for site in sites):
@@ -154,6 +156,8 @@ def tune(
             for product in bench.products(tokens):
                 if product.name in best:
                     continue
+                if product.kind == "experts_down" and best[bench.products(tokens)[0].name].large:
+                    continue  # the large kernel runs both products
                 times = []
                 for tile in dict.fromkeys(candidates(product, kernels.launch.card)):
                     kernels.tiles = best | {product.name: tile}

@@ -1,8 +1,9 @@
 """Which kernel and tile a GEMM gets: a measured choice where there is one, and otherwise a rule."""
 
+import codecs
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -13,10 +14,14 @@ HOPPER_TUNING = Path(__file__).with_name("hopper_tuning.json")
 MOST_TUNED_TOKENS = 4096  # from here up a GEMM is bound by arithmetic, and one choice serves
 
 
+Kind: TypeAlias = Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, but may be split
+GATED_KINDS = ("gated", "experts_up")
+
+
 class Product(NamedTuple):
     """A class of GEMMs that share one choice."""
 
-    kind: Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, and may split K
+    kind: Kind
     weight_bytes: int  # of one element
     outputs: int
     depth: int
@@ -29,7 +34,7 @@ class Product(NamedTuple):
 
     @property
     def gated(self) -> bool:
-        return self.kind in ("gated", "experts_up")
+        return self.kind in GATED_KINDS
 
     @property
     def grouped(self) -> bool:
@@ -43,30 +48,48 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     outputs: int = 0
     lines: int = 0  # 128-byte lines of each weight row in one turn of the loop
     stages: int = 0
-    warps: int = 0
+    warps: int = 4
     splits: int = 1
-    prefetch: int = 8
-    staged_scales: bool = True
+
+    def __post_init__(self) -> None:
+        sizes = (
+            (self.splits,) if self.large else (self.rows / 16, self.outputs / 16, self.lines, self.warps, self.splits)
+        )
+        if not all(size >= 1 and size == power_of_two(int(size)) for size in sizes):
+            raise ValueError("a tile's sizes must be powers of two, and its rows and outputs at least 16")
+        if not self.large and self.stages < 1:
+            raise ValueError("a tile needs one or more stages")
+
+    @property
+    def large(self) -> bool:
+        return not self.rows
 
     def shared_memory(self, gated: bool) -> int:
         return (self.rows + self.outputs * (1 + gated)) * self.lines * 128 * self.stages
 
 
-LARGE = Tile()
-
-
-class TuningFile(msgspec.Struct, frozen=True):
+class _Versioned(msgspec.Struct, frozen=True):
     format_version: int
+
+
+class _TuningFile(_Versioned, frozen=True):
     card: str
     tiles: dict[str, Tile]
 
 
-def read_tuning(path: Path) -> dict[str, Tile]:
-    """Raises ValueError, or OSError, with the cause."""
-    tuning = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=TuningFile)
-    if tuning.format_version > FORMAT_VERSION:
-        raise ValueError(f"its format_version is {tuning.format_version}, and this release reads {FORMAT_VERSION}")
-    return tuning.tiles
+def read_tuning(path: Path, card: Card | None = None) -> dict[str, Tile]:
+    """Raises ValueError or OSError, with the cause."""
+    content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if (version := msgspec.json.decode(content, type=_Versioned).format_version) != FORMAT_VERSION:
+        raise ValueError(f"its format_version is {version}, and this release reads {FORMAT_VERSION}")
+    tiles = msgspec.json.decode(content, type=_TuningFile).tiles
+    for name, tile in tiles.items():
+        kind = name.partition(" ")[0]
+        if tile.splits > 1 and kind != "parts":
+            raise ValueError(f"{name!r} cannot be split")
+        if card is not None and tile.shared_memory(kind in GATED_KINDS) > card.shared_memory:
+            raise ValueError(f"the tile for {name!r} needs more shared memory than this GPU has")
+    return tiles
 
 
 def write_tuning(path: Path, card: str, tiles: Mapping[str, Tile]) -> None:
@@ -77,24 +100,32 @@ def write_tuning(path: Path, card: str, tiles: Mapping[str, Tile]) -> None:
     scratch.replace(path)
 
 
-def is_large(product: Product, card: Card) -> bool:
-    """Whether tiles of 128 by 256 are mostly full, and fill the card."""
+def large_tile(product: Product, card: Card) -> Tile | None:
+    """A large kernel pays once tiles of 128 by 256 are mostly full, and there are enough of them to fill the card."""
     if product.grouped:
-        return product.rows >= 256
+        return Tile() if product.rows >= 128 else None
+    if product.rows < 128:
+        return None
+    if product.weight_bytes > 1 and not product.gated:
+        return Tile()
     tiles = ceil_div(product.rows, 128) * ceil_div(product.outputs * (1 + product.gated), 256)
-    return product.rows > 128 and (tiles >= card.cores * 2 // 3 or product.rows > 512 and product.weight_bytes > 1)
+    splits = min(card.cores // tiles, product.depth // 1024, 8) if product.kind == "parts" else 1
+    splits = power_of_two(splits + 1, 2) // 2
+    return Tile(splits=splits) if tiles * splits >= card.cores // 2 else None
 
 
 def stream_tile(product: Product, card: Card) -> Tile:
-    """Keep about 100 KB of weights in flight on every core, splitting K if the outputs are too few for that."""
-    rows = min(max(product.rows, 16), 64 if product.gated or product.weight_bytes == 4 else 128)
-    outputs = min(power_of_two(product.outputs, 16), 32 if product.weight_bytes == 4 else 64)
-    lines = 2 if rows <= 32 and not product.gated and product.weight_bytes < 4 else 1
+    """Keep about 100 KB of weights in flight on every core, splitting the depth if the outputs are too few for that."""
+    fp32 = product.weight_bytes == 4
+    wanted = 2 * product.rows if product.grouped else product.rows  # room for an expert's luck
+    rows = min(max(min(wanted, product.tokens), 16), 64 if product.gated or fp32 else 128)
+    outputs = min(power_of_two(product.outputs, 16), 32 if fp32 else 64)
+    lines = 2 if rows <= 32 and not product.gated and not fp32 else 1
     splits = 1
     if product.kind == "parts":
         programs = ceil_div(product.outputs, outputs) * ceil_div(product.rows, rows)
         turns = product.depth * product.weight_bytes // (128 * lines)
-        while programs * splits < card.cores and turns >= 4 * splits and splits < 8:
+        while programs * splits < card.cores * 3 // 4 and turns >= 4 * splits and splits < 16:
             splits *= 2
-    tile = Tile(rows, outputs, lines, 1, 4, splits)
-    return msgspec.structs.replace(tile, stages=min(min(card.shared_memory, 112_000) // tile.shared_memory(product.gated), 5))
+    stage = Tile(rows, outputs, lines, stages=1).shared_memory(product.gated)
+    return Tile(rows, outputs, lines, min(min(card.shared_memory, 112_000) // stage, 5), 4, splits)

@@ -22,7 +22,7 @@ class ExpertOps(GemmOps):
     def route(
         self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None
     ) -> Routing:
-        """Choose experts for the first `present[0]` tokens; the rest are padding.
+        """Choose experts for the tokens whose `present` is not zero; the others become padding.
 
         `counts` is zeros, one for each slot. With it, a GPU also sorts the pairs by slot, as `sort_pairs` would.
         """
@@ -43,7 +43,7 @@ class ExpertOps(GemmOps):
         always = torch.arange(experts, experts + rule.always, device=self.device).expand(tokens, -1)
         slots = torch.cat([slots, always], 1).int()
         weights = functional.pad(weights * rule.scale, (0, rule.always), value=1.0)
-        padding = torch.arange(tokens, device=self.device)[:, None] >= present
+        padding = present[:, None] == 0
         return Routing(slots.masked_fill(padding, -1), weights.masked_fill(padding, 0.0))
 
     def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:

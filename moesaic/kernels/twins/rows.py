@@ -40,7 +40,7 @@ def _summed(terms: Sum) -> Tensor:
         total = added(terms.rows)
     else:
         tokens, choices = terms.weights.nonzero(as_tuple=True)
-        index = tokens * terms.terms + choices if terms.index is None else terms.index[tokens, choices]
+        index = tokens * terms.terms + choices if terms.places is None else terms.places[tokens, choices]
         total = terms.weights.new_zeros(terms.tokens, terms.rows.shape[1])
         total.index_add_(0, tokens, terms.rows[index] * terms.weights[tokens, choices, None])
     return total if terms.plus is None else total + terms.plus

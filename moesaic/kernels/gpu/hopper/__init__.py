@@ -1,1 +1,1 @@
-"""Warp-specialised kernels for Hopper, in Triton's Gluon dialect. They take the shapes where arithmetic is the bound."""
+"""Warp-specialised kernels for Hopper, in Triton's Gluon dialect, for the shapes where most of the time goes."""

@@ -3,10 +3,10 @@
 A program has 64 heads. One warp group turns each block of 64 tokens into weights. It keeps 448 of the queries' 576
 columns in registers, which is all that fit, and that leaves shared memory for three blocks of latents. Two more groups
 each mix half of the latent's columns, and the first of them refills the buffers once both are done with a block.
-The weights travel in the buffer of the spent rotary keys.
-"""
 
-from typing import Any
+Everything travels through those buffers: a segment's queries as a block before its first, the weights in place of the
+spent rotary keys, and the result in place of the last latents.
+"""
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -15,6 +15,7 @@ from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -26,21 +27,21 @@ from moesaic.kernels.gpu.hopper.pieces import (
     barriers,
     buffers,
     copy_in,
+    copy_out,
     end_turn,
+    plain_buffers,
+    stacked,
+    stage_of,
     sync_warps,
     tiled,
 )
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div
+from moesaic.kernels.operands import Segments, Tokens
 
 STAGES = constexpr(3)
 ROTARY_STAGES = constexpr(2)
-
-
-@gluon.jit
-def _load_queries(queries: tensor, FIRST: constexpr, COLUMNS: constexpr, HEADS: constexpr, LAYOUT: constexpr) -> tensor:
-    # Heads past the last repeat it, and are never stored.
-    heads = gl.minimum(gl.program_id(0) * 64 + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), HEADS - 1)
-    return gl.load(queries + heads[:, None] * 576 + FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :])
+# A block is named by its first slot. These stand for the others: queries count down from QUERIES, by token.
+NO_BLOCK, QUERIES = constexpr(-1), constexpr(-2)
 
 
 @gluon.jit
@@ -51,8 +52,24 @@ def _columns(latents: tensor, stage: tensor, first: tensor, COLUMNS: constexpr) 
 
 
 @gluon.jit
+def _publish(
+    scores: tensor, peak: tensor, mass: tensor, scale: tensor, exchange: tensor, decays: tensor, LAST: constexpr
+) -> tuple[tensor, tensor]:
+    """One step of the online softmax, whose factors go to the groups that mix."""
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    decay, weights = gl.exp2(peak - new_peak), gl.exp2(scores * scale - new_peak[:, None])
+    mass = mass * decay + gl.sum(weights, 1)
+    if LAST:
+        # Dividing the last block's factors by the mass normalises the whole mix.
+        decay, weights = decay * (1.0 / mass), weights * (1.0 / mass)[:, None]
+    exchange.store(weights.to(gl.bfloat16))
+    decays.store(decay)
+    return new_peak, mass
+
+
+@gluon.jit
 def _score(
-    shared: tensor, signals: tensor, segments: tensor, queries: tensor, log_sums: tensor, scale: tensor, HEADS: constexpr
+    shared: tensor, signals: tensor, segments: tensor, log_sums: tensor, scale: tensor, HEADS: constexpr
 ) -> None:
     latents, rotary_keys, decays, last_queries = shared
     filled, rotary_filled, scored, _ = signals
@@ -60,82 +77,101 @@ def _score(
     SCORES: constexpr = accumulator_layout(64, 16)
     OPERAND: constexpr = gl.DotOperandLayout(0, SCORES, 2)
     WIDE: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    # Where arithmetic is the bound, a block's weights are announced only when the next block's scores are nearly done.
+    # Its mixing then has the tensor cores during the next softmax, when they would stand idle.
+    HELD_BACK: constexpr = HEADS > 64
     turn = 0
     for segment in range(first_segment, last_segment):
-        own = queries + gl.load(spans + 4 * segment).to(gl.int64) * (HEADS * 576)
-        begin, end = gl.load(spans + 4 * segment + 2), gl.load(spans + 4 * segment + 3)
-        eighth, rotary = _load_queries(own, 448, 64, HEADS, WIDE), _load_queries(own, 512, 64, HEADS, WIDE)
-        half = _load_queries(own, 0, 256, HEADS, OPERAND)
-        last_queries.index(0).store(eighth)
-        last_queries.index(1).store(rotary)
-        quarter, seventh = _load_queries(own, 256, 128, HEADS, OPERAND), _load_queries(own, 384, 64, HEADS, OPERAND)
+        begin, end, home = gl.load(spans + 4 * segment + 2), gl.load(spans + 4 * segment + 3), stage_of(turn, STAGES)
+        await_turn(filled, turn)
+        await_turn(rotary_filled, turn)
+        last_queries.index(0).store(_columns(latents, home, 448, 64).load(WIDE))
+        last_queries.index(1).store(rotary_keys.index(stage_of(turn, ROTARY_STAGES)).load(WIDE))
+        half, quarter = _columns(latents, home, 0, 256).load(OPERAND), _columns(latents, home, 256, 128).load(OPERAND)
+        seventh = _columns(latents, home, 384, 64).load(OPERAND)
         fence_async_shared()
-        sync_warps()
+        end_turn(scored, turn)
+        turn += 1
         peak = gl.full([64], -float("inf"), gl.float32, gl.SliceLayout(1, SCORES))
         mass = gl.zeros([64], gl.float32, gl.SliceLayout(1, SCORES))
         for start in range(begin, end, 64):
             await_turn(filled, turn)
-            stage, exchange = turn % STAGES, rotary_keys.index(turn % ROTARY_STAGES)
+            stage, exchange = stage_of(turn, STAGES), rotary_keys.index(stage_of(turn, ROTARY_STAGES))
             zeros = gl.zeros([64, 64], gl.float32, SCORES)
-            pending = warpgroup_mma(half, _columns(latents, stage, 0, 256).permute((1, 0)), zeros, use_acc=False, is_async=True)
+            pending = warpgroup_mma(
+                half, _columns(latents, stage, 0, 256).permute((1, 0)), zeros, use_acc=False, is_async=True
+            )
             pending = warpgroup_mma(quarter, _columns(latents, stage, 256, 128).permute((1, 0)), pending, is_async=True)
             pending = warpgroup_mma(seventh, _columns(latents, stage, 384, 64).permute((1, 0)), pending, is_async=True)
-            pending = warpgroup_mma(last_queries.index(0), _columns(latents, stage, 448, 64).permute((1, 0)), pending, is_async=True)
+            if HELD_BACK:
+                mbarrier.arrive(scored.index(stage_of(turn - 1, STAGES)), pred=start > begin)
+            pending = warpgroup_mma(
+                last_queries.index(0), _columns(latents, stage, 448, 64).permute((1, 0)), pending, is_async=True
+            )
             await_turn(rotary_filled, turn)
             pending = warpgroup_mma(last_queries.index(1), exchange.permute((1, 0)), pending, is_async=True)
             scores = warpgroup_mma_wait(0, deps=(pending,))
-            scores = gl.where(gl.arange(0, 64, gl.SliceLayout(0, SCORES))[None, :] < end - start, scores, -float("inf"))
-            new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-            decay, weights = gl.exp2(peak - new_peak), gl.exp2(scores * scale - new_peak[:, None])
-            peak, mass = new_peak, mass * decay + gl.sum(weights, 1)
-            # Dividing the last block's factors by the mass normalises the whole mix.
-            shrink = gl.where(start + 64 >= end, 1.0 / mass, 1.0)
             sync_warps()
-            exchange.store((weights * shrink[:, None]).to(gl.bfloat16))
-            decays.index(stage).store(decay * shrink)
-            if start + 64 > end:
-                # The rest of a page may hold NaNs, which a weight of zero would not silence.
-                kept = gl.arange(0, 64, gl.SliceLayout(1, WIDE))[:, None] < end - start
-                for first in range(0, 512, 64):
-                    strip = _columns(latents, stage, first, 64)
-                    strip.store(gl.where(kept, strip.load(WIDE), 0.0).to(gl.bfloat16))
+            if start + 64 < end:
+                peak, mass = _publish(scores, peak, mass, scale, exchange, decays.index(stage), False)
+            else:
+                scores = gl.where(
+                    gl.arange(0, 64, gl.SliceLayout(0, SCORES))[None, :] < end - start, scores, -float("inf")
+                )
+                peak, mass = _publish(scores, peak, mass, scale, exchange, decays.index(stage), True)
+                if start + 64 > end:
+                    # The rest of a page may hold NaNs, which a weight of zero would not silence.
+                    kept = gl.arange(0, 64, gl.SliceLayout(1, WIDE))[:, None] < end - start
+                    for first in range(0, 512, 64):
+                        strip = _columns(latents, stage, first, 64)
+                        strip.store(gl.where(kept, strip.load(WIDE), 0.0).to(gl.bfloat16))
             fence_async_shared()
-            end_turn(scored, turn)
+            end_turn(scored, turn, (start + 64 >= end) | (not HELD_BACK))
             turn += 1
         heads = gl.program_id(0) * 64 + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
         gl.store(log_sums + segment * HEADS + heads, peak + gl.log2(mass), heads < HEADS)
 
 
 @gluon.jit
-def _refill(
-    shared: tensor, signals: tensor, sources: tensor, turn: tensor, slot: tensor, earlier_slot: tensor
-) -> None:
-    """Fetch the latents of a turn, and the rotary keys of the turn before it. A slot of -1 is no block."""
-    rotary_stage = (turn + ROTARY_STAGES - 1) % ROTARY_STAGES
-    barrier = signals[1].index(rotary_stage)
-    mbarrier.expect(barrier, 64 * 64 * 2, pred=earlier_slot >= 0)
-    copy_in(sources[1], [earlier_slot, 512], barrier, shared[1].index(rotary_stage), pred=earlier_slot >= 0)
-    barrier = signals[0].index(turn % STAGES)
-    mbarrier.expect(barrier, 64 * 512 * 2, pred=slot >= 0)
-    copy_in(sources[0], [slot, 0], barrier, shared[0].index(turn % STAGES), pred=slot >= 0)
+def _fetch(sources: tensor, block: tensor, COLUMN: constexpr, barrier: tensor, buffer: tensor) -> None:
+    cache, queries = sources
+    mbarrier.expect(barrier, buffer.numel * 2, pred=block != NO_BLOCK)
+    copy_in(cache, [block, COLUMN], barrier, buffer, pred=block > NO_BLOCK)
+    copy_in(
+        queries, [QUERIES - block, gl.program_id(0) * 64, COLUMN], barrier, stacked(buffer, queries),
+        pred=block < NO_BLOCK,
+    )
 
 
 @gluon.jit
-def _next_block(cursor: tensor, segments: tensor, paging: tensor, PAGE: constexpr) -> tuple[tensor, tensor, tensor]:
-    """A cursor is a segment, a position in it, and the first slot of the block before that."""
+def _refill(shared: tensor, signals: tensor, sources: tensor, turn: tensor, block: tensor, earlier: tensor) -> None:
+    """Fetch the latent columns of a turn's block, and the rotary columns of the block before it."""
+    stage, rotary_stage = stage_of(turn, STAGES), stage_of(turn - 1, ROTARY_STAGES)
+    _fetch(sources[1], earlier, 512, signals[1].index(rotary_stage), shared[1].index(rotary_stage))
+    _fetch(sources[0], block, 0, signals[0].index(stage), shared[0].index(stage))
+
+
+@gluon.jit
+def _advance(cursor: tensor, segments: tensor, paging: tensor, PAGE: constexpr) -> tuple[tensor, tensor, tensor]:
+    """A cursor is a segment, a position in it (-1 for its queries), and the block that it has just passed."""
     segment, position, _ = cursor
     spans, _first, last_segment = segments
     live, span = segment < last_segment, spans + 4 * segment
-    page = gl.load(paging[0] + gl.load(span + 1, live, 0) * paging[1] + position // PAGE, live, 0)
-    done = position + 64 >= gl.load(span + 3, live, 0)
-    following = gl.where(done, gl.load(span + 6, segment + 1 < last_segment, 0), position + 64)
-    return segment + done.to(gl.int32), following, gl.where(live, page * PAGE + position % PAGE, -1)
+    token, row = gl.load(span, live, 0), gl.load(span + 1, live, 0)
+    begin, end = gl.load(span + 2, live, 0), gl.load(span + 3, live, 0)
+    page = gl.load(paging[0] + row * paging[1] + position // PAGE, live & (position >= 0), 0)
+    block = gl.where(position < 0, QUERIES - token, page * PAGE + position % PAGE)
+    position = gl.where(position < 0, begin, position + 64)
+    return (
+        segment + (position >= end).to(gl.int32), gl.where(position >= end, -1, position),
+        gl.where(live, block, NO_BLOCK),
+    )
 
 
 @gluon.jit
 def _mix(
     shared: tensor, signals: tensor, segments: tensor, sources: tensor, paging: tensor, cursor: tensor,
-    partials: tensor, HALF: constexpr, HEADS: constexpr, PAGE: constexpr,
+    partials: tensor, HALF: constexpr, PAGE: constexpr,
 ) -> None:
     latents, weights, decays, _ = shared
     scored, emptied = signals[2], signals[3]
@@ -143,58 +179,73 @@ def _mix(
     MIXED: constexpr = accumulator_layout(256, 16)
     turn = 0
     for segment in range(first_segment, last_segment):
+        begin, end = gl.load(spans + 4 * segment + 2), gl.load(spans + 4 * segment + 3)
         mixed = gl.zeros([64, 256], gl.float32, MIXED)
-        for _start in range(gl.load(spans + 4 * segment + 2), gl.load(spans + 4 * segment + 3), 64):
+        for start in range(begin - 64, end, 64):
             if HALF == 0:
-                earlier_slot, cursor = cursor[2], _next_block(cursor, segments, paging, PAGE)
+                earlier, cursor = cursor[2], _advance(cursor, segments, paging, PAGE)
             await_turn(scored, turn)
-            mixed *= decays.index(turn % STAGES).load(gl.SliceLayout(1, MIXED))[:, None]
-            mixed = warpgroup_mma(weights.index(turn % ROTARY_STAGES), _columns(latents, turn % STAGES, 256 * HALF, 256), mixed)
+            if start >= begin:
+                own = _columns(latents, stage_of(turn, STAGES), 256 * HALF, 256)
+                mixed *= decays.index(stage_of(turn, STAGES)).load(gl.SliceLayout(1, MIXED))[:, None]
+                mixed = warpgroup_mma(weights.index(stage_of(turn, ROTARY_STAGES)), own, mixed)
+                if start + 64 >= end:
+                    sync_warps()
+                    own.store(mixed.to(gl.bfloat16))
+                    fence_async_shared()
+                    sync_warps()
+                    copy_out(partials, [segment, gl.program_id(0) * 64, 256 * HALF], stacked(own, partials))
+                    tma.store_wait(0)
             end_turn(emptied, turn)
             if HALF == 0:
                 await_turn(emptied, turn)
-                _refill(shared, signals, sources, turn + STAGES, cursor[2], earlier_slot)
+                _refill(shared, signals, sources, turn + STAGES, cursor[2], earlier)
             turn += 1
-        heads = gl.program_id(0) * 64 + gl.arange(0, 64, gl.SliceLayout(1, MIXED))[:, None]
-        starts = partials + (segment * HEADS + heads).to(gl.int64) * 512 + 256 * HALF
-        # The merge needs finite partials; `log_sums` carries a NaN on.
-        finite = gl.where(gl.abs(mixed) < float("inf"), mixed, 0.0).to(gl.bfloat16)
-        gl.store(starts + gl.arange(0, 256, gl.SliceLayout(0, MIXED))[None, :], finite, heads < HEADS)
 
 
 @gluon.jit
 def _decode(
-    queries: tensor, latent_tiles: tensor, rotary_tiles: tensor, page_table: tensor, table_stride: tensor,
-    spans: tensor, of_worker: tensor, partials: tensor, log_sums: tensor, scale: tensor, HEADS: constexpr,
-    PAGE: constexpr, CHAINED: constexpr,
+    latents: tensor, latent_queries: tensor, rotary_keys: tensor, rotary_queries: tensor, partials: tensor,
+    page_table: tensor, table_stride: tensor, spans: tensor, of_worker: tensor, log_sums: tensor,
+    scale: tensor, HEADS: constexpr, PAGE: constexpr, CHAINED: constexpr,
 ) -> None:
-    decays = gl.allocate_shared_memory(gl.float32, [STAGES, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    shared = buffers(latent_tiles, STAGES), buffers(rotary_tiles, ROTARY_STAGES), decays, buffers(rotary_tiles, 2)
+    shared = (
+        buffers(latents, STAGES), buffers(rotary_keys, ROTARY_STAGES), plain_buffers(STAGES, 64),
+        buffers(rotary_keys, 2),
+    )
     signals = barriers(STAGES, 1), barriers(ROTARY_STAGES, 1), barriers(STAGES, 1), barriers(STAGES, 2)
     fence_async_shared()
     sync_warps()
-    first, last = gl.load(of_worker + gl.program_id(1)), gl.load(of_worker + gl.program_id(1) + 1)
-    segments, sources, paging = (spans, first, last), (latent_tiles, rotary_tiles), (page_table, table_stride)
-    cursor = first, gl.load(spans + 4 * first + 2, first < last, 0), gl.to_tensor(-1)
-    # The cache was written at least two kernels ago, so it can be on its way before the queries are there.
-    for turn in gl.static_range(STAGES):
-        earlier_slot, cursor = cursor[2], _next_block(cursor, segments, paging, PAGE)
-        _refill(shared, signals, sources, turn, cursor[2], earlier_slot)
+    segments = spans, gl.load(of_worker + gl.program_id(1)), gl.load(of_worker + gl.program_id(1) + 1)
+    sources, paging = ((latents, latent_queries), (rotary_keys, rotary_queries)), (page_table, table_stride)
+    first = _advance((segments[1], gl.to_tensor(-1), 0), segments, paging, PAGE)
+    second = _advance(first, segments, paging, PAGE)
+    third = _advance(second, segments, paging, PAGE)
+    # The second block is of the cache, which was written at least two kernels ago.
+    _refill(shared, signals, sources, 1, second[2], gl.to_tensor(NO_BLOCK))
     await_inputs(CHAINED)
+    _refill(shared, signals, sources, 1, gl.to_tensor(NO_BLOCK), first[2])
+    _refill(shared, signals, sources, 0, first[2], gl.to_tensor(NO_BLOCK))
+    _refill(shared, signals, sources, 2, third[2], second[2])
     gl.warp_specialize(
         [
-            (_score, (shared, signals, segments, queries, log_sums, scale, HEADS)),
-            (_mix, (shared, signals, segments, sources, paging, cursor, partials, 0, HEADS, PAGE)),
-            (_mix, (shared, signals, segments, sources, paging, cursor, partials, 1, HEADS, PAGE)),
+            (_score, (shared, signals, segments, log_sums, scale, HEADS)),
+            (_mix, (shared, signals, segments, sources, paging, third, partials, 0, PAGE)),
+            (_mix, (shared, signals, segments, sources, paging, third, partials, 1, PAGE)),
         ],
         [4, 4],
         [160, 160],
     )
 
 
-def decode_mla(launch: Launcher, queries: Tensor, cache: Tensor, work: tuple[Any, ...], workers: int, page_size: int) -> None:
+def decode_mla(
+    launch: Launcher, queries: Tensor, cache: Tensor, tokens: Tokens, segments: Segments, partials: Tensor,
+    log_sums: Tensor, scale: float,
+) -> None:
     heads = queries.shape[1]
     launch(
-        _decode, (ceil_div(heads, 64), workers), queries, tiled(cache, 64, 512), tiled(cache, 64, 64), *work,
-        HEADS=heads, PAGE=page_size, num_warps=4, maxnreg=REGISTERS,
+        _decode, (ceil_div(heads, 64), len(segments.of_worker) - 1), tiled(cache, 64, 512), tiled(queries, 64, 512),
+        tiled(cache, 64, 64), tiled(queries, 64, 64), tiled(partials, 64, 256), tokens.page_table,
+        tokens.page_table.stride(0), segments.spans, segments.of_worker, log_sums, scale, HEADS=heads,
+        PAGE=tokens.page_size, num_warps=4, maxnreg=REGISTERS,
     )

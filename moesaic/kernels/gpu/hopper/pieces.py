@@ -18,13 +18,19 @@ REGISTERS = 168  # of each thread at launch: three warp groups share the 65,536,
 
 
 @functools.cache
-def _swizzled(bits: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=2)
+def _swizzled(bits: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=rank)
 
 
-def tiled(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """For the copy engine, which reads zeros past the edges and writes nothing there."""
-    return TensorDescriptor.from_tensor(matrix, [rows, columns], _swizzled(8 * matrix.itemsize))
+def tiled(matrices: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """A matrix, or a stack of them, for the copy engine, which reads zeros past the edges and writes nothing there."""
+    block = [1, rows, columns][-matrices.ndim :]
+    return TensorDescriptor.from_tensor(matrices, block, _swizzled(8 * matrices.itemsize, matrices.ndim))
+
+
+@gluon.constexpr_function
+def buffer_layout(dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=dtype.primitive_bitwidth, rank=2)
 
 
 @gluon.constexpr_function
@@ -34,7 +40,20 @@ def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def buffers(tiles: tensor, COUNT: constexpr) -> tensor:
-    return gl.allocate_shared_memory(tiles.dtype, [COUNT, tiles.block_shape[0], tiles.block_shape[1]], tiles.layout)
+    RANK: constexpr = len(tiles.block_shape)
+    shape: constexpr = [COUNT, tiles.block_shape[RANK - 2], tiles.block_shape[RANK - 1]]
+    return gl.allocate_shared_memory(tiles.dtype, shape, buffer_layout(tiles.dtype))
+
+
+@gluon.jit
+def stacked(buffer: tensor, tiles: tensor) -> tensor:
+    """A buffer as the copy engine sees it when it copies from or to a stack of matrices."""
+    return buffer._reinterpret(tiles.dtype, tiles.block_shape, tiles.layout)
+
+
+@gluon.jit
+def plain_buffers(COUNT: constexpr, SIZE: constexpr) -> tensor:
+    return gl.allocate_shared_memory(gl.float32, [COUNT, SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -46,13 +65,20 @@ def barriers(COUNT: constexpr, ARRIVALS: constexpr) -> tensor:
 
 
 @gluon.jit
-def await_turn(ring: tensor, turn: tensor) -> None:
-    """Wait for the `turn`-th use of a ring of barriers. The turns of the lap before the first have always passed."""
-    mbarrier.wait(ring.index((turn + ring.shape[0]) % ring.shape[0]), ((turn + ring.shape[0]) // ring.shape[0] + 1) & 1)
+def stage_of(turn: tensor, STAGES: constexpr) -> tensor:
+    # Unsigned division is the cheaper.
+    return (gl.to_tensor(turn + STAGES).to(gl.uint32) % STAGES).to(gl.int32)
 
 
 @gluon.jit
-def end_turn(ring: tensor, turn: tensor) -> None:
+def await_turn(ring: tensor, turn: tensor) -> None:
+    """Wait for the `turn`-th use of a ring of barriers. The turns of the lap before the first have always passed."""
+    lap = (gl.to_tensor(turn + 2 * ring.shape[0]).to(gl.uint32) // ring.shape[0]).to(gl.int32)
+    mbarrier.wait(ring.index(stage_of(turn, ring.shape[0])), lap & 1)
+
+
+@gluon.jit
+def end_turn(ring: tensor, turn: tensor, happened: tensor = True) -> None:
     """One thread arrives for its warp group, so the others must have come this far."""
     sync_warps()
-    mbarrier.arrive(ring.index(turn % ring.shape[0]))
+    mbarrier.arrive(ring.index(stage_of(turn, ring.shape[0])), pred=happened)

@@ -49,7 +49,10 @@ def _feed(sources: tensor, shared: tensor, signals: tensor, tile: tensor, column
         row = first_query + 64 * half
         copy_in(queries, [row, query_column], queries_filled.index(0), query_buffers.index(half))
         if ROTARY > 0:
-            copy_in(rotary_queries, [row, gl.program_id(1) * ROTARY], queries_filled.index(0), rotary_query_buffers.index(half))
+            copy_in(
+                rotary_queries, [row, gl.program_id(1) * ROTARY], queries_filled.index(0),
+                rotary_query_buffers.index(half),
+            )
     blocks = gl.cdiv(gl.load(tile + 4), BLOCK)
     # Keys are wanted one block ahead of values.
     for block in range(blocks + 1):
@@ -64,7 +67,10 @@ def _feed(sources: tensor, shared: tensor, signals: tensor, tile: tensor, column
             await_turn(values_emptied, block - 1 - STAGES)
             barrier = values_filled.index((block - 1) % STAGES)
             mbarrier.expect(barrier, BLOCK * SIZE * 2)
-            copy_in(values, [first_key + (block - 1) * BLOCK, key_column], barrier, value_buffers.index((block - 1) % STAGES))
+            copy_in(
+                values, [first_key + (block - 1) * BLOCK, key_column], barrier,
+                value_buffers.index((block - 1) % STAGES),
+            )
 
 
 @gluon.jit
@@ -121,10 +127,10 @@ def _run_blocks(
 
 @gluon.jit
 def _work(
-    shared: tensor, signals: tensor, tile: tensor, results: tensor, scale: tensor, HALF: constexpr, ROTARY: constexpr,
-    POWER_OF_TWO: constexpr,
+    shared: tensor, signals: tensor, tile: tensor, results: tensor, out_scales: tensor, scale: tensor, HALF: constexpr,
+    ROTARY: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:
-    carried, log_sums, out, out_scales = results
+    carried, log_sums, out = results
     SIZE: constexpr = shared[0].shape[2]
     WIDE: constexpr = gl.BlockedLayout([1, 16], [512 // SIZE, SIZE // 16], [4, 1], [1, 0])
     head, heads, own_buffer = gl.program_id(1), gl.num_programs(1), shared[0].index(HALF)
@@ -147,8 +153,12 @@ def _work(
     scores = warpgroup_mma_wait(0, deps=(_start_scores(shared, 0, HALF, ROTARY),))
     end_turn(signals[2], 0)
     weights, decay, peak, mass = _soften(scores, peak, mass, last_visible, scale, True)
-    state = _run_blocks((weights, decay, mixed, peak, mass), shared, signals, 1, unmasked, last_visible, scale, HALF, ROTARY, False)
-    weights, decay, mixed, peak, mass = _run_blocks(state, shared, signals, unmasked, blocks, last_visible, scale, HALF, ROTARY, True)
+    state = _run_blocks(
+        (weights, decay, mixed, peak, mass), shared, signals, 1, unmasked, last_visible, scale, HALF, ROTARY, False
+    )
+    weights, decay, mixed, peak, mass = _run_blocks(
+        state, shared, signals, unmasked, blocks, last_visible, scale, HALF, ROTARY, True
+    )
     await_turn(signals[3], blocks - 1)
     operand, mixed = _prepare_mix(weights, decay, mixed)
     mixed = warpgroup_mma(operand, shared[2].index((blocks - 1) % STAGES), mixed)
@@ -188,14 +198,14 @@ def _attend(
     await_inputs(CHAINED)
     tile, head = tiles + 8 * gl.program_id(0), gl.program_id(1)
     columns = head * query_stride, head // PER_KEY * key_stride
+    results = carried, log_sums, out
     gl.warp_specialize(
         [
-            (_work, (shared, signals, tile, (carried, log_sums, out, out_scales), scale, 0, ROTARY, POWER_OF_TWO)),
-            (_work, (shared, signals, tile, (carried, log_sums, out, out_scales), scale, 1, ROTARY, POWER_OF_TWO)),
+            (_work, (shared, signals, tile, results, out_scales, scale, 0, ROTARY, POWER_OF_TWO)),
+            (_work, (shared, signals, tile, results, out_scales, scale, 1, ROTARY, POWER_OF_TWO)),
             (_feed, ((queries, keys, values, rotary_queries, rotary_keys), shared, signals, tile, columns, ROTARY)),
         ],
-        [4, 1],
-        [240, 24],
+        [4, 1], [240, 24],
     )
 
 
@@ -205,7 +215,9 @@ def _side_by_side(heads: Tensor, rows: int) -> Any:
     return tiled(heads.as_strided((tokens, (count - 1) * heads.stride(1) + size), (heads.stride(0), 1)), rows, size)
 
 
-def attend_prefill(launch: Launcher, heads: PrefillHeads, work: tuple[Any, ...], quant: Quant | None) -> None:
+def attend_prefill(
+    launch: Launcher, heads: PrefillHeads, work: tuple[Any, ...], quant: Quant | None
+) -> None:
     rotary: tuple[Any, Any] = None, None
     if heads.rotary_queries is not None and heads.rotary_keys is not None:
         rotary = _side_by_side(heads.rotary_queries, 64), tiled(heads.rotary_keys, PREFILL_TILE, 64)

@@ -1,0 +1,81 @@
+"""MLA's two small products for each head, into the latent space and out of it. Bound by reading `up`, or by latency."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from moesaic.kernels.gpu.cache_io import rotate_into
+from moesaic.kernels.gpu.launcher import await_inputs, prefetch
+from moesaic.kernels.gpu.pieces import dot, load_parts, store_rows
+
+
+@triton.jit
+def _widened(weight: tensor, DTYPE: constexpr) -> tensor:
+    # The direct cast from FP8 to bfloat16 runs on the slow conversion unit, and the way through fp32 does not.
+    return weight if weight.dtype == DTYPE else weight.to(tl.float32).to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def absorb_queries(
+    parts: tensor, part_stride: tensor, token_stride: tensor, up: tensor, up_scales: tensor, table: tensor,
+    positions: tensor, out: tensor, tokens: tensor, PARTS: constexpr, PLAIN: constexpr, VALUE: constexpr,
+    RANK: constexpr, DIM: constexpr, INTERLEAVED: constexpr, SCALE_N: constexpr, SCALE_K: constexpr,
+    BLOCK_T: constexpr, BLOCK_R: constexpr, CHAINED: constexpr,
+) -> None:
+    """A program has one head and a slice of the rank, within one block of scales. The first has the rotary part."""
+    DTYPE: constexpr = out.dtype.element_ty
+    first, head, heads = (tl.program_id(0) - 1) * BLOCK_R, tl.program_id(2), tl.num_programs(2)
+    token = (tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
+    present = token < tokens
+    starts, targets = parts + token * token_stride + head * (PLAIN + DIM), out + (token * heads + head) * (RANK + DIM)
+    if first < 0:
+        angles = table + tl.load(positions + token, present, 0) * DIM
+        await_inputs(CHAINED)
+        rotate_into(targets + RANK, starts + PLAIN, present, part_stride, angles, PARTS, DIM, INTERLEAVED)
+    else:
+        plain, latent = tl.arange(0, max(triton.next_power_of_2(PLAIN), 16)), (first + tl.arange(0, BLOCK_R))[None, :]
+        rows = head * (PLAIN + VALUE) + plain
+        weight = tl.load(up + rows[:, None] * RANK + latent, (plain < PLAIN)[:, None] & (latent < RANK), 0.0)
+        if up_scales is not None:
+            scale = tl.load(up_scales + rows // SCALE_N * tl.cdiv(RANK, SCALE_K) + first // SCALE_K, plain < PLAIN, 0.0)
+        await_inputs(CHAINED)
+        query = load_parts(starts + plain[None, :], present & (plain < PLAIN)[None, :], part_stride, PARTS)
+        if up_scales is not None:
+            query *= scale[None, :]
+        tl.store(targets + latent, dot(query.to(DTYPE), _widened(weight, DTYPE), None), present & (latent < RANK))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def project_values(
+    latents: tensor, of_token: tensor, up: tensor, up_scales: tensor, out: tensor, out_scales: tensor, tokens: tensor,
+    RANK: constexpr, VALUE: constexpr, UP_ROWS: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, BLOCK_T: constexpr,
+    BLOCK_V: constexpr, BLOCK_R: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+) -> None:
+    """A token's latents are in its first segment, or without `of_token` in its own row."""
+    first, head, heads = tl.program_id(0) * BLOCK_V, tl.program_id(2), tl.num_programs(2)
+    token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)
+    sources, attended = token, token < tokens
+    if of_token is not None:
+        sources = tl.load(of_token + token, attended, 0)
+        attended = sources < tl.load(of_token + token + 1, attended, 0)
+    rows = (head + 1) * UP_ROWS - VALUE + tl.minimum(first + tl.arange(0, BLOCK_V), VALUE - 1)
+    LINE: constexpr = 1024 // up.dtype.element_ty.primitive_bitwidth
+    lines = tl.minimum(tl.arange(0, triton.next_power_of_2((RANK + LINE - 1) // LINE)) * LINE, RANK - 1)
+    prefetch(up + rows[:, None] * RANK + lines[None, :], CHAINED)
+    if up_scales is not None:
+        scale_rows = up_scales + rows // SCALE_N * tl.cdiv(RANK, SCALE_K)
+    await_inputs(CHAINED)
+    starts, total = latents + (sources.to(tl.int64) * heads + head) * RANK, tl.zeros((BLOCK_V, BLOCK_T), tl.float32)
+    for start in tl.range(0, RANK, BLOCK_R, num_stages=4):
+        columns = start + tl.arange(0, BLOCK_R)[None, :]
+        block = tl.trans(tl.load(starts[:, None] + columns, attended[:, None] & (columns < RANK), 0.0))
+        weight = _widened(tl.load(up + rows[:, None] * RANK + columns, columns < RANK, 0.0), block.dtype)
+        if up_scales is None:
+            total = dot(weight, block, total)
+        else:
+            total += dot(weight, block, None) * tl.load(scale_rows + start // SCALE_K)[:, None]
+    column = head * VALUE + first
+    store_rows(
+        tl.trans(total), out, out_scales, token, token < tokens, column, VALUE - first, heads * VALUE, GROUP,
+        POWER_OF_TWO,
+    )
