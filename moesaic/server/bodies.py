@@ -22,7 +22,7 @@ TokenCount: TypeAlias = Annotated[int, Meta(ge=0)]
 # Bookkeeping that other servers keep and we do not.
 _HARMLESS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "rid", "log_metrics", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_retention"}
+    | {"prompt_cache_key", "prompt_cache_retention", "no_logs", "spaces_between_special_tokens"}
 )
 # Features that we lack, with the value that asks for none of it. Clients send these by default.
 _NEUTRAL: Mapping[str, Any] = MappingProxyType(
@@ -37,13 +37,25 @@ _NEUTRAL: Mapping[str, Any] = MappingProxyType(
         "verbosity": "medium",
         "echo": False,
         "bad_words": [],
-        "spaces_between_special_tokens": True,
         "return_tokens_as_token_ids": False,
         "return_hidden_states": False,
         "return_routed_experts": False,
+        "return_bytes": False,
+        "return_entropy": False,
+        "background": False,
         "separate_reasoning": True,
         "stream_reasoning": True,
         "include_reasoning": True,
+    }
+)
+# What to send in place of a peer's field.
+_INSTEAD: Mapping[str, str] = MappingProxyType(
+    dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), "structured_outputs")
+    | dict.fromkeys(("thinking", "enable_thinking"), "reasoning_effort or chat_template_kwargs")
+    | {
+        "prompt_logprobs": "echo with logprobs, on /v1/completions",
+        "functions": "tools",
+        "function_call": "tool_choice",
     }
 )
 
@@ -106,6 +118,7 @@ class OpenAIBody(Sampling, kw_only=True):
     return_token_ids: bool = False
     priority: Priority = 0
     cache_salt: Salt = ""
+    data_parallel_rank: int | None = None
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
@@ -161,6 +174,7 @@ class GenerateSampling(Sampling, kw_only=True):
 
 
 class GenerateBody(Struct, kw_only=True):
+    model: str | None = None
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
@@ -230,7 +244,8 @@ def read_fields(fields: dict[str, Any], kind: type[Body], name: str = "") -> Bod
     for key in given.keys() - kind.__struct_fields__ - _HARMLESS:
         if given[key] != _NEUTRAL.get(key):
             close = difflib.get_close_matches(key[:64], kind.__struct_fields__, 1, 0.75)
-            advice = f"Did you mean {close[0]}?" if close else "Leave it out."
+            guess = f"Did you mean {close[0]}?" if close else "Leave it out."
+            advice = f"Use {_INSTEAD[key]}." if key in _INSTEAD else guess
             raise RequestError(f"{key[:64]} is not supported. {advice}", key[:64], code="unsupported_parameter")
     body: Body = convert(given, kind, name)
     return body

@@ -15,6 +15,8 @@ def describe_job(job: Job, status: Status) -> dict[str, Any]:
     return {
         **settings,
         **msgspec.to_builtins(job.layout),
+        "dp_size": job.layout.attn_dp_size,  # these two under the names that SGLang's gateway reads
+        "model_path": job.settings.model,
         "served_model_name": served_name(job),
         "model_type": job.model.model_type,
         "vocab_size": job.model.vocab_size,

@@ -26,6 +26,7 @@ class GenerateAnswer(Answer):
     """As in SGLang, each event of a stream holds the whole result so far."""
 
     def __init__(self, context: Context, body: GenerateBody) -> None:
+        context.check_model(body.model)
         if (body.text is None) == (body.input_ids is None):
             raise RequestError("Give either text or input_ids.", "text")
         prompts, batched = split_prompts(body.input_ids or [] if body.text is None else body.text, "input_ids")
@@ -59,16 +60,8 @@ class GenerateAnswer(Answer):
             grammar=None if one.json_schema is None else grammars.build_grammar(schema_rule(one.json_schema)),
             **{name: value for name, value in renamed.items() if value is not None},
         )
-        rank = body.data_parallel_rank if context.dp_rank is None else context.dp_rank
-        return context.admit(
-            token_ids,
-            one,
-            sampling,
-            priority=body.priority,
-            cache_salt=body.cache_salt,
-            dp_rank=rank,
-            prompt_only=wanted == 0,
-        )
+        options = {"priority": body.priority, "cache_salt": body.cache_salt, "prompt_only": wanted == 0}
+        return context.admit(token_ids, one, sampling, **options)
 
     def whole(self) -> Any:
         results = [self._result(index) for index in range(len(self.generations))]

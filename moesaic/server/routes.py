@@ -64,6 +64,7 @@ class Api:
             Endpoint("/v1/models", self.models),
             Endpoint("/v1/models/{model:path}", self.model),
             Endpoint("/v1/loads", self.loads),
+            Endpoint("/get_load", self.get_load),
             Endpoint("/server_info", self.server_info),
             Endpoint("/get_server_info", self.server_info),
             Endpoint("/model_info", self.model_info),
@@ -89,12 +90,14 @@ class Api:
         self, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any], request: Request
     ) -> Response:
         arrival, raw = time.monotonic(), request.scope["body"]
-        context = Context(self._intake, self._engine.need_capacity().context_length, _pinned_rank(request))
+        context_length, pinned = self._engine.need_capacity().context_length, _pinned_rank(request)
         large = len(raw) > _SMALL_BODY
         fields = await self._compute(lambda: bodies.read_json(raw), large)
 
         def read() -> Answer | Response:
-            prepared = prepare(context, bodies.read_fields(fields, kind))
+            body = bodies.read_fields(fields, kind)
+            rank = getattr(body, "data_parallel_rank", None) if pinned is None else pinned
+            prepared = prepare(Context(self._intake, context_length, rank), body)
             return prepared if isinstance(prepared, Answer) else json_response(prepared)
 
         answer = await self._compute(read, large or any(map(fields.get, _COSTLY_FIELDS)))
@@ -128,18 +131,24 @@ class Api:
         Context(self._intake, 0).check_model(request.path_params["model"])
         return json_response(self._model_card())
 
-    async def loads(self, request: Request) -> Response:
+    async def _loads(self) -> list[dict[str, Any]]:
         status = await self._engine.fresh_status()
-        loads = [
+        return [
             {
                 "dp_rank": load.dp_rank,
                 "num_running_reqs": load.running,
                 "num_waiting_reqs": load.waiting,
+                "num_tokens": load.used_pages * (status.capacity.page_size if status.capacity else 0),
                 "token_usage": cache_usage(status, load),
             }
             for load in status.loads
         ]
-        return json_response({"loads": loads})
+
+    async def loads(self, request: Request) -> Response:
+        return json_response({"loads": await self._loads()})
+
+    async def get_load(self, request: Request) -> Response:
+        return json_response(await self._loads())
 
     async def server_info(self, request: Request) -> Response:
         return json_response(describe_job(self._job, await self._engine.fresh_status()) | self._intake.parsers)

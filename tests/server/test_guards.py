@@ -28,6 +28,7 @@ def schema(value):
     [
         (COMPLETE, b"{", 400, "not valid JSON"),
         (COMPLETE, b"[]", 400, "JSON object"),
+        (COMPLETE, b'{"prompt": "a", "guided_json": {}}', 400, "Use structured_outputs"),
         (COMPLETE, b'{"prompt": "\xff"}', 400, "UTF-8"),
         (COMPLETE, b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
         (COMPLETE, b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),

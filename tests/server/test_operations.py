@@ -90,7 +90,7 @@ def test_metrics_under_our_names_and_a_peers(server):
 
 def test_loads_and_models(server):
     load = server.http.get("/v1/loads").json()["loads"][1]
-    assert load == {"dp_rank": 1, "num_running_reqs": 2, "num_waiting_reqs": 3, "token_usage": 0.25}
+    assert load == {"dp_rank": 1, "num_running_reqs": 2, "num_waiting_reqs": 3, "num_tokens": 400, "token_usage": 0.25}
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("stand-in").id]
 
 
@@ -126,3 +126,18 @@ def test_bench_serve_times_chunks_and_reports_failures():
     assert (report["completed"], report["failed"], report["output_tokens_per_second"]) == (1, 1, 1.5)
     assert (report["first_token_ms"]["p50"], report["inter_token_ms"]["max"]) == (1000, 750)
     assert report["per_output_token_ms"]["mean"] == 500
+
+
+def test_what_sglangs_gateway_asks_and_sends(server):
+    assert server.http.get("/server_info").json()["dp_size"] == 2
+    assert [load["num_tokens"] for load in server.http.get("/get_load").json()] == [25 * 16] * 2
+    server.scheduler.say("a")
+    defaults = dict.fromkeys(("background", "no_logs", "return_bytes", "return_entropy", "return_hidden_states"), False)
+    for path, body in (
+        ("/generate", {"text": "a", "model": "stand-in"} | defaults),
+        (COMPLETE, {"prompt": "a"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}),
+    ):
+        assert server.http.post(path, json=body | {"data_parallel_rank": 1}).status_code == 200
+        assert server.http.post(path, json=body | {"data_parallel_rank": 2}).status_code == 400
+    assert [request.dp_rank for request in server.scheduler.requests] == [1] * 3
