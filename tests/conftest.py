@@ -1,4 +1,8 @@
 import os
+import signal
+
+# Idle threads that spin make a test ten times slower when anything else wants a core. torch reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
@@ -7,6 +11,9 @@ HAS_GPU = torch.cuda.device_count() > 0
 if not HAS_GPU:
     # Triton reads this when it is first imported, and then runs kernels on the CPU.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# A shell starts a background command with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

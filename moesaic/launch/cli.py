@@ -11,7 +11,7 @@ from typing import NoReturn
 from moesaic import __version__
 from moesaic.config.errors import ConfigError
 from moesaic.launch.flags import unknown_flag
-from moesaic.launch.launchers import is_follower
+from moesaic.launch.launchers import is_follower, rest_idle_threads
 from moesaic.launch.logs import set_up_logging
 
 # "bench serve" is the module commands/bench_serve.py.
@@ -70,6 +70,7 @@ def _run(argv: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     set_up_logging()
+    rest_idle_threads()
     try:
         try:
             return _run(list(sys.argv[1:] if argv is None else argv))

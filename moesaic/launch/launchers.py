@@ -76,6 +76,11 @@ def widen_affinity() -> None:
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
+def rest_idle_threads() -> None:
+    """Call before torch is imported. Threads that spin make a CPU rank ten times slower when a core is contended."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def first_host(node_list: str) -> str:
     """Of a Slurm list such as "gpu[03-06,09],big1"."""
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", node_list).split(",")[0]

@@ -14,7 +14,7 @@ import msgspec
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.settings import Settings
-from moesaic.launch.launchers import on_this_node
+from moesaic.launch.launchers import on_this_node, rest_idle_threads
 from moesaic.launch.logs import set_up_logging
 from moesaic.launch.prepare import prepare_job
 from moesaic.launch.processes import front_address, private_folder
@@ -75,6 +75,7 @@ def supervise() -> None:
     folder, parent = Path(sys.argv[1]), int(sys.argv[2])
     job = msgspec.msgpack.decode((folder / "job").read_bytes(), type=Job)
     set_up_logging(job.settings.log_level)
+    rest_idle_threads()
 
     def report(end: End) -> None:
         if folder.exists():

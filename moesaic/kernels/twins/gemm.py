@@ -12,13 +12,13 @@ FEW_ROWS = 16
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T. With few rows a CPU's BLAS may leave cores idle, so each thread gets a slab of the weight."""
-    threads = torch.get_num_threads()
-    if not (x.is_cpu and x.dtype == torch.float32 and 0 < len(x) <= FEW_ROWS and 1 < threads <= len(weight)):
+    threads, (rows, inputs), outputs = torch.get_num_threads(), x.shape, weight.shape[0]
+    if not (x.is_cpu and x.dtype == torch.float32 and 0 < rows <= FEW_ROWS and 1 < threads <= outputs // 2):
         return functional.linear(x, weight)
-    if spare := len(weight) % threads:
+    if spare := outputs % threads:
         return torch.cat([product(x, weight[:-spare]), functional.linear(x, weight[-spare:])], 1)
-    slabs = weight.unflatten(0, (threads, -1))
-    return torch.bmm(slabs, x.T.expand(threads, -1, -1)).flatten(0, 1).T.contiguous()
+    slabs = weight.view(threads, outputs // threads, inputs)
+    return torch.bmm(x.expand(threads, rows, inputs), slabs.mT).transpose(0, 1).reshape(rows, outputs)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
