@@ -93,6 +93,7 @@ def test_the_listed_layouts_are_those_that_can_be_planned(plan):
         ("--tp 16 --attention-backend flashmla --page-size 16", "flashmla needs"),
         ("--device cpu --attention-backend flashmla", "needs a GPU"),
         ("--tp 16 --tool-call-parser other", "--tool-call-parser other is not known"),
+        ("--tp 16 --chat-template absent.jinja", "Cannot read the chat template"),
         ("--gpus 8 --tp 4", "equal to --tp-size"),
         ("--gpu-memory nan", "--gpu-memory is in GiB"),
     ],

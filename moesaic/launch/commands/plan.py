@@ -20,6 +20,7 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.models.random_weights import RandomWeights
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.steps import Capacity
+from moesaic.server.chat_template import read_chat_templates
 from moesaic.server.formats import choose_reasoning, choose_tool_format
 from moesaic.worker import capacity as sizing
 from moesaic.worker.capacity import GIB, Memory
@@ -80,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
     job = prepare_job(
         replace(settings, tp_size=1) if args.gpus else settings, None if args.gpus else ranks, weights=False
     )
+    read_chat_templates(job.model_dir, settings.chat_template)
     device, model = _device(job, args, ranks), job.model
     weights = "FP8" if model.fp8 else str(device.kernels.dtype).removeprefix("torch.")
     print(
