@@ -139,10 +139,11 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _merge(self, partials: Tensor, log_sums: Tensor, segments: Segments, count: int, out: Rows | None) -> None:
         """Few tokens have many segments each, and many have few. Either way a program reads its share in one go."""
         (_, heads, size), quant = partials.shape, out.quant if out else None
-        depth, columns, block, warps = self.knobs.get("merge") or (
-            (24, 256, 1, 1) if count <= 4 else (6, 512, 4, 4) if count <= 32 else (2, 512, 8, 4)
-        )
-        columns = min(power_of_two(size), max(columns, quant.group if quant else 1))
+        if count <= 4:
+            depth, block, columns, warps = 24, 1, 256, 1
+        else:
+            depth, block, columns, warps = (6, 4, 512, 4) if count <= 32 else (2, 8, 512, 4)
+        columns = min(power_of_two(size), columns)
         self.launch(
             flash.merge_segments, (count, ceil_div(heads, block), ceil_div(size, columns)), partials, log_sums,
             segments.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_H=block,

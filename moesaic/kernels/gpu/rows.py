@@ -106,7 +106,6 @@ def _sum_arguments(terms: Sum | None) -> tuple[object, ...]:
 class GpuRowOps(RowOps):
     quantizes = True
     launch: Launcher
-    knobs: dict = {}  # noqa: RUF012
 
     def embed(self, token_table: Tensor, tokens: Tokens, weight: Tensor, first_id: int, scale: float) -> Tensor:
         count, width = len(tokens.rows), weight.shape[1]

@@ -123,7 +123,7 @@ def _multiply_bf16(ring: tensor, first_turn: tensor, end: tensor, HALF: constexp
 
 @gluon.jit
 def _multiply_fp8(
-    ring: tensor, first_turn: tensor, end: tensor, HALF: constexpr, EARLY: constexpr
+    ring: tensor, first_turn: tensor, end: tensor, HALF: constexpr
 ) -> tuple[tensor, tensor]:
     x_buffers, w_buffers, x_factors, w_factors, filled, emptied = ring
     ROWS: constexpr = gl.SliceLayout(1, accumulator_layout(128, 8))
@@ -135,8 +135,7 @@ def _multiply_fp8(
         stage = 2 * stage_of(turn, STAGES)
         x = x_buffers.index(stage + HALF)
         pending = warpgroup_mma(x, w_buffers.index(stage).permute((1, 0)), block, use_acc=False, is_async=True)
-        if not EARLY:
-            end_turn(emptied, turn - 1, turn > first_turn)
+        end_turn(emptied, turn - 1, turn > first_turn)
         x_scale = x_factors.index(stage + HALF).load(ROWS)
         first_factor = x_scale * w_factors.index(stage).load(ROWS)
         second_factor = x_scale * w_factors.index(stage + 1).load(ROWS)
@@ -146,11 +145,8 @@ def _multiply_fp8(
         pending = warpgroup_mma(x, w_buffers.index(stage + 1).permute((1, 0)), block, use_acc=False, is_async=True)
         await_turn(filled, gl.minimum(turn + 1, end - 1))
         block = warpgroup_mma_wait(0, deps=(pending,))
-        if EARLY:
-            end_turn(emptied, turn)
         second, block = warpgroup_mma_wait(0, deps=(second + block * second_factor[:, None], block))
-    if not EARLY:
-        end_turn(emptied, end - 1)
+    end_turn(emptied, end - 1)
     return first, second
 
 
@@ -168,18 +164,19 @@ def _write(values: tensor, out: tensor, buffer: tensor, part: tensor, row: tenso
 @gluon.jit
 def _work(
     ring: tensor, shape: tensor, row_slots: tensor, rows: tensor, out: tensor, out_scales: tensor, out_buffers: tensor,
-    HALF: constexpr, GATED: constexpr, POWER_OF_TWO: constexpr, EARLY: constexpr,
+    HALF: constexpr, GATED: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:
     buffer, column_tiles, turn = out_buffers.index(HALF), shape[1], 0
     start, stop, stride = _own_tiles(shape)
     for index in range(start, stop, stride):
         row, first, second, part, _, steps = _locate(index, shape, GATED)
         row += 64 * HALF
-        if row < rows if row_slots is None else gl.load(row_slots + row) >= 0:
+        occupied = row < rows if row_slots is None else gl.load(row_slots + row) >= 0
+        if occupied:
             if ring[0].dtype == gl.bfloat16:
                 left, right = _multiply_bf16(ring, turn, turn + steps, HALF)
             else:
-                left, right = _multiply_fp8(ring, turn, turn + steps, HALF, EARLY)
+                left, right = _multiply_fp8(ring, turn, turn + steps, HALF)
             if GATED:
                 left = silu(left) * right
                 if out_scales is not None:
@@ -191,7 +188,6 @@ def _work(
             if not GATED:
                 _write(right, out, buffer, part, row, second)
         else:
-            # This half is all padding.
             for idle_turn in range(turn, turn + steps):
                 await_turn(ring[4], idle_turn)
                 end_turn(ring[5], idle_turn)
@@ -203,7 +199,7 @@ def _work(
 def _gemm(
     x: tensor, x_scales: tensor, w: tensor, w_scales: tensor, out: tensor, out_scales: tensor, row_slots: tensor,
     used_tiles: tensor, rows: tensor, outputs: tensor, steps: tensor, splits: tensor, GATED: constexpr,
-    POWER_OF_TWO: constexpr, EARLY: constexpr, CHAINED: constexpr,
+    POWER_OF_TWO: constexpr, CHAINED: constexpr,
 ) -> None:
     ring = (
         buffers(x, 2 * STAGES), buffers(w, 2 * STAGES), plain_buffers(2 * STAGES, 64), plain_buffers(2 * STAGES, 1),
@@ -216,8 +212,8 @@ def _gemm(
     shape = row_tiles, gl.cdiv(outputs, 128 if GATED else 256), splits, outputs, steps
     gl.warp_specialize(
         [
-            (_work, (ring, shape, row_slots, rows, out, out_scales, out_buffers, 0, GATED, POWER_OF_TWO, EARLY)),
-            (_work, (ring, shape, row_slots, rows, out, out_scales, out_buffers, 1, GATED, POWER_OF_TWO, EARLY)),
+            (_work, (ring, shape, row_slots, rows, out, out_scales, out_buffers, 0, GATED, POWER_OF_TWO)),
+            (_work, (ring, shape, row_slots, rows, out, out_scales, out_buffers, 1, GATED, POWER_OF_TWO)),
             (_feed, (x, w, x_scales, w_scales, ring, shape, row_slots, rows, GATED)),
         ],
         [4, 1],
@@ -249,7 +245,6 @@ class HopperGemm:
             _gemm, (min(tiles, launch.card.cores),), tiled(x.data, 64, step), x.scale,
             tiled(weight.data.view(-1, depth), 128, step), weight.scale,
             tiled(out.data.view(splits, rows, -1), 64, 128), out.scale, *(layout or (None, None)), rows, outputs, steps,
-            splits, GATED=gated, POWER_OF_TWO=bool(fused and fused.power_of_two),
-            EARLY=self.ops.knobs.get("early", False), num_warps=4, maxnreg=REGISTERS,
+            splits, GATED=gated, POWER_OF_TWO=bool(fused and fused.power_of_two), num_warps=4, maxnreg=REGISTERS,
         )
         return out if fused == quant else self.ops.quantize(out.data, quant)
