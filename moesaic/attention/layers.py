@@ -1,4 +1,7 @@
-"""MLA and GQA over the paged cache. Both take normed tokens and return this rank's share of the output projection."""
+"""MLA and GQA over the paged cache.
+
+`store` projects normed tokens and caches them. `attend` then returns this rank's share of the output projection.
+"""
 
 from dataclasses import dataclass
 
@@ -41,7 +44,8 @@ class Mla(_Attention):
     latent_norm: Norm
     up: Weight  # for each head, the rows that make its key and then its value
 
-    def __call__(self, x: Rows, work: AttentionWork, cache: Tensor) -> Sum:
+    def store(self, x: Rows, work: AttentionWork, cache: Tensor) -> Tensor:
+        """Returns the queries, as [parts, tokens, heads, size]."""
         kernels, spec, tokens = self.kernels, self.spec, work.tokens
 
         def linear(rows: Rows, weight: Weight) -> Tensor:
@@ -52,7 +56,10 @@ class Mla(_Attention):
         latent = kernels.mla_store(projected, self.query_norm, self.latent_norm, self.rotary, tokens, cache, quant)
         if latent is not None and self.query_up is not None:
             projected = linear(latent, self.query_up)
-        queries = projected[..., : self.heads * (spec.nope_dim + spec.rope.dim)].unflatten(2, (self.heads, -1))
+        return projected[..., : self.heads * (spec.nope_dim + spec.rope.dim)].unflatten(2, (self.heads, -1))
+
+    def attend(self, queries: Tensor, work: AttentionWork, cache: Tensor) -> Sum:
+        kernels, spec, tokens = self.kernels, self.spec, work.tokens
         results = self._results(work, spec.v_dim)
         if work.paged:
             absorbed = kernels.mla_absorb(
@@ -84,10 +91,13 @@ class Gqa(_Attention):
     output_bias: Tensor | None  # on one rank of the group, since their outputs are added
     norms: tuple[Norm, Norm] | None
 
-    def __call__(self, x: Rows, work: AttentionWork, cache: Tensor) -> Sum:
+    def store(self, x: Rows, work: AttentionWork, cache: Tensor) -> Tensor:
+        """Returns the queries, as [tokens, heads, size]."""
+        projected = self.kernels.linear_parts(x, self.project).unflatten(2, (-1, self.spec.head_dim))
+        return self.kernels.gqa_store(projected, self.project_bias, self.norms, self.rotary, work.tokens, cache)
+
+    def attend(self, queries: Tensor, work: AttentionWork, cache: Tensor) -> Sum:
         kernels, tokens, size, scale = self.kernels, work.tokens, self.spec.head_dim, self.spec.softmax_scale
-        projected = kernels.linear_parts(x, self.project).unflatten(2, (-1, size))
-        queries = kernels.gqa_store(projected, self.project_bias, self.norms, self.rotary, tokens, cache)
         results, carry = self._results(work, size), self._carry(work, size)
         if work.paged:
             kernels.attend_paged(queries[: work.paged], cache, tokens, work.segments, scale, None, results)

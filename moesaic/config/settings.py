@@ -30,12 +30,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
-    moe_a2a_backend: Literal["auto", "torch"] = "auto"
+    moe_a2a_backend: Literal["auto", "torch", "deepep"] = "auto"
+    deepep_mode: Literal["auto", "normal", "low_latency"] = "auto"
     moe_runner_backend: Literal["auto", "triton", "deep_gemm"] = "auto"
     attention_backend: Literal["auto", "triton", "flashmla"] = "auto"
     kernel_tuning: Text | None = None
     disable_cuda_graph: bool = False
     cuda_graph_max_bs: Positive | None = None
+    enable_two_batch_overlap: bool = False
+    tbo_min_tokens: Count = 128
+    enable_deterministic_inference: bool = False
+
+    enable_eplb: bool = False
+    ep_num_redundant_experts: Count = 0
+    eplb_rebalance_num_iterations: Positive = 1000
+    init_expert_location: Text | None = None
+    expert_distribution_dir: Text | None = None
+    profile_dir: Text | None = None
+
+    speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = None
+    speculative_num_steps: Annotated[int, Meta(ge=1, le=15)] | None = None
 
     context_length: Positive | None = None
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -67,6 +81,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     load_timeout: Seconds = 3600.0
     max_restarts: Count = 8
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    def splits(self, tokens: int) -> bool:
+        """Whether a step runs as two micro-batches, when its busiest group has this many tokens."""
+        return self.enable_two_batch_overlap and tokens >= max(self.tbo_min_tokens, 1)
 
     def __post_init__(self) -> None:
         check_fields(self, flag_name)

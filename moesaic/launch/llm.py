@@ -6,13 +6,14 @@ import numbers
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings
 from moesaic.launch.local import LocalJob
 from moesaic.protocol.requests import (
     Abort,
+    Action,
     Call,
     Fatal,
     FromScheduler,
@@ -176,7 +177,7 @@ class LLM:
                 if output.finish_reason is None:
                     self._link.send(Abort([output.id]))
 
-    def _call(self, action: Literal["status", "flush_cache"]) -> Status:
+    def _call(self, action: Action) -> Status:
         with self._lock:
             call = Call(next(self._call_ids), action)
             self._send(call)

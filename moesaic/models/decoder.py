@@ -19,6 +19,7 @@ from moesaic.kernels.operands import Norm, Rows, Sum, Weight
 from moesaic.kernels.twins import Kernels
 from moesaic.moe.block import Mlp, Moe, MoeWork
 from moesaic.parallel.groups import Groups
+from moesaic.parallel.overlap import Pause, Pausing
 
 VOCABULARY_UNIT = 16  # shards start on multiples of this, which keeps rows of logits aligned
 
@@ -52,36 +53,43 @@ class Decoder:
     head: Weight
     expert_slots: int  # on this rank, in each MoE layer
 
-    def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Tensor:
+    def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Pausing[Tensor]:
         """Fills `cache`, [layers, slots, width]. Returns the group's final states, right where `batch.read` says."""
         kernels, group, gain = self.kernels, self.groups.attention, self.spec.residual_scale
-        tokens = batch.attention.tokens
-        residual = kernels.embed(token_table, tokens, self.embedding, self.vocabulary.start, self.spec.embedding_scale)
-        busy = len(residual) > 0
+        work, busy = batch.attention, len(batch.attention.tokens.rows) > 0
+        residual = kernels.embed(
+            token_table, work.tokens, self.embedding, self.vocabulary.start, self.spec.embedding_scale
+        )
         if busy:
             residual = group.reduce_scatter(residual).wait()
         counts = torch.zeros(len(self.layers), -(-self.expert_slots // 4) * 4, dtype=torch.int32, device=kernels.device)
         update: Sum | None = None
         for index, layer in enumerate(self.layers):
             if busy:
-                update = self._attend(layer, residual, update, batch.attention, cache[index])
+                queries = layer.attention.store(self._attention_input(layer, residual, update), work, cache[index])
+            if isinstance(layer.mlp, Moe):
+                yield Pause.PROJECTED
+            if busy:
+                update = self._own_share(layer.attention.attend(queries, work, cache[index]))
+                del queries
             plain, x = kernels.add_norm(residual, update, gain, layer.mlp_norm, layer.mlp.gate_up.quant)
             if isinstance(layer.mlp, Moe):
-                work = batch.moe._replace(present=batch.read) if layer is self.layers[-1] else batch.moe
-                update = layer.mlp(plain, x, work, counts[index, : self.expert_slots])
+                moe_work = batch.moe._replace(present=batch.read) if layer is self.layers[-1] else batch.moe
+                update = yield from layer.mlp(plain, x, moe_work, counts[index, : self.expert_slots])
             else:
                 update = layer.mlp(x)
         hidden, _ = kernels.add_norm(residual, update, gain, self.norm, None)
         return group.all_gather(hidden).wait() if busy else hidden
 
-    def _attend(self, layer: Layer, residual: Tensor, update: Sum | None, work: AttentionWork, cache: Tensor) -> Sum:
-        kernels, group = self.kernels, self.groups.attention
+    def _attention_input(self, layer: Layer, residual: Tensor, update: Sum | None) -> Rows:
+        group = self.groups.attention
         quant = layer.attention.project.quant if group.size == 1 else None
-        plain, x = kernels.add_norm(residual, update, self.spec.residual_scale, layer.attention_norm, quant)
-        if group.size == 1:
-            return layer.attention(x, work, cache)
-        partial = layer.attention(Rows(group.all_gather(plain).wait()), work, cache)
-        return Sum(group.reduce_scatter(kernels.total(partial)).wait()[None])
+        plain, x = self.kernels.add_norm(residual, update, self.spec.residual_scale, layer.attention_norm, quant)
+        return x if group.size == 1 else Rows(group.all_gather(plain).wait())
+
+    def _own_share(self, partial: Sum) -> Sum:
+        group = self.groups.attention
+        return partial if group.size == 1 else Sum(group.reduce_scatter(self.kernels.total(partial)).wait()[None])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, the same on every rank of the group."""

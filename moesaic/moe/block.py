@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import ExpertLoad, RouterRule, Rows, Sum, Weight
+from moesaic.kernels.operands import ExpertLoad, Rows, Sum, Weight
 from moesaic.kernels.twins import Kernels
 from moesaic.moe.dispatch import Dispatcher, LocalDispatcher
+from moesaic.moe.router import Router
+from moesaic.parallel.overlap import Pause, Pausing
 
 
 class MoeWork(NamedTuple):
@@ -32,28 +33,25 @@ class Mlp:
 @dataclass(frozen=True)
 class Moe:
     kernels: Kernels
-    router: Weight
-    bias: Tensor | None
-    rule: RouterRule
+    router: Router
     gate_up: Weight
     down: Weight
     shared: Mlp | None  # None too where the shared experts run as further slots; see `RouterRule.always`
 
-    @property
-    def share(self) -> float:
-        """The part of the tokens that one routed expert can expect."""
-        return self.rule.top_k / len(self.router.data)
-
-    def __call__(self, plain: Tensor, x: Rows, work: MoeWork, counts: Tensor) -> Sum:
+    def __call__(self, plain: Tensor, x: Rows, work: MoeWork, counts: Tensor) -> Pausing[Sum]:
         """`counts` is zeros, one for each of this rank's slots."""
-        kernels = self.kernels
-        logits = kernels.linear_parts(Rows(plain), self.router, torch.float32)
-        local = isinstance(work.dispatcher, LocalDispatcher)
-        routing = kernels.route(logits, self.bias, self.rule, work.present, counts if local else None)
+        kernels, local = self.kernels, isinstance(work.dispatcher, LocalDispatcher)
+        routing = self.router(plain, work.present, counts if local else None)
+        yield Pause.ROUTED
         finish_dispatch = work.dispatcher.dispatch(x, routing)
         shared = None if self.shared is None else kernels.total(self.shared(x))
+        yield Pause.DISPATCHING
         arrivals = finish_dispatch()
         routing = arrivals.routing if local else kernels.sort_pairs(arrivals.routing, counts)
-        load = ExpertLoad(arrivals.pairs, work.job_tokens, self.share)
+        load = ExpertLoad(arrivals.pairs, work.job_tokens, self.router.share)
         finish_combine = arrivals.combine(kernels.experts(arrivals.rows, routing, self.gate_up, self.down, load))
-        return finish_combine()._replace(plus=shared)
+        del arrivals, finish_dispatch  # or they would hold their memory through the other micro-batch's turn
+        yield Pause.COMBINING
+        results = finish_combine()._replace(plus=shared)
+        yield Pause.COMBINED
+        return results

@@ -14,6 +14,7 @@ from torch import Tensor
 from moesaic.kernels.operands import Routing, Rows, Sum
 from moesaic.kernels.twins import Kernels
 from moesaic.parallel.groups import Groups, Pending
+from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE, Timetable
 
 
 class Arrivals(NamedTuple):
@@ -24,11 +25,15 @@ class Arrivals(NamedTuple):
 
 
 class Dispatcher(Protocol):
+    timetable: Timetable
+
     def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]: ...
 
 
 class LocalDispatcher:
     """For a job of one rank."""
+
+    timetable = DECODE_TIMETABLE
 
     def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         return lambda: Arrivals(rows, routing, routing.slots.numel(), lambda results: lambda: results)
@@ -65,6 +70,8 @@ class _TorchDispatcher:
 class AllToAllDispatcher(_TorchDispatcher):
     """Sends a token once to each rank that holds a part of one of its experts. The host waits for the counts."""
 
+    timetable = PREFILL_TIMETABLE
+
     def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         world, layout, device = self.groups.world, self.groups.layout, self.kernels.device
         ep_ranks = torch.arange(world.size, device=device) // layout.expert_tp_size
@@ -87,6 +94,8 @@ class AllToAllDispatcher(_TorchDispatcher):
 class FixedDispatcher(_TorchDispatcher):
     """Keeps room on every rank for every token, so that a CUDA graph can hold it. All ranks pad to one size."""
 
+    timetable = DECODE_TIMETABLE
+
     def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         world = self.groups.world
         arrive = self._send(rows, routing, world.all_gather)
@@ -99,7 +108,14 @@ class FixedDispatcher(_TorchDispatcher):
         return lambda: Arrivals(*arrive(), pairs, combine)
 
 
-def choose_dispatcher(kernels: Kernels, groups: Groups, slots: int, *, fixed_shapes: bool) -> Dispatcher:
-    if groups.world.size == 1:
-        return LocalDispatcher()
-    return (FixedDispatcher if fixed_shapes else AllToAllDispatcher)(kernels, groups, slots)
+@dataclass(frozen=True)
+class Dispatchers:
+    kernels: Kernels
+    groups: Groups
+    slots: int  # on each rank
+
+    def choose(self, most_tokens: int, *, fixed_shapes: bool) -> Dispatcher:
+        """For a step in which no rank dispatches more than `most_tokens` at once. All ranks pass the same."""
+        if self.groups.world.size == 1:
+            return LocalDispatcher()
+        return (FixedDispatcher if fixed_shapes else AllToAllDispatcher)(self.kernels, self.groups, self.slots)

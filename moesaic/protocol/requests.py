@@ -1,14 +1,16 @@
 """Messages between a front end (the API or `LLM`) and the scheduler. Text never crosses this line."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
+from moesaic.protocol.commands import Command
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.steps import Capacity, Int32s
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 Failure: TypeAlias = Literal["invalid", "overloaded", "internal"]
+Action: TypeAlias = Literal["status", "flush_cache"] | Command  # a command is passed on to the workers
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -34,7 +36,7 @@ class Call(msgspec.Struct, frozen=True, tag=True):
     """Answered by a `Reply` with the same id."""
 
     id: int
-    action: Literal["status", "flush_cache"]
+    action: Action
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -93,6 +95,7 @@ class Reply(msgspec.Struct, frozen=True, tag=True):
     id: int
     status: Status
     error: str | None = None
+    result: dict[str, Any] = {}
 
 
 class Fatal(msgspec.Struct, frozen=True, tag=True):

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from moesaic.protocol.commands import Answer, Command
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 
 Int32s: TypeAlias = bytes
@@ -51,6 +52,8 @@ class StepHeader(msgspec.Struct, frozen=True, kw_only=True):
     step: int
     group_tokens: Int32s  # [DP groups] tokens that each runs
     graph_bucket: int = 0  # 0 runs eagerly
+    split: bool = False  # into two micro-batches
+    command: Command | None = None
 
 
 class Admission(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,10 +86,6 @@ class StepPlan(msgspec.Struct, frozen=True, tag=True):
     group: GroupPlan
 
 
-class Shutdown(msgspec.Struct, frozen=True, tag=True):
-    pass
-
-
 class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     """Sent for every step by the first rank of every DP group, idle or not."""
 
@@ -97,7 +96,8 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defau
     logprobs: dict[int, list[TokenLogprobs]] = {}  # by row, where asked for: one for each sampled token
     # By row, where asked for: one for each prompt token that follows a position of the run.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+    answer: Answer | None = None  # from group 0, if the header has a command
 
 
-ToWorker: TypeAlias = StepPlan | Shutdown
+ToWorker: TypeAlias = StepPlan
 FromWorker: TypeAlias = WorkerReady | StepResult

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from moesaic.config.job import Job
+from moesaic.protocol.commands import Command
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, StepHeader, StepPlan, StepResult, pack, unpack
 from moesaic.scheduler.group import Chunk, Group
 from moesaic.scheduler.policy import PREFILL_GAP, should_prefill
@@ -19,6 +20,7 @@ from moesaic.scheduler.sequence import TOKEN_BYTES
 class Step:
     number: int
     slots: Indices  # of its runs, group by group
+    split: bool
     results: dict[int, StepResult] = field(default_factory=dict)
 
 
@@ -26,6 +28,7 @@ class Planner:
     def __init__(self, job: Job, capacity: Capacity) -> None:
         count = job.layout.attn_dp_size
         self.capacity = capacity
+        self._settings = job.settings
         self.table = RowTable(count * capacity.rows, job.model.vocab_size)
         self.groups = [Group(g, capacity, self.table, not job.settings.disable_radix_cache) for g in range(count)]
         self.in_flight: deque[Step] = deque()
@@ -43,7 +46,7 @@ class Planner:
     def has_room(self) -> bool:
         return len(self.in_flight) < STEPS_IN_FLIGHT
 
-    def plan(self) -> list[StepPlan] | None:
+    def plan(self, command: Command | None = None) -> list[StepPlan] | None:
         """The next step, by group: every decode, then prompts up to the step's tokens. None if nothing can run."""
         slots = self._plan_decodes()
         starts, counts = self.table.planned[slots], np.ones(len(slots), np.int32)
@@ -60,16 +63,19 @@ class Planner:
             counts = np.insert(counts, after_decodes, chunk_counts)
             run_edges += chunk_groups.searchsorted(np.arange(len(run_edges)))
             np.add.at(group_tokens, chunk_groups, chunk_counts)
-        if not len(slots):
+        if not len(slots) and command is None:
             return None
 
-        step = Step(self._next_step, slots)
+        busiest = int(group_tokens.max())
+        step = Step(self._next_step, slots, self._settings.splits(busiest))
         self._next_step += 1
         self.in_flight.append(step)
         self.table.planned[slots] = starts + counts
         self.table.last_step[slots] = step.number
-        bucket = self._graph_bucket(int(group_tokens.max()), max((chunk.tokens for chunk in chunks), default=1))
-        header = StepHeader(step=step.number, group_tokens=pack(group_tokens), graph_bucket=bucket)
+        bucket = self._graph_bucket(busiest, max((chunk.tokens for chunk in chunks), default=1))
+        header = StepHeader(
+            step=step.number, group_tokens=pack(group_tokens), graph_bucket=bucket, split=step.split, command=command
+        )
         all_rows, all_starts, all_counts = self._row_of_slot[slots].tobytes(), starts.tobytes(), counts.tobytes()
         return [
             StepPlan(header, group.plan(all_rows[first:end], all_starts[first:end], all_counts[first:end]))
@@ -128,6 +134,6 @@ class Planner:
 
     def _graph_bucket(self, group_tokens: int, row_tokens: int) -> int:
         buckets = self.capacity.graph_buckets
-        if not buckets or group_tokens > buckets[-1] or row_tokens > self.capacity.graph_row_tokens:
+        if not buckets or not 0 < group_tokens <= buckets[-1] or row_tokens > self.capacity.graph_row_tokens:
             return 0
         return buckets[bisect_left(buckets, group_tokens)]

@@ -10,6 +10,7 @@ import numpy as np
 from moesaic.config.job import Job
 from moesaic.protocol.requests import Failure, FinishReason, GroupLoad, Output, Outputs, Request
 from moesaic.protocol.steps import NAN_TOKEN, Capacity, StepPlan, StepResult
+from moesaic.scheduler.commands import CommandQueue
 from moesaic.scheduler.group import by_order
 from moesaic.scheduler.planner import Planner
 from moesaic.scheduler.policy import route
@@ -21,7 +22,15 @@ logger = logging.getLogger(__name__)
 # A request that was in flight at this many crashes in a row is tried alone. One more, and it is the cause.
 SUSPECT_CRASHES = 2
 
-COUNTERS = ("steps", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions", "worker_restarts")
+COUNTERS = (
+    "steps",
+    "overlapped_steps",
+    "prompt_tokens",
+    "cached_tokens",
+    "generated_tokens",
+    "preemptions",
+    "worker_restarts",
+)
 
 
 class Scheduler:
@@ -32,6 +41,7 @@ class Scheduler:
         self.planner: Planner | None = None  # None while there are no workers
         self.open: dict[tuple[int, int], Sequence] = {}  # by client and request id
         self.counters = dict.fromkeys(COUNTERS, 0)
+        self.commands = CommandQueue()
         self._held: dict[Sequence, None] = {}  # not yet given to a group, in order of arrival
         self._suspects: list[Sequence] = []
         self._arrivals = 0
@@ -44,6 +54,7 @@ class Scheduler:
         """The workers are gone. Open requests will resume from their committed tokens, as after a preemption."""
         planner, self.planner = self.planner, None
         self.counters["worker_restarts"] += 1
+        self.commands.abandon()
         if planner is None:
             return
         table = planner.table
@@ -87,7 +98,7 @@ class Scheduler:
             return None
         if self._held:
             self._assign_groups(planner)
-        plans = planner.plan()
+        plans = planner.plan(self.commands.take())
         self._limit_queue(before_planning=False)
         for group in planner.groups:
             if group.preemptions:
@@ -107,6 +118,7 @@ class Scheduler:
                 table.sequences[group * rows + row].prompt_logprobs += scores
         slots, tokens = planner.sampled(step)
         self.counters["steps"] += 1
+        self.counters["overlapped_steps"] += step.split
         self.counters["generated_tokens"] += len(tokens)
         special = table.append(slots, tokens)
         if special.any():
@@ -117,6 +129,8 @@ class Scheduler:
             slots, tokens = slots[~special], tokens[~special]
         self._post_tokens(table, slots, tokens)
         planner.reclaim()
+        if (answer := step.results[0].answer) is not None:
+            self.commands.answered(answer)
 
     def take_outputs(self) -> dict[int, Outputs]:
         """What each client has not been told. Take it after every report, to keep a request's tokens in order."""

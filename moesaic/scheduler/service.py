@@ -7,6 +7,7 @@ import time
 import zmq
 
 from moesaic.config.job import Job
+from moesaic.protocol.commands import Answer
 from moesaic.protocol.control import (
     SCHEDULER,
     End,
@@ -155,9 +156,18 @@ class Service:
                 case Abort():
                     self._scheduler.abort(self._clients[name], message.ids)
                 case Call():
-                    if message.action == "flush_cache":
-                        self._scheduler.flush_cache()
-                    self._fronts.send(name, Reply(message.id, self._current_status()))
+                    self._take_call(name, message)
+
+    def _take_call(self, front: bytes, call: Call) -> None:
+        def reply(answer: Answer) -> None:
+            self._fronts.send(front, Reply(call.id, self._current_status(), answer.error, answer.result))
+
+        if not isinstance(call.action, str):
+            self._scheduler.commands.send(call.action, reply)
+            return
+        if call.action == "flush_cache":
+            self._scheduler.flush_cache()
+        reply(Answer())
 
     def _send_plans(self) -> None:
         while plans := self._scheduler.plan():

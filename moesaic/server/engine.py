@@ -5,12 +5,12 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 import zmq
 
 from moesaic.protocol.requests import (
     Abort,
+    Action,
     Call,
     Fatal,
     FromScheduler,
@@ -120,7 +120,7 @@ class Engine:
             self._batches.remove(batch)
             self._abort(batch, "abort")
 
-    async def call(self, action: Literal["status", "flush_cache"], timeout: float) -> Reply:
+    async def call(self, action: Action, timeout: float) -> Reply:
         call = Call(next(self._call_ids), action)
         self._calls[call.id] = self._loop.create_future()
         try:

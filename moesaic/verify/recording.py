@@ -11,8 +11,8 @@ from moesaic.models.decoder import Decoder
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.script import CHUNK, Run, Script
-from moesaic.worker.batches import Runs
 from moesaic.worker.runner import Runner
+from moesaic.worker.runs import Runs
 from moesaic.worker.warm_up import warm_up
 
 RIVALS = 8  # log-probabilities are compared for this many of the likeliest tokens
@@ -107,8 +107,7 @@ def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[in
         if not runs:
             continue
         own = -(-(plan.header.graph_bucket or sum(run.tokens for run in runs)) // group.size)
-        firsts = Runs.of(plan.group).firsts.tolist()
-        order = [first + n for first, run in zip(firsts, runs, strict=True) for n in range(run.tokens)]
+        order = runner.batches.build(plan.header, Runs.of(plan.group), [], None).places.tolist()
         states.append(group.all_gather(probe.states[:own]).wait()[order])
         choices.append(group.all_gather(probe.choices[:own]).wait()[order])
         drawn = iter(unpack(result.token_ids).tolist())

@@ -1,6 +1,7 @@
 """Turning a step's plan into the tensors that the forward pass reads."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,29 +12,19 @@ from moesaic.attention.work import PAGED_RUN_TOKENS, AttentionWork, Integers, cu
 from moesaic.kernels.operands import ContextPass, Segments, Tokens
 from moesaic.models.decoder import Batch, Decoder
 from moesaic.moe.block import MoeWork
-from moesaic.moe.dispatch import choose_dispatcher
-from moesaic.protocol.steps import GroupPlan, StepHeader, unpack
+from moesaic.moe.dispatch import Dispatchers
+from moesaic.parallel.overlap import Timetable
+from moesaic.protocol.steps import StepHeader, unpack
 from moesaic.worker.capacity import Limits
+from moesaic.worker.runs import Runs
 from moesaic.worker.staging import upload
 from moesaic.worker.state import DeviceState
 
 
-class Runs(NamedTuple):
-    """A group's runs, in the plan's order."""
-
-    rows: Integers
-    starts: Integers
-    counts: Integers
-    order: Integers  # short runs come first in the batch
-    firsts: Integers  # where each run's first token is in the batch
-
-    @staticmethod
-    def of(plan: GroupPlan) -> "Runs":
-        counts = unpack(plan.counts)
-        order = np.argsort(counts > PAGED_RUN_TOKENS, kind="stable")
-        firsts = np.empty_like(counts)
-        firsts[order] = np.cumsum(counts[order]) - counts[order]
-        return Runs(unpack(plan.rows), unpack(plan.starts), counts, order, firsts)
+class StepInput(NamedTuple):
+    batches: list[Batch]  # two where the step is split
+    timetable: Timetable
+    places: Integers  # where each of the runs' tokens stands, with the batches laid end to end
 
 
 @dataclass(frozen=True)
@@ -41,34 +32,60 @@ class BatchBuilder:
     decoder: Decoder
     state: DeviceState
     limits: Limits
+    dispatchers: Dispatchers
 
-    def build(self, header: StepHeader, runs: Runs, scored: list[int], graph_inputs: Tensor | None) -> Batch:
-        """Of the runs in `scored` every token's final state is read, and of the others the last token's."""
-        kernels, groups, state = self.decoder.kernels, self.decoder.groups, self.state
-        group, bucket = groups.attention, header.graph_bucket
-        rows, starts, counts, firsts = (each[runs.order] for each in (runs.rows, runs.starts, runs.counts, runs.firsts))
-        real = int(counts.sum())
-        size = bucket or -(-real // group.size) * group.size
-        token_rows, positions = np.full(size, state.padding_row), np.zeros(size, np.int32)
-        token_rows[:real] = np.repeat(rows, counts)
-        positions[:real] = np.arange(real) + np.repeat(starts - firsts, counts)
+    def build(self, header: StepHeader, runs: Runs, scored: list[int], graph_inputs: Tensor | None) -> StepInput:
+        """Of the runs in `scored` every token's final state is read, and of the others the last token's.
 
-        short = int((counts <= PAGED_RUN_TOKENS).sum())
-        short_tokens = int(counts[:short].sum())
+        `graph_inputs` has a row for each micro-batch.
+        """
+        layout, parts, firsts = self.decoder.groups.layout, 1 + header.split, runs.firsts
+        read = np.zeros(runs.tokens, bool)
+        read[firsts + runs.counts - 1] = True
+        for run in scored:
+            read[firsts[run] :][: runs.counts[run]] = True
+
+        def padded(tokens: int) -> int:
+            return -(-tokens // layout.attn_tp_size) * layout.attn_tp_size
+
+        # An even cost can leave one micro-batch with most of the tokens, so only a graph's are held to a half.
+        group_tokens, fixed_size = unpack(header.group_tokens), padded(-(-header.graph_bucket // parts))
+        room = fixed_size or padded(int(group_tokens.max()))
+        dispatcher = self.dispatchers.choose(room // layout.attn_tp_size, fixed_shapes=fixed_size > 0)
+        job_tokens = fixed_size * layout.attn_dp_size or -(-int(group_tokens.sum()) // parts)
+        cuts = (0, runs.middle(room), runs.tokens) if header.split else (0, runs.tokens)
+        batches, places, before = [], [], 0
+        for part, (first, end) in enumerate(pairwise(cuts)):
+            size, into = fixed_size or padded(end - first), None if graph_inputs is None else graph_inputs[part]
+            own_runs = runs.between(first, end) if header.split else runs
+            attention, present, wanted, own_places = self._micro_batch(own_runs, read[first:end], size, into)
+            batches.append(Batch(attention, MoeWork(dispatcher, present, job_tokens), wanted))
+            places.append(own_places + before)
+            before += size
+        return StepInput(batches, dispatcher.timetable, np.concatenate(places))
+
+    def _micro_batch(
+        self, runs: Runs, read: np.ndarray, size: int, into: Tensor | None
+    ) -> tuple[AttentionWork, Tensor, Tensor, Integers]:
+        """Returns attention's work, this rank's part of the masks of real and of read tokens, and their places."""
+        kernels, group, state = self.decoder.kernels, self.decoder.groups.attention, self.state
+        short = runs.counts <= PAGED_RUN_TOKENS
+        real, short_tokens = runs.tokens, int(runs.counts[short].sum())
+        places = np.empty(real, np.intp)
+        places[np.argsort(np.repeat(~short, runs.counts), kind="stable")] = np.arange(real)
+        token_rows, positions, wanted = np.full(size, state.padding_row), np.zeros(size, np.int32), np.zeros(size, bool)
+        token_rows[places], positions[places], wanted[places] = np.repeat(runs.rows, runs.counts), runs.positions, read
+
         # Padding attends to nothing, and so comes out as zeros, unless long runs stand between.
-        paged = size if short == len(counts) else short_tokens
+        paged = size if short_tokens == real else short_tokens
         shard = shard_heads(self.decoder.spec.attention, group)
         workers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], state.page_size)
         segments = cut_segments(token_rows[:short_tokens], positions[:short_tokens], paged, workers)
-        passes = cut_passes(rows[short:], starts[short:], counts[short:], short_tokens, self.limits.pass_tokens)
-        present, read = np.arange(size) < real, np.zeros(size, bool)
-        read[firsts + counts - 1] = True
-        for run in scored:
-            read[runs.firsts[run] :][: runs.counts[run]] = True
-        masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (present, read)]
+        passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens)
+        masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (np.arange(size) < real, wanted)]
 
         arrays = [token_rows, positions, *masks, *segments, *(array for each in passes for array in each)]
-        placed = upload(arrays, kernels.device, graph_inputs)
+        placed = upload(arrays, kernels.device, into)
         attention = AttentionWork(
             Tokens(placed[0], placed[1], state.page_table, state.page_size),
             paged,
@@ -76,6 +93,4 @@ class BatchBuilder:
             [ContextPass(*placed[at : at + 2]) for at in range(7, len(placed), 2)],
             carried=any(tiles[:, 5].any() for _, tiles in passes),
         )
-        dispatcher = choose_dispatcher(kernels, groups, self.decoder.expert_slots, fixed_shapes=bucket > 0)
-        job_tokens = bucket * groups.layout.attn_dp_size or int(unpack(header.group_tokens).sum())
-        return Batch(attention, MoeWork(dispatcher, placed[2], job_tokens), placed[3])
+        return attention, placed[2], placed[3], places

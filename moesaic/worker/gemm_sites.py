@@ -31,8 +31,9 @@ def _layer_sites(layer: Layer) -> Iterator[Site]:
         yield _site("parts", attention.query_up)
     yield _site("parts", attention.output)
     if isinstance(mlp, Moe):
-        yield _site("parts", mlp.router, torch.float32)
-        yield _site("experts", mlp.gate_up)._replace(top_k=mlp.rule.top_k, always=mlp.rule.always, share=mlp.share)
+        yield _site("parts", mlp.router.weight, torch.float32)
+        rule = mlp.router.rule
+        yield _site("experts", mlp.gate_up)._replace(top_k=rule.top_k, always=rule.always, share=mlp.router.share)
     if (dense := mlp.shared if isinstance(mlp, Moe) else mlp) is not None:
         yield _site("gated", dense.gate_up)
         yield _site("parts", dense.down)

@@ -12,8 +12,9 @@ from torch.distributed import Store
 
 from moesaic.attention.heads import shard_heads
 from moesaic.config.job import Job, Seat
+from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
-from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, FromWorker, StepPlan, ToWorker, WorkerReady
+from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, FromWorker, ToWorker, WorkerReady
 from moesaic.protocol.transport import Link
 from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
 from moesaic.worker.device import choose_kernels, claim_device
@@ -46,7 +47,7 @@ def load_runner(job: Job, seat: Seat, store: Store) -> tuple[Runner, Capacity]:
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
             logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)
-    return Runner(decoder, state, limits, job.model_dir), capacity
+    return Runner(job, decoder, state, limits, Dispatchers(kernels, groups, decoder.expert_slots)), capacity
 
 
 def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWorker]) -> None:
@@ -80,7 +81,6 @@ def _serve(runner: Runner, link: Link[FromWorker, ToWorker], dp_rank: int) -> No
                 link.send(result)
         elif in_flight and not link.poll(0):
             time.sleep(POLL_SECONDS)
-        elif isinstance(plan := link.receive(), StepPlan):
-            in_flight.append((plan.header.step, runner.run(plan)))
         else:
-            return
+            plan = link.receive()
+            in_flight.append((plan.header.step, runner.run(plan)))

@@ -10,11 +10,11 @@ from moesaic.attention.work import Integers
 from moesaic.kernels.operands import Draws
 from moesaic.models.decoder import Decoder
 from moesaic.protocol.steps import Admission, StepResult, pack, unpack
-from moesaic.worker.batches import Runs
 from moesaic.worker.capacity import SCORED_ROWS
 from moesaic.worker.grammar import Grammars
 from moesaic.worker.logprobs import Scores, by_row
 from moesaic.worker.penalties import adjust_logits, adjusts_logits
+from moesaic.worker.runs import Runs
 from moesaic.worker.staging import download, upload
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
@@ -80,14 +80,15 @@ class Sampler:
         asking = [row for row, request in self._special.items() if request.sampling.prompt_logprobs is not None]
         return np.flatnonzero(np.isin(runs.rows, asking)).tolist() if asking else []
 
-    def sample(self, hidden: Tensor, runs: Runs) -> Sampled:
+    def sample(self, hidden: Tensor, runs: Runs, places: Integers) -> Sampled:
+        """`places` says which row of `hidden` each of the runs' tokens has."""
         ends = runs.starts + runs.counts
         draws = ends >= self._admitted_lengths[runs.rows]
         tokens, logprobs = torch.empty(0, dtype=torch.int32), list[Scores]()
         if draws.any():
-            last_tokens = (runs.firsts + runs.counts - 1)[draws]
+            last_tokens = places[(runs.firsts + runs.counts - 1)[draws]]
             tokens, logprobs = self._draw(hidden, last_tokens, runs.rows[draws], ends[draws])
-        prompt_logprobs = self._score_prompts(hidden, runs)
+        prompt_logprobs = self._score_prompts(hidden, runs, places)
         return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, _event_after(hidden))
 
     def _draw(
@@ -118,7 +119,7 @@ class Sampler:
         scored_rows, rivals = [row for _, row, _ in scored], [count for _, _, count in scored]
         return host_tokens, [Scores.start(logprobs, tokens.index_select(0, scored_index), scored_rows, rivals)]
 
-    def _score_prompts(self, hidden: Tensor, runs: Runs) -> list[Scores]:
+    def _score_prompts(self, hidden: Tensor, runs: Runs, places: Integers) -> list[Scores]:
         batches = []
         for run in self.scored_runs(runs):
             row, start, count, first = (int(each[run]) for each in (runs.rows, runs.starts, runs.counts, runs.firsts))
@@ -126,7 +127,8 @@ class Sampler:
             count = min(count, request.prompt_length - 1 - start)
             for done in range(0, count, SCORED_ROWS):
                 size = min(SCORED_ROWS, count - done)
-                logprobs = self._decoder.logits(hidden[first + done :][:size]).log_softmax(1)
+                (index,) = upload([places[first + done :][:size]], hidden.device)
+                logprobs = self._decoder.logits(hidden.index_select(0, index)).log_softmax(1)
                 following = self._token_table[row, start + done + 1 :][:size]
                 batches.append(
                     Scores.start(logprobs, following, [row] * size, [request.sampling.prompt_logprobs or 0] * size)

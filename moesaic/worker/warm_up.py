@@ -1,6 +1,7 @@
 """Readying a GPU, so that nothing compiles or is captured once requests arrive."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 
@@ -16,12 +17,12 @@ def _doublings(largest: int) -> list[int]:
     return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]
 
 
-def _plan(runner: Runner, runs: list[tuple[int, int]], bucket: int = 0) -> StepPlan:
+def _plan(runner: Runner, runs: list[tuple[int, int]], bucket: int = 0, split: bool = False) -> StepPlan:
     """Every group has the same runs of (start, count), on the padding row."""
     starts, counts = zip(*runs, strict=True)
     tokens = [sum(counts)] * runner.decoder.groups.layout.attn_dp_size
     group = GroupPlan(rows=pack([runner.state.padding_row] * len(runs)), starts=pack(starts), counts=pack(counts))
-    return StepPlan(StepHeader(step=0, group_tokens=pack(tokens), graph_bucket=bucket), group)
+    return StepPlan(StepHeader(step=0, group_tokens=pack(tokens), graph_bucket=bucket, split=split), group)
 
 
 def _chunks(tokens: int, size: int) -> list[tuple[int, int]]:
@@ -43,20 +44,28 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
     yield _plan(runner, [(min(limits.pass_tokens, context - count), count)])
     if context >= long_run:
         yield _plan(runner, [(0, long_run)] * min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows))
-    for bucket in limits.graph_buckets:
-        yield _plan(runner, _chunks(bucket, 1), bucket=bucket)
+    if runner.job.settings.splits(limits.step_tokens):
+        yield _plan(runner, _chunks(limits.step_tokens, context), split=True)
+    yield from _graph_plans(runner)
+
+
+def _graph_plans(runner: Runner) -> Iterator[StepPlan]:
+    """The largest comes first. The bucket that `--tbo-min-tokens` falls in has two graphs."""
+    for below, bucket in reversed(list(pairwise((0, *runner.limits.graph_buckets)))):
+        for split in sorted({runner.job.settings.splits(tokens) for tokens in (below + 1, bucket)}):
+            yield _plan(runner, _chunks(bucket, 1), bucket, split)
 
 
 def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
     """The sample steps repeat one token, so they need not reach this rank's experts."""
     kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
     chosen = torch.tensor(
-        [[0] + [-1] * (moe.rule.top_k + moe.rule.always - 1)], dtype=torch.int32, device=kernels.device
+        [[0] + [-1] * (moe.router.rule.top_k + moe.router.rule.always - 1)], dtype=torch.int32, device=kernels.device
     )
     x = kernels.quantize(torch.zeros(1, hidden, dtype=kernels.dtype, device=kernels.device), moe.gate_up.quant)
     for tokens in _doublings(job_tokens):
         routing = kernels.sort_pairs(Routing(chosen, (chosen == 0).float()), chosen.new_zeros(slots))
-        kernels.total(kernels.experts(x, routing, moe.gate_up, moe.down, ExpertLoad(1, tokens, moe.share)))
+        kernels.total(kernels.experts(x, routing, moe.gate_up, moe.down, ExpertLoad(1, tokens, moe.router.share)))
 
 
 def rehearse(runner: Runner, context: int) -> None:
@@ -76,8 +85,7 @@ def warm_up(runner: Runner, context: int) -> None:
     rehearse(runner, context)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        for bucket in reversed(runner.limits.graph_buckets):
-            plan = _plan(runner, _chunks(bucket, 1), bucket=bucket)
+        for plan in _graph_plans(runner):
             runner.run(plan)  # cuBLAS sets up for a new stream on first use, which a capture forbids
             runner.capture(plan)
             runner.run(plan)  # the first replay uploads the graph

@@ -18,6 +18,7 @@ from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
 from moesaic.launch.bench_models import BUILT_IN, write_config
 from moesaic.launch.prepare import prepare_job
+from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker import sampler
@@ -69,7 +70,8 @@ def _runner(model, **settings):
     kernels, limits = offline_kernels(), choose_limits(job, on_gpu=True)
     decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
     state = DeviceState(make_capacity(job, limits, 4096), 3, 576, kernels.dtype, kernels.device)
-    return Runner(decoder, state, limits, folder), job.context_length
+    dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots)
+    return Runner(job, decoder, state, limits, dispatchers), job.context_length
 
 
 def _plan(runner, runs):

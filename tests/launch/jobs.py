@@ -20,7 +20,7 @@ PYTHON = sys.executable
 SERVE = [PYTHON, "-m", "moesaic", "serve"]
 TORCHRUN = [PYTHON, "-m", "torch.distributed.run"]
 SMALL = ["--port", "0", "--device", "cpu", "--max-total-tokens", "4096"]
-PATIENCE = 120
+PATIENCE = 400 if os.path.exists("/dev/nvidiactl") else 120  # a GPU compiles its kernels first
 
 
 def free_port():

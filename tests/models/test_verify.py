@@ -69,6 +69,14 @@ def change(part, **changes):
     return plant
 
 
+def doubled_scale(router):
+    return replace(router, rule=router.rule._replace(scale=2 * router.rule.scale))
+
+
+def without_bias(router):
+    return replace(router, bias=torch.zeros_like(router.bias))
+
+
 def move_without_scales(decoder, layer):
     """Each of two experts has the other's scales, as it would after a swap of slots that left them behind."""
     moe = decoder.layers[layer].mlp
@@ -79,10 +87,10 @@ def move_without_scales(decoder, layer):
 @pytest.mark.parametrize(
     ("plant", "verdict"),
     [
-        (change("mlp", rule=lambda rule: rule._replace(scale=2 * rule.scale)), "experts is the first to diverge"),
+        (change("mlp", router=doubled_scale), "experts is the first to diverge"),
         (move_without_scales, "experts is the first to diverge"),
         (change("attention", rotary=lambda rope: rope._replace(interleaved=False)), "attention is the first"),
-        (change("mlp", bias=torch.zeros_like), "experts is the first to diverge, from prefill on: "),
+        (change("mlp", router=without_bias), "experts is the first to diverge, from prefill on: "),
     ],
     ids=["doubled routed scale", "scales left behind", "wrong rope pairing", "no router bias"],
 )

@@ -1,45 +1,54 @@
-"""Routing and grouped products: choosing kernels, and launching them. The host reads nothing from the device."""
+"""Grouped products: choosing kernels, and launching them. The host reads nothing from the device."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu import routing as kernels
 from moesaic.kernels.gpu.gemm import GpuGemmOps
-from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
-from moesaic.kernels.operands import Buckets, ExpertLoad, RouterRule, Routing, Rows, Sum, Weight
+from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
+from moesaic.kernels.gpu.routing import GpuRoutingOps
+from moesaic.kernels.gpu.stream_gemm import find_tile
+from moesaic.kernels.operands import ExpertLoad, Routing, Rows, Sum, Weight
 from moesaic.kernels.twins.experts import ExpertOps
 
 LARGE_TILE = 128
 
 
-class GpuExpertOps(GpuGemmOps, ExpertOps):
-    def _integers(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.int32, device=self.device)
+@triton.jit(do_not_specialize=["tokens", "tiles"])
+def _permute(
+    x: tensor, x_scales: tensor, slots: tensor, counts: tensor, places: tensor, out: tensor, out_scales: tensor,
+    index: tensor, row_slots: tensor, used_tiles: tensor, tokens: tensor, tiles: tensor, WIDTH: constexpr,
+    SCALES: constexpr, CHOICES: constexpr, SLOTS: constexpr, TILE: constexpr, CHAINED: constexpr,
+) -> None:
+    """Copy each token to a row of each of its slots, every slot starting on a tile. Program n also labels tile n."""
+    program = tl.program_id(0)
+    await_inputs(CHAINED)
+    all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
+    slot_tiles = tl.cdiv(tl.load(counts + all_slots, all_slots < SLOTS, 0), TILE)
+    if program < tiles:
+        owner, first, count = find_tile(counts, program, SLOTS, TILE)
+        tile_rows = tl.arange(0, TILE)
+        tl.store(row_slots + program * TILE + tile_rows, tl.where(first + tile_rows < count, owner, -1))
+        tl.store(used_tiles, tl.sum(slot_tiles), program == 0)
+    if program < tokens:
+        columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+        values = tl.load(x + program.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+        if x_scales is not None:
+            groups = tl.arange(0, triton.next_power_of_2(SCALES))
+            scales = tl.load(x_scales + program * SCALES + groups, groups < SCALES)
+        for choice in tl.static_range(CHOICES):
+            pair = program * CHOICES + choice
+            slot = tl.load(slots + pair)
+            row = tl.sum(tl.where(all_slots < slot, slot_tiles, 0)) * TILE + tl.load(places + pair, slot >= 0, 0)
+            tl.store(index + pair, row)
+            tl.store(out + row.to(tl.int64) * WIDTH + columns, values, (columns < WIDTH) & (slot >= 0))
+            if x_scales is not None:
+                tl.store(out_scales + row * SCALES + groups, scales, (groups < SCALES) & (slot >= 0))
 
-    def _buckets(self, counts: Tensor, slots: Tensor) -> Buckets:
-        return Buckets(counts, self._integers(len(counts), len(slots)), torch.empty_like(slots))
 
-    def route(
-        self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None
-    ) -> Routing:
-        parts, tokens, experts = logit_parts.shape
-        slots = self._integers(tokens, rule.top_k + rule.always)
-        weights = torch.empty_like(slots, dtype=torch.float32)
-        buckets = None if counts is None else self._buckets(counts, slots)
-        self.launch(
-            kernels.route, (tokens,), logit_parts, bias, present, slots, weights, *(buckets or (None, None, None)),
-            tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
-            GROUPS=rule.groups if rule.top_groups < rule.groups else 1, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
-            ALWAYS=rule.always, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, num_warps=1,
-        )
-        return Routing(slots, weights, buckets)
-
-    def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:
-        buckets, (tokens, choices) = self._buckets(counts, routing.slots), routing.slots.shape
-        grid = (ceil_div(tokens * choices, 128),)
-        self.launch(kernels.sort_pairs, grid, routing.slots, *buckets, tokens, CHOICES=choices, BLOCK=128)
-        return routing._replace(buckets=buckets)
-
+class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
     def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
         assert routing.buckets is not None
         pairs, width = routing.slots.numel(), x.data.shape[1]
@@ -69,7 +78,7 @@ class GpuExpertOps(GpuGemmOps, ExpertOps):
         rows, index = self.empty_rows(tiles * LARGE_TILE, width, x.quant), torch.empty_like(routing.slots)
         layout = self._integers(tiles * LARGE_TILE), self._integers(1)
         self.launch(
-            kernels.permute, (max(tokens, tiles),), x.data, x.scale, routing.slots, routing.buckets.counts,
+            _permute, (max(tokens, tiles),), x.data, x.scale, routing.slots, routing.buckets.counts,
             routing.buckets.places, rows.data, rows.scale, index, *layout, tokens, tiles, WIDTH=width,
             SCALES=0 if x.scale is None else x.scale.shape[1], CHOICES=index.shape[1], SLOTS=slots, TILE=LARGE_TILE,
             num_warps=min(max(power_of_two(width * x.data.itemsize) // 2048, 1), 8),

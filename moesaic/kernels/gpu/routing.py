@@ -1,12 +1,16 @@
-"""Kernels that choose experts and sort tokens by them. They are bound by latency, apart from `permute`."""
+"""Kernels that choose experts and sort tokens by them. They are bound by latency."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
-from moesaic.kernels.gpu.stream_gemm import find_tile
+from moesaic.kernels.gpu.rows import GpuRowOps
+from moesaic.kernels.operands import Buckets, RouterRule, Routing
+from moesaic.kernels.twins.routing import RoutingOps
 
 
 @triton.jit
@@ -33,7 +37,7 @@ def _in_best_groups(merits: tensor, GROUPS: constexpr, TOP_GROUPS: constexpr, BY
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def route(
+def _route(
     logits: tensor, bias: tensor, present: tensor, slots: tensor, weights: tensor, counts: tensor, pairs: tensor,
     places: tensor, tokens: tensor, scale: tensor, PARTS: constexpr, EXPERTS: constexpr, GROUPS: constexpr,
     TOP_GROUPS: constexpr, TOP_K: constexpr, ALWAYS: constexpr, SIGMOID: constexpr, NORMALIZE: constexpr,
@@ -82,7 +86,7 @@ def route(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def sort_pairs(
+def _sort_pairs(
     slots: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor, CHOICES: constexpr, BLOCK: constexpr,
     CHAINED: constexpr,
 ) -> None:
@@ -92,33 +96,30 @@ def sort_pairs(
     _enter(chosen, ids, chosen >= 0, counts, pairs, places, tokens)
 
 
-@triton.jit(do_not_specialize=["tokens", "tiles"])
-def permute(
-    x: tensor, x_scales: tensor, slots: tensor, counts: tensor, places: tensor, out: tensor, out_scales: tensor,
-    index: tensor, row_slots: tensor, used_tiles: tensor, tokens: tensor, tiles: tensor, WIDTH: constexpr,
-    SCALES: constexpr, CHOICES: constexpr, SLOTS: constexpr, TILE: constexpr, CHAINED: constexpr,
-) -> None:
-    """Copy each token to a row of each of its slots, every slot starting on a tile. Program n also labels tile n."""
-    program = tl.program_id(0)
-    await_inputs(CHAINED)
-    all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
-    slot_tiles = tl.cdiv(tl.load(counts + all_slots, all_slots < SLOTS, 0), TILE)
-    if program < tiles:
-        owner, first, count = find_tile(counts, program, SLOTS, TILE)
-        tile_rows = tl.arange(0, TILE)
-        tl.store(row_slots + program * TILE + tile_rows, tl.where(first + tile_rows < count, owner, -1))
-        tl.store(used_tiles, tl.sum(slot_tiles), program == 0)
-    if program < tokens:
-        columns = tl.arange(0, triton.next_power_of_2(WIDTH))
-        values = tl.load(x + program.to(tl.int64) * WIDTH + columns, columns < WIDTH)
-        if x_scales is not None:
-            groups = tl.arange(0, triton.next_power_of_2(SCALES))
-            scales = tl.load(x_scales + program * SCALES + groups, groups < SCALES)
-        for choice in tl.static_range(CHOICES):
-            pair = program * CHOICES + choice
-            slot = tl.load(slots + pair)
-            row = tl.sum(tl.where(all_slots < slot, slot_tiles, 0)) * TILE + tl.load(places + pair, slot >= 0, 0)
-            tl.store(index + pair, row)
-            tl.store(out + row.to(tl.int64) * WIDTH + columns, values, (columns < WIDTH) & (slot >= 0))
-            if x_scales is not None:
-                tl.store(out_scales + row * SCALES + groups, scales, (groups < SCALES) & (slot >= 0))
+class GpuRoutingOps(GpuRowOps, RoutingOps):
+    def _integers(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.int32, device=self.device)
+
+    def _buckets(self, counts: Tensor, slots: Tensor) -> Buckets:
+        return Buckets(counts, self._integers(len(counts), len(slots)), torch.empty_like(slots))
+
+    def route(
+        self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None
+    ) -> Routing:
+        parts, tokens, experts = logit_parts.shape
+        slots = self._integers(tokens, rule.top_k + rule.always)
+        weights = torch.empty_like(slots, dtype=torch.float32)
+        buckets = None if counts is None else self._buckets(counts, slots)
+        self.launch(
+            _route, (tokens,), logit_parts, bias, present, slots, weights, *(buckets or (None, None, None)),
+            tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
+            GROUPS=rule.groups if rule.top_groups < rule.groups else 1, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
+            ALWAYS=rule.always, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, num_warps=1,
+        )
+        return Routing(slots, weights, buckets)
+
+    def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:
+        buckets, (tokens, choices) = self._buckets(counts, routing.slots), routing.slots.shape
+        grid = (ceil_div(tokens * choices, 128),)
+        self.launch(_sort_pairs, grid, routing.slots, *buckets, tokens, CHOICES=choices, BLOCK=128)
+        return routing._replace(buckets=buckets)

@@ -1,0 +1,104 @@
+"""The checkpoint names of MLPs and experts, and which of them a rank takes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moesaic.config.layout import share
+from moesaic.config.model import ModelSpec
+from moesaic.kernels.operands import RouterRule
+from moesaic.kernels.twins import Kernels
+from moesaic.models.shards import Piece, ShardReader
+from moesaic.moe.block import Mlp, Moe
+from moesaic.moe.router import Router
+from moesaic.parallel.groups import Groups
+
+
+def _shifted(span: range, by: int) -> range:
+    return range(span.start + by, span.stop + by)
+
+
+@dataclass(frozen=True)
+class MlpBuilder:
+    spec: ModelSpec
+    groups: Groups
+    kernels: Kernels
+    reader: ShardReader
+
+    @property
+    def slots(self) -> int:
+        """On this rank, in each MoE layer."""
+        return self._routed_slots + self._shared_slots
+
+    def build(self, index: int) -> Mlp | Moe:
+        layer = f"model.layers.{index}"
+        return self._moe(layer) if index in self.spec.moe.layers else self._mlp(f"{layer}.mlp", self.spec.dense_width)
+
+    def _mlp_pieces(self, block: str, width: int, part: range) -> list[Piece]:
+        """Gate, up and down."""
+        hidden = self.spec.hidden_size
+        return [
+            Piece.of(f"{block}.gate_proj", width, hidden, part),
+            Piece.of(f"{block}.up_proj", width, hidden, part),
+            Piece.of(f"{block}.down_proj", hidden, width, columns=part),
+        ]
+
+    def _mlp(self, block: str, width: int) -> Mlp:
+        gate, up, down = self._mlp_pieces(block, width, range(width))
+        return Mlp(self.kernels, self.reader.matrix(gate, up), self.reader.matrix(down))
+
+    def _expert_pieces(self, layer: str, expert: int, part: range) -> list[Piece]:
+        moe, hidden = self.spec.moe, self.spec.hidden_size
+        if moe.stacked_names is None:
+            return self._mlp_pieces(f"{layer}.mlp.experts.{expert}", moe.width, part)
+        gate_up, down = (f"{layer}.{name}" for name in moe.stacked_names)
+        gate = Piece(gate_up, (moe.experts, 2 * moe.width, hidden), part, range(hidden), expert)
+        return [
+            gate,
+            gate._replace(rows=_shifted(part, moe.width)),
+            Piece(down, (moe.experts, hidden, moe.width), range(hidden), part, expert),
+        ]
+
+    @property
+    def _routed_slots(self) -> int:
+        return -(-self.spec.moe.experts // self.groups.layout.ep_size)
+
+    @property
+    def _shared_slots(self) -> int:
+        """Where every rank has every expert, shared experts are slots too, which saves their launches."""
+        moe, fp8 = self.spec.moe, self.spec.fp8
+        on_grid = fp8 is None or all(moe.width % size == 0 for size in fp8.block)
+        spare = moe.experts - moe.top_k >= moe.shared_experts  # the routing kernel lends them unchosen experts' lanes
+        return moe.shared_experts if self.groups.layout.ep_size == 1 and on_grid and spare else 0
+
+    def _moe(self, layer: str) -> Moe:
+        spec, moe, reader = self.spec, self.spec.moe, self.reader
+        layout, rank = self.groups.layout, self.groups.world.rank
+        # Cutting on block edges keeps FP8 scales whole. A rank may be left with a narrower part, or with none.
+        unit = spec.fp8.block[1] if spec.fp8 else 32
+        part = share(moe.width, layout.expert_tp_size, layout.expert_tp_rank(rank), unit) or range(0)
+        experts = [self._expert_pieces(layer, expert, part) for expert in range(moe.experts)]
+        for pieces in experts:
+            for piece in pieces:
+                reader.check(piece)
+        first = layout.ep_rank(rank) * self._routed_slots
+        held = experts[first : first + self._routed_slots] or experts[:1]
+        shared_block, shared_width = f"{layer}.mlp.shared_experts", moe.shared_experts * moe.width
+        for index in range(self._shared_slots):
+            held.append(self._mlp_pieces(shared_block, shared_width, _shifted(part, index * moe.width)))
+        return Moe(
+            kernels=self.kernels,
+            router=self._router(f"{layer}.{moe.router_name}"),
+            gate_up=reader.stack([pieces[:2] for pieces in held], self.slots),
+            down=reader.stack([pieces[2:] for pieces in held], self.slots),
+            shared=self._mlp(shared_block, shared_width) if shared_width and not self._shared_slots else None,
+        )
+
+    def _router(self, module: str) -> Router:
+        moe, reader, sigmoid = self.spec.moe, self.reader, self.spec.moe.scoring == "sigmoid"
+        weight = reader.matrix(Piece.of(module, moe.experts, self.spec.hidden_size), quantizable=False)
+        bias = reader.vector(f"{module}.e_score_correction_bias", moe.experts, dtype=torch.float32) if sigmoid else None
+        rule = RouterRule(
+            moe.top_k, sigmoid, moe.groups, moe.top_groups, moe.normalize, moe.routed_scale, self._shared_slots
+        )
+        return Router(self.kernels, weight, bias, rule)
