@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moesaic.kernels.operands import FP8, ExpertLoad, Quant, RouterRule, Routing
+from moesaic.kernels.operands import FP8, ExpertLoad, Quant, RouterRule, Routing, Rows
 from tests.kernels.rig import FP8_SUM_TOLERANCE, TOLERANCES, TWINS, for_twin
 
 FULL = (128, 128)
@@ -34,6 +34,18 @@ def check_experts(rig, tokens, slots, hidden, width, block, crowded=False):
     rig.check(rig.kernels.total(actual), TWINS.total(expected), TOLERANCES[FP8] if block else 0)
 
 
+def check_masked_experts(rig, counts, capacity, hidden, width, block):
+    slots = len(counts)
+    gate_up, down = rig.weight(slots, 2 * width, hidden, block=block), rig.weight(slots, hidden, width, block=block)
+    flat, used = rig.rows(slots * capacity, gate_up), torch.arange(capacity) < torch.tensor(counts)[:, None]
+    scale = None if flat.scale is None else flat.scale.view(slots, capacity, -1).mT.contiguous().mT  # as DeepEP's
+    x = Rows(flat.data.view(slots, capacity, hidden), scale, flat.quant)
+    (x.data if scale is None else scale)[~used] = torch.nan
+    load = ExpertLoad(slots * capacity, capacity, sum(counts) / slots / capacity)
+    actual, expected, _ = rig.both("masked_experts", x, rig.integers(counts), gate_up, down, load)
+    rig.check(actual[used], expected[used], TOLERANCES[FP8] if block else 0)
+
+
 @pytest.mark.parametrize(("rows", "outputs", "depth"), [(1, 200, 1024), (70, 150, 416)])
 @pytest.mark.parametrize("block", [None, FULL, (32, 64)])
 def test_linear(rig, rows, outputs, depth, block):
@@ -49,6 +61,11 @@ def test_gated(rig, rows, outputs, block):
 @pytest.mark.parametrize("block", [None, FULL])
 def test_experts(rig, tokens, crowded, block):
     check_experts(rig, tokens, 6, 160, 128, block, crowded)
+
+
+@pytest.mark.parametrize("block", [None, FULL])
+def test_masked_experts(rig, block):
+    check_masked_experts(rig, [3, 0, 20], 20, 256, 128, block)
 
 
 def test_logits_keep_fp32(rig):
@@ -115,3 +132,7 @@ class TestAtModelSizes:
     @pytest.mark.parametrize("tokens", [1, 128, 3000])
     def test_experts(self, gpu_rig, tokens, block):
         check_experts(gpu_rig, tokens, 9, 2048, 1408, block, crowded=True)
+
+    @pytest.mark.parametrize(("counts", "capacity"), [([5, 0, 1, 24], 24), ([300, 0, 64, 65, 129, 1], 300)])
+    def test_masked_experts(self, gpu_rig, counts, capacity, block):
+        check_masked_experts(gpu_rig, counts, capacity, 2048, 1408, block)

@@ -10,8 +10,8 @@ from moesaic.kernels.gpu.gemm import GpuGemmOps
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
 from moesaic.kernels.gpu.routing import GpuRoutingOps
 from moesaic.kernels.gpu.stream_gemm import find_tile
-from moesaic.kernels.operands import ExpertLoad, Routing, Rows, Sum, Weight
-from moesaic.kernels.twins.experts import ExpertOps
+from moesaic.kernels.operands import Buckets, ExpertLoad, Routing, Rows, Sum, Weight
+from moesaic.kernels.twins.experts import ExpertOps, flattened
 
 LARGE_TILE = 128
 
@@ -51,7 +51,7 @@ def _permute(
 class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
     def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
         assert routing.buckets is not None
-        pairs, width = routing.slots.numel(), x.data.shape[1]
+        width = x.data.shape[1]
         if not (load.pairs and down.data.numel()):
             return Sum(self.empty_rows(1, width).data, torch.zeros_like(routing.weights))
         x = self.fitted(x, gate_up)
@@ -63,12 +63,22 @@ class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
             hidden = self.large(rows, gate_up, True, down.quant, layout)
             del rows
             return Sum(self.large(hidden, down, False, None, layout).data, routing.weights, index)
-        second = self.product("experts_down", down, load.tokens, load.share)
-        second_tile = self.choose_tile(second, False)
-        hidden = self.stream_gated(x, gate_up, pairs, down.quant, first, first_tile, routing.buckets)
-        out = self.empty_rows(pairs, width)
-        self.stream(hidden, down, out, second, second_tile, routing.buckets)
-        return Sum(out.data, routing.weights)
+        return Sum(self._stream_experts(x, routing.buckets, gate_up, down, load), routing.weights)
+
+    def masked_experts(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
+        slots, capacity, _ = x.data.shape
+        rows = torch.arange(slots * capacity, dtype=torch.int32, device=self.device)
+        buckets = Buckets(counts, rows.view(slots, capacity), rows[:, None])
+        return self._stream_experts(self.fitted(flattened(x), gate_up), buckets, gate_up, down, load).view(x.data.shape)
+
+    def _stream_experts(self, x: Rows, buckets: Buckets, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
+        """A row for each pair."""
+        first = self.product("experts_up", gate_up, load.tokens, load.share)
+        second, pairs = self.product("experts_down", down, load.tokens, load.share), buckets.places.numel()
+        hidden = self.stream_gated(x, gate_up, pairs, down.quant, first, self.choose_tile(first, False), buckets)
+        out = self.empty_rows(pairs, x.data.shape[1])
+        self.stream(hidden, down, out, second, self.choose_tile(second, False), buckets)
+        return out.data
 
     def permute(self, x: Rows, routing: Routing, pairs: int) -> tuple[Rows, Tensor, tuple[Tensor, Tensor]]:
         """Returns the rows sorted by slot, each pair's row, and the layout that a `LargeGemm` takes."""

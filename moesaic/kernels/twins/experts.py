@@ -13,6 +13,10 @@ def _of_slot(weight: Weight, slot: int) -> Weight:
     return Weight(weight.data[slot], None if weight.scale is None else weight.scale[slot], weight.block, weight.quant)
 
 
+def flattened(x: Rows) -> Rows:
+    return Rows(x.data.flatten(0, 1), None if x.scale is None else x.scale.flatten(0, 1).contiguous(), x.quant)
+
+
 class ExpertOps(GemmOps, RoutingOps):
     def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
         """Each token's weighted sum of its experts' gated MLPs."""
@@ -23,6 +27,18 @@ class ExpertOps(GemmOps, RoutingOps):
         hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, counts)), down.quant)
         outputs = self._by_slot(dequantized(hidden), down, counts)
         return Sum(outputs, routing.weights, (order.argsort() - padding).view_as(routing.slots).int())
+
+    def masked_experts(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
+        """Each slot's gated MLP of its first `counts[slot]` rows. The other rows of the result are arbitrary.
+
+        `x` and the result are [slots, capacity, width], and `x`'s scales may have any strides.
+        """
+        used, sizes = torch.arange(x.data.shape[1], device=counts.device) < counts[:, None], counts.tolist()
+        inputs = dequantized(self.fitted(flattened(x), gate_up))[used.flatten()]
+        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, sizes)), down.quant)
+        out = torch.full(x.data.shape, torch.nan, dtype=self.dtype, device=self.device)
+        out[used] = self._by_slot(dequantized(hidden), down, sizes)
+        return out
 
     def _by_slot(self, rows: Tensor, weight: Weight, counts: list[int]) -> Tensor:
         """The first `counts[0]` rows times slot 0's matrix, and so on."""
