@@ -1,4 +1,7 @@
-"""What all workers do together before a step, when its header says so."""
+"""What all workers do together before a step, when its header says so.
+
+A new command needs a place in `Command`, a handler in `worker/main.py` and, for a route, a line in `server/admin.py`.
+"""
 
 from typing import Any, TypeAlias
 

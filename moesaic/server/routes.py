@@ -20,8 +20,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from moesaic.config.errors import ConfigError
+from moesaic.protocol.commands import Command
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.server import bodies, native
+from moesaic.server.admin import COMMAND_ROUTES, send_command
 from moesaic.server.answers import Answer, Context
 from moesaic.server.chat import ChatAnswer
 from moesaic.server.completions import CompletionAnswer
@@ -75,6 +77,7 @@ class Api:
             Endpoint("/ready", self.ready, access="public"),
             Endpoint("/metrics", self.metrics, access="public"),
             Endpoint("/flush_cache", self.flush_cache, ("GET", "POST"), "admin"),
+            *(self._command(path, kind) for path, kind in COMMAND_ROUTES.items()),
         )
 
     def app(self, loopback: bool) -> ASGIApp:
@@ -85,6 +88,10 @@ class Api:
 
     def _post(self, path: str, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any]) -> Endpoint:
         return Endpoint(path, functools.partial(self._serve, kind, prepare), ("POST",), body=kind)
+
+    def _command(self, path: str, kind: type[Command]) -> Endpoint:
+        handler = functools.partial(send_command, self._engine, kind, self._job.settings.watchdog_timeout)
+        return Endpoint(path, handler, ("GET", "POST"), "admin")
 
     async def _serve(
         self, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any], request: Request

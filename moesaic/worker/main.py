@@ -7,6 +7,7 @@ import socket
 import time
 from collections import deque
 
+import msgspec
 import torch
 from torch.distributed import Store
 
@@ -14,9 +15,11 @@ from moesaic.attention.heads import shard_heads
 from moesaic.config.job import Job, Seat
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
+from moesaic.protocol.commands import Answer
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, FromWorker, ToWorker, WorkerReady
 from moesaic.protocol.transport import Link
 from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
+from moesaic.worker.commands import Handlers, obey
 from moesaic.worker.device import choose_kernels, claim_device
 from moesaic.worker.loading import load_decoder, measure_memory, open_source, weigh
 from moesaic.worker.runner import Runner
@@ -67,20 +70,22 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
         }
         host, pid = socket.gethostname(), os.getpid()
         link.send(WorkerReady(rank=seat.rank, host=host, pid=pid, capacity=capacity, backends=backends))
-        _serve(runner, link, job.layout.dp_rank(seat.rank))
+        handlers: Handlers = {}
+        _serve(runner, handlers, link, job.layout.dp_rank(seat.rank))
 
 
-def _serve(runner: Runner, link: Link[FromWorker, ToWorker], dp_rank: int) -> None:
+def _serve(runner: Runner, handlers: Handlers, link: Link[FromWorker, ToWorker], dp_rank: int) -> None:
     """Queue each plan on the device as it comes, and report each step as it ends."""
-    in_flight: deque[tuple[int, Sampled]] = deque()
+    in_flight: deque[tuple[int, Sampled, Answer | None]] = deque()
     while True:
         if in_flight and (len(in_flight) == STEPS_IN_FLIGHT or in_flight[0][1].ready()):
-            step, sampled = in_flight.popleft()
+            step, sampled, answer = in_flight.popleft()
             result = sampled.result(step, dp_rank)
             if runner.decoder.groups.attention.rank == 0:
-                link.send(result)
+                link.send(result if answer is None else msgspec.structs.replace(result, answer=answer))
         elif in_flight and not link.poll(0):
             time.sleep(POLL_SECONDS)
         else:
             plan = link.receive()
-            in_flight.append((plan.header.step, runner.run(plan)))
+            answer = None if plan.header.command is None else obey(plan.header.command, handlers)
+            in_flight.append((plan.header.step, runner.run(plan), answer))

@@ -1,0 +1,26 @@
+"""Admin routes that are a command to the workers. The body holds the command's fields, and the answer their result."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from moesaic.protocol.commands import Command
+from moesaic.server import bodies
+from moesaic.server.engine import Engine
+from moesaic.server.errors import EngineError, RequestError
+from moesaic.server.responses import json_response
+
+COMMAND_ROUTES: Mapping[str, type[Command]] = MappingProxyType({})
+
+
+async def send_command(engine: Engine, kind: type[Command], timeout: float, request: Request) -> Response:
+    raw = request.scope["body"]
+    command = bodies.read_fields(bodies.read_json(raw) if raw.strip() else {}, kind)
+    if not engine.ready:
+        raise EngineError("The engine is loading, restarting or shutting down. Try again once /ready answers 200.", 503)
+    reply = await engine.call(command, timeout)
+    if reply.error is not None:
+        raise RequestError(reply.error, status=409)
+    return json_response({"status": "ok", **reply.result})
