@@ -17,6 +17,12 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     def context_length(self) -> int:
         return self.settings.context_length or self.model.max_context
 
+    @property
+    def routed_slots(self) -> int:
+        """In each MoE layer, on all ranks together. Slots left over on the last rank hold replicas too."""
+        ranks = self.layout.ep_size
+        return -(-(self.model.moe.experts + self.settings.ep_num_redundant_experts) // ranks) * ranks
+
 
 class Seat(msgspec.Struct, frozen=True, kw_only=True):
     """One rank's place in the job and on its node."""

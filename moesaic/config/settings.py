@@ -44,6 +44,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     enable_eplb: bool = False
     ep_num_redundant_experts: Count = 0
     eplb_rebalance_num_iterations: Positive = 1000
+    eplb_rebalance_layers_per_chunk: Positive = 2
+    eplb_min_gain: Annotated[float, Meta(ge=0, le=100)] = 0.07
+    eplb_policy: Literal["global", "hierarchical"] = "global"
     init_expert_location: Text | None = None
     expert_distribution_dir: Text | None = None
     profile_dir: Text | None = None

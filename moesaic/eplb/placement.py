@@ -23,6 +23,16 @@ def replica_counts(table: np.ndarray, experts: int) -> np.ndarray:
     return sum_by_expert(table, experts, None)
 
 
+def copy_numbers(table: np.ndarray) -> np.ndarray:
+    """For each entry, how many equal ones come before it in its row. Entries are -1 or more."""
+    order = np.argsort(table, axis=1, kind="stable")
+    positions = np.arange(table.shape[1])
+    starts_run = np.diff(np.take_along_axis(table, order, 1), axis=1, prepend=-2) != 0
+    numbers = np.empty_like(table)
+    np.put_along_axis(numbers, order, positions - np.maximum.accumulate(positions * starts_run, axis=1), 1)
+    return numbers
+
+
 @dataclass(frozen=True)
 class Cluster:
     """Where experts live. Neighbouring ranks share a node; with `groups`, no routing group spans nodes."""

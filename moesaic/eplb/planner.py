@@ -3,7 +3,7 @@
 import numpy as np
 
 from moesaic.eplb.pairs import repair_pairs, split_for_pairs
-from moesaic.eplb.placement import Cluster, Placement, replica_counts
+from moesaic.eplb.placement import Cluster, Placement, copy_numbers, replica_counts
 from moesaic.eplb.search import improve
 
 MIN_GAIN = 0.07  # moving a share of a layer's slots must lower its largest load by this much of that share
@@ -80,16 +80,6 @@ def _current_groups(present: np.ndarray) -> np.ndarray:
     return np.argsort(home, axis=1, kind="stable")
 
 
-def _copy_numbers(table: np.ndarray) -> np.ndarray:
-    """For each entry, how many equal ones come before it in its row."""
-    order = np.argsort(table, axis=1, kind="stable")
-    positions = np.arange(table.shape[1])
-    starts_run = np.diff(np.take_along_axis(table, order, 1), axis=1, prepend=EMPTY - 1) != 0
-    numbers = np.empty_like(table)
-    np.put_along_axis(numbers, order, positions - np.maximum.accumulate(positions * starts_run, axis=1), 1)
-    return numbers
-
-
 def _starting_table(loads: np.ndarray, old: np.ndarray, allowed: np.ndarray, ranks: int) -> np.ndarray:
     """A table in which each node holds just the experts `allowed` there, keeping what it can of `old`."""
     layers, nodes, experts = allowed.shape
@@ -100,7 +90,7 @@ def _starting_table(loads: np.ndarray, old: np.ndarray, allowed: np.ndarray, ran
     loads = loads[rows // nodes, members]
     old = old.reshape(len(allowed), -1)
     table = np.where(allowed[rows, old] & (old != EMPTY), allowed.cumsum(1)[rows, old] - 1, EMPTY)
-    slots, copy = table.shape[1], _copy_numbers(table)
+    slots, copy = table.shape[1], copy_numbers(table)
     if slots * nodes == 2 * ranks:
         counts = split_for_pairs(loads, _split_heaviest(loads, np.ones(loads.shape, int), slots))
         table[copy >= counts[rows, table]] = EMPTY
@@ -148,7 +138,7 @@ def _keep_slots(old: np.ndarray, new: np.ndarray, ranks: int) -> np.ndarray:
 
     def identities(table: np.ndarray) -> np.ndarray:
         by_rank = table.reshape(len(table) * ranks, -1)
-        replica = by_rank * by_rank.shape[1] + _copy_numbers(by_rank)
+        replica = by_rank * by_rank.shape[1] + copy_numbers(by_rank)
         return (replica * len(by_rank) + np.arange(len(by_rank))[:, None]).reshape(table.shape)
 
     before, after = identities(old), identities(new)

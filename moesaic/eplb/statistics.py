@@ -24,7 +24,10 @@ class Statistics:
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        fields = read_fields(path)
+        return cls.parse(read_fields(path), path)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any], path: str | Path) -> Self:
         if (version := fields.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ConfigError(f"{path} has format version {version!r}, but this Moesaic reads {FORMAT_VERSION}.")
         if KEY not in fields:

@@ -87,6 +87,14 @@ class RouterRule(NamedTuple):
     always: int  # slots after the routed ones that take every token with weight 1
 
 
+class Replicas(NamedTuple):
+    """Token t of expert e goes to `slots[near, starts[e] + t % (starts[e + 1] - starts[e])]`."""
+
+    starts: Tensor  # [experts + 1]
+    slots: Tensor  # [2, routed slots of all ranks]
+    near: Tensor  # [1] 0 or 1
+
+
 class Buckets(NamedTuple):
     """A routing's pairs, sorted by slot. Their order within a slot is arbitrary, and changes no result."""
 

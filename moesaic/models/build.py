@@ -6,6 +6,7 @@ from moesaic.attention.rope import fill_rotary_table
 from moesaic.config.errors import ConfigError
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
+from moesaic.eplb.seating import Seating
 from moesaic.kernels.operands import Norm, Rotary, Weight
 from moesaic.kernels.twins import Kernels
 from moesaic.models.build_attention import AttentionBuilder
@@ -15,7 +16,9 @@ from moesaic.models.shards import Piece, ShardReader
 from moesaic.parallel.groups import Groups
 
 
-def build_decoder(spec: ModelSpec, context: int, groups: Groups, kernels: Kernels, reader: ShardReader) -> Decoder:
+def build_decoder(
+    spec: ModelSpec, context: int, groups: Groups, kernels: Kernels, reader: ShardReader, seating: Seating
+) -> Decoder:
     group, rope = groups.attention, spec.attention.rope
     if spec.vocab_size <= (group.size - 1) * VOCABULARY_UNIT:
         raise ConfigError(f"A vocabulary of {spec.vocab_size} is too small to split. Raise --attn-dp-size.")
@@ -23,7 +26,8 @@ def build_decoder(spec: ModelSpec, context: int, groups: Groups, kernels: Kernel
     rotary = Rotary(reader.allocate((context + 1, rope.dim), torch.float32), rope.interleaved)
     if reader.device.type != "meta":
         fill_rotary_table(rotary.table, rope)
-    attention, mlp = AttentionBuilder(spec, groups, kernels, reader, rotary), MlpBuilder(spec, groups, kernels, reader)
+    attention = AttentionBuilder(spec, groups, kernels, reader, rotary)
+    mlp = MlpBuilder(spec, groups, kernels, reader, seating)
 
     def by_token(module: str) -> Weight:
         return reader.matrix(Piece.of(module, spec.vocab_size, spec.hidden_size, vocabulary), quantizable=False)

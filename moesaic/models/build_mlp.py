@@ -1,12 +1,17 @@
 """The checkpoint names of MLPs and experts, and which of them a rank takes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
-from moesaic.kernels.operands import RouterRule
+from moesaic.eplb.replicas import replica_turns
+from moesaic.eplb.seating import Seating
+from moesaic.kernels.operands import Replicas, RouterRule
 from moesaic.kernels.twins import Kernels
 from moesaic.models.shards import Piece, ShardReader
 from moesaic.moe.block import Mlp, Moe
@@ -24,6 +29,7 @@ class MlpBuilder:
     groups: Groups
     kernels: Kernels
     reader: ShardReader
+    seating: Seating
 
     @property
     def slots(self) -> int:
@@ -31,8 +37,13 @@ class MlpBuilder:
         return self._routed_slots + self._shared_slots
 
     def build(self, index: int) -> Mlp | Moe:
-        layer = f"model.layers.{index}"
-        return self._moe(layer) if index in self.spec.moe.layers else self._mlp(f"{layer}.mlp", self.spec.dense_width)
+        """A layer past the model's own drafts tokens. No placement has a row for it, so its experts stay in order."""
+        layer, placement = f"model.layers.{index}", self.seating.placement
+        if index >= self.spec.layers:
+            return self._moe(layer, np.arange(placement.slots) % placement.experts)
+        if index in self.spec.moe.layers:
+            return self._moe(layer, placement.table[index])
+        return self._mlp(f"{layer}.mlp", self.spec.dense_width)
 
     def _mlp_pieces(self, block: str, width: int, part: range) -> list[Piece]:
         """Gate, up and down."""
@@ -61,7 +72,7 @@ class MlpBuilder:
 
     @property
     def _routed_slots(self) -> int:
-        return -(-self.spec.moe.experts // self.groups.layout.ep_size)
+        return self.seating.placement.slots // self.groups.layout.ep_size
 
     @property
     def _shared_slots(self) -> int:
@@ -71,7 +82,8 @@ class MlpBuilder:
         spare = moe.experts - moe.top_k >= moe.shared_experts  # the routing kernel lends them unchosen experts' lanes
         return moe.shared_experts if self.groups.layout.ep_size == 1 and on_grid and spare else 0
 
-    def _moe(self, layer: str) -> Moe:
+    def _moe(self, layer: str, row: np.ndarray) -> Moe:
+        """`row` is the expert in each routed slot of the job."""
         spec, moe, reader = self.spec, self.spec.moe, self.reader
         layout, rank = self.groups.layout, self.groups.world.rank
         # Cutting on block edges keeps FP8 scales whole. A rank may be left with a narrower part, or with none.
@@ -82,23 +94,35 @@ class MlpBuilder:
             for piece in pieces:
                 reader.check(piece)
         first = layout.ep_rank(rank) * self._routed_slots
-        held = experts[first : first + self._routed_slots] or experts[:1]
+        held = [experts[expert] for expert in row[first : first + self._routed_slots]]
         shared_block, shared_width = f"{layer}.mlp.shared_experts", moe.shared_experts * moe.width
         for index in range(self._shared_slots):
             held.append(self._mlp_pieces(shared_block, shared_width, _shifted(part, index * moe.width)))
         return Moe(
             kernels=self.kernels,
-            router=self._router(f"{layer}.{moe.router_name}"),
+            router=self._router(f"{layer}.{moe.router_name}", row),
             gate_up=reader.stack([pieces[:2] for pieces in held], self.slots),
             down=reader.stack([pieces[2:] for pieces in held], self.slots),
             shared=self._mlp(shared_block, shared_width) if shared_width and not self._shared_slots else None,
         )
 
-    def _router(self, module: str) -> Router:
+    @cached_property
+    def _near(self) -> Tensor:
+        """One switch for all layers."""
+        return self.reader.allocate((1,), torch.int32)
+
+    def _router(self, module: str, row: np.ndarray) -> Router:
         moe, reader, sigmoid = self.spec.moe, self.reader, self.spec.moe.scoring == "sigmoid"
         weight = reader.matrix(Piece.of(module, moe.experts, self.spec.hidden_size), quantizable=False)
         bias = reader.vector(f"{module}.e_score_correction_bias", moe.experts, dtype=torch.float32) if sigmoid else None
         rule = RouterRule(
             moe.top_k, sigmoid, moe.groups, moe.top_groups, moe.normalize, moe.routed_scale, self._shared_slots
         )
-        return Router(self.kernels, weight, bias, rule)
+        tally = reader.allocate((moe.experts,), torch.int64)
+        if self.seating.direct:
+            return Router(self.kernels, weight, bias, rule, tally, None)
+        starts, slots = (reader.allocate(shape, torch.int32) for shape in ((moe.experts + 1,), (2, len(row))))
+        router = Router(self.kernels, weight, bias, rule, tally, Replicas(starts, slots, self._near))
+        if reader.device.type != "meta":
+            router.follow(replica_turns(row, self.seating.cluster, self.groups.layout.ep_rank(self.groups.world.rank)))
+        return router

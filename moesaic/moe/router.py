@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import RouterRule, Routing, Rows, Weight
+from moesaic.eplb.replicas import Turns
+from moesaic.kernels.operands import Replicas, RouterRule, Routing, Rows, Weight
 from moesaic.kernels.twins import Kernels
 
 
@@ -15,12 +17,21 @@ class Router:
     weight: Weight
     bias: Tensor | None
     rule: RouterRule
+    tally: Tensor  # [experts] int64: tokens that this rank has sent to each expert since it was last read
+    replicas: Replicas | None  # None where slot n holds expert n
 
     @property
     def share(self) -> float:
-        """The part of the tokens that one routed expert can expect."""
-        return self.rule.top_k / len(self.weight.data)
+        """The part of the tokens that one routed slot can expect."""
+        return self.rule.top_k / (len(self.weight.data) if self.replicas is None else self.replicas.slots.shape[1])
 
     def __call__(self, plain: Tensor, present: Tensor, counts: Tensor | None) -> Routing:
         logits = self.kernels.linear_parts(Rows(plain), self.weight, torch.float32)
-        return self.kernels.route(logits, self.bias, self.rule, present, counts)
+        return self.kernels.route(logits, self.bias, self.rule, present, counts, self.tally, self.replicas)
+
+    def follow(self, turns: Turns) -> None:
+        """Takes effect in stream order, and in place, since graphs hold the addresses."""
+        assert self.replicas is not None
+        for table, values in ((self.replicas.starts, turns.starts), (self.replicas.slots, turns.slots)):
+            staged = torch.from_numpy(values.astype(np.int32, order="C"))
+            table.copy_(staged.pin_memory() if table.is_cuda else staged, non_blocking=True)

@@ -7,6 +7,7 @@ import torch
 
 from moesaic.attention.layers import Mla
 from moesaic.config.job import Job
+from moesaic.eplb.seating import Seating
 from moesaic.kernels.gpu.tuner import Site
 from moesaic.kernels.operands import Weight
 from moesaic.kernels.twins import Kernels
@@ -42,6 +43,8 @@ def _layer_sites(layer: Layer) -> Iterator[Site]:
 def gemm_sites(job: Job, dtype: torch.dtype) -> list[Site]:
     meta = torch.device("meta")
     reader = ShardReader(RandomWeights(job.model, meta), job.model.fp8, dtype, meta, quantizes=True)
-    decoder = build_decoder(job.model, 1, Groups.unconnected(job.layout, 0), Kernels(dtype, meta), reader)
+    decoder = build_decoder(
+        job.model, 1, Groups.unconnected(job.layout, 0), Kernels(dtype, meta), reader, Seating.of(job)
+    )
     sites = [site for layer in decoder.layers for site in _layer_sites(layer)]
     return list(dict.fromkeys([*sites, _site("dense", decoder.head, torch.float32)]))

@@ -5,6 +5,7 @@ import torch
 from tqdm import tqdm
 
 from moesaic.config.job import Job, Seat
+from moesaic.eplb.seating import Seating
 from moesaic.kernels.twins import Kernels
 from moesaic.models.build import build_decoder
 from moesaic.models.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ def open_source(job: Job, device: torch.device) -> Source:
 def weigh(job: Job, groups: Groups, kernels: Kernels, source: Source) -> int:
     """The bytes of a rank's shard. Checks every tensor's name and shape, and reads none."""
     reader = ShardReader(source, job.model.fp8, kernels.dtype, torch.device("meta"), kernels.quantizes)
-    build_decoder(job.model, job.context_length, groups, kernels, reader)
+    build_decoder(job.model, job.context_length, groups, kernels, reader, Seating.of(job))
     if isinstance(source, Checkpoint):
         source.check_all_explained(job.model)
     return reader.held_bytes
@@ -39,8 +40,10 @@ def measure_memory(seat: Seat, device: torch.device) -> Memory:
     return Memory(free // ranks, total // ranks)
 
 
-def load_decoder(job: Job, groups: Groups, kernels: Kernels, source: Source, weight_bytes: int) -> Decoder:
+def load_decoder(
+    job: Job, groups: Groups, kernels: Kernels, source: Source, weight_bytes: int, seating: Seating | None = None
+) -> Decoder:
     quiet = groups.world.rank > 0 or job.settings.log_level not in ("debug", "info")
     with tqdm(total=weight_bytes, desc="Loading weights", unit="B", unit_scale=True, delay=1, disable=quiet) as bar:
         reader = ShardReader(source, job.model.fp8, kernels.dtype, kernels.device, kernels.quantizes, bar.update)
-        return build_decoder(job.model, job.context_length, groups, kernels, reader)
+        return build_decoder(job.model, job.context_length, groups, kernels, reader, seating or Seating.of(job))

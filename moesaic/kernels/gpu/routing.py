@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
 from moesaic.kernels.gpu.rows import GpuRowOps
-from moesaic.kernels.operands import Buckets, RouterRule, Routing
+from moesaic.kernels.operands import Buckets, Replicas, RouterRule, Routing
 from moesaic.kernels.twins.routing import RoutingOps
 
 
@@ -39,9 +39,9 @@ def _in_best_groups(merits: tensor, GROUPS: constexpr, TOP_GROUPS: constexpr, BY
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
     logits: tensor, bias: tensor, present: tensor, slots: tensor, weights: tensor, counts: tensor, pairs: tensor,
-    places: tensor, tokens: tensor, scale: tensor, PARTS: constexpr, EXPERTS: constexpr, GROUPS: constexpr,
-    TOP_GROUPS: constexpr, TOP_K: constexpr, ALWAYS: constexpr, SIGMOID: constexpr, NORMALIZE: constexpr,
-    CHAINED: constexpr,
+    places: tensor, tally: tensor, starts: tensor, turns: tensor, near: tensor, tokens: tensor, scale: tensor,
+    PARTS: constexpr, EXPERTS: constexpr, ROUTED: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr,
+    TOP_K: constexpr, ALWAYS: constexpr, SIGMOID: constexpr, NORMALIZE: constexpr, CHAINED: constexpr,
 ) -> None:
     SIZE: constexpr = EXPERTS // GROUPS
     CHOICES: constexpr = TOP_K + ALWAYS
@@ -50,6 +50,12 @@ def _route(
     experts = groups[:, None] * SIZE + within[None, :]
     real = (groups < GROUPS)[:, None] & (within < SIZE)[None, :]
     lift = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
+    homes = experts
+    if starts is not None:
+        # Every expert's slot is looked up here, where the wait for the logits hides it.
+        first = tl.load(starts + experts, real, 0)
+        turn_of = first + token % (tl.load(starts + experts + 1, real, 1) - first)
+        homes = tl.load(turns + tl.load(near) * ROUTED + turn_of, real, 0)
     await_inputs(CHAINED)
     live = tl.load(present + token) != 0
     values = load_parts(logits + token * EXPERTS + experts, real, tokens * EXPERTS, PARTS)
@@ -73,16 +79,19 @@ def _route(
     if NORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     scores *= scale
+    homes = tl.ravel(homes)
+    if tally is not None:
+        tl.atomic_add(tally + experts, 1, chosen & live, sem="relaxed")
     if ALWAYS > 0:
         # Lanes that were not chosen carry the slots that take every token, so that one round of atomics does for all.
         spare = tl.cumsum(1 - chosen.to(tl.int32), 0) - 1
-        experts, scores = tl.where(chosen, experts, EXPERTS + spare), tl.where(chosen, scores, 1.0)
+        homes, scores = tl.where(chosen, homes, ROUTED + spare), tl.where(chosen, scores, 1.0)
         choice = tl.where(chosen, choice, TOP_K + spare)
         chosen = choice < CHOICES
     ids = token * CHOICES + choice
-    tl.store(slots + ids, tl.where(live, experts, -1), chosen)
+    tl.store(slots + ids, tl.where(live, homes, -1), chosen)
     tl.store(weights + ids, tl.where(live, scores, 0.0), chosen)
-    _enter(experts, ids, chosen & live, counts, pairs, places, tokens)
+    _enter(homes, ids, chosen & live, counts, pairs, places, tokens)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -104,7 +113,8 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
         return Buckets(counts, self._integers(len(counts), len(slots)), torch.empty_like(slots))
 
     def route(
-        self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None
+        self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None,
+        tally: Tensor | None = None, replicas: Replicas | None = None,
     ) -> Routing:
         parts, tokens, experts = logit_parts.shape
         slots = self._integers(tokens, rule.top_k + rule.always)
@@ -112,7 +122,8 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
         buckets = None if counts is None else self._buckets(counts, slots)
         self.launch(
             _route, (tokens,), logit_parts, bias, present, slots, weights, *(buckets or (None, None, None)),
-            tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
+            tally, *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
+            ROUTED=experts if replicas is None else replicas.slots.shape[1],
             GROUPS=rule.groups if rule.top_groups < rule.groups else 1, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
             ALWAYS=rule.always, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, num_warps=1,
         )

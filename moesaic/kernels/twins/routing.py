@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import RouterRule, Routing
+from moesaic.kernels.operands import Replicas, RouterRule, Routing
 from moesaic.kernels.twins.rows import RowOps, added
 
 
@@ -15,11 +15,19 @@ def _best(scores: Tensor, count: int) -> Tensor:
 
 class RoutingOps(RowOps):
     def route(
-        self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None
+        self,
+        logit_parts: Tensor,
+        bias: Tensor | None,
+        rule: RouterRule,
+        present: Tensor,
+        counts: Tensor | None,
+        tally: Tensor | None = None,
+        replicas: Replicas | None = None,
     ) -> Routing:
         """Choose experts for the tokens whose `present` is not zero; the others become padding.
 
         `counts` is zeros, one for each slot. With it, a GPU also sorts the pairs by slot, as `sort_pairs` would.
+        Each expert's tokens are added to `tally`. Without `replicas`, an expert's slot is its own number.
         """
         logits = added(logit_parts)
         tokens, experts = logits.shape
@@ -35,10 +43,16 @@ class RoutingOps(RowOps):
         weights = scores.gather(1, slots)
         if rule.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        always = torch.arange(experts, experts + rule.always, device=self.device).expand(tokens, -1)
+        padding = present[:, None] == 0
+        if tally is not None:
+            tally.index_add_(0, slots.flatten(), (~padding).expand_as(slots).flatten().to(tally.dtype))
+        if replicas is not None:
+            turns = torch.arange(tokens, device=self.device)[:, None] % replicas.starts.diff()[slots]
+            slots = replicas.slots[replicas.near, replicas.starts[slots] + turns]
+        routed = experts if replicas is None else replicas.slots.shape[1]
+        always = torch.arange(routed, routed + rule.always, device=self.device).expand(tokens, -1)
         slots = torch.cat([slots, always], 1).int()
         weights = functional.pad(weights * rule.scale, (0, rule.always), value=1.0)
-        padding = present[:, None] == 0
         return Routing(slots.masked_fill(padding, -1), weights.masked_fill(padding, 0.0))
 
     def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:

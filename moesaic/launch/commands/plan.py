@@ -143,7 +143,7 @@ def _describe(job: Job, device: Device) -> None:
     print(f"Attention: DP {groups} x TP {layout.attn_tp_size}. Group 0 is {name_ranks(layout.group_ranks(0))}.")
     print(
         f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}. "
-        f"The first {-(-job.model.moe.experts // layout.ep_size)} are on {name_ranks(range(layout.expert_tp_size))}.\n"
+        f"The first {job.routed_slots // layout.ep_size} are on {name_ranks(range(layout.expert_tp_size))}.\n"
     )
     period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
     shares, capacity = _size(job, device, range(period))

@@ -1,0 +1,72 @@
+"""Where a job's experts are when it starts."""
+
+from typing import NamedTuple, Self
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
+from moesaic.eplb import placement, statistics
+from moesaic.eplb.files import read_fields
+from moesaic.eplb.placement import Cluster, Placement
+from moesaic.eplb.planner import plan
+from moesaic.eplb.statistics import Statistics
+
+
+def cluster_of(job: Job, nodes: int) -> Cluster:
+    ranks, moe = job.layout.ep_size, job.model.moe
+    if job.settings.eplb_policy == "global":
+        return Cluster(ranks, 1 if ranks % nodes else nodes)
+    if ranks % nodes or moe.groups % nodes:
+        raise ConfigError(
+            f"--eplb-policy hierarchical cannot share the model's {moe.groups} routing group(s) and --ep-size {ranks} "
+            f"equally among {nodes} nodes. Use --eplb-policy global."
+        )
+    return Cluster(ranks, nodes, moe.groups)
+
+
+class Seating(NamedTuple):
+    placement: Placement
+    cluster: Cluster
+    direct: bool  # slot n holds expert n for good, so routers need no table
+
+    @classmethod
+    def of(cls, job: Job, nodes: int = 1, placement: Placement | None = None) -> Self:
+        """By default the experts are in order."""
+        model, settings, slots = job.model, job.settings, job.routed_slots
+        if redundant := settings.ep_num_redundant_experts:
+            try:
+                Cluster(job.layout.ep_size).check(model.moe.experts, model.moe.experts + redundant)
+            except ConfigError as error:
+                raise ConfigError(f"--ep-num-redundant-experts {redundant}: {error}") from None
+        direct = slots == model.moe.experts and not (settings.enable_eplb or settings.init_expert_location)
+        return cls(
+            placement or Placement.in_order(model.layers, model.moe.experts, slots), cluster_of(job, nodes), direct
+        )
+
+    @classmethod
+    def at_start(cls, job: Job, nodes: int) -> Self:
+        seating, path = cls.of(job, nodes), job.settings.init_expert_location
+        try:
+            return seating._replace(placement=_from_file(job, path, seating.cluster)) if path else seating
+        except ConfigError as error:
+            raise ConfigError(f"--init-expert-location: {error}") from None
+
+
+def _from_file(job: Job, path: str, cluster: Cluster) -> Placement:
+    fields, layers, experts = read_fields(path), job.model.layers, job.model.moe.experts
+    if placement.KEY in fields:
+        given = Placement.parse(fields[placement.KEY], f"{placement.KEY} in {path}", layers, experts)
+        if given.slots != job.routed_slots:
+            raise ConfigError(
+                f"{path} has {given.slots} slots a layer, but this job has {job.routed_slots}. "
+                f"Use --ep-num-redundant-experts {given.slots - experts}, with an --ep-size that divides {given.slots}."
+            )
+        return given
+    if statistics.KEY not in fields:
+        raise ConfigError(f"{path} has neither a placement ({placement.KEY!r}) nor loads ({statistics.KEY!r}).")
+    loads = Statistics.parse(fields, path).loads
+    if loads.shape != (layers, experts):
+        raise ConfigError(
+            f"{path} has loads for {len(loads)} layers of {loads.shape[1]} experts, "
+            f"but the model has {layers} layers, dense ones included, of {experts}."
+        )
+    return plan(loads, cluster, job.routed_slots)
