@@ -98,6 +98,6 @@ class Decoder:
         if group.size > 1:
             widths = [len(share(self.spec.vocab_size, group.size, rank, VOCABULARY_UNIT)) for rank in range(group.size)]
             padded = functional.pad(logits, (0, widths[0] - logits.shape[1]))
-            shards = group.all_gather(padded[None]).wait()
+            shards = group.all_gather(padded[None], "logits").wait()
             logits = torch.cat([shard[:, :width] for shard, width in zip(shards, widths, strict=True)], 1)
         return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)

@@ -1,6 +1,6 @@
 """A rank's process groups and their collectives: NCCL on GPUs, gloo on CPUs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, distributed
 
 from moesaic.config.layout import Layout
+from moesaic.parallel.tracing import UNTRACED, Exchange, Tracer
+from moesaic.profiling.records import Kind
 
 # Noticing a stuck rank is the supervisors' job. This only has to outlast the slowest rank's loading.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -22,39 +24,80 @@ class Pending(NamedTuple):
 
     tensor: Tensor
     work: distributed.Work | None = None
+    exchange: Exchange = UNTRACED
 
     def wait(self) -> Tensor:
         if self.work is not None:
-            self.work.wait()
+            with self.exchange:
+                self.work.wait()
         return self.tensor
 
 
 @dataclass(frozen=True)
 class Group:
-    """Collectives cut and join tensors along their first axis. A group of one rank passes them through."""
+    """Collectives cut and join tensors along their first axis. A group of one rank passes them through.
+
+    A collective's `name` says in a profile what it is for. By default it is the group's.
+    """
 
     rank: int = 0
     size: int = 1
     handle: distributed.ProcessGroup | None = None
+    name: str = "world"
+    first_rank: int = 0  # in the job
+    tracer: Tracer = field(default_factory=Tracer, compare=False)
 
-    def all_gather(self, part: Tensor) -> Pending:
+    def all_gather(self, part: Tensor, name: str = "") -> Pending:
         if self.size == 1:
             return Pending(part)
         whole = part.new_empty(len(part) * self.size, *part.shape[1:])
-        return Pending(whole, _all_gather(whole, part, group=self.handle, async_op=True))
+        with (exchange := self._exchange(name, "all-gather", part.nbytes)):
+            return Pending(whole, _all_gather(whole, part, group=self.handle, async_op=True), exchange)
 
-    def reduce_scatter(self, whole: Tensor) -> Pending:
+    def reduce_scatter(self, whole: Tensor, name: str = "") -> Pending:
         if self.size == 1:
             return Pending(whole)
         part = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
-        return Pending(part, _reduce_scatter(part, whole, group=self.handle, async_op=True))
+        with (exchange := self._exchange(name, "reduce-scatter", part.nbytes)):
+            return Pending(part, _reduce_scatter(part, whole, group=self.handle, async_op=True), exchange)
 
-    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending:
+    def all_reduce(self, terms: Tensor, name: str = "") -> Pending:
+        """Sums in place."""
+        if self.size == 1:
+            return Pending(terms)
+        with (exchange := self._exchange(name, "all-reduce", 2 * terms.nbytes // self.size)):
+            return Pending(terms, distributed.all_reduce(terms, group=self.handle, async_op=True), exchange)
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int], name: str = "") -> Pending:
         if self.size == 1:
             return Pending(rows)
         result = rows.new_empty(sum(received), *rows.shape[1:])
-        work = distributed.all_to_all_single(result, rows, received, sent, group=self.handle, async_op=True)
-        return Pending(result, work)
+        with (exchange := self._exchange(name, "all-to-all", rows.nbytes // max(len(rows), 1), sent)):
+            work = distributed.all_to_all_single(result, rows, received, sent, group=self.handle, async_op=True)
+        return Pending(result, work, exchange)
+
+    def routed_exchange(
+        self, name: str, slots: Tensor, slots_per_rank: int, row_bytes: int, *, low_latency: bool, homeward: bool
+    ) -> Exchange:
+        """Names a DeepEP exchange of the tokens that this rank routed to `slots`, [tokens, choices].
+
+        Enter it around the call that sends, and again around the one that receives.
+        """
+        if not self.tracer.active:
+            return UNTRACED
+        operation = "DeepEP low-latency" if low_latency else "DeepEP normal"
+        kind = Kind(name, operation, self.first_rank, self.size, "deepep", homeward)
+        if self.tracer.capturing:  # counting would add kernels to every replay
+            return self.tracer.exchange(kind, [slots.numel() * row_bytes // self.size] * self.size)
+        choices = (slots // slots_per_rank == torch.arange(self.size, device=slots.device)[:, None, None]).sum(2)
+        return self.tracer.exchange(kind, (choices if low_latency else choices > 0).sum(1) * row_bytes)
+
+    def _exchange(self, name: str, operation: str, row_bytes: int, rows: list[int] | None = None) -> Exchange:
+        """By default, one row goes to each rank."""
+        if not self.tracer.active:
+            return UNTRACED
+        kind = Kind(name or self.name, operation, self.first_rank, self.size)
+        return self.tracer.exchange(kind, [row_bytes * count for count in rows or [1] * self.size])
 
     def least(self, value: int, device: torch.device) -> int:
         return int(self.all_gather(torch.tensor([value], device=device)).wait().min())
@@ -88,8 +131,7 @@ class Groups:
         if 1 < layout.attn_tp_size < layout.tp_size:
             members = [list(layout.group_ranks(group)) for group in range(layout.attn_dp_size)]
             attention, _ = distributed.new_subgroups_by_enumeration(members, timeout=COLLECTIVE_TIMEOUT)
+        world, place = Group(rank, layout.tp_size, distributed.group.WORLD), layout.attn_tp_rank(rank)
         return Groups(
-            layout,
-            Group(rank, layout.tp_size, distributed.group.WORLD),
-            Group(layout.attn_tp_rank(rank), layout.attn_tp_size, attention),
+            layout, world, Group(place, layout.attn_tp_size, attention, "attention", rank - place, world.tracer)
         )

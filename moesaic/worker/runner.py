@@ -24,6 +24,7 @@ class Runner:
         self.state = state
         self.limits = limits
         self.batches = BatchBuilder(decoder, state, limits, dispatchers)
+        self.tracer = decoder.groups.world.tracer
         self._sampler = Sampler(decoder, state.token_table, job.model_dir)
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by bucket and split
         # Room for twelve words a token, and for the segments of far more workers than a GPU has.
@@ -37,9 +38,9 @@ class Runner:
             self._sampler.admit(admission)
         into = self._graph_inputs if header.graph_bucket else None
         step = self.batches.build(header, runs, self._sampler.scored_runs(runs), into)
-        if captured := self._graphs.get((header.graph_bucket, header.split)):
+        if (captured := self._graphs.get((header.graph_bucket, header.split))) and not self.tracer.eager:
             graph, hidden = captured
-            graph.replay()
+            self.tracer.replay(graph)
         elif unpack(header.group_tokens).any():
             hidden = self._forward(step)
         else:  # the step only carries a command
@@ -53,11 +54,12 @@ class Runner:
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread asks CUDA questions meanwhile, which the default mode would count as errors.
         graph.capture_begin(pool, capture_error_mode="thread_local")
-        hidden = self._forward(step)
+        with self.tracer.capture(graph):
+            hidden = self._forward(step)
         graph.capture_end()
         self._graphs[plan.header.graph_bucket, plan.header.split] = graph, hidden
 
     def _forward(self, step: StepInput) -> Tensor:
         passes = [self.decoder.forward(batch, self.state.token_table, self.state.cache) for batch in step.batches]
-        states = interleave(passes, step.timetable)
+        states = interleave(self.tracer.staged(passes, self.job.model.moe.layers), step.timetable)
         return states[0] if len(states) == 1 else torch.cat(states)
