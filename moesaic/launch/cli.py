@@ -22,7 +22,9 @@ COMMANDS = {
     "tune": "time the GPU kernels' settings for a model and write them to a file",
     "bench engine": "measure prefill and decode speed",
     "bench serve": "measure a running server under load",
+    "bench comm": "time and check the collectives, dispatch and combine",
     "eplb": "plan and report expert placements",
+    "profile": "report on the collectives in a recorded profile",
 }
 
 # Rank 0 nearly always meets the same error, and the launcher then ends the other ranks before they repeat it.

@@ -8,9 +8,11 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+from moesaic.config.checks import check_fields
 from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings
 from moesaic.launch.local import LocalJob
+from moesaic.protocol.commands import StartProfile, StopProfile
 from moesaic.protocol.requests import (
     Abort,
     Action,
@@ -90,7 +92,7 @@ class LLM:
         self._closed = False
         try:
             self._intake = Intake(self._job.job)
-            status = self._call("status")
+            status = self._call("status").status
             while not (status.ready and status.capacity):
                 if isinstance(message := self._receive(), Status):
                     status = message
@@ -127,9 +129,18 @@ class LLM:
         """Empty the prefix cache."""
         self._call("flush_cache")
 
+    def start_profile(self, **options: Any) -> None:
+        """The options are those of `/start_profile`."""
+        check_fields(command := StartProfile(**options), str)
+        self._call(command)
+
+    def stop_profile(self) -> str:
+        """Returns the folder that holds the traces."""
+        return str(self._call(StopProfile()).result["path"])
+
     def server_info(self) -> dict[str, Any]:
         """What `/server_info` shows: settings, backends, ranks, capacity, loads and counters."""
-        return describe_job(self._job.job, self._call("status"))
+        return describe_job(self._job.job, self._call("status").status)
 
     def close(self) -> None:
         if not self._closed:
@@ -177,7 +188,7 @@ class LLM:
                 if output.finish_reason is None:
                     self._link.send(Abort([output.id]))
 
-    def _call(self, action: Action) -> Status:
+    def _call(self, action: Action) -> Reply:
         with self._lock:
             call = Call(next(self._call_ids), action)
             self._send(call)
@@ -185,7 +196,7 @@ class LLM:
                 pass
         if reply.error is not None:
             raise EngineError(reply.error)
-        return reply.status
+        return reply
 
     def _send(self, message: ToScheduler) -> None:
         if self._closed:

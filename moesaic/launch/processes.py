@@ -24,7 +24,7 @@ Task = Callable[[Job, Seat, "Store"], None]
 
 # These matter on rank 0 alone or differ by node, so they need not agree. They include the keys, which never travel.
 LOCAL_SETTINGS = (
-    *("model", "tp_size", "node_rank", "dist_init_addr", "log_level", "kernel_tuning"),
+    *("model", "tp_size", "node_rank", "dist_init_addr", "log_level", "kernel_tuning", "profile_dir"),
     *("host", "port", "served_model_name", "api_key", "admin_api_key"),
     *("chat_template", "tool_call_parser", "reasoning_parser", "metrics_names"),
 )

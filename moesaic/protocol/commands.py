@@ -3,13 +3,17 @@
 A new command needs a place in `Command`, a handler in `worker/main.py` and, for a route, a line in `server/admin.py`.
 """
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
 
 class StartProfile(msgspec.Struct, frozen=True, tag=True):
-    pass
+    # A trace grows in memory, so a profile that is left on ends by itself.
+    num_steps: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 100
+    eager: bool = False  # replay no graphs, so that every kernel is in a named range
+    with_stack: bool = False
+    record_shapes: bool = False
 
 
 class StopProfile(msgspec.Struct, frozen=True, tag=True):

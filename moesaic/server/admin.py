@@ -6,13 +6,18 @@ from types import MappingProxyType
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moesaic.protocol.commands import Command
+from moesaic.protocol.commands import Command, StartProfile, StopProfile
 from moesaic.server import bodies
 from moesaic.server.engine import Engine
 from moesaic.server.errors import EngineError, RequestError
 from moesaic.server.responses import json_response
 
-COMMAND_ROUTES: Mapping[str, type[Command]] = MappingProxyType({})
+COMMAND_ROUTES: Mapping[str, type[Command]] = MappingProxyType(
+    {
+        "/start_profile": StartProfile,
+        "/stop_profile": StopProfile,
+    }
+)
 
 
 async def send_command(engine: Engine, kind: type[Command], timeout: float, request: Request) -> Response:

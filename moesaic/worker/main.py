@@ -15,13 +15,14 @@ from moesaic.attention.heads import shard_heads
 from moesaic.config.job import Job, Seat
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
-from moesaic.protocol.commands import Answer
+from moesaic.protocol.commands import Answer, StartProfile, StopProfile
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, FromWorker, ToWorker, WorkerReady
 from moesaic.protocol.transport import Link
 from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
 from moesaic.worker.commands import Handlers, obey
 from moesaic.worker.device import choose_kernels, claim_device
 from moesaic.worker.loading import load_decoder, measure_memory, open_source, weigh
+from moesaic.worker.profiler import Profiler
 from moesaic.worker.runner import Runner
 from moesaic.worker.sampler import Sampled
 from moesaic.worker.state import DeviceState
@@ -70,11 +71,14 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
         }
         host, pid = socket.gethostname(), os.getpid()
         link.send(WorkerReady(rank=seat.rank, host=host, pid=pid, capacity=capacity, backends=backends))
-        handlers: Handlers = {}
-        _serve(runner, handlers, link, job.layout.dp_rank(seat.rank))
+        profiler = Profiler(runner)
+        handlers: Handlers = {StartProfile: profiler.start, StopProfile: profiler.stop}
+        _serve(runner, profiler, handlers, link, job.layout.dp_rank(seat.rank))
 
 
-def _serve(runner: Runner, handlers: Handlers, link: Link[FromWorker, ToWorker], dp_rank: int) -> None:
+def _serve(
+    runner: Runner, profiler: Profiler, handlers: Handlers, link: Link[FromWorker, ToWorker], dp_rank: int
+) -> None:
     """Queue each plan on the device as it comes, and report each step as it ends."""
     in_flight: deque[tuple[int, Sampled, Answer | None]] = deque()
     while True:
@@ -88,4 +92,4 @@ def _serve(runner: Runner, handlers: Handlers, link: Link[FromWorker, ToWorker],
         else:
             plan = link.receive()
             answer = None if plan.header.command is None else obey(plan.header.command, handlers)
-            in_flight.append((plan.header.step, runner.run(plan), answer))
+            in_flight.append((plan.header.step, profiler.run(plan), answer))

@@ -1,0 +1,150 @@
+"""Finding in a rank's trace when each collective was in flight, and when it kept the rank from computing."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+import msgspec
+
+from moesaic.profiling.records import STEP, Call, Kind, Log, Span
+from moesaic.profiling.spans import before, length, outside, union
+from moesaic.profiling.traces import DEVICE_WORK, Event, Trace
+
+_LIBRARIES = (
+    ("torch", re.compile(r"^(void )?nccl")),
+    ("deepep", re.compile(r"deep_ep::(\w+::)*int(ra|er)node\w*::\w*(dispatch|combine|notify)")),
+)
+
+
+class Timing(NamedTuple):
+    """The fields of a `Summary`, and each call's place in the job."""
+
+    window: float
+    compute: float
+    unnamed: float
+    kinds: list[Kind]
+    traffic: list[list[int]]
+    calls: list[Call]
+    places: list[dict[str, int]]
+
+
+class _Found(NamedTuple):
+    flights: dict[int, Span]  # by message
+    exposed: dict[int, list[Span]]
+    compute: list[Span]
+    unnamed: list[Span]
+
+
+class _Launch(msgspec.Struct):
+    correlation: int = -1  # the same for a launch and all that it put on the GPU
+
+
+def time_collectives(trace: Trace, log: Log, rank: int, on_gpu: bool) -> Timing:
+    steps = [event.span for event, _ in trace.ranges if event.name == STEP]
+    found = _on_gpu(trace, log) if on_gpu else _on_cpu(trace, steps)
+    # What comes before the first step is the profiler's own setting up.
+    set_up = [(float("-inf"), steps[0][0] if steps else float("inf"))]
+    compute, unnamed = outside(found.compute, set_up), outside(found.unnamed, set_up)
+    places: dict[int, dict[str, int]] = {}
+    for _, mark in trace.ranges:
+        for number in mark.messages:
+            places.setdefault(number, mark.details | log.messages[number].place)
+    traffic: dict[Kind, list[int]] = {}
+    numbers: dict[Kind, int] = {}
+    calls = []
+    for number, message in enumerate(log.messages):
+        kind = message.kind
+        traffic[kind] = list(map(sum, zip(traffic.get(kind, [0] * kind.ranks), message.bytes, strict=True)))
+        moved = sum(message.bytes) - message.bytes[rank - kind.first_rank]
+        exposed = [(round(start, 3), round(end, 3)) for start, end in found.exposed.get(number, ())]
+        calls.append(Call(numbers.setdefault(kind, len(numbers)), moved, found.flights.get(number), exposed))
+    busy = union([*steps, *compute, *found.flights.values()])
+    return Timing(
+        window=busy[-1][1] - busy[0][0] if busy else 0.0,
+        compute=length(compute),
+        unnamed=length(unnamed),
+        kinds=list(traffic),
+        traffic=list(traffic.values()),
+        calls=calls,
+        places=[places.get(number, {}) for number in range(len(calls))],
+    )
+
+
+def _on_cpu(trace: Trace, steps: list[Span]) -> _Found:
+    """A collective is exposed while the rank's thread starts it or waits for it. gloo's own range shows its end."""
+    phases: defaultdict[int, list[Span]] = defaultdict(list)
+    for event, mark in trace.ranges:
+        for number in mark.messages:
+            phases[number].append(event.span)
+    flights = {number: (spans[0][0], spans[-1][1]) for number, spans in phases.items()}
+    waiting, unnamed = deque(flights), []
+    for start, end in sorted(event.span for event in trace.events if event.name.startswith("gloo:")):
+        while waiting and flights[waiting[0]][1] < start:
+            waiting.popleft()
+        if waiting and flights[waiting[0]][0] <= start:
+            launched, finished = flights[number := waiting.popleft()]
+            flights[number] = launched, min(end, finished)
+        else:
+            unnamed.append((start, end))
+    exposed = {number: before(spans, flights[number][1]) for number, spans in phases.items()}
+    compute = outside(steps, union(span for spans in exposed.values() for span in spans))
+    return _Found(flights, exposed, compute, unnamed)
+
+
+def _on_gpu(trace: Trace, log: Log) -> _Found:
+    """A collective is in flight from its first kernel to its last, and exposed while only such kernels run."""
+    decode = msgspec.json.Decoder(_Launch).decode
+    launches = {
+        decode(event.args).correlation: event.span[0]
+        for event in trace.events
+        if event.cat in ("cuda_runtime", "cuda_driver")
+    }
+    ranges = [(event.span, mark.messages) for event, mark in trace.ranges if mark.messages]
+    work = sorted((event for event in trace.events if event.cat in DEVICE_WORK), key=lambda event: event.span)
+    libraries = {name: _library(name) for name in {event.name for event in work}}
+    compute = union(event.span for event in work if not libraries[event.name])
+
+    launched: defaultdict[int, list[Event]] = defaultdict(list)  # by range; -1 for none
+    for kernel in (event for event in work if libraries[event.name]):
+        time = launches.get(decode(kernel.args).correlation, float("-inf"))
+        at = bisect_right(ranges, time, key=lambda each: each[0][0]) - 1
+        launched[at if at >= 0 and time <= ranges[at][0][1] else -1].append(kernel)
+    unnamed = [kernel.span for kernel in launched.pop(-1, [])]
+    kernels: defaultdict[int, list[Span]] = defaultdict(list)
+    for at, events in launched.items():
+        numbers, spans = ranges[at][1], [event.span for event in events]
+        if not log.messages[numbers[0]].kind.in_graph:
+            kernels[numbers[0]] += spans
+        elif owners := _owners([(libraries[event.name], event.span) for event in events], numbers, log):
+            for number, span in zip(owners, spans, strict=True):
+                kernels[number].append(span)
+        else:
+            unnamed += spans
+    flights = {number: (min(spans)[0], max(end for _, end in spans)) for number, spans in kernels.items()}
+    return _Found(flights, {number: outside(spans, compute) for number, spans in kernels.items()}, compute, unnamed)
+
+
+def _library(kernel: str) -> str:
+    return next((name for name, pattern in _LIBRARIES if pattern.search(kernel)), "")
+
+
+def _owners(kernels: list[tuple[str, Span]], numbers: list[int], log: Log) -> list[int] | None:
+    """The message of each communication kernel of a replay; None unless they are the kernels that were captured.
+
+    A group runs its kernels one after another, in the order of capture, but may overtake another group.
+    """
+    if sorted(library for library, _ in kernels) != sorted(log.messages[number].kind.library for number in numbers):
+        return None
+    queues: defaultdict[tuple[str, int], deque[int]] = defaultdict(deque)
+    for position, number in enumerate(numbers):
+        kind = log.messages[number].kind
+        queues[kind.library, kind.ranks].append(position)
+    free_from = dict.fromkeys(queues, float("-inf"))
+    owners = []
+    for library, (start, end) in kernels:
+        groups = [group for group, queue in queues.items() if queue and group[0] == library]
+        *_, group = min((free_from[group] > start, queues[group][0], group) for group in groups)
+        owners.append(numbers[queues[group].popleft()])
+        free_from[group] = end
+    return owners
