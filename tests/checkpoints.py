@@ -50,6 +50,8 @@ _MLA = dict(
 _GQA = dict(num_key_value_heads=2, attention_bias=True)
 _EXPERTS = dict(n_routed_experts=16, moe_intermediate_size=128, n_shared_experts=1, routed_scaling_factor=2.5)
 _GROUPS = dict(n_group=4, topk_group=2, first_k_dense_replace=1)
+# With few heads, many scores would be exactly zero, and transformers breaks ties in no fixed way.
+_INDEXER = dict(index_n_heads=24, index_head_dim=32, index_topk=24)
 _V2 = _MLA | _EXPERTS | _GROUPS | dict(n_shared_experts=2)
 
 # A family's name here: the model type that transformers builds, and its configuration.
@@ -57,6 +59,15 @@ FAMILIES = {
     "deepseek_v2": ("deepseek_v2", _V2 | dict(topk_method="group_limited_greedy")),
     "deepseek_v2_lite": ("deepseek_v2", _V2 | dict(topk_method="greedy", q_lora_rank=None)),
     "deepseek_v3": ("deepseek_v3", _MLA | _EXPERTS | _GROUPS),
+    "deepseek_v32": ("deepseek_v32", _MLA | _EXPERTS | _GROUPS | _INDEXER),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        _MLA
+        | _EXPERTS
+        | _INDEXER
+        | dict(qk_nope_head_dim=48, v_head_dim=64, first_k_dense_replace=1, num_hidden_layers=4)
+        | dict(index_head_dim=24, indexer_types=["full", "shared", "full", "shared"]),
+    ),
     "kimi_k2": ("deepseek_v3", _MLA | _EXPERTS | _GROUPS | dict(n_group=1, topk_group=1)),
     "glm4_moe_lite": ("glm4_moe_lite", _MLA | _EXPERTS | dict(qk_nope_head_dim=48, v_head_dim=64)),
     "glm4_moe": ("glm4_moe", _GQA | _EXPERTS | _GROUPS | dict(head_dim=32, use_qk_norm=True)),
@@ -150,7 +161,7 @@ def quantize_checkpoint(source, folder, block=(128, 128), scale_fmt=None) -> tup
     quantized = read_tensors(source)
     twin, generator = dict(quantized), torch.Generator().manual_seed(0)
     for name, weight in sorted(twin.items()):
-        if name.endswith(".weight") and "_proj" in name:
+        if name.endswith(("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")) and "weights_proj" not in name:
             quantized[name], quantized[name + "_scale_inv"], twin[name] = _quantize(weight, block, scale_fmt, generator)
     fp8_folder = copy_with_tensors(source, Path(folder) / "fp8", quantized, shards=3)
     config = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=list(block))

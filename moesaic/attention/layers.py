@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moesaic.attention.work import AttentionWork
 from moesaic.config.model import GqaSpec, MlaSpec
-from moesaic.kernels.operands import Carry, Norm, PrefillHeads, Rotary, Rows, Sum, Weight
+from moesaic.kernels.operands import Carry, Norm, PrefillHeads, Quant, Rotary, Rows, Sum, Weight
 from moesaic.kernels.twins import Kernels
 
 
@@ -21,6 +21,11 @@ class _Attention:
     heads: int
     project: Weight  # every projection of the layer's input, merged
     output: Weight
+
+    @property
+    def input_quant(self) -> Quant | None:
+        """The form in which `store` wants its tokens."""
+        return self.project.quant
 
     def _results(self, work: AttentionWork, value_size: int) -> Rows:
         # A kernel that holds one head can quantise only groups that lie within it.
@@ -46,6 +51,9 @@ class Mla(_Attention):
 
     def store(self, x: Rows, work: AttentionWork, cache: Tensor) -> Tensor:
         """Returns the queries, as [parts, tokens, heads, size]."""
+        return self._store(x, work, cache)[0]
+
+    def _store(self, x: Rows, work: AttentionWork, cache: Tensor) -> tuple[Tensor, Rows | None]:
         kernels, spec, tokens = self.kernels, self.spec, work.tokens
 
         def linear(rows: Rows, weight: Weight) -> Tensor:
@@ -56,19 +64,20 @@ class Mla(_Attention):
         latent = kernels.mla_store(projected, self.query_norm, self.latent_norm, self.rotary, tokens, cache, quant)
         if latent is not None and self.query_up is not None:
             projected = linear(latent, self.query_up)
-        return projected[..., : self.heads * (spec.nope_dim + spec.rope.dim)].unflatten(2, (self.heads, -1))
+        return projected[..., : self.heads * (spec.nope_dim + spec.rope.dim)].unflatten(2, (self.heads, -1)), latent
 
     def attend(self, queries: Tensor, work: AttentionWork, cache: Tensor) -> Sum:
-        kernels, spec, tokens = self.kernels, self.spec, work.tokens
-        results = self._results(work, spec.v_dim)
+        results = self._results(work, self.spec.v_dim)
         if work.paged:
-            absorbed = kernels.mla_absorb(
-                queries[:, : work.paged], self.up, self.rotary, tokens.positions[: work.paged]
-            )
-            kernels.attend_paged(absorbed, cache, tokens, work.segments, spec.softmax_scale, self.up, results)
+            self._attend_paged(queries, work, cache, results)
         if work.passes:
             self._prefill(queries[0], work, cache, results)
-        return Sum(kernels.linear_parts(results, self.output))
+        return Sum(self.kernels.linear_parts(results, self.output))
+
+    def _attend_paged(self, queries: Tensor, work: AttentionWork, cache: Tensor, results: Rows) -> None:
+        kernels, tokens = self.kernels, work.tokens
+        absorbed = kernels.mla_absorb(queries[:, : work.paged], self.up, self.rotary, tokens.positions[: work.paged])
+        kernels.attend_paged(absorbed, cache, tokens, work.segments, self.spec.softmax_scale, self.up, results)
 
     def _prefill(self, queries: Tensor, work: AttentionWork, cache: Tensor, results: Rows) -> None:
         kernels, spec, tokens = self.kernels, self.spec, work.tokens

@@ -1,11 +1,14 @@
 """Attention's work lists for one step, made once on the host and read by every layer."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+from torch import Tensor
 
-from moesaic.kernels.operands import PREFILL_TILE, SEGMENT_UNIT, ContextPass, Segments, Tokens
+from moesaic.kernels.operands import PREFILL_TILE, SEGMENT_UNIT, ContextPass, Rows, Segments, Tokens
 
 Integers: TypeAlias = npt.NDArray[np.integer]
 
@@ -13,6 +16,17 @@ Integers: TypeAlias = npt.NDArray[np.integer]
 # copy the context out (and, with MLA, to expand it) once.
 PAGED_RUN_TOKENS = 16
 START_UP_UNITS = 1  # starting on a segment takes about as long as this many units of it
+
+
+@dataclass
+class Selection:
+    """Sparse attention's work for the paged tokens of one micro-batch, and what its layers hand on."""
+
+    keys: Mapping[int, Rows]  # the indexers' caches, by layer
+    slabs: list[tuple[slice, Segments]]
+    columns: int  # of a token's scores; more than any position
+    queries: tuple[Tensor, Tensor] | None = None  # the indexer's, between `store` and `attend`
+    slots: Tensor | None = None  # [paged tokens, top-k] from the latest layer with an indexer
 
 
 class AttentionWork(NamedTuple):
@@ -23,6 +37,7 @@ class AttentionWork(NamedTuple):
     segments: Segments
     passes: list[ContextPass]
     carried: bool  # whether a context spans passes
+    selection: Selection | None = None  # with sparse attention, in place of `segments`
 
 
 def cut_segments(rows: Integers, positions: Integers, tokens: int, workers: int) -> tuple[Integers, Integers, Integers]:

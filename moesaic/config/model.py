@@ -21,6 +21,16 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     yarn: Yarn | None = None
 
 
+class IndexerSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """Sparse attention: a token attends only to the `top_k` tokens that the indexer scores highest."""
+
+    heads: int
+    head_dim: int
+    top_k: int
+    interleaved: bool  # its rope has MLA's angles, but may pair the columns otherwise
+    shared_layers: tuple[int, ...] = ()  # these have no indexer, and reuse the last selection
+
+
 class MlaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     heads: int
     q_rank: int | None
@@ -29,6 +39,7 @@ class MlaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     v_dim: int
     rope: Rope
     softmax_scale: float
+    indexer: IndexerSpec | None = None
 
 
 class GqaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -81,3 +92,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+
+    @property
+    def indexer(self) -> IndexerSpec | None:
+        return self.attention.indexer if isinstance(self.attention, MlaSpec) else None

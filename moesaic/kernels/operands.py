@@ -27,6 +27,10 @@ class Rows(NamedTuple):
     scale: Tensor | None = None  # [rows, groups] fp32
     quant: Quant | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+
     @staticmethod
     def empty(rows: int, width: int, quant: Quant | None, dtype: torch.dtype, device: torch.device) -> "Rows":
         if quant is None:

@@ -1,16 +1,20 @@
 """Attention's checkpoint names, and which heads a rank takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from moesaic.attention.heads import shard_heads
 from moesaic.attention.layers import Gqa, Mla
-from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec
-from moesaic.kernels.operands import Norm, Rotary
+from moesaic.attention.sparse import Indexer, SparseMla
+from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec
+from moesaic.kernels.operands import Norm, Rotary, Weight
 from moesaic.kernels.twins import Kernels
+from moesaic.kernels.twins.gemm import expanded
 from moesaic.models.shards import Piece, ShardReader
 from moesaic.parallel.groups import Groups
+
+INDEX_KEY_EPS = 1e-6  # whatever rms_norm_eps is
 
 
 def _times(span: range, size: int) -> range:
@@ -27,7 +31,15 @@ class AttentionBuilder:
 
     def build(self, index: int) -> Mla | Gqa:
         block, attention = f"model.layers.{index}.self_attn", self.spec.attention
-        return self._mla(block, attention) if isinstance(attention, MlaSpec) else self._gqa(block, attention)
+        if not isinstance(attention, MlaSpec):
+            return self._gqa(block, attention)
+        mla, sparse = self._mla(block, attention), attention.indexer
+        if sparse is None:
+            return mla
+        assert attention.q_rank is not None
+        own = index not in sparse.shared_layers
+        indexer = self._indexer(f"{block}.indexer", index, sparse, attention.q_rank) if own else None
+        return SparseMla(**vars(mla), indexer=indexer)
 
     def _norm(self, module: str, size: int) -> Norm:
         return Norm(self.reader.vector(f"{module}.weight", size), self.spec.norm_eps)
@@ -52,6 +64,26 @@ class AttentionBuilder:
             query_up=matrix(by_head("q_b_proj", query_size, rank)) if rank else None,
             latent_norm=self._norm(f"{block}.kv_a_layernorm", mla.kv_rank),
             up=matrix(by_head("kv_b_proj", mla.nope_dim + mla.v_dim, mla.kv_rank)),
+        )
+
+    def _indexer(self, block: str, layer: int, spec: IndexerSpec, query_rank: int) -> Indexer:
+        hidden, size, reader = self.spec.hidden_size, spec.head_dim, self.reader
+        # Releases have the key's projection in FP8 and the heads' weights not. Expanding it makes them one product.
+        project = reader.allocate((size + spec.heads, hidden), reader.dtype)
+        passing = replace(reader, progress=lambda nbytes: None)
+        for module, rows in zip(("wk", "weights_proj"), project.split([size, spec.heads]), strict=True):
+            stored = passing.matrix(Piece.of(f"{block}.{module}", len(rows), hidden))
+            if reader.device.type != "meta":
+                rows.copy_(expanded(stored, rows.dtype))
+        return Indexer(
+            kernels=self.kernels,
+            spec=spec,
+            layer=layer,
+            rotary=self.rotary._replace(interleaved=spec.interleaved),
+            project=Weight(project),
+            key_norm=Norm(reader.vector(f"{block}.k_norm.weight", size, dtype=torch.float32), INDEX_KEY_EPS),
+            key_bias=reader.vector(f"{block}.k_norm.bias", size, dtype=torch.float32),
+            query_up=reader.matrix(Piece.of(f"{block}.wq_b", spec.heads * size, query_rank)),
         )
 
     def _gqa(self, block: str, gqa: GqaSpec) -> Gqa:

@@ -113,7 +113,9 @@ class Checkpoint:
                 layer is not None and int(layer[1]) >= model.layers and f"{layer[0]}eh_proj.weight" in self._stored
             )
             tied_copy = model.tied_embeddings and name == "lm_head.weight"
-            return predicts_further_tokens or tied_copy or name.endswith("rotary_emb.inv_freq")
+            shared = () if model.indexer is None else model.indexer.shared_layers
+            idle_indexer = layer is not None and int(layer[1]) in shared and ".self_attn.indexer." in name
+            return predicts_further_tokens or tied_copy or idle_indexer or name.endswith("rotary_emb.inv_freq")
 
         if extra := [name for name in self._stored if name not in self._explained and not harmless(name)]:
             raise ConfigError(

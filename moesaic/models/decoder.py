@@ -83,7 +83,7 @@ class Decoder:
 
     def _attention_input(self, layer: Layer, residual: Tensor, update: Sum | None) -> Rows:
         group = self.groups.attention
-        quant = layer.attention.project.quant if group.size == 1 else None
+        quant = layer.attention.input_quant if group.size == 1 else None
         plain, x = self.kernels.add_norm(residual, update, self.spec.residual_scale, layer.attention_norm, quant)
         return x if group.size == 1 else Rows(group.all_gather(plain).wait())
 

@@ -17,6 +17,7 @@ from moesaic.parallel.overlap import Timetable
 from moesaic.protocol.steps import StepHeader, unpack
 from moesaic.worker.capacity import Limits
 from moesaic.worker.runs import Runs
+from moesaic.worker.selections import Slabs, divide_at_top_k
 from moesaic.worker.staging import upload
 from moesaic.worker.state import DeviceState
 
@@ -70,6 +71,8 @@ class BatchBuilder:
         """Returns attention's work, this rank's part of the masks of real and of read tokens, and their places."""
         kernels, group, state = self.decoder.kernels, self.decoder.groups.attention, self.state
         short = runs.counts <= PAGED_RUN_TOKENS
+        if indexer := self.decoder.spec.indexer:
+            runs, short = divide_at_top_k(runs, short, indexer.top_k)
         real, short_tokens = runs.tokens, int(runs.counts[short].sum())
         places = np.empty(real, np.intp)
         places[np.argsort(np.repeat(~short, runs.counts), kind="stable")] = np.arange(real)
@@ -80,17 +83,23 @@ class BatchBuilder:
         paged = size if short_tokens == real else short_tokens
         shard = shard_heads(self.decoder.spec.attention, group)
         workers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], state.page_size)
-        segments = cut_segments(token_rows[:short_tokens], positions[:short_tokens], paged, workers)
+        dense, slabs = short_tokens, None
+        if indexer:
+            reach = int(positions.max(initial=0)) + 1 if into is None else state.token_table.shape[1]
+            sharers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], 1)
+            dense, slabs = 0, Slabs.cut(positions[:short_tokens], paged, reach, sharers, indexer.top_k)
+        segments = cut_segments(token_rows[:dense], positions[:dense], paged, workers)
         passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens)
         masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (np.arange(size) < real, wanted)]
 
         arrays = [token_rows, positions, *masks, *segments, *(array for each in passes for array in each)]
-        placed = upload(arrays, kernels.device, into)
+        placed = upload(arrays + slabs.arrays if slabs else arrays, kernels.device, into)
         attention = AttentionWork(
             Tokens(placed[0], placed[1], state.page_table, state.page_size),
             paged,
             Segments(placed[4], placed[5], placed[6], {}),
-            [ContextPass(*placed[at : at + 2]) for at in range(7, len(placed), 2)],
+            [ContextPass(*placed[at : at + 2]) for at in range(7, len(arrays), 2)],
             carried=any(tiles[:, 5].any() for _, tiles in passes),
+            selection=slabs.placed(placed[len(arrays) :], state) if slabs else None,
         )
         return attention, placed[2], placed[3], places

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from moesaic.attention.heads import shard_heads
+from moesaic.attention.sparse import index_keys
 from moesaic.attention.work import PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
@@ -12,6 +13,7 @@ from moesaic.config.model import MlaSpec
 from moesaic.kernels.operands import FP8
 from moesaic.parallel.groups import Group
 from moesaic.protocol.steps import Capacity
+from moesaic.worker.selections import SLAB_TOKENS, selection_bytes
 
 GIB = 1 << 30
 GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, and the buffers of NCCL and cuBLAS
@@ -62,7 +64,9 @@ def cache_dtype(job: Job, dtype: torch.dtype) -> torch.dtype:
 
 
 def cache_bytes_per_token(job: Job, group: Group, dtype: torch.dtype) -> int:
-    return job.model.layers * shard_heads(job.model.attention, group).cache_width * cache_dtype(job, dtype).itemsize
+    width = shard_heads(job.model.attention, group).cache_width
+    slot = torch.empty(job.model.layers, 1, width, dtype=cache_dtype(job, dtype), device="meta")
+    return slot.nbytes + sum(keys.nbytes for keys in index_keys(job.model, slot, dtype).values())
 
 
 def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) -> int:
@@ -70,7 +74,7 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     model, layout, spec, tokens = job.model, job.layout, job.model.attention, limits.step_tokens
     shard = shard_heads(spec, Group(0, layout.attn_tp_size))
     heads, hidden = len(shard.queries), model.hidden_size
-    paged = min(tokens, limits.rows * PAGED_RUN_TOKENS) * heads * 2 * shard.query_size
+    paged = min(tokens, SLAB_TOKENS if model.indexer else limits.rows * PAGED_RUN_TOKENS) * heads * 2 * shard.query_size
     if isinstance(spec, MlaSpec):
         queries = tokens * heads * (spec.nope_dim + 2 * spec.rope.dim + 2 * spec.v_dim)
         context = limits.pass_tokens * (heads * (spec.nope_dim + spec.v_dim) + shard.cache_width)
@@ -86,6 +90,8 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     largest = max(queries + max(paged, context), experts, own_tokens * 3 * model.dense_width) + 6 * tokens * hidden
     logits = 4 * max(limits.rows, SCORED_ROWS) * model.vocab_size * 4
     tables = limits.rows * job.context_length * 5
+    if model.indexer:
+        tables += 2 * selection_bytes(model.indexer, tokens, job.context_length)  # graphs keep their own
     # Half as much again covers the allocator's fragmentation.
     return largest * dtype.itemsize * 3 // 2 + logits + tables + (GPU_OVERHEAD if on_gpu else 0)
 

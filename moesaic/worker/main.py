@@ -12,6 +12,7 @@ import torch
 from torch.distributed import Store
 
 from moesaic.attention.heads import shard_heads
+from moesaic.attention.sparse import index_keys
 from moesaic.config.job import Job, Seat
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
@@ -46,8 +47,9 @@ def load_runner(job: Job, seat: Seat, store: Store) -> tuple[Runner, Capacity]:
         torch.cuda.empty_cache()
     width = shard_heads(job.model.attention, groups.attention).cache_width
     state = DeviceState(capacity, job.model.layers, width, cache_dtype(job, kernels.dtype), device)
+    state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
     if seat.rank == 0:
-        tokens, sizes = capacity.pages * capacity.page_size, (weight_bytes / GIB, state.cache.nbytes / GIB)
+        tokens, sizes = capacity.pages * capacity.page_size, (weight_bytes / GIB, state.cache_bytes / GIB)
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
             logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)

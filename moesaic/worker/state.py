@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from moesaic.kernels.operands import Rows
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, GroupPlan, unpack
 from moesaic.worker.staging import upload
 
@@ -17,6 +18,11 @@ class DeviceState:
         self.token_table = torch.zeros(capacity.rows + 1, positions, dtype=torch.int32, device=device)
         self.page_table = torch.zeros(capacity.rows + 1, pages, dtype=torch.int32, device=device)
         self.cache = torch.empty(layers, (capacity.pages + 1) * self.page_size, width, dtype=dtype, device=device)
+        self.index_keys: dict[int, Rows] = {}  # sparse attention's second cache, by layer; it has the same slots
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cache.nbytes + sum(keys.nbytes for keys in self.index_keys.values())
 
     def apply(self, plan: GroupPlan) -> None:
         device = self.cache.device

@@ -23,6 +23,8 @@ from tests.models.agreement import TOLERANCE, assert_prefill_and_decode_agree, c
 SHARDED = {
     "deepseek_v2": (2, 1, 1),
     "deepseek_v2_lite": (2, 1, 2),
+    "deepseek_v32": (2, 1, 2),
+    "glm_moe_dsa": (2, 2, 2),
     "kimi_k2": (2, 2, 2),
     "glm4_moe_lite": (2, 1, 2),
     "glm4_moe": (2, 1, 2),

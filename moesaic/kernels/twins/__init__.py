@@ -2,12 +2,12 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from moesaic.kernels.twins.attention import AttentionOps
 from moesaic.kernels.twins.experts import ExpertOps
+from moesaic.kernels.twins.indexer import IndexerOps
 from moesaic.kernels.twins.sampling import SamplingOps
 
 
-class Kernels(AttentionOps, ExpertOps, SamplingOps):
+class Kernels(IndexerOps, ExpertOps, SamplingOps):
     """The operations that a model is made of. `dtype` is that of activations."""
 
     def compiling(self) -> AbstractContextManager[None]:

@@ -113,13 +113,17 @@ def weight_bytes(job: Job, kernels: Kernels, rank: int) -> int:
     """Layers of a kind weigh the same, so one of each is enough."""
     model, groups = job.model, Groups.unconnected(job.layout, rank)
 
-    def cut_to(layers: int, moe_layers: tuple[int, ...]) -> int:
+    def cut_to(layers: int, moe_layers: tuple[int, ...], shared_layers: tuple[int, ...] = ()) -> int:
         short = replace(model, layers=layers, moe=replace(model.moe, layers=moe_layers))
+        if model.indexer:
+            indexer = replace(model.indexer, shared_layers=shared_layers)
+            short = replace(short, attention=replace(model.attention, indexer=indexer))
         return weigh(replace(job, model=short), groups, kernels, RandomWeights(short, kernels.device))
 
     ends, sparse = cut_to(0, ()), len(model.moe.layers)
     dense = model.layers - sparse
-    return ends + (dense and dense * (cut_to(1, ()) - ends)) + (sparse and sparse * (cut_to(1, (0,)) - ends))
+    absent = len(model.indexer.shared_layers) * (cut_to(1, ()) - cut_to(1, (), (0,))) if model.indexer else 0
+    return ends - absent + (dense and dense * (cut_to(1, ()) - ends)) + (sparse and sparse * (cut_to(1, (0,)) - ends))
 
 
 def _size(job: Job, device: Device, ranks: Iterable[int]) -> tuple[dict[int, Share], Capacity]:

@@ -14,7 +14,9 @@ FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
     {
         "deepseek_v2": deepseek.v2,
         "deepseek_v3": deepseek.v3,
+        "deepseek_v32": deepseek.v32,
         "kimi_k2": deepseek.v3,
+        "glm_moe_dsa": glm.dsa,
         "glm4_moe_lite": glm.lite,
         "glm4_moe": glm.moe,
         "qwen3_moe": qwen.moe,

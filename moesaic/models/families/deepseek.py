@@ -1,14 +1,22 @@
-"""DeepSeek-V2, and DeepSeek-V3 with its descendants R1, V3.1, Moonlight and Kimi-K2."""
+"""DeepSeek-V2, and DeepSeek-V3 with its descendants R1, V3.1, V3.2, Moonlight and Kimi-K2."""
 
 from collections.abc import Iterable
 
 from moesaic.config.model import ModelSpec, MoeSpec
 from moesaic.models.families.fields import Fields
+from moesaic.models.families.indexer import sparse_mla
 
 
 def moe_layers(fields: Fields, dense_by_default: int) -> tuple[int, ...]:
     later = range(fields.get("first_k_dense_replace", dense_by_default), fields.size("num_hidden_layers"))
     return tuple(layer for layer in later if layer % fields.positive("moe_layer_freq", 1) == 0)
+
+
+def listed_moe_layers(fields: Fields, dense_by_default: int) -> tuple[int, ...]:
+    """Newer families may list each layer's kind."""
+    kinds: list[str] = fields.get("mlp_layer_types", [])
+    listed = tuple(layer for layer, kind in enumerate(kinds[: fields.size("num_hidden_layers")]) if kind == "sparse")
+    return listed if kinds else moe_layers(fields, dense_by_default)
 
 
 def sigmoid_moe(fields: Fields, layers: Iterable[int]) -> MoeSpec:
@@ -52,3 +60,9 @@ def v2(fields: Fields) -> ModelSpec:
 def v3(fields: Fields) -> ModelSpec:
     fields = fields.assuming(n_group=8, topk_group=4, routed_scaling_factor=2.5, n_shared_experts=1)
     return fields.model(fields.mla(), sigmoid_moe(fields, moe_layers(fields, 3)))
+
+
+def v32(fields: Fields) -> ModelSpec:
+    fields = fields.assuming(n_group=8, topk_group=4, routed_scaling_factor=2.5, n_shared_experts=1)
+    attention = sparse_mla(fields.assuming(index_n_heads=64), interleaved=False)
+    return fields.model(attention, sigmoid_moe(fields, listed_moe_layers(fields, 3)))

@@ -42,6 +42,10 @@ class Fields:
         value = self._config.get(name)
         return default if value is None else _typed(name, value, type(default))
 
+    def raw(self, name: str) -> Any:
+        """For a field that has several types."""
+        return self._config.get(name)
+
     def positive(self, name: str, default: Number) -> Number:
         if not (value := self.get(name, default)):
             raise ConfigError(f"config.json has {name} = {self._config.get(name)!r}, which must be positive.")

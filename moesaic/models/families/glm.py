@@ -1,8 +1,9 @@
-"""GLM-4.5 (GQA) and GLM-4.7-Flash (MLA). Both route as DeepSeek-V3 does."""
+"""GLM-4.5 (GQA), GLM-4.7-Flash (MLA) and GLM-5 (sparse MLA). All route as DeepSeek-V3 does."""
 
 from moesaic.config.model import ModelSpec
-from moesaic.models.families.deepseek import moe_layers, sigmoid_moe
+from moesaic.models.families.deepseek import listed_moe_layers, moe_layers, sigmoid_moe
 from moesaic.models.families.fields import Fields
+from moesaic.models.families.indexer import sparse_mla
 
 
 def moe(fields: Fields) -> ModelSpec:
@@ -15,6 +16,9 @@ def moe(fields: Fields) -> ModelSpec:
 
 def lite(fields: Fields) -> ModelSpec:
     fields = fields.assuming(routed_scaling_factor=1.8, rms_norm_eps=1e-5, n_shared_experts=1)
-    kinds: list[str] = fields.get("mlp_layer_types", [])
-    layers = [layer for layer, kind in enumerate(kinds) if kind == "sparse"] if kinds else moe_layers(fields, 1)
-    return fields.model(fields.mla(), sigmoid_moe(fields, layers))
+    return fields.model(fields.mla(), sigmoid_moe(fields, listed_moe_layers(fields, 1)))
+
+
+def dsa(fields: Fields) -> ModelSpec:
+    fields = fields.assuming(routed_scaling_factor=2.5, rms_norm_eps=1e-5, n_shared_experts=1, index_n_heads=32)
+    return fields.model(sparse_mla(fields, interleaved=True), sigmoid_moe(fields, listed_moe_layers(fields, 3)))

@@ -1,0 +1,99 @@
+"""DeepSeek's sparse attention: an indexer scores a token's whole context cheaply, and MLA attends to the best few.
+
+A token's selection is a list of cache slots, which is a page table with pages of one. So paged MLA does the attending.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moesaic.attention.layers import Mla
+from moesaic.attention.work import AttentionWork, Selection
+from moesaic.config.model import IndexerSpec, ModelSpec
+from moesaic.kernels.operands import Norm, Quant, Rotary, Rows, Weight
+from moesaic.kernels.twins import Kernels
+
+
+def index_keys(model: ModelSpec, cache: Tensor, dtype: torch.dtype) -> dict[int, Rows]:
+    """The indexers' caches to go with `cache`, [layers, slots, width], by layer.
+
+    They are FP8, as DeepSeek's are, if that cache is, or if an FP8 checkpoint runs with bfloat16 activations.
+    """
+    if (spec := model.indexer) is None:
+        return {}
+    width = max(1 << (spec.head_dim - 1).bit_length(), 32)
+    fp8 = cache.itemsize == 1 or (model.fp8 is not None and dtype == torch.bfloat16)
+    quant = Quant(width, model.fp8 is not None and model.fp8.power_of_two_scales) if fp8 else None
+    own = (layer for layer in range(len(cache)) if layer not in spec.shared_layers)
+    return {layer: Rows.empty(cache.shape[1], width, quant, dtype, cache.device) for layer in own}
+
+
+def _part(rows: Rows, which: slice) -> Rows:
+    return Rows(rows.data[which], None if rows.scale is None else rows.scale[which], rows.quant)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Whole on each rank of a group, so that all of them make the same selection."""
+
+    kernels: Kernels
+    spec: IndexerSpec
+    layer: int
+    rotary: Rotary
+    project: Weight  # the key, then each head's weight
+    key_norm: Norm  # a layer norm
+    key_bias: Tensor
+    query_up: Weight
+
+    def store(self, x: Rows, query_latent: Rows, work: AttentionWork, selection: Selection) -> None:
+        """Caches every token's key, and leaves the queries of those that select in `selection`."""
+        kernels, keys, paged = self.kernels, selection.keys[self.layer], slice(work.paged)
+        projected = kernels.linear_parts(x, self.project, torch.float32)
+        weights = kernels.index_store(projected, self.key_norm, self.key_bias, self.rotary, work.tokens, keys)
+        if work.paged:
+            parts = kernels.linear_parts(_part(query_latent, paged), self.query_up).unflatten(2, (self.spec.heads, -1))
+            positions = work.tokens.positions[paged]
+            selection.queries = kernels.index_queries(parts, weights[paged], self.rotary, positions, keys)
+
+    def select(self, work: AttentionWork, selection: Selection) -> None:
+        kernels, keys, top_k = self.kernels, selection.keys[self.layer], self.spec.top_k
+        assert selection.queries is not None
+        (queries, weights), selection.queries = selection.queries, None
+        selection.slots = torch.empty(work.paged, top_k, dtype=torch.int32, device=kernels.device)
+        for slab, segments in selection.slabs:
+            tokens = work.tokens._replace(rows=work.tokens.rows[slab], positions=work.tokens.positions[slab])
+            scores = kernels.index_scores(queries[slab], weights[slab], keys, tokens, top_k, selection.columns)
+            kernels.select(scores, tokens, segments, selection.slots[slab])
+            del scores  # or two slabs would be in memory at once
+
+
+@dataclass(frozen=True)
+class SparseMla(Mla):
+    """A long run's tokens below the top-k select their whole context, so they take dense MLA's prefill."""
+
+    indexer: Indexer | None  # None where the layer reuses the last selection
+
+    @property
+    def input_quant(self) -> Quant | None:
+        return self.project.quant if self.indexer is None else None
+
+    def store(self, x: Rows, work: AttentionWork, cache: Tensor) -> Tensor:
+        queries, query_latent = self._store(x, work, cache)
+        assert work.selection is not None and query_latent is not None
+        if self.indexer is not None:
+            self.indexer.store(x, query_latent, work, work.selection)
+        return queries
+
+    def _attend_paged(self, queries: Tensor, work: AttentionWork, cache: Tensor, results: Rows) -> None:
+        kernels, selection = self.kernels, work.selection
+        assert selection is not None
+        if self.indexer is not None:
+            self.indexer.select(work, selection)
+        assert selection.slots is not None
+        for slab, segments in selection.slabs:
+            positions = work.tokens.positions[slab]
+            absorbed = kernels.mla_absorb(queries[:, slab], self.up, self.rotary, positions)
+            kernels.attend_selected(
+                absorbed, cache, selection.slots[slab], segments, self.spec.softmax_scale, self.up, _part(results, slab)
+            )
