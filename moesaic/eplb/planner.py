@@ -26,10 +26,17 @@ def plan(loads: np.ndarray, cluster: Cluster, slots: int) -> Placement:
     return Placement(improve(loads, table, prices), experts)
 
 
-def replan(loads: np.ndarray, cluster: Cluster, old: Placement, min_gain: float = MIN_GAIN) -> Placement:
-    """The successor of `old` for new `loads`. Idle layers, and experts that stay on a rank, keep their slots."""
+def replan(
+    loads: np.ndarray, cluster: Cluster, old: Placement, min_gain: float = MIN_GAIN, sampled: bool = False
+) -> Placement:
+    """The successor of `old` for new `loads`. Idle layers, and experts that stay on a rank, keep their slots.
+
+    `sampled` loads are counts of tokens, and a layer stays as it is unless it gains more than their noise.
+    """
     layers, experts = loads.shape
     cluster.check(experts, old.slots)
+    # By chance alone, the busiest of equally loaded ranks is about this much above the mean.
+    noise = np.sqrt(2 * np.log(cluster.ranks) * cluster.ranks / loads.sum(1).clip(1)) * sampled
     idle, loads = ~loads.any(1), _normalised(loads)
     on_node = old.held(cluster.nodes)
     allowed = np.ones((layers, 1, experts), bool)
@@ -49,7 +56,7 @@ def replan(loads: np.ndarray, cluster: Cluster, old: Placement, min_gain: float 
         new = Placement(improve(loads, table, prices), experts)
 
     gain = np.log(old.rank_loads(loads, cluster.ranks).max(1) / new.rank_loads(loads, cluster.ranks).max(1))
-    stay = gain <= min_gain * new.moved_from(old, cluster.ranks) + 1e-9
+    stay = gain <= np.maximum(min_gain * new.moved_from(old, cluster.ranks), np.log1p(noise)) + 1e-9
     if cluster.groups:
         stay &= ((present > 0).sum(2) == cluster.groups // cluster.nodes).all(1)  # else gather groups at any cost
     table = np.where((stay | idle)[:, None], old.table, new.table)

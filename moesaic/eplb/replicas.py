@@ -24,7 +24,7 @@ def replica_turns(row: np.ndarray, cluster: Cluster, rank: int) -> Turns:
     near[replicated] = _nearest(row, even[replicated], cluster)[rank]
     # Each rank begins at another entry, or steps of a single token would all go to the first.
     rotated = starts[experts] + (np.arange(len(row)) + rank) % copies[experts]
-    return Turns(starts, np.stack([even, near])[:, rotated])
+    return Turns(starts, np.stack([even[rotated], near[rotated]]))
 
 
 def _nearest(row: np.ndarray, slots: np.ndarray, cluster: Cluster) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.eplb import placement, statistics
@@ -45,6 +47,9 @@ class Seating(NamedTuple):
     @classmethod
     def at_start(cls, job: Job, nodes: int) -> Self:
         seating, path = cls.of(job, nodes), job.settings.init_expert_location
+        if not path and seating.cluster.groups and not seating.direct:  # slots in order may cut a group in two
+            no_loads = np.zeros((job.model.layers, job.model.moe.experts))
+            return seating._replace(placement=plan(no_loads, seating.cluster, job.routed_slots))
         try:
             return seating._replace(placement=_from_file(job, path, seating.cluster)) if path else seating
         except ConfigError as error:

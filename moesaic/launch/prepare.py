@@ -10,6 +10,7 @@ from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
 from moesaic.config.vocabulary import find_vocabulary
+from moesaic.eplb.seating import Seating
 from moesaic.models.families import read_model_spec
 
 SMALL_FILES = (
@@ -39,6 +40,7 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
             f"--context-length {settings.context_length} is more than the model's {model.max_context}. Lower it."
         )
     job = Job(settings=settings, model=model, layout=layout, model_dir=str(folder))
+    Seating.of(job)
     if weights:
         check_files(job)
         if needs_download(job):

@@ -14,6 +14,7 @@ from moesaic import __version__
 from moesaic.config.job import Job, Seat
 from moesaic.config.settings import flag_name
 from moesaic.protocol.control import Start, worker_name
+from moesaic.protocol.experts import balancer_address
 from moesaic.protocol.steps import ToWorker
 from moesaic.protocol.transport import Link
 
@@ -63,6 +64,12 @@ def scheduler(job: Job, fronts: str, workers: str, director: str, secret: str) -
     from moesaic.scheduler.service import Service
 
     Service(job, fronts, workers, director, secret).run()
+
+
+def balancer(job: Job, fronts: str) -> None:
+    from moesaic.balancer import run_balancer
+
+    run_balancer(job, balancer_address(fronts))
 
 
 def api(job: Job, fronts: str, listener: socket.socket) -> None:

@@ -62,7 +62,7 @@ class Supervisor:
         self._director: Director | None = None
         self._link: Link[ToDirector, FromDirector]
         self._secret = ""
-        self._helpers: dict[str, Child] = {}  # the scheduler, the API and the download
+        self._helpers: dict[str, Child] = {}  # the scheduler, the API, the balancer and the download
         self._workers: dict[int, Child] = {}  # by rank
         self._epoch = 0
         self._stalled = False
@@ -102,6 +102,9 @@ class Supervisor:
             announce_meeting(launch, address, self._secret, timeout)
         # Once for all of the workers, and for every restart. It starts no thread and does not touch the GPU.
         importlib.import_module("moesaic.worker.main")
+        if launch.leads:  # only now, so that it has torch for its dumps
+            fronts = processes.front_address(self._folder)
+            self._spawn_helper("balancer", functools.partial(processes.balancer, job, fronts))
         self._link = Link(address, secrets.token_hex(8).encode(), FromDirector, self._secret)
         ranks, local_size = [seat.rank for seat in launch.seats], launch.seats[0].local_size
         self._link.send(control.Join(ranks, local_size, socket.gethostname(), processes.shared_facts(job)))

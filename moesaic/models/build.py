@@ -55,4 +55,5 @@ def build_decoder(
         norm=norm("model.norm"),
         head=embedding if spec.tied_embeddings else by_token("lm_head"),
         expert_slots=mlp.slots,
+        seating=seating,
     )

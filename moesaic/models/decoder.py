@@ -15,6 +15,7 @@ from moesaic.attention.layers import Gqa, Mla
 from moesaic.attention.work import AttentionWork
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
+from moesaic.eplb.seating import Seating
 from moesaic.kernels.operands import Norm, Rows, Sum, Weight
 from moesaic.kernels.twins import Kernels
 from moesaic.moe.block import Mlp, Moe, MoeWork
@@ -52,6 +53,7 @@ class Decoder:
     norm: Norm
     head: Weight
     expert_slots: int  # on this rank, in each MoE layer
+    seating: Seating  # of the experts, as they were loaded
 
     def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Pausing[Tensor]:
         """Fills `cache`, [layers, slots, width]. Returns the group's final states, right where `batch.read` says."""

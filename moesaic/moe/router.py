@@ -33,5 +33,5 @@ class Router:
         """Takes effect in stream order, and in place, since graphs hold the addresses."""
         assert self.replicas is not None
         for table, values in ((self.replicas.starts, turns.starts), (self.replicas.slots, turns.slots)):
-            staged = torch.from_numpy(values.astype(np.int32, order="C"))
+            staged = torch.from_numpy(values.astype(np.int32))
             table.copy_(staged.pin_memory() if table.is_cuda else staged, non_blocking=True)

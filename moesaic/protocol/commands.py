@@ -20,7 +20,16 @@ class StopProfile(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-Command: TypeAlias = StartProfile | StopProfile
+class CountExperts(msgspec.Struct, frozen=True, tag=True):
+    """Hand in the tokens that each expert has had since the last count."""
+
+
+class MoveExperts(msgspec.Struct, frozen=True, tag=True):
+    layers: list[int]
+    rows: list[list[int]]  # for each of those layers, the expert that each slot is to hold
+
+
+Command: TypeAlias = CountExperts | MoveExperts | StartProfile | StopProfile
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -5,12 +5,13 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from moesaic.protocol.commands import Command
+from moesaic.protocol.experts import ExpertCall
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.steps import Capacity, Int32s
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 Failure: TypeAlias = Literal["invalid", "overloaded", "internal"]
-Action: TypeAlias = Literal["status", "flush_cache"] | Command  # a command is passed on to the workers
+Action: TypeAlias = Literal["status", "flush_cache"] | ExpertCall | Command  # a command is passed on to the workers
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -88,7 +89,8 @@ class Status(msgspec.Struct, kw_only=True, tag=True):
     ranks: list[RankInfo] = []
     loads: list[GroupLoad] = []
     # Totals since the start, such as steps, prompt_tokens, cached_tokens, generated_tokens and preemptions.
-    counters: dict[str, int] = {}
+    counters: dict[str, int | float] = {}
+    gauges: dict[str, float] = {}
 
 
 class Reply(msgspec.Struct, frozen=True, tag=True):

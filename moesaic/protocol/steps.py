@@ -38,12 +38,22 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     graph_row_tokens: int = 1
 
 
+class WorkerLoading(msgspec.Struct, frozen=True, tag=True):
+    """From rank 0, which waits for a `Resume`."""
+
+
+class Resume(msgspec.Struct, frozen=True, tag=True):
+    placement: Int32s  # what the last workers left; empty for the first
+
+
 class WorkerReady(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     rank: int
     host: str
     pid: int
     capacity: Capacity
     backends: dict[str, str]  # what `/server_info` shows: device, dtype, and the implementation of each part
+    placement: Int32s = b""  # from rank 0: [layers, slots] the expert in each slot
+    nodes: int = 1  # that the expert-parallel ranks are on
 
 
 class StepHeader(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,5 +109,5 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defau
     answer: Answer | None = None  # from group 0, if the header has a command
 
 
-ToWorker: TypeAlias = StepPlan
-FromWorker: TypeAlias = WorkerReady | StepResult
+ToWorker: TypeAlias = StepPlan | Resume
+FromWorker: TypeAlias = WorkerLoading | WorkerReady | StepResult

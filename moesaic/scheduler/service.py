@@ -20,6 +20,7 @@ from moesaic.protocol.control import (
     ToDirector,
     worker_epoch,
 )
+from moesaic.protocol.experts import ExpertCall, Task, balancer_address
 from moesaic.protocol.requests import (
     Abort,
     Call,
@@ -31,8 +32,9 @@ from moesaic.protocol.requests import (
     Submit,
     ToScheduler,
 )
-from moesaic.protocol.steps import FromWorker, StepResult, ToWorker, WorkerReady
+from moesaic.protocol.steps import FromWorker, Resume, StepResult, ToWorker, WorkerLoading, WorkerReady
 from moesaic.protocol.transport import Hub, Link
+from moesaic.scheduler.experts import ExpertDesk
 from moesaic.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,8 @@ class Service:
         self._fronts: Hub[FromScheduler, ToScheduler] = Hub(front_address, ToScheduler)
         self._workers: Hub[ToWorker, FromWorker] = Hub(worker_address, FromWorker, secret)
         self._director: Link[ToDirector, FromDirector] = Link(director_address, SCHEDULER, FromDirector, secret)
+        self._balancer: Link[Task, Answer] = Link(balancer_address(front_address), SCHEDULER, Answer)
+        self._experts = ExpertDesk(job, self._scheduler.commands, self._balancer.send)
         self._clients: dict[bytes, int] = {}
         self._client_names: list[bytes] = []
         self._epoch = 0
@@ -60,7 +64,7 @@ class Service:
 
     def run(self) -> None:
         poller = zmq.Poller()
-        for end in (self._director, self._workers, self._fronts):
+        for end in (self._director, self._workers, self._fronts, self._balancer):
             poller.register(end.socket, zmq.POLLIN)
         self._director.send(Listening(self._workers.address))
         # A full collection would walk every cached page while all ranks wait. Only a restart leaves cycles behind.
@@ -74,6 +78,8 @@ class Service:
                 self._hear_workers()
             if self._fronts.socket in readable:
                 self._hear_fronts()
+            if self._balancer.socket in readable:
+                self._experts.hear_balancer(self._balancer.receive())
             self._send_plans()
             self._send_outputs()
             if not readable:
@@ -116,6 +122,8 @@ class Service:
                         self._deadline = None
                         self._arm_watchdog()
                         return
+            elif isinstance(message, WorkerLoading):
+                self._workers.send(name, Resume(self._experts.table))
             elif worker_epoch(name) == self._epoch:
                 self._ready[name] = message
                 if len(self._ready) == self._job.layout.tp_size:
@@ -131,6 +139,7 @@ class Service:
                 raise RuntimeError(f"Rank {worker.rank} has {worker.capacity}, but rank 0 has {capacity}.")
         self._group_names = [[names[rank] for rank in layout.group_ranks(g)] for g in range(layout.attn_dp_size)]
         self._scheduler.start(capacity)
+        self._experts.seat(workers[0].placement, workers[0].nodes)
         ranks = [RankInfo(worker.rank, worker.host, worker.pid) for worker in workers]
         self._status = Status(ready=True, capacity=capacity, backends=workers[0].backends, ranks=ranks)
         logger.info(
@@ -162,6 +171,9 @@ class Service:
         def reply(answer: Answer) -> None:
             self._fronts.send(front, Reply(call.id, self._current_status(), answer.error, answer.result))
 
+        if isinstance(call.action, ExpertCall):
+            self._experts.call(call.action, reply)
+            return
         if not isinstance(call.action, str):
             self._scheduler.commands.send(call.action, reply)
             return
@@ -173,6 +185,8 @@ class Service:
         while plans := self._scheduler.plan():
             for names, plan in zip(self._group_names, plans, strict=True):
                 self._workers.send_to_all(names, plan)
+            if any(plans[0].header.group_tokens):
+                self._experts.stepped()
             self._arm_watchdog()
 
     def _send_outputs(self) -> None:
@@ -193,7 +207,11 @@ class Service:
                 group.cache.check_idle()
 
     def _current_status(self) -> Status:
-        self._status.loads, self._status.counters = self._scheduler.loads(), self._scheduler.counters
+        self._status.loads, self._status.counters = (
+            self._scheduler.loads(),
+            self._experts.counters | self._scheduler.counters,
+        )
+        self._status.gauges = self._experts.gauges
         return self._status
 
     def _broadcast(self, message: Status | Fatal) -> None:

@@ -58,7 +58,7 @@ def cache_usage(status: Status, load: GroupLoad) -> float:
     return load.used_pages / status.capacity.pages if status.capacity else 0.0
 
 
-def _hit_rate(prompt_tokens: int, cached_tokens: int) -> float:
+def _hit_rate(prompt_tokens: float, cached_tokens: float) -> float:
     return cached_tokens / prompt_tokens if prompt_tokens else 0.0
 
 
@@ -104,6 +104,8 @@ class Snapshot:
             yield gauge
         for name, total in status.counters.items():
             yield CounterMetricFamily(name, f"Total {name.replace('_', ' ')}.", total)
+        for name, value in status.gauges.items():
+            yield GaugeMetricFamily(name, f"The {name.replace('_', ' ')}.", value)
         hit_rate = _hit_rate(status.counters.get("prompt_tokens", 0), status.counters.get("cached_tokens", 0))
         yield GaugeMetricFamily("prefix_hit_rate", "Share of all prompt tokens found in the cache.", hit_rate)
         finished = CounterMetricFamily("requests_finished", "Requests by how they ended.", labels=["finished_reason"])

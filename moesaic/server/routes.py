@@ -20,7 +20,6 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from moesaic.config.errors import ConfigError
-from moesaic.protocol.commands import Command
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.server import bodies, native
 from moesaic.server.admin import COMMAND_ROUTES, send_command
@@ -29,6 +28,7 @@ from moesaic.server.chat import ChatAnswer
 from moesaic.server.completions import CompletionAnswer
 from moesaic.server.engine import Batch, Engine
 from moesaic.server.errors import EngineError, RequestError
+from moesaic.server.experts import EXPERT_ROUTES, answer_expert_call
 from moesaic.server.guard import Guard
 from moesaic.server.info import describe_job, served_name
 from moesaic.server.intake import Intake
@@ -78,6 +78,7 @@ class Api:
             Endpoint("/metrics", self.metrics, access="public"),
             Endpoint("/flush_cache", self.flush_cache, ("GET", "POST"), "admin"),
             *(self._command(path, kind) for path, kind in COMMAND_ROUTES.items()),
+            *(self._command(path, kind, answer_expert_call) for path, kind in EXPERT_ROUTES.items()),
         )
 
     def app(self, loopback: bool) -> ASGIApp:
@@ -89,8 +90,8 @@ class Api:
     def _post(self, path: str, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any]) -> Endpoint:
         return Endpoint(path, functools.partial(self._serve, kind, prepare), ("POST",), body=kind)
 
-    def _command(self, path: str, kind: type[Command]) -> Endpoint:
-        handler = functools.partial(send_command, self._engine, kind, self._job.settings.watchdog_timeout)
+    def _command(self, path: str, kind: type, send: Callable[..., Any] = send_command) -> Endpoint:
+        handler = functools.partial(send, self._engine, kind, self._job.settings.watchdog_timeout)
         return Endpoint(path, handler, ("GET", "POST"), "admin")
 
     async def _serve(

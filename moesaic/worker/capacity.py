@@ -11,6 +11,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.model import MlaSpec
 from moesaic.kernels.operands import FP8
+from moesaic.moe.moving import STAGING_BYTES
 from moesaic.parallel.groups import Group
 from moesaic.protocol.steps import Capacity
 from moesaic.worker.selections import SLAB_TOKENS, selection_bytes
@@ -92,8 +93,9 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     tables = limits.rows * job.context_length * 5
     if model.indexer:
         tables += 2 * selection_bytes(model.indexer, tokens, job.context_length)  # graphs keep their own
+    staging = STAGING_BYTES if job.settings.enable_eplb else 0
     # Half as much again covers the allocator's fragmentation.
-    return largest * dtype.itemsize * 3 // 2 + logits + tables + (GPU_OVERHEAD if on_gpu else 0)
+    return largest * dtype.itemsize * 3 // 2 + logits + tables + staging + (GPU_OVERHEAD if on_gpu else 0)
 
 
 def affordable_pages(

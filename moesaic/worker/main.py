@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 import torch
@@ -16,12 +17,24 @@ from moesaic.attention.sparse import index_keys
 from moesaic.config.job import Job, Seat
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
-from moesaic.protocol.commands import Answer, StartProfile, StopProfile
-from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, FromWorker, ToWorker, WorkerReady
+from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
+from moesaic.protocol.steps import (
+    STEPS_IN_FLIGHT,
+    Capacity,
+    FromWorker,
+    Int32s,
+    Resume,
+    StepPlan,
+    ToWorker,
+    WorkerLoading,
+    WorkerReady,
+    pack,
+)
 from moesaic.protocol.transport import Link
 from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
 from moesaic.worker.commands import Handlers, obey
 from moesaic.worker.device import choose_kernels, claim_device
+from moesaic.worker.experts import agree_on_seating
 from moesaic.worker.loading import load_decoder, measure_memory, open_source, weigh
 from moesaic.worker.profiler import Profiler
 from moesaic.worker.runner import Runner
@@ -34,7 +47,8 @@ logger = logging.getLogger("moesaic")
 POLL_SECONDS = 50e-6
 
 
-def load_runner(job: Job, seat: Seat, store: Store) -> tuple[Runner, Capacity]:
+def load_runner(job: Job, seat: Seat, store: Store, placement: Int32s = b"") -> tuple[Runner, Capacity]:
+    seating = agree_on_seating(job, seat, store, placement)
     device = claim_device(job, seat)
     on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), open_source(job, device)
     weight_bytes = weigh(job, Groups.unconnected(job.layout, seat.rank), kernels, source)
@@ -42,7 +56,7 @@ def load_runner(job: Job, seat: Seat, store: Store) -> tuple[Runner, Capacity]:
     memory = measure_memory(seat, device)
     pages = affordable_pages(job, limits, groups.attention, kernels.dtype, on_gpu, memory, weight_bytes)
     capacity = make_capacity(job, limits, groups.world.least(pages, device))
-    decoder = load_decoder(job, groups, kernels, source, weight_bytes)
+    decoder = load_decoder(job, groups, kernels, source, weight_bytes, seating)
     if on_gpu:
         torch.cuda.empty_cache()
     width = shard_heads(job.model.attention, groups.attention).cache_width
@@ -58,10 +72,11 @@ def load_runner(job: Job, seat: Seat, store: Store) -> tuple[Runner, Capacity]:
 
 def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWorker]) -> None:
     with torch.inference_mode():
-        runner, capacity = load_runner(job, seat, store)
-        kernels = runner.decoder.kernels
+        runner, capacity = load_runner(job, seat, store, _last_placement(link) if seat.rank == 0 else b"")
+        kernels, experts = runner.decoder.kernels, runner.experts
         if kernels.device.type == "cuda":
             warm_up(runner, capacity.context_length)
+        experts.prepare(moves=job.settings.enable_eplb)
         # A full collection would otherwise walk all of torch's objects in mid-step, while every rank waits.
         gc.freeze()
         backends = {
@@ -72,26 +87,49 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
             **kernels.describe(),
         }
         host, pid = socket.gethostname(), os.getpid()
-        link.send(WorkerReady(rank=seat.rank, host=host, pid=pid, capacity=capacity, backends=backends))
+        link.send(
+            WorkerReady(
+                rank=seat.rank,
+                host=host,
+                pid=pid,
+                capacity=capacity,
+                backends=backends,
+                placement=pack(experts.placement.table) if seat.rank == 0 else b"",
+                nodes=experts.cluster.nodes,
+            )
+        )
         profiler = Profiler(runner)
-        handlers: Handlers = {StartProfile: profiler.start, StopProfile: profiler.stop}
+        handlers: Handlers = {
+            StartProfile: profiler.start,
+            StopProfile: profiler.stop,
+            CountExperts: experts.count,
+            MoveExperts: experts.move,
+        }
         _serve(runner, profiler, handlers, link, job.layout.dp_rank(seat.rank))
+
+
+def _last_placement(link: Link[FromWorker, ToWorker]) -> Int32s:
+    link.send(WorkerLoading())
+    resume = link.receive()
+    assert isinstance(resume, Resume)
+    return resume.placement
 
 
 def _serve(
     runner: Runner, profiler: Profiler, handlers: Handlers, link: Link[FromWorker, ToWorker], dp_rank: int
 ) -> None:
     """Queue each plan on the device as it comes, and report each step as it ends."""
-    in_flight: deque[tuple[int, Sampled, Answer | None]] = deque()
+    in_flight: deque[tuple[int, Sampled, Callable[[], Answer] | None]] = deque()
     while True:
         if in_flight and (len(in_flight) == STEPS_IN_FLIGHT or in_flight[0][1].ready()):
             step, sampled, answer = in_flight.popleft()
             result = sampled.result(step, dp_rank)
             if runner.decoder.groups.attention.rank == 0:
-                link.send(result if answer is None else msgspec.structs.replace(result, answer=answer))
+                link.send(result if answer is None else msgspec.structs.replace(result, answer=answer()))
         elif in_flight and not link.poll(0):
             time.sleep(POLL_SECONDS)
         else:
             plan = link.receive()
+            assert isinstance(plan, StepPlan)
             answer = None if plan.header.command is None else obey(plan.header.command, handlers)
             in_flight.append((plan.header.step, profiler.run(plan), answer))

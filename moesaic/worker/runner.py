@@ -10,6 +10,7 @@ from moesaic.parallel.overlap import interleave
 from moesaic.protocol.steps import StepPlan, unpack
 from moesaic.worker.batches import BatchBuilder, StepInput
 from moesaic.worker.capacity import Limits
+from moesaic.worker.experts import ExpertKeeper
 from moesaic.worker.runs import Runs
 from moesaic.worker.sampler import Sampled, Sampler
 from moesaic.worker.state import DeviceState
@@ -25,6 +26,7 @@ class Runner:
         self.limits = limits
         self.batches = BatchBuilder(decoder, state, limits, dispatchers)
         self.tracer = decoder.groups.world.tracer
+        self.experts = ExpertKeeper(decoder)
         self._sampler = Sampler(decoder, state.token_table, job.model_dir)
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by bucket and split
         # Room for twelve words a token, and for the segments of far more workers than a GPU has.
@@ -34,6 +36,7 @@ class Runner:
     def run(self, plan: StepPlan) -> Sampled:
         header, runs = plan.header, Runs.of(plan.group)
         self.state.apply(plan.group)
+        self.experts.begin(header)
         for admission in plan.group.admitted:
             self._sampler.admit(admission)
         into = self._graph_inputs if header.graph_bucket else None

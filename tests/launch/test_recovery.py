@@ -126,7 +126,7 @@ def test_the_job_ends_after_max_restarts(jobs, model):
 def test_the_job_ends_if_the_scheduler_freezes(jobs, model):
     serve = jobs.start(*SERVE, model, *SMALL, "--watchdog-timeout", 1, "--dist-timeout", 3)
     jobs.wait_until_ready()
-    _api, scheduler, _worker = sorted(psutil.Process(serve.pid).children(), key=lambda child: child.create_time())
+    _api, scheduler, *_ = sorted(psutil.Process(serve.pid).children(), key=lambda child: child.create_time())
     scheduler.suspend()
     assert jobs.wait_for_exit() == [1]
     assert "The scheduler has stopped answering" in jobs.log

@@ -65,7 +65,8 @@ def test_each_rank_reads_and_holds_only_its_shard(saved, layout):
         assert experts.down.data.numel() <= (16 // layout.tp_size + 1) * stored[EXPERT].numel()
     for name, tensor in stored.items():
         if ".experts." in name:
-            assert read_by_all[name] == tensor.numel(), name
+            copies = 1 + (int(name.split(".")[5]) < -16 % layout.ep_size)  # spare slots repeat the first experts
+            assert read_by_all[name] == copies * tensor.numel(), name
         elif re.search("embed_tokens|lm_head|q_b_proj|kv_b_proj|o_proj", name):
             assert read_by_all[name] == tensor.numel() * layout.attn_dp_size, name
 

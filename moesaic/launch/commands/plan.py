@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, Seat
 from moesaic.config.layout import Layout
+from moesaic.eplb.seating import Seating
 from moesaic.kernels.twins import Kernels
 from moesaic.launch.diagnosis import name_ranks
 from moesaic.launch.flags import add_settings_flags, settings_from_args
@@ -82,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
         replace(settings, tp_size=1) if args.gpus else settings, None if args.gpus else ranks, weights=False
     )
     read_chat_templates(job.model_dir, settings.chat_template)
+    if not args.gpus:
+        Seating.at_start(job, settings.nnodes)
     device, model = _device(job, args, ranks), job.model
     weights = "FP8" if model.fp8 else str(device.kernels.dtype).removeprefix("torch.")
     print(

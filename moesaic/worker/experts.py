@@ -1,0 +1,105 @@
+"""A worker's part in balancing: it reports the experts' loads, and moves them. Neither waits for the device."""
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed import Store
+
+from moesaic.config.job import Job, Seat
+from moesaic.eplb.moves import layer_moves
+from moesaic.eplb.placement import Placement
+from moesaic.eplb.replicas import replica_turns
+from moesaic.eplb.seating import Seating
+from moesaic.models.decoder import Decoder
+from moesaic.moe.block import Moe
+from moesaic.moe.moving import STAGING_BYTES, Mover, expert_tensors
+from moesaic.protocol.commands import CountExperts, MoveExperts
+from moesaic.protocol.steps import Int32s, StepHeader, pack, unpack
+from moesaic.worker.commands import Later
+from moesaic.worker.staging import download
+
+EVEN_STEP = 0.9  # near replicas are favoured when every DP group has this share of the busiest one's tokens
+
+
+def agree_on_seating(job: Job, seat: Seat, store: Store, resumed: Int32s) -> Seating:
+    """Rank 0 decides, so only its node needs the file. `resumed` is its table from before a restart, if any."""
+
+    def seated(nodes: int, table: np.ndarray) -> Seating:
+        return Seating.of(job, nodes, Placement(table.reshape(job.model.layers, -1), job.model.moe.experts))
+
+    if seat.rank > 0:
+        words = unpack(store.get("seating"))
+        return seated(int(words[0]), words[1:])
+    nodes = max(job.layout.tp_size // seat.local_size, 1)
+    seating = seated(nodes, unpack(resumed)) if resumed else Seating.at_start(job, nodes)
+    if job.layout.tp_size > 1:
+        store.set("seating", pack([nodes]) + pack(seating.placement.table))  # type: ignore[arg-type]
+    return seating
+
+
+def _now(device: torch.device) -> torch.cuda.Event | float:
+    """On a GPU, the moment at which its stream comes this far."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+def _seconds(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
+
+
+class ExpertKeeper:
+    def __init__(self, decoder: Decoder) -> None:
+        self.placement, self.cluster, _ = decoder.seating
+        self._decoder, self._groups, self._device = decoder, decoder.groups, decoder.kernels.device
+        self._mover: Mover | None = None
+        self._near = False
+        has_choice = self.placement.slots > self.placement.experts and self.cluster.ranks > 1
+        replicas = [moe.router.replicas for moe in self._layers().values() if has_choice]
+        self._near_switch = replicas[0].near if replicas and replicas[0] else None
+
+    def _layers(self) -> dict[int, Moe]:
+        return {index: layer.mlp for index, layer in enumerate(self._decoder.layers) if isinstance(layer.mlp, Moe)}
+
+    def begin(self, header: StepHeader) -> None:
+        if self._near_switch is not None:
+            tokens = unpack(header.group_tokens)
+            if (near := bool(tokens.min() >= EVEN_STEP * tokens.max())) != self._near:
+                self._near = near
+                self._near_switch.fill_(near)
+
+    def prepare(self, moves: bool) -> None:
+        """Forgets the warm-up's tokens. With `moves`, connects every pair of ranks, so that no step waits for that."""
+        self.count(CountExperts())
+        if not moves:
+            return
+        world, layers = self._groups.world, self._layers().values()
+        held = max((sum(each.shape[1] for each in expert_tensors(moe)) for moe in layers), default=0)
+        self._mover = Mover(self._groups, self.placement.slots // self.cluster.ranks, -world.least(-held, self._device))
+        if self._device.type == "cuda":
+            staged = torch.empty(world.size, STAGING_BYTES // 2 // world.size, dtype=torch.uint8, device=self._device)
+            world.all_to_all(staged, [1] * world.size, [1] * world.size).wait()
+
+    def count(self, _: CountExperts) -> Later:
+        """All ranks' tokens since the last count, as [layers with experts, experts] int64."""
+        tallies = [moe.router.tally for moe in self._layers().values()]
+        if not tallies:
+            return lambda: {"counts": b""}
+        counts = download(self._groups.world.all_reduce(torch.stack(tallies), "expert loads").wait())
+        torch._foreach_zero_(tallies)
+        return lambda: {"counts": counts.numpy().tobytes()}
+
+    def move(self, command: MoveExperts) -> Later:
+        assert self._mover is not None
+        start, old, layers = _now(self._device), self.placement, self._layers()
+        table = old.table.copy()
+        table[command.layers] = command.rows
+        self.placement = Placement(table, old.experts, old.version + 1)
+        rank = self._groups.layout.ep_rank(self._groups.world.rank)
+        for index in command.layers:
+            self._mover.move(layers[index], layer_moves(old, self.placement, index, self.cluster))
+            layers[index].router.follow(replica_turns(table[index], self.cluster, rank))
+        end = _now(self._device)
+        return lambda: {"seconds": _seconds(start, end)}
