@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ Integers: TypeAlias = npt.NDArray[np.integer]
 # copy the context out (and, with MLA, to expand it) once.
 PAGED_RUN_TOKENS = 16
 START_UP_UNITS = 1  # starting on a segment takes about as long as this many units of it
+_DOUBLING_UNITS = (4, 16, 64, 256)  # the contexts at which `cut_fixed_segments` doubles a token's segments
+MOST_FIXED_SEGMENTS = 1 << len(_DOUBLING_UNITS)
 
 
 @dataclass
@@ -63,27 +66,62 @@ def cut_segments(rows: Integers, positions: Integers, tokens: int, workers: int)
     return spans, np.searchsorted(begins, worker_starts), np.searchsorted(owners, np.arange(tokens + 1))
 
 
+def cut_fixed_segments(
+    rows: Integers, positions: Integers, tokens: int, workers: int, padded: bool = False
+) -> tuple[Integers, Integers, Integers]:
+    """As `cut_segments`, but a token's cuts depend on its position alone. A graph needs the spans `padded`.
+
+    Short segments let a few tokens fill the GPU, and long ones save many tokens the cost of starting and merging.
+    About as many segments as each has units is the best compromise, and a power of two of them shares out evenly.
+    """
+    units = positions // SEGMENT_UNIT + 1
+    counts = 1 << np.searchsorted(_DOUBLING_UNITS, units, side="right")
+    of_token = np.zeros(tokens + 1, np.int32)
+    of_token[1 : len(rows) + 1] = counts
+    of_token = np.cumsum(of_token)
+    owners = np.repeat(np.arange(len(rows)), counts)
+    index, units, counts = np.arange(len(owners)) - of_token[owners], units[owners], counts[owners]
+    begins, stops = index * units // counts, (index + 1) * units // counts
+    spans = np.zeros((max(tokens * MOST_FIXED_SEGMENTS if padded else len(owners), 1), 4), np.int32)
+    ends = np.minimum(stops * SEGMENT_UNIT, positions[owners] + 1)
+    spans[: len(owners)] = np.stack([owners, rows[owners], begins * SEGMENT_UNIT, ends], 1)
+    # A segment goes whole to the worker in whose share its middle lies.
+    costs = stops - begins + START_UP_UNITS
+    middles = 2 * np.cumsum(costs) - costs
+    return spans, np.searchsorted(middles * workers, 2 * costs.sum() * np.arange(workers + 1)), of_token
+
+
 def cut_passes(
-    rows: Integers, starts: Integers, counts: Integers, first_token: int, limit: int
+    rows: Integers, starts: Integers, counts: Integers, first_token: int, limit: int, stretch: int = 0
 ) -> list[tuple[Integers, Integers]]:
-    """The arrays of each `ContextPass` for long runs. A pass holds at most `limit` tokens of context."""
+    """The arrays of each `ContextPass` for long runs. A pass holds at most `limit` tokens of context.
+
+    The state is rounded between passes. With a `stretch`, a multiple of the tile, a query's is carried at each multiple
+    of that up to its own position and nowhere else, wherever its run begins and ends.
+    """
     passes: list[tuple[list[tuple[int, ...]], list[tuple[int, ...]]]] = []
     most_blocks = -(-limit // PREFILL_TILE)
+    length = stretch or most_blocks * PREFILL_TILE
     for row, start, count in zip(rows.tolist(), starts.tolist(), counts.tolist(), strict=True):
         end = start + count
-        for begin in range(0, end, most_blocks * PREFILL_TILE):
-            stop = min(begin + most_blocks * PREFILL_TILE, end)
+        edges = [start, *(range(start // stretch * stretch + stretch, end, stretch) if stretch else ()), end]
+        queries = [
+            (position, min(position + PREFILL_TILE, edge))
+            for first, edge in pairwise(edges)
+            for position in range(first, edge, PREFILL_TILE)
+        ]
+        for begin in range(0, end, length):
+            stop = min(begin + length, end)
             firsts = range(begin, stop, PREFILL_TILE)
-            if not passes or len(passes[-1][0]) + len(firsts) > most_blocks:
+            if not passes or begin > 0 or len(passes[-1][0]) + len(firsts) > most_blocks:
                 passes.append(([], []))
             blocks, tiles = passes[-1]
             first_key = len(blocks) * PREFILL_TILE
             blocks.extend((row, first, min(stop - first, PREFILL_TILE), 0) for first in firsts)
-            for position in range(start, end, PREFILL_TILE):
-                tile_end = min(position + PREFILL_TILE, end)
+            for position, tile_end in queries:
                 if tile_end > begin:
-                    queries = (first_token + position - start, tile_end - position, position - begin)
-                    tiles.append((*queries, first_key, min(stop, tile_end) - begin, begin > 0, tile_end <= stop, 0))
+                    own = (first_token + position - start, tile_end - position, position - begin)
+                    tiles.append((*own, first_key, min(stop, tile_end) - begin, begin > 0, tile_end <= stop, 0))
         first_token += count
     # The longest tiles go first, so that the GPU ends on short ones.
     return [(np.array(blocks), np.array(sorted(tiles, key=lambda tile: -tile[4]))) for blocks, tiles in passes]

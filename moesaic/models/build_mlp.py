@@ -78,6 +78,8 @@ class MlpBuilder:
     def _shared_slots(self) -> int:
         """Where every rank has every expert, shared experts are slots too, which saves their launches."""
         moe, fp8 = self.spec.moe, self.spec.fp8
+        if self.kernels.invariant and (self.groups.world.size > 1 or moe.shared_experts > 1):
+            return 0  # only one whole expert has the same bits as a slot and on its own
         on_grid = fp8 is None or all(moe.width % size == 0 for size in fp8.block)
         spare = moe.experts - moe.top_k >= moe.shared_experts  # the routing kernel lends them unchosen experts' lanes
         return moe.shared_experts if self.groups.layout.ep_size == 1 and on_grid and spare else 0

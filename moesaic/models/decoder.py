@@ -91,7 +91,13 @@ class Decoder:
 
     def _own_share(self, partial: Sum) -> Sum:
         group = self.groups.attention
-        return partial if group.size == 1 else Sum(group.reduce_scatter(self.kernels.total(partial)).wait()[None])
+        if group.size == 1:
+            return partial
+        total = self.kernels.total(partial)
+        if self.kernels.invariant:  # a reduction adds in an order that depends on where the token stands
+            shares = [len(total) // group.size] * group.size
+            return Sum(group.all_to_all(total, shares, shares).wait().unflatten(0, (group.size, -1)))
+        return Sum(group.reduce_scatter(total).wait()[None])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, the same on every rank of the group."""

@@ -36,6 +36,7 @@ class Group:
 
         self._table = table
         self._page_size = capacity.page_size
+        self._replay_tokens = capacity.replay_tokens or capacity.step_tokens
         self._first_slot = index * capacity.rows
         self._share_prefixes = share_prefixes
         self._admitted: list[Admission] = []
@@ -92,10 +93,12 @@ class Group:
 
     def prefill(self, budget: int) -> list[Chunk]:
         """Spend up to `budget` tokens on prompts. A chunk comes after those that compute the pages it shares."""
-        chunks = []
-        while budget and (sequence := self.prefilling or self._admit()) is not None:
+        chunks, replay = [], self._replay_tokens
+        while budget and replay and (sequence := self.prefilling or self._admit()) is not None:
             slot, start = sequence.slot, int(self._table.planned[sequence.slot])
-            end = min(sequence.admitted_length, start + budget)
+            first_output = max(start, sequence.prompt_length)
+            end = min(sequence.admitted_length, start + budget, first_output + replay)
+            replay -= max(end - first_output, 0)
             chunks.append(Chunk(slot, start, end - start))
             budget -= end - start
             if self._share_prefixes:

@@ -72,7 +72,7 @@ class Planner:
         self.in_flight.append(step)
         self.table.planned[slots] = starts + counts
         self.table.last_step[slots] = step.number
-        bucket = self._graph_bucket(busiest, max((chunk.tokens for chunk in chunks), default=1))
+        bucket = self._graph_bucket(busiest, max((chunk.tokens for chunk in chunks), default=0))
         header = StepHeader(
             step=step.number, group_tokens=pack(group_tokens), graph_bucket=bucket, split=step.split, command=command
         )

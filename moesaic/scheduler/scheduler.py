@@ -79,7 +79,8 @@ class Scheduler:
                 self._outbox[client].detailed.append(Output(request.id, [], "error", failure="invalid", message=fault))
                 continue
             self._arrivals += 1
-            sequence = Sequence(request, client, self._arrivals, self.job.model.eos_token_ids)
+            deterministic = self.job.settings.enable_deterministic_inference
+            sequence = Sequence(request, client, self._arrivals, self.job.model.eos_token_ids, deterministic)
             self.open[client, request.id] = sequence
             self._held[sequence] = None
         self._limit_queue(before_planning=True)

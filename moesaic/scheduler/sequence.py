@@ -8,7 +8,7 @@ import msgspec
 from moesaic.config.job import Job
 from moesaic.protocol.requests import Request
 from moesaic.protocol.sampling import TokenLogprobs
-from moesaic.protocol.steps import Admission, unpack
+from moesaic.protocol.steps import Admission, pack, unpack
 from moesaic.scheduler.prefix_cache import Lease
 
 TOKEN_BYTES = 4
@@ -23,7 +23,9 @@ class State(Enum):
 
 
 class Sequence:
-    def __init__(self, request: Request, client: int, arrival: int, eos_token_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self, request: Request, client: int, arrival: int, eos_token_ids: tuple[int, ...], deterministic: bool = False
+    ) -> None:
         sampling = request.sampling
         if sampling.seed is None:
             sampling = msgspec.structs.replace(sampling, seed=random.getrandbits(63))
@@ -52,6 +54,8 @@ class Sequence:
 
         self._salt = request.cache_salt.encode()
         self._keys: list[bytes] = []
+        # Ends the keys of pages that hold output, if those would have other bits as part of a prompt. It is no token.
+        self._output_mark = pack([-self.prompt_length]) if deterministic else b""
 
     def __len__(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
@@ -64,7 +68,8 @@ class Sequence:
         """The prefix cache's keys for the full pages among the first `length` tokens."""
         size, pages = page_size * TOKEN_BYTES, length // page_size
         for page in range(len(self._keys), pages):
-            self._keys.append((b"" if page else self._salt) + self.tokens[page * size : (page + 1) * size])
+            key = (b"" if page else self._salt) + self.tokens[page * size : (page + 1) * size]
+            self._keys.append(key + self._output_mark if (page + 1) * page_size > self.prompt_length else key)
         return self._keys[:pages]
 
     def reusable_keys(self, page_size: int) -> list[bytes]:

@@ -1,6 +1,7 @@
 """Turning a step's plan into the tensors that the forward pass reads."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,7 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from moesaic.attention.heads import shard_heads
-from moesaic.attention.work import PAGED_RUN_TOKENS, AttentionWork, Integers, cut_passes, cut_segments
+from moesaic.attention.work import (
+    PAGED_RUN_TOKENS,
+    AttentionWork,
+    Integers,
+    cut_fixed_segments,
+    cut_passes,
+    cut_segments,
+)
 from moesaic.kernels.operands import ContextPass, Segments, Tokens
 from moesaic.models.decoder import Batch, Decoder
 from moesaic.moe.block import MoeWork
@@ -16,6 +24,7 @@ from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.overlap import Timetable
 from moesaic.protocol.steps import StepHeader, unpack
 from moesaic.worker.capacity import Limits
+from moesaic.worker.invariant_runs import divide_runs
 from moesaic.worker.runs import Runs
 from moesaic.worker.selections import Slabs, divide_at_top_k
 from moesaic.worker.staging import upload
@@ -70,7 +79,7 @@ class BatchBuilder:
     ) -> tuple[AttentionWork, Tensor, Tensor, Integers]:
         """Returns attention's work, this rank's part of the masks of real and of read tokens, and their places."""
         kernels, group, state = self.decoder.kernels, self.decoder.groups.attention, self.state
-        short = runs.counts <= PAGED_RUN_TOKENS
+        runs, short = divide_runs(runs, state) if kernels.invariant else (runs, runs.counts <= PAGED_RUN_TOKENS)
         if indexer := self.decoder.spec.indexer:
             runs, short = divide_at_top_k(runs, short, indexer.top_k)
         real, short_tokens = runs.tokens, int(runs.counts[short].sum())
@@ -88,8 +97,9 @@ class BatchBuilder:
             reach = int(positions.max(initial=0)) + 1 if into is None else state.token_table.shape[1]
             sharers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], 1)
             dense, slabs = 0, Slabs.cut(positions[:short_tokens], paged, reach, sharers, indexer.top_k)
-        segments = cut_segments(token_rows[:dense], positions[:dense], paged, workers)
-        passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens)
+        cut = partial(cut_fixed_segments, padded=into is not None) if kernels.invariant else cut_segments
+        segments = cut(token_rows[:dense], positions[:dense], paged, workers)
+        passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens, self.limits.stretch)
         masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (np.arange(size) < real, wanted)]
 
         arrays = [token_rows, positions, *masks, *segments, *(array for each in passes for array in each)]

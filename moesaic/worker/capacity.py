@@ -6,7 +6,7 @@ import torch
 
 from moesaic.attention.heads import shard_heads
 from moesaic.attention.sparse import index_keys
-from moesaic.attention.work import PAGED_RUN_TOKENS
+from moesaic.attention.work import MOST_FIXED_SEGMENTS, PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.model import MlaSpec
@@ -21,6 +21,7 @@ GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, and the buffers of NCCL a
 CPU_CACHE_SHARE = 0.3  # of what is left; other programs live there too
 EXPERT_SKEW = 2  # a rank may get this many times its fair share of a step's tokens
 SCORED_ROWS = 256  # prompt log-probabilities are computed this many at a time
+REPLAY_TOKENS = 256  # see `Capacity`
 
 
 class Memory(NamedTuple):
@@ -37,11 +38,12 @@ class Limits(NamedTuple):
     step_tokens: int
     page_size: int
     graph_buckets: tuple[int, ...]
+    stretch: int = 0  # see `cut_passes`
 
     @property
     def pass_tokens(self) -> int:
         """The most context that prefill attention holds at once."""
-        return 2 * self.step_tokens
+        return max(2 * self.step_tokens, self.stretch)
 
 
 def choose_limits(job: Job, on_gpu: bool) -> Limits:
@@ -57,7 +59,8 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
         largest = min(settings.cuda_graph_max_bs or min(max(rows, PAGED_RUN_TOKENS), 512), step_tokens)
         sizes = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 32), largest)
         buckets = {-(-size // ranks) * ranks for size in sizes if size <= largest}
-    return Limits(rows, step_tokens, settings.page_size or (64 if on_gpu else 16), tuple(sorted(buckets)))
+    stretch = (8192 if on_gpu else 256) if settings.enable_deterministic_inference else 0
+    return Limits(rows, step_tokens, settings.page_size or (64 if on_gpu else 16), tuple(sorted(buckets)), stretch)
 
 
 def cache_dtype(job: Job, dtype: torch.dtype) -> torch.dtype:
@@ -88,6 +91,14 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     if layout.tp_size > 1:
         copies = own_tokens * min(layout.tp_size, moe.top_k * layout.expert_tp_size)
         experts += 2 * hidden * (copies + min(pairs, tokens * layout.attn_dp_size))
+    if job.settings.enable_deterministic_inference:
+        # Every segment has a result, and every pair a row going home. A graph keeps room for the most there can be.
+        graphed = max(limits.graph_buckets, default=0)
+        paged += (min(tokens, limits.rows + REPLAY_TOKENS) + graphed) * MOST_FIXED_SEGMENTS * heads * shard.query_size
+        if layout.tp_size > 1:
+            lanes = min(moe.top_k, -(-(moe.experts + job.settings.ep_num_redundant_experts) // layout.ep_size))
+            returning = pairs + own_tokens * moe.top_k * layout.expert_tp_size
+            experts += hidden * (returning + 2 * graphed * layout.attn_dp_size * lanes)
     largest = max(queries + max(paged, context), experts, own_tokens * 3 * model.dense_width) + 6 * tokens * hidden
     logits = 4 * max(limits.rows, SCORED_ROWS) * model.vocab_size * 4
     tables = limits.rows * job.context_length * 5
@@ -123,7 +134,7 @@ def affordable_pages(
 
 
 def make_capacity(job: Job, limits: Limits, pages: int) -> Capacity:
-    tokens = pages * limits.page_size
+    tokens, deterministic = pages * limits.page_size, job.settings.enable_deterministic_inference
     if job.settings.context_length is not None and job.settings.context_length > tokens:
         raise ConfigError(
             f"--context-length {job.settings.context_length} is more than the {tokens} tokens that the cache holds. "
@@ -136,5 +147,6 @@ def make_capacity(job: Job, limits: Limits, pages: int) -> Capacity:
         step_tokens=limits.step_tokens,
         context_length=min(job.context_length, tokens),
         graph_buckets=limits.graph_buckets,
-        graph_row_tokens=PAGED_RUN_TOKENS,
+        graph_row_tokens=0 if deterministic else PAGED_RUN_TOKENS,
+        replay_tokens=REPLAY_TOKENS if deterministic else 0,
     )

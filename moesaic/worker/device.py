@@ -9,6 +9,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, Seat
 from moesaic.config.model import MlaSpec
 from moesaic.kernels.twins import Kernels
+from moesaic.kernels.twins.invariant import InvariantKernels
 
 logger = logging.getLogger("moesaic")
 
@@ -19,6 +20,8 @@ def claim_device(job: Job, seat: Seat) -> torch.device:
     gpus = 0 if job.settings.device == "cpu" else torch.cuda.device_count()
     torch.set_num_threads(min(cores, 8) if gpus else cores)
     if not gpus:
+        if job.settings.enable_deterministic_inference:
+            torch.set_num_threads(1)  # threads share a sum out by their number, which follows the layout
         if job.settings.device == "cuda":
             raise ConfigError(
                 f"--device cuda was asked for, but torch {torch.__version__} sees no GPU. "
@@ -75,11 +78,11 @@ def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
 def choose_kernels(job: Job, device: torch.device) -> Kernels:
     settings, dtype = job.settings, activation_dtype(job, device.type == "cuda")
     if device.type == "cuda":
-        from moesaic.worker.gpu_kernels import gpu_kernels  # a CPU job needs no Triton
+        from moesaic.worker.gpu_kernels import gpu_kernels, invariant_gpu_kernels  # a CPU job needs no Triton
 
-        return gpu_kernels(job, dtype, device)
+        return (invariant_gpu_kernels if settings.enable_deterministic_inference else gpu_kernels)(job, dtype, device)
     backends = {"--moe-runner-backend": settings.moe_runner_backend, "--attention-backend": settings.attention_backend}
     for flag, backend in backends.items():
         if backend != "auto":
             raise ConfigError(f"{flag} {backend} needs a GPU, and this job runs on the CPU. Leave the flag out.")
-    return Kernels(dtype, device)
+    return (InvariantKernels if settings.enable_deterministic_inference else Kernels)(dtype, device)

@@ -6,6 +6,7 @@ import torch
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
+from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card
 from moesaic.kernels.gpu.libraries import DeepGemm, FlashMla
@@ -28,6 +29,12 @@ def gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernel
         except ImportError as error:
             raise _missing("--attention-backend flashmla", error, "--no-deps sgl-flash-mla==1.0.0") from None
     return kernels
+
+
+def invariant_gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernels:
+    card = Card.of(device)
+    check_gpu_flags(job, torch.cuda.get_device_name(device), card.capability)
+    return InvariantGpuKernels(dtype, device, card, choose_tiles(job.settings.kernel_tuning, card))
 
 
 def _missing(flag: str, error: ImportError, package: str) -> ConfigError:

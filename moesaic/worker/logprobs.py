@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moesaic.kernels.twins import Kernels
 from moesaic.protocol.sampling import TokenLogprobs
 from moesaic.worker.staging import download
 
@@ -18,9 +19,9 @@ class Scores(NamedTuple):
     top_logprobs: Tensor
 
     @staticmethod
-    def start(logprobs: Tensor, tokens: Tensor, rows: list[int], rivals: list[int]) -> "Scores":
+    def start(kernels: Kernels, logprobs: Tensor, tokens: Tensor, rows: list[int], rivals: list[int]) -> "Scores":
         own = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
-        top_logprobs, top_ids = logprobs.topk(max(rivals), dim=1)
+        top_logprobs, top_ids = kernels.likeliest(logprobs, max(rivals))
         return Scores(rows, rivals, download(own), download(top_ids), download(top_logprobs))
 
 

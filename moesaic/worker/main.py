@@ -16,6 +16,7 @@ from moesaic.attention.heads import shard_heads
 from moesaic.attention.sparse import index_keys
 from moesaic.config.job import Job, Seat
 from moesaic.moe.dispatch import Dispatchers
+from moesaic.moe.ordered import OrderedDispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
 from moesaic.protocol.steps import (
@@ -35,6 +36,7 @@ from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_l
 from moesaic.worker.commands import Handlers, obey
 from moesaic.worker.device import choose_kernels, claim_device
 from moesaic.worker.experts import agree_on_seating
+from moesaic.worker.invariance import start_deterministic
 from moesaic.worker.loading import load_decoder, measure_memory, open_source, weigh
 from moesaic.worker.profiler import Profiler
 from moesaic.worker.runner import Runner
@@ -67,7 +69,8 @@ def load_runner(job: Job, seat: Seat, store: Store, placement: Int32s = b"") -> 
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
             logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)
-    return Runner(job, decoder, state, limits, Dispatchers(kernels, groups, decoder.expert_slots)), capacity
+    dispatchers = (OrderedDispatchers if kernels.invariant else Dispatchers)(kernels, groups, decoder.expert_slots)
+    return Runner(job, decoder, state, limits, dispatchers), capacity
 
 
 def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWorker]) -> None:
@@ -76,6 +79,8 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
         kernels, experts = runner.decoder.kernels, runner.experts
         if kernels.device.type == "cuda":
             warm_up(runner, capacity.context_length)
+        if kernels.invariant:
+            start_deterministic(runner, capacity.context_length)
         experts.prepare(moves=job.settings.enable_eplb)
         # A full collection would otherwise walk all of torch's objects in mid-step, while every rank waits.
         gc.freeze()

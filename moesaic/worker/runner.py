@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moesaic.attention.work import MOST_FIXED_SEGMENTS
 from moesaic.config.job import Job
 from moesaic.models.decoder import Decoder
 from moesaic.moe.dispatch import Dispatchers
@@ -29,8 +30,8 @@ class Runner:
         self.experts = ExpertKeeper(decoder)
         self._sampler = Sampler(decoder, state.token_table, job.model_dir)
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by bucket and split
-        # Room for twelve words a token, and for the segments of far more workers than a GPU has.
-        words = 12 * max(limits.graph_buckets, default=0) + (1 << 15)
+        # Room for each token's words and segments, and for the segments of far more workers than a GPU has.
+        words = (8 + 4 * MOST_FIXED_SEGMENTS) * max(limits.graph_buckets, default=0) + (1 << 15)
         self._graph_inputs = torch.empty(2, words, dtype=torch.int32, device=decoder.kernels.device)
 
     def run(self, plan: StepPlan) -> Sampled:

@@ -52,7 +52,7 @@ def _event_after(tensor: Tensor) -> torch.cuda.Event | None:
 
 class Sampler:
     def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str) -> None:
-        self._decoder = decoder
+        self._decoder, self._kernels = decoder, decoder.kernels
         self._grammars = Grammars(model_dir, decoder.spec)
         if token_table.is_cuda:  # a GPU's warm-up hides the work
             self._grammars.prepare()
@@ -106,7 +106,7 @@ class Sampler:
         ]
         if scored:
             (scored_index,) = upload([np.array([at for at, _, _ in scored])], hidden.device)
-            logprobs = logits.index_select(0, scored_index).log_softmax(1)
+            logprobs = self._kernels.log_softmax(logits.index_select(0, scored_index))
         adjust_logits(logits, special, self._token_table)
         if constrained := [(at, each.row) for at, each, _ in special if each.sampling.grammar]:
             self._grammars.mask(logits, constrained)
@@ -117,7 +117,9 @@ class Sampler:
         if not scored:
             return host_tokens, []
         scored_rows, rivals = [row for _, row, _ in scored], [count for _, _, count in scored]
-        return host_tokens, [Scores.start(logprobs, tokens.index_select(0, scored_index), scored_rows, rivals)]
+        return host_tokens, [
+            Scores.start(self._kernels, logprobs, tokens.index_select(0, scored_index), scored_rows, rivals)
+        ]
 
     def _score_prompts(self, hidden: Tensor, runs: Runs, places: Integers) -> list[Scores]:
         batches = []
@@ -128,9 +130,11 @@ class Sampler:
             for done in range(0, count, SCORED_ROWS):
                 size = min(SCORED_ROWS, count - done)
                 (index,) = upload([places[first + done :][:size]], hidden.device)
-                logprobs = self._decoder.logits(hidden.index_select(0, index)).log_softmax(1)
+                logprobs = self._kernels.log_softmax(self._decoder.logits(hidden.index_select(0, index)))
                 following = self._token_table[row, start + done + 1 :][:size]
                 batches.append(
-                    Scores.start(logprobs, following, [row] * size, [request.sampling.prompt_logprobs or 0] * size)
+                    Scores.start(
+                        self._kernels, logprobs, following, [row] * size, [request.sampling.prompt_logprobs or 0] * size
+                    )
                 )
         return batches

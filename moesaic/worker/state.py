@@ -16,6 +16,7 @@ class DeviceState:
         positions = -(-(capacity.context_length + STEPS_IN_FLIGHT) // 16) * 16
         pages = -(-positions // (16 * self.page_size)) * 16
         self.token_table = torch.zeros(capacity.rows + 1, positions, dtype=torch.int32, device=device)
+        self.prompt_lengths = np.zeros(capacity.rows + 1, np.int32)  # on the host
         self.page_table = torch.zeros(capacity.rows + 1, pages, dtype=torch.int32, device=device)
         self.cache = torch.empty(layers, (capacity.pages + 1) * self.page_size, width, dtype=dtype, device=device)
         self.index_keys: dict[int, Rows] = {}  # sparse attention's second cache, by layer; it has the same slots
@@ -30,6 +31,7 @@ class DeviceState:
             prompts = upload([unpack(admission.token_ids) for admission in plan.admitted], device)
             for admission, prompt in zip(plan.admitted, prompts, strict=True):
                 self.token_table[admission.row, : len(prompt)] = prompt
+                self.prompt_lengths[admission.row] = admission.prompt_length
         if plan.page_grants:
             rows, indices, pages = unpack(plan.page_grants).reshape(-1, 3).T
             places, granted = upload([rows * np.int64(self.page_table.shape[1]) + indices, pages], device)

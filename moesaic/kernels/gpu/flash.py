@@ -97,7 +97,8 @@ def merge_segments(
             values = tl.load(starts + columns, present[:, None] & (columns < SIZE), 0.0)
             new_peak = tl.maximum(peak, score)
             decay, weight = tl.exp2(peak - new_peak), tl.exp2(score - new_peak)
-            mixed = mixed * decay[:, None] + values.to(tl.float32) * weight[:, None]
+            # Which product is fused is spelt out, so that every tile rounds alike.
+            mixed = tl.fma(values.to(tl.float32), weight[:, None], mixed * decay[:, None])
             peak, mass = new_peak, mass * decay + weight
     mixed *= (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
     rows, target = (begin if out is None else token) * HEADS + heads, partials if out is None else out

@@ -10,6 +10,8 @@ from moesaic.kernels.twins.sampling import SamplingOps
 class Kernels(IndexerOps, ExpertOps, SamplingOps):
     """The operations that a model is made of. `dtype` is that of activations."""
 
+    invariant = False  # whether a token's results are the same bits in any batch; the engine then orders its sums too
+
     def compiling(self) -> AbstractContextManager[None]:
         """Within this, GPU kernels are compiled side by side and not run, so results are meaningless."""
         return nullcontext()

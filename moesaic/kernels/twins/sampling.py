@@ -37,6 +37,14 @@ def _truncated(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor
 
 
 class SamplingOps:
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)
+
+    def likeliest(self, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's largest values, and their tokens."""
+        values, tokens = logprobs.topk(count, dim=1)
+        return values, tokens
+
     def sample(self, logits: Tensor, draws: Draws, token_table: Tensor) -> Tensor:
         """Draw a token for each row of fp32 logits and put it in the token table.
 

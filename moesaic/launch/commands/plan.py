@@ -108,7 +108,7 @@ def _device(job: Job, args: argparse.Namespace, ranks: int) -> Device:
         raise ConfigError(f"--gpu-memory is in GiB, and cannot be {gib:g}.")
     check_gpu_flags(job, args.gpu.upper(), gpu.capability)
     kernels = Kernels(activation_dtype(job, on_gpu=True), torch.device("meta"))
-    kernels.quantizes = True
+    kernels.quantizes, kernels.invariant = True, job.settings.enable_deterministic_inference
     return Device(args.gpu.upper(), Memory(int(gib * GIB) - TAKEN_AT_START, int(gib * GIB)), kernels, on_gpu=True)
 
 

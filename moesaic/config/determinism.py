@@ -1,0 +1,21 @@
+"""What `--enable-deterministic-inference` cannot be combined with."""
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.settings import Settings, flag_name
+
+_REFUSED = {
+    ("moe_a2a_backend", "deepep"): "adds a token's experts rank by rank, so the sum depends on the placement",
+    ("moe_runner_backend", "deep_gemm"): "takes only products with many rows, and rounds them differently",
+    ("attention_backend", "flashmla"): "cuts each context according to the whole batch",
+}
+
+
+def check_determinism(settings: Settings) -> None:
+    if not settings.enable_deterministic_inference:
+        return
+    for (field, backend), reason in _REFUSED.items():
+        if getattr(settings, field) == backend:
+            raise ConfigError(
+                f"--enable-deterministic-inference cannot use {flag_name(field)} {backend}, which {reason}. "
+                "Leave one of the flags out."
+            )
