@@ -32,7 +32,7 @@ def upload(arrays: Sequence[npt.NDArray[np.generic]], device: torch.device, into
     views = []
     for array, offset in zip(arrays, offsets, strict=False):
         strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
-        view = placed.as_strided(array.shape, strides, offset)
+        view = placed.as_strided(array.shape, strides, placed.storage_offset() + offset)
         views.append(view.view(torch.float32) if array.dtype.kind == "f" else view)
     return views
 
