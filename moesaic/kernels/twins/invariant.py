@@ -18,6 +18,7 @@ from moesaic.kernels.operands import (
     Norm,
     PrefillHeads,
     Quant,
+    Replicas,
     Rotary,
     RouterRule,
     Routing,
@@ -105,11 +106,20 @@ class InvariantKernels(Kernels):
         return self.quantize(_activated(self.linear(x, gate_up)), quant)
 
     def route(
-        self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None
+        self,
+        logit_parts: Tensor,
+        bias: Tensor | None,
+        rule: RouterRule,
+        present: Tensor,
+        counts: Tensor | None,
+        tally: Tensor | None = None,
+        replicas: Replicas | None = None,
     ) -> Routing:
         route = super().route
         slots, weights = _in_tiles(
-            lambda logits, live: route(logits[None], bias, rule, live, None)[:2], logit_parts[0], present
+            lambda logits, live: route(logits[None], bias, rule, live, None, tally, replicas)[:2],
+            logit_parts[0],
+            present,
         )
         return Routing(slots, weights)
 

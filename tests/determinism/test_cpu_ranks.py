@@ -1,0 +1,66 @@
+"""Every clause of deterministic inference, on CPU ranks."""
+
+import pytest
+import torch
+
+from tests.checkpoints import reference_logprobs, tiny_checkpoint
+from tests.determinism.promise import Promise, counter, serving
+from tests.launch.jobs import PYTHON
+from tests.models.agreement import TOLERANCE
+from tests.models.test_fixed_shapes import SERVE_WITH_BUCKETS
+
+WITH_BUCKETS = [PYTHON, "-c", SERVE_WITH_BUCKETS]  # decode steps are padded and exchanged as a GPU's graphs are
+OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=2)
+
+
+def _learn(folder, family, long, **layout):
+    """Bits that agree with each other must also be right."""
+    model, promise = tiny_checkpoint(family, folder / "model"), Promise(page=8, long=long)
+    common = dict(device="cpu", page_size=promise.page, max_total_tokens=promise.cache_tokens)
+    with serving(folder / "first", model, **common, **layout) as job:
+        promise.learn(job)
+        promise.in_one_batch(job)
+    for found in promise.expected.values():
+        logprobs, tokens, _ = zip(*found["input_token_logprobs"], *found["output_token_logprobs"], strict=True)
+        expected = reference_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
+        torch.testing.assert_close(torch.tensor(logprobs[1:]), expected, atol=TOLERANCE, rtol=0)
+    return model, promise, common
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """The promise of one rank with whole prompts, and three ranks with small chunks and overlap to keep it."""
+    folder = tmp_path_factory.mktemp("wide")
+    model, promise, common = _learn(folder, "deepseek_v3", 280)
+    layout = dict(tp_size=3, attn_dp_size=3, ep_size=3, chunked_prefill_size=3 * 75)
+    with serving(folder, model, WITH_BUCKETS, **common, **layout, **OVERLAP) as job:
+        yield promise, job
+
+
+def test_other_requests_chunks_overlap_and_width(wide):
+    promise, job = wide
+    promise.in_one_batch(job)
+    assert 0 < counter(job, "overlapped_steps") < counter(job, "steps")
+
+
+def test_the_prefix_cache(wide):
+    promise, job = wide
+    promise.from_the_prefix_cache(job)
+
+
+def test_a_preemption(wide):
+    promise, job = wide
+    promise.after_a_preemption(job)
+
+
+def test_a_recovery(wide):
+    promise, job = wide
+    promise.after_a_recovery(job, rank=1)
+
+
+def test_width_with_split_attention_and_experts(tmp_path):
+    """GQA with biases. Sums over ranks have four terms, since two would give the same bits in either order."""
+    model, promise, common = _learn(tmp_path, "glm4_moe", 40, tp_size=4)
+    layout = dict(tp_size=8, attn_dp_size=2, ep_size=2, chunked_prefill_size=2 * 13)
+    with serving(tmp_path, model, WITH_BUCKETS, **common, **layout, **OVERLAP) as job:
+        promise.in_one_batch(job)
