@@ -1,6 +1,7 @@
 """What `--enable-deterministic-inference` cannot be combined with."""
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings, flag_name
 
 _REFUSED = {
@@ -10,7 +11,7 @@ _REFUSED = {
 }
 
 
-def check_determinism(settings: Settings) -> None:
+def check_determinism(settings: Settings, model: ModelSpec) -> None:
     if not settings.enable_deterministic_inference:
         return
     for (field, backend), reason in _REFUSED.items():
@@ -19,3 +20,8 @@ def check_determinism(settings: Settings) -> None:
                 f"--enable-deterministic-inference cannot use {flag_name(field)} {backend}, which {reason}. "
                 "Leave one of the flags out."
             )
+    if model.indexer is not None:
+        raise ConfigError(
+            "--enable-deterministic-inference cannot run a model with sparse attention, whose selections are cut "
+            "according to the whole batch. Leave the flag out."
+        )
