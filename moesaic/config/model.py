@@ -92,6 +92,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    has_mtp: bool = False  # the checkpoint has a multi-token prediction layer, numbered `layers`
+    mtp: bool = False  # and this job runs it
 
     @property
     def indexer(self) -> IndexerSpec | None:

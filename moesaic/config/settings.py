@@ -85,6 +85,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_restarts: Count = 8
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
+    @property
+    def drafts(self) -> int:
+        """The most tokens that are drafted for a request in one step."""
+        if self.speculative_algorithm is None:
+            return 0
+        return self.speculative_num_steps or (1 if self.speculative_algorithm == "NEXTN" else 3)
+
     def splits(self, tokens: int) -> bool:
         """Whether a step runs as two micro-batches, when its busiest group has this many tokens."""
         return self.enable_two_batch_overlap and tokens >= max(self.tbo_min_tokens, 1)

@@ -31,7 +31,7 @@ HELP = {
     "expert_distribution_dir": "where dumps of expert loads go",
     "profile_dir": "where traces go",
     "speculative_algorithm": "NEXTN drafts with the checkpoint's MTP layer, NGRAM from the request's own text",
-    "speculative_num_steps": "tokens drafted in a step",
+    "speculative_num_steps": "tokens drafted for a request in a step (default: 1 with NEXTN, 3 with NGRAM)",
     "context_length": "the most tokens in a prompt and its output; by default the model's",
     "mem_fraction_static": "the share of device memory for weights and cache",
     "max_total_tokens": "the cache size of each DP group; by default what memory allows",
@@ -80,6 +80,7 @@ VALUE_ALIASES = {
     "dtype": {"bf16": "bfloat16", "float": "float32", "fp32": "float32"},
     "kv_cache_dtype": {"fp8": "fp8_e4m3"},
     "moe_a2a_backend": {"none": "auto"},
+    "speculative_algorithm": {"eagle": "NEXTN", "mtp": "NEXTN", "nextn": "NEXTN", "ngram": "NGRAM"},
 }
 
 # These name what Moesaic does anyway. It needs no remote code, and runs none even when trusted.
@@ -98,7 +99,13 @@ ALWAYS_ON = (
     "enable_prompt_tokens_details",
     "trust_remote_code",
 )
-ONLY_VALUE = {"moe_dense_tp_size": "1", "pp_size": "1", "schedule_policy": "fcfs", "tokenizer_mode": "auto"}
+ONLY_VALUE = {
+    "moe_dense_tp_size": "1",
+    "pp_size": "1",
+    "schedule_policy": "fcfs",
+    "speculative_eagle_topk": "1",
+    "tokenizer_mode": "auto",
+}
 
 # By the start of a flag's name: what Moesaic lacks, or what to do instead.
 LACKING = {
@@ -117,6 +124,8 @@ LACKING = {
     "max_prefill_tokens": "--chunked-prefill-size bounds a step",
     "load_balance_method": "requests are always routed by cached prefix and load",
     "disable_overlap_schedule": "the scheduler always plans one step ahead",
+    "speculative_draft_model": "drafts come from the checkpoint's own MTP layer (NEXTN) or the request's text (NGRAM)",
+    "speculative_config": "use --speculative-algorithm and --speculative-num-steps",
     "download_dir": "set HF_HOME instead",
     "tokenizer": "the tokenizer is read from the model's folder",
 }

@@ -23,7 +23,7 @@ def _types() -> dict[str, Any]:
     """Of every option: the settings, then the peers' flags that are not settings."""
     settings = {field.name: field.type for field in msgspec.structs.fields(Settings)}
     peers = dict.fromkeys((*ALWAYS_ON, "enable_dp_attention"), bool) | dict.fromkeys(ONLY_VALUE, str)
-    return settings | peers | {"dp_size": Positive}
+    return settings | peers | {"dp_size": Positive, "speculative_num_draft_tokens": Positive}
 
 
 def add_settings_flags(parser: argparse.ArgumentParser) -> None:
@@ -92,6 +92,10 @@ def _fold_peer_flags(values: dict[str, Any]) -> None:
     for name, only in ONLY_VALUE.items():
         if (value := values.pop(name, only)) != only:
             raise ConfigError(f"{flag_name(name)} {value} is not supported. Use {only}, or leave the flag out.")
+    if (verified := values.pop("speculative_num_draft_tokens", None)) is not None:
+        drafts = verified - 1 if isinstance(verified, int) else 0
+        if not drafts or values.setdefault("speculative_num_steps", drafts) != drafts:
+            raise ConfigError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1. Leave it out.")
     dp_attention, size = values.pop("enable_dp_attention", False), values.pop("dp_size", 1)
     if size == 1:
         return

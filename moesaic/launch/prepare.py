@@ -10,6 +10,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
+from moesaic.config.speculation import speculating
 from moesaic.config.vocabulary import find_vocabulary
 from moesaic.eplb.seating import Seating
 from moesaic.models.families import read_model_spec
@@ -33,7 +34,7 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
             "Leave the flag out, or make them agree."
         )
     folder = _local_folder(settings) or _download(settings, settings.revision, SMALL_FILES, progress=False)
-    model = read_model_spec(folder)
+    model = speculating(read_model_spec(folder), settings)
     layout = Layout(settings.tp_size or world_size or 1, settings.attn_dp_size, settings.ep_size)
     layout.check(model)
     check_determinism(settings, model)

@@ -11,7 +11,7 @@ from moesaic.kernels.operands import Norm, Rotary, Weight
 from moesaic.kernels.twins import Kernels
 from moesaic.models.build_attention import AttentionBuilder
 from moesaic.models.build_mlp import MlpBuilder
-from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Layer
+from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Layer, Mtp
 from moesaic.models.shards import Piece, ShardReader
 from moesaic.parallel.groups import Groups
 
@@ -44,6 +44,12 @@ def build_decoder(
             mlp.build(index),
         )
 
+    def mtp(name: str) -> Mtp:
+        join = reader.matrix(Piece.of(f"{name}.eh_proj", spec.hidden_size, 2 * spec.hidden_size))
+        return Mtp(
+            norm(f"{name}.enorm"), norm(f"{name}.hnorm"), join, layer(spec.layers), norm(f"{name}.shared_head.norm")
+        )
+
     embedding = by_token("model.embed_tokens")
     return Decoder(
         spec=spec,
@@ -56,4 +62,5 @@ def build_decoder(
         head=embedding if spec.tied_embeddings else by_token("lm_head"),
         expert_slots=mlp.slots,
         seating=seating,
+        mtp=mtp(f"model.layers.{spec.layers}") if spec.mtp else None,
     )

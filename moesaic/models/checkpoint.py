@@ -73,6 +73,11 @@ class Checkpoint:
         self._explained: set[str] = set()
 
     def expect(self, name: str, shape: tuple[int, ...], quantizable: bool) -> torch.dtype:
+        if name not in self._stored and name.endswith(".eh_proj.weight"):
+            raise ConfigError(
+                f"--speculative-algorithm NEXTN needs an MTP layer, but the checkpoint in {self.folder} lacks {name}. "
+                "transformers drops that layer when it saves a model. Use the released weights, or NGRAM."
+            )
         if name not in self._stored:
             raise ConfigError(
                 f"The checkpoint in {self.folder} lacks the tensor {name}. "

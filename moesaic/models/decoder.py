@@ -42,6 +42,16 @@ class Layer(NamedTuple):
     mlp: Mlp | Moe
 
 
+class Mtp(NamedTuple):
+    """The multi-token prediction layer; `models/mtp.py` runs it."""
+
+    token_norm: Norm
+    state_norm: Norm
+    join: Weight
+    layer: Layer
+    norm: Norm
+
+
 @dataclass(frozen=True)
 class Decoder:
     spec: ModelSpec
@@ -54,16 +64,21 @@ class Decoder:
     head: Weight
     expert_slots: int  # on this rank, in each MoE layer
     seating: Seating  # of the experts, as they were loaded
+    mtp: Mtp | None = None
 
     def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Pausing[Tensor]:
         """Fills `cache`, [layers, slots, width]. Returns the group's final states, right where `batch.read` says."""
+        return (yield from self.run_layers(batch, self.embed(batch.attention, token_table), cache))
+
+    def embed(self, work: AttentionWork, token_table: Tensor) -> Tensor:
+        """This rank's share of the tokens."""
+        first_id, scale = self.vocabulary.start, self.spec.embedding_scale
+        embedded = self.kernels.embed(token_table, work.tokens, self.embedding, first_id, scale)
+        return self.groups.attention.reduce_scatter(embedded).wait() if len(embedded) else embedded
+
+    def run_layers(self, batch: Batch, residual: Tensor, cache: Tensor) -> Pausing[Tensor]:
         kernels, group, gain = self.kernels, self.groups.attention, self.spec.residual_scale
         work, busy = batch.attention, len(batch.attention.tokens.rows) > 0
-        residual = kernels.embed(
-            token_table, work.tokens, self.embedding, self.vocabulary.start, self.spec.embedding_scale
-        )
-        if busy:
-            residual = group.reduce_scatter(residual).wait()
         counts = torch.zeros(len(self.layers), -(-self.expert_slots // 4) * 4, dtype=torch.int32, device=kernels.device)
         update: Sum | None = None
         for index, layer in enumerate(self.layers):
@@ -82,6 +97,10 @@ class Decoder:
                 update = layer.mlp(x)
         hidden, _ = kernels.add_norm(residual, update, gain, self.norm, None)
         return group.all_gather(hidden).wait() if busy else hidden
+
+    def fill_cache(self, work: AttentionWork, residual: Tensor, cache: Tensor) -> None:
+        """Only the first layer's. That takes neither attention nor experts, and so no other DP group."""
+        self.layers[0].attention.store(self._attention_input(self.layers[0], residual, None), work, cache[0])
 
     def _attention_input(self, layer: Layer, residual: Tensor, update: Sum | None) -> Rows:
         group = self.groups.attention

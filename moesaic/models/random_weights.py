@@ -21,6 +21,7 @@ class RandomWeights:
         self._fp8_shapes: dict[str, tuple[int, ...]] = {}
 
     def expect(self, name: str, shape: tuple[int, ...], quantizable: bool) -> torch.dtype:
+        quantizable &= "eh_proj" not in name  # as in the released checkpoints
         if quantizable:
             self._fp8_shapes[name] = shape
         return FP8 if quantizable else torch.float32

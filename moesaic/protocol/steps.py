@@ -67,6 +67,8 @@ class StepHeader(msgspec.Struct, frozen=True, kw_only=True):
     graph_bucket: int = 0  # 0 runs eagerly
     split: bool = False  # into two micro-batches
     command: Command | None = None
+    drafts: int = 0  # tokens that are drafted, and then verified, for each request that speculates
+    draft_pass: "StepHeader | None" = None  # the MTP layer's, which runs first, once for each draft
 
 
 class Admission(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,6 +87,9 @@ class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     Run i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of row `rows[i]`. A run that reaches the end of
     its row's admitted tokens, or goes beyond it, samples a token. The worker appends that token to the row on the
     device, so the next step can run it before the scheduler has seen it.
+
+    With speculation, each of the first `decodes` runs is its row's newest token, and then none or all of the header's
+    drafts. Its start is a lower bound, since only the device knows how many drafts the step before accepted.
     """
 
     admitted: list[Admission] = []
@@ -92,6 +97,7 @@ class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     rows: Int32s = b""
     starts: Int32s = b""
     counts: Int32s = b""
+    decodes: int = 0
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True):
@@ -106,6 +112,7 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defau
     dp_rank: int
     token_counts: Int32s = b""  # [runs] in the plan's order; 0 for a chunk that ends inside its prompt
     token_ids: Int32s = b""  # [sum of token_counts]
+    draft_counts: Int32s = b""  # [runs], with speculation: how many drafts each verified
     logprobs: dict[int, list[TokenLogprobs]] = {}  # by row, where asked for: one for each sampled token
     # By row, where asked for: one for each prompt token that follows a position of the run.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}

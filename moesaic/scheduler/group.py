@@ -78,18 +78,17 @@ class Group:
         self.out_of_pages = False
 
     def grow(self, slots: list[int], reported: int) -> list[int]:
-        """Give a page to each of these decoding rows, preempting if need be. Returns those that must sit a step out."""
-        sequences, left_out = self._table.sequences, []
+        """Give a decoding row a page each time that it is listed, preempting if need be. Returns those served."""
+        sequences = self._table.sequences
         if len(slots) > self.cache.available:
             needy = self._make_room([sequences[slot] for slot in slots], reported)
-            served = [sequence.slot for sequence in needy[: self.cache.available]]
-            slots, left_out = served, list(set(slots).difference(served))
+            slots = [sequence.slot for sequence in needy[: self.cache.available]]
             self.out_of_pages = True
         for slot in slots:
             pages, page = sequences[slot].lease.pages, self.cache.take()
             self._grants.extend((slot - self._first_slot, len(pages), page))
             pages.append(page)
-        return left_out
+        return slots
 
     def prefill(self, budget: int) -> list[Chunk]:
         """Spend up to `budget` tokens on prompts. A chunk comes after those that compute the pages it shares."""
@@ -108,11 +107,13 @@ class Group:
                 self._table.decode_until[slot] = sequence.max_length - 1
         return chunks
 
-    def plan(self, rows: bytes, starts: bytes, counts: bytes) -> GroupPlan:
+    def plan(self, rows: bytes, starts: bytes, counts: bytes, decodes: int) -> GroupPlan:
         admitted, grants = self._admitted, self._grants.tobytes()
         self._admitted = []
         del self._grants[:]
-        return GroupPlan(admitted=admitted, page_grants=grants, rows=rows, starts=starts, counts=counts)
+        return GroupPlan(
+            admitted=admitted, page_grants=grants, rows=rows, starts=starts, counts=counts, decodes=decodes
+        )
 
     def finish(self, sequence: Sequence, *, sound: bool) -> None:
         """End a waiting, running or preempted request. It is not `sound` if its logits held a NaN."""
@@ -176,7 +177,7 @@ class Group:
         needy.sort(key=by_order)
         while len(needy) > self.cache.available + sum(len(sequence.lease.pages) for sequence in self.leaving):
             victim = max(self.running, key=by_order)
-            if victim is needy[-1]:
+            while needy and victim is needy[-1]:
                 needy.pop()
             self._stop(victim)
             victim.state = State.PREEMPTED

@@ -2,14 +2,17 @@
 
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from moesaic.config.job import Job
 from moesaic.protocol.commands import Command
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, StepHeader, StepPlan, StepResult, pack, unpack
+from moesaic.scheduler.drafts import DraftPolicy
 from moesaic.scheduler.group import Chunk, Group
 from moesaic.scheduler.policy import PREFILL_GAP, should_prefill
 from moesaic.scheduler.rows import Indices, RowTable, Tokens
@@ -21,17 +24,24 @@ class Step:
     number: int
     slots: Indices  # of its runs, group by group
     split: bool
+    drafts: int  # for each run that has any
+    drafting: Indices  # the slots of those runs
     results: dict[int, StepResult] = field(default_factory=dict)
+
+    def joined(self, name: str) -> Tokens:
+        """One array of the results, group after group."""
+        return unpack(b"".join([getattr(self.results[group], name) for group in range(len(self.results))]))
 
 
 class Planner:
     def __init__(self, job: Job, capacity: Capacity) -> None:
         count = job.layout.attn_dp_size
         self.capacity = capacity
-        self._settings = job.settings
+        self._settings, self._mtp = job.settings, job.settings.speculative_algorithm == "NEXTN"
         self.table = RowTable(count * capacity.rows, job.model.vocab_size)
         self.groups = [Group(g, capacity, self.table, not job.settings.disable_radix_cache) for g in range(count)]
         self.in_flight: deque[Step] = deque()
+        self.policy = DraftPolicy(job.settings, capacity) if job.settings.drafts else None
         self._next_step = 0
         self._last_prefill = -PREFILL_GAP - 1
         self._first_slots = np.arange(count + 1) * capacity.rows
@@ -48,10 +58,16 @@ class Planner:
 
     def plan(self, command: Command | None = None) -> list[StepPlan] | None:
         """The next step, by group: every decode, then prompts up to the step's tokens. None if nothing can run."""
-        slots = self._plan_decodes()
-        starts, counts = self.table.planned[slots], np.ones(len(slots), np.int32)
-        run_edges = slots.searchsorted(self._first_slots)
+        table = self.table
+        slots, counts = self._plan_decodes()
+        starts, run_edges = table.planned[slots], slots.searchsorted(self._first_slots)
         group_tokens = run_edges[1:] - run_edges[:-1]
+        decodes, drafting, drafts, draft_pass = [0] * len(self.groups), slots[:0], 0, None
+        if self.policy is not None:
+            decodes, drafting, drafts = group_tokens.tolist(), slots[counts > 1], int(counts.max(initial=1)) - 1
+            requests = np.diff(drafting.searchsorted(self._first_slots))
+            group_tokens += drafts * requests
+            draft_pass = self._header(requests) if drafts and self._mtp else None
         chunks = self._plan_prefills(group_tokens) if self._prefills_now(len(slots)) else []
         if chunks:
             self._last_prefill = self._next_step
@@ -66,20 +82,21 @@ class Planner:
         if not len(slots) and command is None:
             return None
 
-        busiest = int(group_tokens.max())
-        step = Step(self._next_step, slots, self._settings.splits(busiest))
+        longest_chunk = max((chunk.tokens for chunk in chunks), default=0)
+        header = self._header(group_tokens, longest_chunk, command=command, drafts=drafts, draft_pass=draft_pass)
+        step = Step(self._next_step, slots, header.split, drafts, drafting)
         self._next_step += 1
         self.in_flight.append(step)
-        self.table.planned[slots] = starts + counts
-        self.table.last_step[slots] = step.number
-        bucket = self._graph_bucket(busiest, max((chunk.tokens for chunk in chunks), default=0))
-        header = StepHeader(
-            step=step.number, group_tokens=pack(group_tokens), graph_bucket=bucket, split=step.split, command=command
-        )
+        table.planned[slots] = starts + counts
+        table.last_step[slots] = step.number
+        if drafts:
+            table.planned[drafting] -= drafts
+            table.unsettled[drafting] += drafts
         all_rows, all_starts, all_counts = self._row_of_slot[slots].tobytes(), starts.tobytes(), counts.tobytes()
+        spans = pairwise((run_edges * TOKEN_BYTES).tolist())
         return [
-            StepPlan(header, group.plan(all_rows[first:end], all_starts[first:end], all_counts[first:end]))
-            for group, (first, end) in zip(self.groups, pairwise((run_edges * TOKEN_BYTES).tolist()), strict=True)
+            StepPlan(header, group.plan(all_rows[first:end], all_starts[first:end], all_counts[first:end], leading))
+            for group, (first, end), leading in zip(self.groups, spans, decodes, strict=True)
         ]
 
     def report(self, result: StepResult) -> Step | None:
@@ -88,39 +105,70 @@ class Planner:
         self.in_flight[result.step - oldest.number].results[result.dp_rank] = result
         return self.in_flight.popleft() if len(oldest.results) == len(self.groups) else None
 
-    def sampled(self, step: Step) -> tuple[Indices, Tokens]:
-        """The step's new tokens, but for those of requests that had already ended."""
-        results = [step.results[group] for group in range(len(self.groups))]
-        slots, tokens = step.slots, unpack(b"".join([result.token_ids for result in results]))
+    def settle(self, step: Step) -> int:
+        """Move rows on by the drafts that a reported step accepted. Returns how many it verified for open requests."""
+        assert self.policy is not None
+        runs, live = np.isin(step.slots, step.drafting), self.table.live[step.slots]
+        accepted = step.joined("token_counts") - 1
+        self.table.planned[step.slots[runs]] += accepted[runs]
+        self.table.unsettled[step.drafting] -= step.drafts
+        self.policy.observe(accepted[runs & live], step.drafts)
+        return int(step.joined("draft_counts")[live].sum())
+
+    def sampled(self, step: Step) -> Iterator[tuple[Indices, Tokens]]:
+        """The first new token of each request, then the second, and so on, but for requests that have ended by then."""
+        slots, tokens = step.slots, step.joined("token_ids")
+        if step.drafts:
+            counts = step.joined("token_counts")
+            firsts = np.cumsum(counts) - counts
+            for index in range(int(counts.max())):
+                wanted = (counts > index) & self.table.live[slots]
+                yield slots[wanted], tokens[firsts[wanted] + index]
+            return
         if len(tokens) != len(slots):
-            slots = slots[unpack(b"".join([result.token_counts for result in results])) > 0]
+            slots = slots[step.joined("token_counts") > 0]
         live = self.table.live[slots]
-        return (slots, tokens) if live.all() else (slots[live], tokens[live])
+        yield (slots, tokens) if live.all() else (slots[live], tokens[live])
 
     def reclaim(self) -> None:
         for group in self.groups:
             if group.leaving:
                 group.reclaim(self.reported)
 
-    def _plan_decodes(self) -> Indices:
-        table = self.table
+    def _header(self, group_tokens: Indices, longest_chunk: int = 0, **rest: Any) -> StepHeader:
+        busiest = int(group_tokens.max())
+        bucket, split = self._graph_bucket(busiest, longest_chunk), self._settings.splits(busiest)
+        return StepHeader(
+            step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, split=split, **rest
+        )
+
+    def _plan_decodes(self) -> tuple[Indices, Tokens]:
+        """The slots that decode, and how many tokens each runs. They have pages for wherever those turn out to be."""
+        table, page_size = self.table, self.capacity.page_size
         slots = table.decoding()
-        at_page_end = slots[table.planned[slots] == table.covered[slots]]
-        if not len(at_page_end):
-            return slots
-        needy, edges = at_page_end.tolist(), at_page_end.searchsorted(self._first_slots).tolist()
-        left_out, reported = [], self.reported
-        ran_short = False
+        counts, latest_starts = np.ones(len(slots), np.int32), table.planned[slots]
+        if self.policy is not None and len(slots):
+            latest_starts += table.unsettled[slots]
+            room = table.decode_until[slots] - latest_starts - 1
+            requests = int(np.diff(slots.searchsorted(self._first_slots)).max())
+            prompts_wait = any(group.can_admit or group.prefilling is not None for group in self.groups)
+            drafts = min(self.policy.choose(requests, prompts_wait), max(int(room.max()), 0))
+            counts[room >= drafts] += drafts
+        ends = latest_starts + counts
+        lacking = ends - table.covered[slots]
+        if not len(short := (lacking > 0).nonzero()[0]):
+            return slots, counts
+        wanting = slots[short].repeat(-(-lacking[short] // page_size))
+        needy, edges = wanting.tolist(), wanting.searchsorted(self._first_slots).tolist()
+        served, reported = [], self.reported
         for group, (first, end) in zip(self.groups, pairwise(edges), strict=True):
             if first < end:
-                left_out += group.grow(needy[first:end], reported)
-                ran_short |= group.out_of_pages
-        table.covered[at_page_end] += self.capacity.page_size
-        if ran_short:
-            table.covered[left_out] -= self.capacity.page_size
-            slots = table.decoding()
-            slots = slots[table.planned[slots] < table.covered[slots]]
-        return slots
+                served += group.grow(needy[first:end], reported)
+        np.add.at(table.covered, np.array(served, np.intp), np.int32(page_size))
+        if not any(group.out_of_pages for group in self.groups):
+            return slots, counts
+        runs = (table.planned[slots] < table.decode_until[slots]) & (ends <= table.covered[slots])
+        return slots[runs], counts[runs]
 
     def _prefills_now(self, decodes: int) -> bool:
         return not decodes or should_prefill(self.groups, self._next_step - self._last_prefill - 1)

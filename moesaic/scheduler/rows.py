@@ -18,6 +18,7 @@ class RowTable:
     def __init__(self, slots: int, vocab_size: int) -> None:
         self.sequences: dict[int, Sequence] = {}
         self.planned = np.zeros(slots, np.int32)  # positions that have been given to a step
+        self.unsettled = np.zeros(slots, np.int32)  # drafts in flight; those accepted will be added to `planned`
         self.decode_until = np.zeros(slots, np.int32)  # the row decodes while `planned` is below this
         self.covered = np.zeros(slots, np.int32)  # positions that have a page
         self.last_step = np.zeros(slots, np.int64)

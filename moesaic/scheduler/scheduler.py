@@ -28,6 +28,8 @@ COUNTERS = (
     "prompt_tokens",
     "cached_tokens",
     "generated_tokens",
+    "speculative_drafted_tokens",
+    "speculative_accepted_tokens",
     "preemptions",
     "worker_restarts",
 )
@@ -79,8 +81,7 @@ class Scheduler:
                 self._outbox[client].detailed.append(Output(request.id, [], "error", failure="invalid", message=fault))
                 continue
             self._arrivals += 1
-            deterministic = self.job.settings.enable_deterministic_inference
-            sequence = Sequence(request, client, self._arrivals, self.job.model.eos_token_ids, deterministic)
+            sequence = Sequence(request, client, self._arrivals, self.job)
             self.open[client, request.id] = sequence
             self._held[sequence] = None
         self._limit_queue(before_planning=True)
@@ -117,18 +118,26 @@ class Scheduler:
         for group, part in step.results.items():
             for row, scores in part.prompt_logprobs.items():
                 table.sequences[group * rows + row].prompt_logprobs += scores
-        slots, tokens = planner.sampled(step)
         self.counters["steps"] += 1
         self.counters["overlapped_steps"] += step.split
-        self.counters["generated_tokens"] += len(tokens)
-        special = table.append(slots, tokens)
-        if special.any():
-            for slot, token in zip(slots[special].tolist(), tokens[special].tolist(), strict=True):
-                group, row = divmod(slot, rows)
-                output = Output(table.sequences[slot].id, [token], logprobs=step.results[group].logprobs.get(row))
-                self._examine(table, table.sequences[slot], output)
-            slots, tokens = slots[~special], tokens[~special]
-        self._post_tokens(table, slots, tokens)
+        if step.drafts:
+            self.counters["speculative_drafted_tokens"] += planner.settle(step)
+        examined = step.slots[:0]
+        for index, (slots, tokens) in enumerate(planner.sampled(step)):
+            self.counters["generated_tokens"] += len(tokens)
+            special = table.append(slots, tokens)
+            if index:
+                self.counters["speculative_accepted_tokens"] += len(tokens)
+                special |= np.isin(slots, examined)  # a packed token would overtake a detailed one
+            examined = slots[special]
+            if len(examined):
+                for slot, token in zip(examined.tolist(), tokens[special].tolist(), strict=True):
+                    group, row = divmod(slot, rows)
+                    scores = step.results[group].logprobs.get(row)
+                    output = Output(table.sequences[slot].id, [token], logprobs=scores and [scores[index]])
+                    self._examine(table, table.sequences[slot], output)
+                slots, tokens = slots[~special], tokens[~special]
+            self._post_tokens(table, slots, tokens)
         planner.reclaim()
         if (answer := step.results[0].answer) is not None:
             self.commands.answered(answer)

@@ -23,10 +23,8 @@ class State(Enum):
 
 
 class Sequence:
-    def __init__(
-        self, request: Request, client: int, arrival: int, eos_token_ids: tuple[int, ...], deterministic: bool = False
-    ) -> None:
-        sampling = request.sampling
+    def __init__(self, request: Request, client: int, arrival: int, job: Job) -> None:
+        sampling, eos_token_ids = request.sampling, job.model.eos_token_ids
         if sampling.seed is None:
             sampling = msgspec.structs.replace(sampling, seed=random.getrandbits(63))
         self.id = request.id
@@ -55,7 +53,9 @@ class Sequence:
         self._salt = request.cache_salt.encode()
         self._keys: list[bytes] = []
         # Ends the keys of pages that hold output, if those would have other bits as part of a prompt. It is no token.
-        self._output_mark = pack([-self.prompt_length]) if deterministic else b""
+        self._output_mark = pack([-self.prompt_length]) if job.settings.enable_deterministic_inference else b""
+        # The MTP layer's entry at a position depends on the token after it, so a key takes in the next page's first.
+        self._overlap = int(job.settings.speculative_algorithm == "NEXTN")
 
     def __len__(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
@@ -66,9 +66,10 @@ class Sequence:
 
     def page_keys(self, length: int, page_size: int) -> list[bytes]:
         """The prefix cache's keys for the full pages among the first `length` tokens."""
-        size, pages = page_size * TOKEN_BYTES, length // page_size
+        size, pages = page_size * TOKEN_BYTES, min(length, len(self) - self._overlap) // page_size
+        reach = size + self._overlap * TOKEN_BYTES
         for page in range(len(self._keys), pages):
-            key = (b"" if page else self._salt) + self.tokens[page * size : (page + 1) * size]
+            key = (b"" if page else self._salt) + self.tokens[page * size : page * size + reach]
             self._keys.append(key + self._output_mark if (page + 1) * page_size > self.prompt_length else key)
         return self._keys[:pages]
 

@@ -50,7 +50,7 @@ class BatchBuilder:
         `graph_inputs` has a row for each micro-batch.
         """
         layout, parts, firsts = self.decoder.groups.layout, 1 + header.split, runs.firsts
-        read = np.zeros(runs.tokens, bool)
+        read = np.full(runs.tokens, self.decoder.mtp is not None)  # the MTP layer reads them all
         read[firsts + runs.counts - 1] = True
         for run in scored:
             read[firsts[run] :][: runs.counts[run]] = True

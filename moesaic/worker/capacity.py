@@ -10,6 +10,7 @@ from moesaic.attention.work import MOST_FIXED_SEGMENTS, PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.model import MlaSpec
+from moesaic.config.speculation import VERIFIED_TOKENS
 from moesaic.kernels.operands import FP8
 from moesaic.moe.moving import STAGING_BYTES
 from moesaic.parallel.groups import Group
@@ -56,7 +57,8 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
     rows = shared(settings.max_running_requests, (512 if groups == 1 else 256) if on_gpu else 64)
     buckets: set[int] = set()
     if on_gpu and not settings.disable_cuda_graph:
-        largest = min(settings.cuda_graph_max_bs or min(max(rows, PAGED_RUN_TOKENS), 512), step_tokens)
+        requests = settings.cuda_graph_max_bs or min(max(rows, PAGED_RUN_TOKENS), 512)
+        largest = min(requests * (1 + settings.drafts), max(requests, VERIFIED_TOKENS), step_tokens)
         sizes = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 32), largest)
         buckets = {-(-size // ranks) * ranks for size in sizes if size <= largest}
     stretch = (8192 if on_gpu else 256) if settings.enable_deterministic_inference else 0
@@ -69,7 +71,7 @@ def cache_dtype(job: Job, dtype: torch.dtype) -> torch.dtype:
 
 def cache_bytes_per_token(job: Job, group: Group, dtype: torch.dtype) -> int:
     width = shard_heads(job.model.attention, group).cache_width
-    slot = torch.empty(job.model.layers, 1, width, dtype=cache_dtype(job, dtype), device="meta")
+    slot = torch.empty(job.model.layers + job.model.mtp, 1, width, dtype=cache_dtype(job, dtype), device="meta")
     return slot.nbytes + sum(keys.nbytes for keys in index_keys(job.model, slot, dtype).values())
 
 

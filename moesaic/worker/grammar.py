@@ -1,14 +1,16 @@
 """Structured output: bars the tokens that a request's grammar does not admit next.
 
 A mask depends on the token before it, so a step with constrained rows waits for the previous step's tokens. Its own
-forward pass is queued by then, which keeps the device busy meanwhile. Other steps never wait.
+forward pass is queued by then, which keeps the device busy meanwhile. Other steps never wait. With
+speculation it waits for its own drafts too, and a copy of the matcher walks them.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -41,11 +43,32 @@ class _Vocabulary:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
 
+class _Arriving(NamedTuple):
+    """Tokens on their way to the host."""
+
+    tokens: Tensor
+    arrived: torch.cuda.Event | None
+
+    def read(self) -> list[int]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return self.tokens.tolist()
+
+
 @dataclass
 class _Row:
     matcher: "Future[LLMatcher]"
-    # The row's last draw, which the matcher has yet to see: a step's tokens, its place there, and their arrival.
-    drawn: tuple[Tensor, int, torch.cuda.Event | None] | None = None
+    drawn: _Arriving | None = None  # the row's last draws, which the matcher has yet to see
+    walked: list[int] = field(default_factory=list)  # the drafts that those draws were held against
+    drafts: _Arriving | None = None  # for the next mask
+
+
+def _places(draws: Sequence[tuple[int, int]]) -> dict[int, list[int]]:
+    """Where each row's draws stand in the list. They are neighbours."""
+    places: dict[int, list[int]] = {}
+    for place, (_, row) in enumerate(draws):
+        places.setdefault(row, []).append(place)
+    return places
 
 
 class Grammars:
@@ -71,12 +94,15 @@ class Grammars:
         """In place. Each draw is a row of `logits` and a constrained row. A grammar that fails bars every token."""
         from llguidance.numpy import fill_next_token_bitmask_par
 
-        matchers = [self._caught_up(self._rows[row]) for _, row in draws]
         words = np.zeros((len(draws), -(-logits.shape[1] // 32)), np.int32)
-        fill_next_token_bitmask_par(self._threads, [(matcher, at) for at, matcher in enumerate(matchers)], words)
-        for at, matcher in enumerate(matchers):
-            if matcher.is_error():
-                words[at] = 0
+        walks = [(self._walk(self._rows[row]), places) for row, places in _places(draws).items()]
+        for depth in range(max(len(places) for _, places in walks)):
+            matchers = [(each, places[depth]) for walk, places in walks if (each := next(walk, None)) is not None]
+            if matchers:
+                fill_next_token_bitmask_par(self._threads, matchers, words)
+            for matcher, place in matchers:
+                if matcher.is_error():
+                    words[place] = 0
         index, packed = upload([np.array([at for at, _ in draws]), words], logits.device)
         bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
         barred = (packed.view(torch.uint8)[..., None] >> bits & 1 == 0).flatten(1)[:, : logits.shape[1]]
@@ -84,19 +110,29 @@ class Grammars:
 
     def record(self, tokens: Tensor, draws: Sequence[tuple[int, int]], arrived: torch.cuda.Event | None) -> None:
         """`tokens` is the step's host copy, which is whole once `arrived` has passed."""
-        for at, row in draws:
-            self._rows[row].drawn = tokens, at, arrived
+        for row, places in _places(draws).items():
+            self._rows[row].drawn = _Arriving(tokens.narrow(0, draws[places[0]][0], len(places)), arrived)
 
-    def _caught_up(self, row: _Row) -> "LLMatcher":
+    def expect(self, drafts: Tensor, rows: Sequence[int], arrived: torch.cuda.Event | None) -> None:
+        """`drafts` is [rows, drafts] on the host. The next mask has a draw before each draft, and one after all."""
+        for row, own in zip(rows, drafts, strict=True):
+            self._rows[row].drafts = _Arriving(own, arrived)
+
+    def _walk(self, row: _Row) -> Iterator["LLMatcher"]:
+        """The matcher for each of the row's draws, as far as the grammar admits the drafts."""
         matcher = row.matcher.result()
-        if row.drawn is not None:
-            tokens, at, arrived = row.drawn
-            if arrived is not None:
-                arrived.synchronize()
+        for token, draft in zip_longest(row.drawn.read() if row.drawn else (), row.walked):
             # A request that has ended or failed may run one step more, whose token is dropped.
-            if (token := int(tokens.numpy()[at])) >= 0:
-                matcher.consume_token(token)
-        return matcher
+            if token < 0 or not matcher.consume_token(token) or token != draft:
+                break
+        row.walked, row.drafts = row.drafts.read() if row.drafts else [], None
+        yield matcher
+        if row.walked and row.walked[0] >= 0:
+            matcher = matcher.deep_copy()  # not every grammar can be rolled back
+            for draft in row.walked:
+                if not matcher.consume_token(draft):
+                    return
+                yield matcher
 
     def _start(self, grammar: str, produced: list[int]) -> "LLMatcher":
         from llguidance import LLMatcher

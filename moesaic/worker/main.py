@@ -62,7 +62,7 @@ def load_runner(job: Job, seat: Seat, store: Store, placement: Int32s = b"") -> 
     if on_gpu:
         torch.cuda.empty_cache()
     width = shard_heads(job.model.attention, groups.attention).cache_width
-    state = DeviceState(capacity, job.model.layers, width, cache_dtype(job, kernels.dtype), device)
+    state = DeviceState(capacity, job.model.layers + job.model.mtp, width, cache_dtype(job, kernels.dtype), device)
     state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
     if seat.rank == 0:
         tokens, sizes = capacity.pages * capacity.page_size, (weight_bytes / GIB, state.cache_bytes / GIB)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moesaic.config.speculation import MOST_DRAFTS
 from moesaic.protocol.steps import Admission
 from moesaic.worker.staging import upload
 
@@ -19,28 +20,36 @@ def _penalizes(request: Admission) -> bool:
     return asked.repetition_penalty != 1 or asked.presence_penalty != 0 or asked.frequency_penalty != 0
 
 
-def adjust_logits(logits: Tensor, draws: Sequence[tuple[int, Admission, int]], token_table: Tensor) -> None:
-    """In place. Each draw is a row of `logits`, its request, and how many tokens that request has so far."""
+def adjust_logits(
+    logits: Tensor, draws: Sequence[tuple[int, Admission, int]], token_table: Tensor, lengths: Tensor
+) -> None:
+    """In place. Each draw is a row of `logits`, its request, and how many tokens that request has at least.
+
+    `lengths` has the true number for each row of `logits`. Drafts that the host has yet to hear of make it larger.
+    """
     if penalized := [draw for draw in draws if _penalizes(draw[1])]:
-        _penalize(logits, penalized, token_table)
-    places: list[tuple[int, int]] = []
+        _penalize(logits, penalized, token_table, lengths)
+    places: list[tuple[int, int, int]] = []  # row, token, and the length below which it is barred
     shifts: list[float] = []
     for index, request, length in draws:
-        bias = dict(request.sampling.logit_bias or {})
-        if length - request.prompt_length < request.sampling.min_tokens:
-            bias.update(dict.fromkeys(request.stop_token_ids, -np.inf))
-        places += [(index, token) for token in bias if token < logits.shape[1]]
-        shifts += [float(shift) for token, shift in bias.items() if token < logits.shape[1]]
+        bias = request.sampling.logit_bias or {}
+        shortest = min(request.prompt_length + request.sampling.min_tokens, token_table.shape[1])
+        barred = request.stop_token_ids if length < shortest else []
+        tokens = [token for token in {*bias, *barred} if token < logits.shape[1]]
+        places += [(index, token, shortest * (token in barred)) for token in tokens]
+        shifts += [float(bias.get(token, 0)) for token in tokens]
     if places:
         where, amounts = upload([np.array(places), np.array(shifts)], logits.device)
-        logits[where[:, 0], where[:, 1]] += amounts
+        logits[where[:, 0], where[:, 1]] += amounts.masked_fill(lengths[where[:, 0]] < where[:, 2], -torch.inf)
 
 
-def _penalize(logits: Tensor, draws: Sequence[tuple[int, Admission, int]], token_table: Tensor) -> None:
+def _penalize(
+    logits: Tensor, draws: Sequence[tuple[int, Admission, int]], token_table: Tensor, lengths: Tensor
+) -> None:
     asked = [request.sampling for _, request, _ in draws]
     integers, floats = upload(
         [
-            np.array([(index, request.row, request.prompt_length, length) for index, request, length in draws]),
+            np.array([(index, request.row, request.prompt_length) for index, request, _ in draws]),
             np.array(
                 [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in asked], float
             ),
@@ -49,9 +58,10 @@ def _penalize(logits: Tensor, draws: Sequence[tuple[int, Admission, int]], token
     )
     indices, rows = integers[:, 0], integers[:, 1]
     repetition, presence, frequency = floats[..., None].unbind(1)
-    longest = max(length for _, _, length in draws)
-    positions, tokens = torch.arange(longest, device=logits.device), token_table[rows, :longest].long()
-    held, values = positions < integers[:, 3:], logits[indices]
+    longest = max(length for _, _, length in draws) + MOST_DRAFTS
+    tokens = token_table[rows, :longest].long().clamp_(min=0)  # a place without a draft holds a negative number
+    positions = torch.arange(tokens.shape[1], device=logits.device)
+    held, values = positions < lengths[indices, None], logits[indices]
 
     def occurrences(where: Tensor) -> Tensor:
         return torch.zeros_like(values).scatter_add_(1, tokens, where.float())

@@ -14,6 +14,7 @@ from moesaic.worker.capacity import Limits
 from moesaic.worker.experts import ExpertKeeper
 from moesaic.worker.runs import Runs
 from moesaic.worker.sampler import Sampled, Sampler
+from moesaic.worker.speculation import Speculation
 from moesaic.worker.state import DeviceState
 
 
@@ -33,6 +34,7 @@ class Runner:
         # Room for each token's words and segments, and for the segments of far more workers than a GPU has.
         words = (8 + 4 * MOST_FIXED_SEGMENTS) * max(limits.graph_buckets, default=0) + (1 << 15)
         self._graph_inputs = torch.empty(2, words, dtype=torch.int32, device=decoder.kernels.device)
+        self.speculation = Speculation(self.batches, self._sampler, self._graph_inputs) if job.settings.drafts else None
 
     def run(self, plan: StepPlan) -> Sampled:
         header, runs = plan.header, Runs.of(plan.group)
@@ -40,8 +42,12 @@ class Runner:
         self.experts.begin(header)
         for admission in plan.group.admitted:
             self._sampler.admit(admission)
+        if speculation := self.speculation:
+            speculation.draft(plan, runs)
         into = self._graph_inputs if header.graph_bucket else None
         step = self.batches.build(header, runs, self._sampler.scored_runs(runs), into)
+        if speculation:
+            speculation.locate(plan, step)
         if (captured := self._graphs.get((header.graph_bucket, header.split))) and not self.tracer.eager:
             graph, hidden = captured
             self.tracer.replay(graph)
@@ -49,7 +55,10 @@ class Runner:
             hidden = self._forward(step)
         else:  # the step only carries a command
             hidden = self.decoder.embedding[:0]
-        return self._sampler.sample(hidden, runs, step.places)
+        sampled = self._sampler.sample(hidden, runs, step.places, plan.group.decodes)
+        if speculation:
+            speculation.absorb(step, hidden)
+        return sampled
 
     def capture(self, plan: StepPlan) -> None:
         """Record the forward pass of the plan's bucket. Graphs share their memory, so take the largest first."""
@@ -62,6 +71,8 @@ class Runner:
             hidden = self._forward(step)
         graph.capture_end()
         self._graphs[plan.header.graph_bucket, plan.header.split] = graph, hidden
+        if self.speculation:
+            self.speculation.capture(plan)
 
     def _forward(self, step: StepInput) -> Tensor:
         passes = [self.decoder.forward(batch, self.state.token_table, self.state.cache) for batch in step.batches]

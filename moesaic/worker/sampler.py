@@ -10,6 +10,7 @@ from moesaic.attention.work import Integers
 from moesaic.kernels.operands import Draws
 from moesaic.models.decoder import Decoder
 from moesaic.protocol.steps import Admission, StepResult, pack, unpack
+from moesaic.worker.acceptance import Acceptance, Verdict
 from moesaic.worker.capacity import SCORED_ROWS
 from moesaic.worker.grammar import Grammars
 from moesaic.worker.logprobs import Scores, by_row
@@ -29,6 +30,8 @@ class Sampled:
     logprobs: list[Scores]
     prompt_logprobs: list[Scores]
     arrived: torch.cuda.Event | None
+    speculates: bool = False
+    verdict: Verdict | None = None  # which of the tokens stand, if it speculates and has any
 
     def ready(self) -> bool:
         return self.arrived is None or self.arrived.query()
@@ -36,12 +39,22 @@ class Sampled:
     def result(self, step: int, dp_rank: int) -> StepResult:
         if self.arrived is not None:
             self.arrived.synchronize()
+        counts, tokens, logprobs = self.token_counts, self.tokens.numpy(), by_row(self.logprobs)
+        drafts = np.zeros(len(counts) * self.speculates, np.int32)
+        if (verdict := self.verdict) is not None:
+            drew, kept = counts > 0, verdict.lasts.numpy() - verdict.firsts + 1
+            counts = counts.copy()
+            counts[drew], drafts[drew] = kept, verdict.drafted()
+            tokens = tokens[verdict.standing()]
+            for row, scores in logprobs.items():
+                del scores[kept[verdict.rows == row][0] :]
         return StepResult(
             step=step,
             dp_rank=dp_rank,
-            token_counts=pack(self.token_counts),
-            token_ids=pack(self.tokens.numpy()),
-            logprobs=by_row(self.logprobs),
+            token_counts=pack(counts),
+            token_ids=pack(tokens),
+            draft_counts=pack(drafts),
+            logprobs=logprobs,
             prompt_logprobs=by_row(self.prompt_logprobs),
         )
 
@@ -60,8 +73,10 @@ class Sampler:
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)
         self._integers = np.zeros((rows, 5), np.int32)  # as in `Draws`
+        self._integers[:, 0] = np.arange(rows)
         self._floats = np.zeros((rows, 3), np.float32)
         self._special: dict[int, Admission] = {}  # by row: the requests that need more than a plain draw
+        self.acceptance: Acceptance | None = None  # with speculation
 
     def admit(self, request: Admission) -> None:
         row, asked = request.row, request.sampling
@@ -80,24 +95,46 @@ class Sampler:
         asking = [row for row, request in self._special.items() if request.sampling.prompt_logprobs is not None]
         return np.flatnonzero(np.isin(runs.rows, asking)).tolist() if asking else []
 
-    def sample(self, hidden: Tensor, runs: Runs, places: Integers) -> Sampled:
-        """`places` says which row of `hidden` each of the runs' tokens has."""
+    def rules(self, rows: Integers) -> list[np.ndarray]:
+        """The arrays of `Draws`, but for the positions."""
+        return [self._integers[rows], self._floats[rows]]
+
+    def expect_drafts(self, runs: Runs) -> None:
+        """Start fetching the drafts that grammars must walk. They arrive while the device verifies them."""
+        assert self.acceptance is not None
+        if constrained := [row for row, request in self._special.items() if request.sampling.grammar]:
+            runs = runs.take(np.isin(runs.rows, constrained))
+            if len(runs.rows):
+                drafts = download(self.acceptance.drafts_of(runs))
+                self._grammars.expect(drafts, runs.rows.tolist(), _event_after(self._token_table))
+
+    def sample(self, hidden: Tensor, runs: Runs, places: Integers, decodes: int = 0) -> Sampled:
+        """`places` says which row of `hidden` each of the runs' tokens has. See `GroupPlan` for `decodes`."""
         ends = runs.starts + runs.counts
         draws = ends >= self._admitted_lengths[runs.rows]
-        tokens, logprobs = torch.empty(0, dtype=torch.int32), list[Scores]()
+        tokens, logprobs, verdict = torch.empty(0, dtype=torch.int32), list[Scores](), None
         if draws.any():
-            last_tokens = places[(runs.firsts + runs.counts - 1)[draws]]
-            tokens, logprobs = self._draw(hidden, last_tokens, runs.rows[draws], ends[draws])
+            numbers, lengths, counts = (runs.firsts + runs.counts - 1)[draws], ends[draws], None
+            if self.acceptance is not None:  # a decode draws after its drafts too
+                counts = np.where(np.arange(len(draws)) < decodes, runs.counts, 1)[draws]
+                back = np.repeat(np.cumsum(counts), counts) - np.arange(1, counts.sum() + 1)
+                numbers, lengths = np.repeat(numbers, counts) - back, np.repeat(lengths, counts) - back
+            tokens, logprobs, verdict = self._draw(hidden, places[numbers], runs.rows[draws], counts, lengths)
         prompt_logprobs = self._score_prompts(hidden, runs, places)
-        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, _event_after(hidden))
+        arrived, speculates = _event_after(hidden), self.acceptance is not None
+        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, arrived, speculates, verdict)
 
     def _draw(
-        self, hidden: Tensor, last_tokens: Integers, rows: Integers, lengths: Integers
-    ) -> tuple[Tensor, list[Scores]]:
-        integers = self._integers[rows]
+        self, hidden: Tensor, places: Integers, run_rows: Integers, counts: Integers | None, lengths: Integers
+    ) -> tuple[Tensor, list[Scores], Verdict | None]:
+        """`places` and `lengths` are by draw. Without `counts`, each run has one."""
+        acceptance, rows = self.acceptance, run_rows if counts is None else np.repeat(run_rows, counts)
+        integers, floats = self.rules(rows)
         integers[:, 1] = lengths
-        index, *draws = upload([last_tokens, integers, self._floats[rows]], hidden.device)
-        logits = self._decoder.logits(hidden.index_select(0, index))
+        index, *placed = upload([places, integers, floats], hidden.device)
+        draws, states = Draws(*placed), hidden.index_select(0, index)
+        logits = self._decoder.logits(states)
+        drafts = None if acceptance is None else acceptance.locate(draws)
         special = [
             (at, self._special[row], int(lengths[at])) for at, row in enumerate(rows.tolist()) if row in self._special
         ]
@@ -107,19 +144,21 @@ class Sampler:
         if scored:
             (scored_index,) = upload([np.array([at for at, _, _ in scored])], hidden.device)
             logprobs = self._kernels.log_softmax(logits.index_select(0, scored_index))
-        adjust_logits(logits, special, self._token_table)
+        if special:
+            adjust_logits(logits, special, self._token_table, draws.integers[:, 1])
         if constrained := [(at, each.row) for at, each, _ in special if each.sampling.grammar]:
             self._grammars.mask(logits, constrained)
-        tokens = self._decoder.kernels.sample(logits, Draws(*draws), self._token_table)
-        host_tokens = download(tokens)
+        tokens = self._kernels.sample(logits, draws, self._token_table)
+        host_tokens, verdict = download(tokens), None
+        if acceptance is not None and counts is not None and drafts is not None:
+            verdict = acceptance.judge(run_rows, counts, draws, states, drafts, tokens)
         if constrained:
             self._grammars.record(host_tokens, constrained, _event_after(hidden))
         if not scored:
-            return host_tokens, []
+            return host_tokens, [], verdict
         scored_rows, rivals = [row for _, row, _ in scored], [count for _, _, count in scored]
-        return host_tokens, [
-            Scores.start(self._kernels, logprobs, tokens.index_select(0, scored_index), scored_rows, rivals)
-        ]
+        scores = Scores.start(self._kernels, logprobs, tokens.index_select(0, scored_index), scored_rows, rivals)
+        return host_tokens, [scores], verdict
 
     def _score_prompts(self, hidden: Tensor, runs: Runs, places: Integers) -> list[Scores]:
         batches = []

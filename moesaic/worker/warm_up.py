@@ -73,6 +73,8 @@ def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
 def rehearse(runner: Runner, context: int) -> None:
     for plan in _sample_plans(runner, context):
         runner.run(plan)
+        if runner.speculation:
+            runner.speculation.rehearse(plan)
     decoder, layout = runner.decoder, runner.decoder.groups.layout
     moe = next((layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Moe)), None)
     if moe is not None and layout.tp_size > 1:

@@ -9,11 +9,12 @@ from moesaic.kernels.gpu.attention import GpuAttentionOps
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
+from moesaic.kernels.gpu.speculation import GpuSpeculationOps
 from moesaic.kernels.gpu.tuning import Tile
 from moesaic.kernels.twins import Kernels
 
 
-class GpuKernels(GpuAttentionOps, GpuExpertOps, GpuSamplingOps, Kernels):
+class GpuKernels(GpuAttentionOps, GpuExpertOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
     def __init__(self, dtype: torch.dtype, device: torch.device, card: Card, tiles: Mapping[str, Tile]) -> None:
         super().__init__(dtype, device)
         self.launch = Launcher(card)

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, nullcontext
 from moesaic.kernels.twins.experts import ExpertOps
 from moesaic.kernels.twins.indexer import IndexerOps
 from moesaic.kernels.twins.sampling import SamplingOps
+from moesaic.kernels.twins.speculation import SpeculationOps
 
 
-class Kernels(IndexerOps, ExpertOps, SamplingOps):
+class Kernels(IndexerOps, ExpertOps, SamplingOps, SpeculationOps):
     """The operations that a model is made of. `dtype` is that of activations."""
 
     invariant = False  # whether a token's results are the same bits in any batch; the engine then orders its sums too

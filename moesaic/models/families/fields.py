@@ -181,5 +181,7 @@ class Fields:
             stored_dtype=self.get("dtype", "") or self.get("torch_dtype", "bfloat16"),
             eos_token_ids=self._eos_token_ids(),
             tied_embeddings=self.get("tie_word_embeddings", False),
+            has_mtp=moe.scoring == "sigmoid"
+            and self.get("num_nextn_predict_layers", self.get("num_mtp_layers", 1)) > 0,
             **differences,
         )

@@ -1,0 +1,39 @@
+"""What speculative decoding asks of the other settings, and of the model."""
+
+from msgspec.structs import replace
+
+from moesaic.config.errors import ConfigError
+from moesaic.config.model import ModelSpec
+from moesaic.config.settings import Settings
+
+MOST_DRAFTS = 15  # the limit of --speculative-num-steps; a token and its drafts still attend straight from the cache
+# A step verifies at most this many tokens for a DP group, or one for each row if that is more. Each needs logits.
+VERIFIED_TOKENS = 256
+
+
+def speculating(model: ModelSpec, settings: Settings) -> ModelSpec:
+    """The model as these settings load it. Raises ConfigError if they cannot speculate with it."""
+    algorithm = settings.speculative_algorithm
+    if algorithm is None:
+        if settings.speculative_num_steps is not None:
+            raise ConfigError("--speculative-num-steps needs --speculative-algorithm NEXTN or NGRAM.")
+        return model
+    if settings.enable_deterministic_inference:
+        raise ConfigError(
+            "--speculative-algorithm cannot run with --enable-deterministic-inference: where a context is cut for "
+            "attention would depend on how many drafts were accepted. Leave one of them out."
+        )
+    least = 2 * (1 + settings.drafts) * settings.attn_dp_size
+    if (settings.chunked_prefill_size or least) < least:
+        raise ConfigError(
+            f"--chunked-prefill-size {settings.chunked_prefill_size} leaves a step no room for the drafts of "
+            f"--speculative-algorithm {algorithm}. Use at least {least}, or lower --speculative-num-steps."
+        )
+    if algorithm == "NGRAM":
+        return model
+    if not model.has_mtp:
+        raise ConfigError(
+            f"--speculative-algorithm NEXTN needs an MTP layer, and this {model.model_type} checkpoint has none "
+            "(num_nextn_predict_layers in config.json). Use NGRAM."
+        )
+    return replace(model, mtp=True)

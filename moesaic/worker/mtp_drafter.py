@@ -1,0 +1,86 @@
+"""Drafting with the checkpoint's MTP layer: one pass for each draft, with one token of each request in it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moesaic.kernels.operands import Draws
+from moesaic.models.mtp import Predictor
+from moesaic.parallel.overlap import interleave
+from moesaic.protocol.steps import StepHeader
+from moesaic.worker.acceptance import Acceptance
+from moesaic.worker.batches import BatchBuilder, StepInput
+from moesaic.worker.runs import Runs
+from moesaic.worker.sampler import Sampler
+from moesaic.worker.staging import upload
+
+
+def _by_batch(step: StepInput, states: Tensor) -> tuple[Tensor, ...]:
+    return states.split([len(batch.attention.tokens.rows) for batch in step.batches])
+
+
+class MtpDrafter:
+    def __init__(self, batches: BatchBuilder, sampler: Sampler, acceptance: Acceptance, graph_inputs: Tensor) -> None:
+        self._batches, self._sampler, self._acceptance = batches, sampler, acceptance
+        self._decoder, self._state = batches.decoder, batches.state
+        self._tracer = self._decoder.groups.world.tracer
+        self._predictor = Predictor(self._decoder, self._state.token_table, self._state.cache)
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by bucket and split
+        self._graph_inputs, self._graph_draws = graph_inputs, torch.empty_like(graph_inputs[0])
+        self._one_on = torch.ones_like(acceptance.shifts)
+        self._one_on[self._state.padding_row] = 0
+
+    def draft(self, header: StepHeader, runs: Runs, drafts: int) -> None:
+        """Each run is the position before its request's newest token. Idle groups take part, for their experts."""
+        step, draws = self._prepare(header, runs)
+        graph = self._graphs.get((header.graph_bucket, header.split))
+        for done in range(drafts):
+            self._shift(step, self._one_on if done else self._acceptance.shifts)
+            if graph is None or self._tracer.eager:
+                self._pass(step, draws)
+            else:
+                self._tracer.replay(graph)
+
+    def absorb(self, step: StepInput, hidden: Tensor) -> None:
+        """Cache every position of a step, now that the token after each is known, whether or not the step drafted."""
+        for batch, states in zip(step.batches, _by_batch(step, hidden), strict=True):
+            if len(states):
+                self._predictor.store(batch.attention, states)
+
+    def capture(self, header: StepHeader, runs: Runs) -> None:
+        step, draws = self._prepare(header, runs)
+        self._pass(step, draws)  # whatever is set up on first use must not be met in a capture
+        step, draws = self._prepare(header, runs)
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(next((each.pool() for each in self._graphs.values()), None), "thread_local")
+        with self._tracer.capture(graph):
+            self._pass(step, draws)
+        graph.capture_end()
+        graph.replay()
+        self._graphs[header.graph_bucket, header.split] = graph
+
+    def _prepare(self, header: StepHeader, runs: Runs) -> tuple[StepInput, Draws]:
+        graphed = header.graph_bucket > 0
+        step = self._batches.build(header, runs, [], self._graph_inputs if graphed else None)
+        rows = np.full(sum(len(batch.attention.tokens.rows) for batch in step.batches), self._state.padding_row)
+        rows[step.places] = runs.rows
+        placed = upload(self._sampler.rules(rows), self._decoder.kernels.device, self._graph_draws if graphed else None)
+        return step, Draws(*placed)
+
+    def _shift(self, step: StepInput, shifts: Tensor) -> None:
+        for batch in step.batches:
+            self._decoder.kernels.shift_tokens(batch.attention.tokens, batch.attention.segments, shifts)
+
+    def _pass(self, step: StepInput, draws: Draws) -> None:
+        states, rows = self._acceptance.states, draws.integers[:, 0]
+        inputs = zip(step.batches, _by_batch(step, states.index_select(0, rows)), strict=True)
+        passes = [self._predictor.forward(*each) for each in inputs]
+        results = interleave(self._tracer.staged(passes, (self._decoder.spec.layers,)), step.timetable)
+        if not len(rows):
+            return
+        hidden = results[0] if len(results) == 1 else torch.cat(results)
+        states[rows] = hidden
+        for batch, positions in zip(step.batches, _by_batch(step, draws.integers[:, 1]), strict=True):
+            torch.add(batch.attention.tokens.positions, 2, out=positions)
+        # The model's own draw at that position will have the same noise, which makes the two likelier to agree.
+        self._decoder.kernels.sample(self._decoder.logits(hidden), draws, self._state.token_table)

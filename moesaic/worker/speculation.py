@@ -1,0 +1,73 @@
+"""What speculative decoding adds to a step. Drafts go into the token table, where the forward pass finds them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moesaic.kernels.twins.speculation import NO_DRAFT
+from moesaic.protocol.steps import StepPlan
+from moesaic.worker.acceptance import Acceptance
+from moesaic.worker.batches import BatchBuilder, StepInput
+from moesaic.worker.mtp_drafter import MtpDrafter
+from moesaic.worker.runs import Runs
+from moesaic.worker.sampler import Sampler
+from moesaic.worker.staging import upload
+
+
+class Speculation:
+    def __init__(self, batches: BatchBuilder, sampler: Sampler, graph_inputs: Tensor) -> None:
+        decoder = batches.decoder
+        self._kernels, self._group = decoder.kernels, decoder.groups.attention
+        self._token_table, self._sampler = batches.state.token_table, sampler
+        state_size = 0 if decoder.mtp is None else decoder.spec.hidden_size
+        self.acceptance = sampler.acceptance = Acceptance(self._kernels, self._token_table, state_size)
+        self.mtp = None
+        if decoder.mtp is not None:
+            self.mtp = MtpDrafter(batches, sampler, self.acceptance, torch.empty_like(graph_inputs))
+
+    def draft(self, plan: StepPlan, runs: Runs) -> None:
+        """Comes before the step's batches are built."""
+        header, decodes = plan.header, Runs(*(column[: plan.group.decodes] for column in runs))
+        self.acceptance.begin(decodes)
+        if not header.drafts:
+            return
+        drafting = decodes.take(decodes.counts > 1)
+        if self.mtp is None:
+            self._draft_ngrams(drafting, header.drafts)
+        else:
+            assert header.draft_pass is not None
+            earlier = Runs(drafting.rows, drafting.starts - 1, np.ones_like(drafting.counts))
+            self.mtp.draft(header.draft_pass, earlier, header.drafts)
+        self._sampler.expect_drafts(drafting)
+
+    def locate(self, plan: StepPlan, step: StepInput) -> None:
+        """Move the step's tokens to their true positions. Places that hold no draft are spared the experts."""
+        for batch in step.batches:
+            tokens = batch.attention.tokens
+            self._kernels.shift_tokens(tokens, batch.attention.segments, self.acceptance.shifts)
+            if self.mtp is None and plan.header.drafts and len(tokens.rows):
+                real = (self._token_table[tokens.rows, tokens.positions] != NO_DRAFT).chunk(self._group.size)
+                batch.moe.present.mul_(real[self._group.rank])
+                batch.read.copy_(batch.moe.present)
+
+    def absorb(self, step: StepInput, hidden: Tensor) -> None:
+        """Comes after sampling."""
+        if self.mtp is not None:
+            self.mtp.absorb(step, hidden)
+
+    def rehearse(self, plan: StepPlan) -> None:
+        """Draft for a warm-up step, if a drafter could meet its runs."""
+        runs = Runs.of(plan.group)
+        if runs.tokens == len(runs.rows) < len(self._token_table):
+            if self.mtp is None:
+                self._draft_ngrams(runs, 1)
+            else:
+                self.mtp.draft(plan.header, runs, 1)
+
+    def capture(self, plan: StepPlan) -> None:
+        if self.mtp is not None:
+            self.mtp.capture(plan.header, Runs.of(plan.group))
+
+    def _draft_ngrams(self, runs: Runs, drafts: int) -> None:
+        (newest,) = upload([np.stack([runs.rows, runs.starts], 1)], self._kernels.device)
+        self._kernels.draft_ngrams(self._token_table, newest, self.acceptance.shifts, drafts)

@@ -1,0 +1,72 @@
+"""Speculation on equals speculation off, through the whole engine, with a model whose drafts are often right."""
+
+import pytest
+import torch
+
+from moesaic import SamplingParams
+from tests.models.agreement import assert_agrees, cramped_llm, greedy, random_tokens
+from tests.speculation.mtp import pattern
+
+
+def sampled(seed, **options):
+    return SamplingParams(**dict(max_tokens=30, temperature=1.6, seed=seed, ignore_eos=True, logprobs=2) | options)
+
+
+# Together these overflow the cache. The hotter draws stray from the pattern, and so reject drafts.
+REQUESTS = [
+    (pattern(0, 1, 50), greedy(20)),
+    (pattern(0, 1, 50) + random_tokens(5, seed=1), greedy(13, score_prompt=False)),
+    ([3], greedy(2)),
+    (pattern(2, 1, 9), SamplingParams(max_tokens=31, temperature=0)),
+    (pattern(1, 1, 12), sampled(1, top_k=6, top_p=0.99, logprobs=None)),
+    (pattern(1, 3, 12), sampled(2, repetition_penalty=1.3, frequency_penalty=0.3, presence_penalty=0.2)),
+    (pattern(0, 1, 9), sampled(3, temperature=0, stop_token_ids=[2], min_tokens=9, logit_bias={2: 0.5})),
+    (pattern(4, 4, 12), sampled(4, temperature=0, stop="\x02\x00")),
+    (pattern(2, 3, 12), sampled(5, temperature=0.5, regex=r"[\x00-\x04]{7}ab[\x00-\x03]{9}", ignore_eos=False)),
+    *((pattern(3, seed % 4 + 1, 15), sampled(seed)) for seed in range(6, 11)),
+]
+
+
+def generate(folder, *layout, **settings):
+    """All on the first group but one, which leaves the others mostly idle."""
+    with cramped_llm(folder, *layout, skip_tokenizer_init=False, **settings) as llm:
+        groups = [len(llm.server_info()["loads"]) - 1] + [0] * (len(REQUESTS) - 1)
+        completions = llm.generate(*map(list, zip(*REQUESTS, strict=True)), dp_rank=groups)
+        return completions, llm.server_info()["counters"]
+
+
+def assert_same(completions, expected):
+    for on, off in zip(completions, expected, strict=True):
+        assert (on.token_ids, on.text, on.finish_reason) == (off.token_ids, off.text, off.finish_reason)
+        scores = [[score.logprob for score in each.logprobs or []] for each in (on, off)]
+        torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def plain(trained):
+    completions, counters = generate(trained)
+    assert counters["speculative_drafted_tokens"] == 0
+    assert [each.finish_reason for each in completions[6:9]] == ["stop"] * 3
+    assert_agrees(completions[0], trained)
+    return completions
+
+
+OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=0)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "drafts", "layout", "settings"),
+    [
+        ("NEXTN", 1, (), {}),
+        ("NEXTN", 3, (), dict(page_size=2)),
+        ("NEXTN", 2, (4, 2, 4), OVERLAP),
+        ("NGRAM", 4, (), {}),
+        ("NGRAM", 2, (2, 1, 2), OVERLAP),
+    ],
+)
+def test_on_equals_off(trained, plain, algorithm, drafts, layout, settings):
+    settings = settings | dict(speculative_algorithm=algorithm, speculative_num_steps=drafts)
+    completions, counters = generate(trained, *layout, **settings)
+    assert_same(completions, plain)
+    assert 30 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"] - 10
+    assert counters["preemptions"] and counters["cached_tokens"]
