@@ -133,8 +133,8 @@ class Scheduler:
             if len(examined):
                 for slot, token in zip(examined.tolist(), tokens[special].tolist(), strict=True):
                     group, row = divmod(slot, rows)
-                    scores = step.results[group].logprobs.get(row)
-                    output = Output(table.sequences[slot].id, [token], logprobs=scores and [scores[index]])
+                    asked = step.results[group].logprobs.get(row)
+                    output = Output(table.sequences[slot].id, [token], logprobs=asked and [asked[index]])
                     self._examine(table, table.sequences[slot], output)
                 slots, tokens = slots[~special], tokens[~special]
             self._post_tokens(table, slots, tokens)
