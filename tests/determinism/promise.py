@@ -9,6 +9,7 @@ from tests.launch.jobs import SERVE, Jobs, wait_for
 from tests.models.agreement import random_tokens
 
 SAMPLED = dict(temperature=1.3, top_p=0.9, top_k=100, repetition_penalty=1.2, frequency_penalty=0.3, sampling_seed=7)
+REBALANCING = dict(enable_eplb=True, eplb_rebalance_num_iterations=4, eplb_min_gain=0)
 
 
 @contextmanager

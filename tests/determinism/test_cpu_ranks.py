@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.checkpoints import reference_logprobs, tiny_checkpoint
-from tests.determinism.promise import Promise, counter, serving
-from tests.launch.jobs import PYTHON
+from tests.determinism.promise import REBALANCING, Promise, counter, serving
+from tests.launch.jobs import PYTHON, wait_for
 from tests.models.agreement import TOLERANCE
 from tests.models.test_fixed_shapes import SERVE_WITH_BUCKETS
 
@@ -32,8 +32,8 @@ def wide(tmp_path_factory):
     """The promise of one rank with whole prompts, and three ranks with small chunks and overlap to keep it."""
     folder = tmp_path_factory.mktemp("wide")
     model, promise, common = _learn(folder, "deepseek_v3", 280)
-    layout = dict(tp_size=3, attn_dp_size=3, ep_size=3, chunked_prefill_size=3 * 75)
-    with serving(folder, model, WITH_BUCKETS, **common, **layout, **OVERLAP) as job:
+    layout = dict(tp_size=3, attn_dp_size=3, ep_size=3, chunked_prefill_size=3 * 75, ep_num_redundant_experts=2)
+    with serving(folder, model, WITH_BUCKETS, **common, **layout, **OVERLAP, **REBALANCING) as job:
         yield promise, job
 
 
@@ -51,6 +51,14 @@ def test_the_prefix_cache(wide):
 def test_a_preemption(wide):
     promise, job = wide
     promise.after_a_preemption(job)
+
+
+def test_a_rebalance(wide):
+    """Short requests shift the load until a rebalance falls within a request."""
+    promise, job = wide
+    before = counter(job, "eplb_experts_moved")
+    wait_for(lambda: promise.check(job, ["talk"]) and counter(job, "eplb_experts_moved") > before)
+    promise.check(job, ["edge", "talk"])
 
 
 def test_a_recovery(wide):
