@@ -13,7 +13,6 @@ from moesaic.config.model import MoeSpec
 from moesaic.parallel.groups import Groups
 from moesaic.verify.recording import Recording
 from moesaic.verify.reference import Reference
-from moesaic.verify.script import PHASES
 
 # How many times the error of the reference's own rounding is still not a fault.
 PHASE_MARGIN = 3  # over all tokens of a phase
@@ -48,7 +47,7 @@ def _compare(stage: int, engine: Tensor, reference: Tensor, size: Tensor, floor:
         return values.square().mean().sqrt()
 
     excesses = []
-    for phase in range(len(PHASES)):
+    for phase in range(int(phases.max()) + 1):
         errors, roundings, floors = (each[:, phases == phase] for each in (error, rounding, floor))
         usual = torch.maximum(rms(roundings), rms(rounding))
         overall = rms(errors) / (PHASE_MARGIN * usual + rms(floors))

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Sequence
 
 import torch
+from msgspec.structs import replace
 from torch.distributed import Store
 
 from moesaic.config.job import Job, Seat
@@ -29,10 +30,18 @@ TEXT = (
 )
 
 
+def as_verified(job: Job) -> Job:
+    """Experts on several ranks are moved whatever the flags say, and with overlap even these small steps are split."""
+    rebalances = job.settings.enable_eplb or job.layout.ep_size > 1
+    return replace(job, settings=replace(job.settings, enable_eplb=rebalances, tbo_min_tokens=0))
+
+
 def verify_rank(job: Job, seat: Seat, store: Store, text: Sequence[int]) -> list[Finding]:
+    job = as_verified(job)
     with torch.inference_mode():
         runner, capacity = load_runner(job, seat, store)
-        script, groups, cache_dtype = Script.for_capacity(capacity), runner.decoder.groups, runner.state.cache.dtype
+        script = Script.for_capacity(capacity, job.settings.enable_eplb)
+        groups, cache_dtype = runner.decoder.groups, runner.state.cache.dtype
         kernels = runner.decoder.kernels
         recording = record(runner, capacity, script, text)
         del runner  # the reference works in the memory that the engine had

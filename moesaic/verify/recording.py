@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from moesaic.eplb.placement import Placement
 from moesaic.kernels.operands import Norm, Routing, Rows, Sum
 from moesaic.models.decoder import Decoder
+from moesaic.parallel.overlap import Pausing
+from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.script import CHUNK, Run, Script
@@ -29,38 +33,64 @@ class Recording(NamedTuple):
 
 
 class _Probe:
-    """Copies this rank's residuals and routing to fixed buffers. A CUDA graph captured later makes the copies too."""
+    """Copies this rank's residuals and slots to fixed buffers, one for each micro-batch.
+
+    A CUDA graph captured later makes the copies too.
+    """
 
     def __init__(self, decoder: Decoder, tokens: int) -> None:
         spec, kernels = decoder.spec, decoder.kernels
         norms = [norm for layer in decoder.layers for norm in (layer.attention_norm, layer.mlp_norm)] + [decoder.norm]
         self._stages, self._stage = {id(norm): stage for stage, norm in enumerate(norms)}, 0
-        self.states = decoder.embedding.new_zeros(tokens, len(norms), spec.hidden_size)
-        self.choices = torch.zeros(tokens, spec.layers, spec.moe.top_k, dtype=torch.int32, device=kernels.device)
+        self.states = decoder.embedding.new_zeros(2, tokens, len(norms), spec.hidden_size)
+        self.choices = torch.zeros(2, tokens, spec.layers, spec.moe.top_k, dtype=torch.int32, device=kernels.device)
         self._add_norm, self._route = kernels.add_norm, kernels.route
         vars(kernels).update(add_norm=self.add_norm, route=self.route)
+        self._forward, self._part, self._unstarted = decoder.forward, 0, 0
+        vars(decoder).update(forward=self.forward)
+
+    def forward(self, *arguments: Any) -> Pausing[Tensor]:
+        """All of a step's passes are made before any of them starts."""
+        self._unstarted += 1
+        return self._noting_turns(self._forward(*arguments), self._unstarted - 1)
+
+    def _noting_turns(self, forward: Pausing[Tensor], part: int) -> Pausing[Tensor]:
+        self._unstarted = 0
+        while True:
+            self._part = part
+            try:
+                yield next(forward)
+            except StopIteration as end:
+                return end.value
 
     def add_norm(
         self, residual: Tensor, update: Sum | None, scale: float, norm: Norm, quant: Any
     ) -> tuple[Tensor, Rows]:
         result = self._add_norm(residual, update, scale, norm, quant)
         self._stage = self._stages[id(norm)]
-        self.states[: len(residual), self._stage] = residual[: len(self.states)]
+        self.states[self._part, : len(residual), self._stage] = residual[: self.states.shape[1]]
         return result
 
     def route(self, *arguments: Any) -> Routing:
         routing = self._route(*arguments)
-        tokens, _, top_k = self.choices.shape
-        self.choices[: len(routing.slots), self._stage // 2] = routing.slots[:tokens, :top_k]
+        _, tokens, _, top_k = self.choices.shape
+        self.choices[self._part, : len(routing.slots), self._stage // 2] = routing.slots[:tokens, :top_k]
         return routing
 
 
-def _header(step: int, all_runs: list[list[Run]], capacity: Capacity) -> StepHeader:
+def _header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
     tokens = [sum(run.tokens for run in runs) for runs in all_runs]
     longest = max(run.tokens for runs in all_runs for run in runs)
     buckets = capacity.graph_buckets if longest <= capacity.graph_row_tokens else ()
     bucket = next((size for size in buckets if size >= max(tokens)), 0)
-    return StepHeader(step=step, group_tokens=pack(tokens), graph_bucket=bucket)
+    return StepHeader(step=step, group_tokens=pack(tokens), graph_bucket=bucket, split=split)
+
+
+def _shuffle(placement: Placement, layers: Sequence[int]) -> MoveExperts:
+    """Moves nearly every expert, and replicates others than before. It is the same on every rank."""
+    rng, experts = np.random.default_rng(0), placement.experts
+    spares = rng.integers(experts, size=(len(layers), placement.slots - experts))
+    return MoveExperts(list(layers), [rng.permutation([*range(experts), *spare]).tolist() for spare in spares])
 
 
 def _group_plan(runs: list[Run], script: Script, prompts: Sequence[list[int]]) -> GroupPlan:
@@ -96,20 +126,29 @@ def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[in
     probe = _Probe(decoder, CHUNK + 1)
     if device.type == "cuda":
         warm_up(runner, capacity.context_length)
+    runner.experts.prepare(moves=script.rebalance_step is not None)
 
     timetable, states, choices, scores = [*script.steps, []], [], [], []
-    for step in range(len(script.steps) + (layout.attn_dp_size > 1)):
+    lag, split = int(layout.attn_dp_size > 1), runner.job.settings.enable_two_batch_overlap
+    for step in range(len(script.steps) + lag):
+        if step - lag == script.rebalance_step:
+            runner.experts.move(_shuffle(runner.experts.placement, decoder.spec.moe.layers))
         all_runs = [timetable[step - each % 2] for each in range(layout.attn_dp_size)]
         runs = all_runs[dp_rank]
-        plan = StepPlan(_header(step, all_runs, capacity), _group_plan(runs, script, sequences))
+        plan = StepPlan(_header(step, all_runs, capacity, split), _group_plan(runs, script, sequences))
         probe.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
         result = runner.run(plan).result(step, dp_rank)
         if not runs:
             continue
-        own = -(-(plan.header.graph_bucket or sum(run.tokens for run in runs)) // group.size)
-        order = runner.batches.build(plan.header, Runs.of(plan.group), [], None).places.tolist()
-        states.append(group.all_gather(probe.states[:own]).wait()[order])
-        choices.append(group.all_gather(probe.choices[:own]).wait()[order])
+        built = runner.batches.build(plan.header, Runs.of(plan.group), [], None)
+        sizes = [(part, own) for part, batch in enumerate(built.batches) if (own := len(batch.moe.present))]
+        step_states, slots = (
+            torch.cat([group.all_gather(noted[part, :own]).wait() for part, own in sizes])[built.places.tolist()]
+            for noted in (probe.states, probe.choices)
+        )
+        table = torch.tensor(runner.experts.placement.table, device=device)
+        states.append(step_states)
+        choices.append(table[torch.arange(len(table), device=device)[:, None], slots])
         drawn = iter(unpack(result.token_ids).tolist())
         for run in runs:
             scores += result.prompt_logprobs.get(run.row, [])

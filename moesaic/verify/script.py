@@ -1,4 +1,4 @@
-"""The steps that a DP group is put through: prefill in chunks, a prefix hit, and decode."""
+"""The steps that a DP group is put through: prefill in chunks, a prefix hit, decode, and decode after a rebalance."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,8 +9,8 @@ from torch import Tensor
 from moesaic.config.errors import ConfigError
 from moesaic.protocol.steps import Capacity
 
-PHASES = ("prefill", "a later chunk", "a prefix hit", "decode")
-PREFILL, LATER_CHUNK, PREFIX_HIT, DECODE = range(4)
+PHASES = ("prefill", "a later chunk", "a prefix hit", "decode", "the rebalance")
+PREFILL, LATER_CHUNK, PREFIX_HIT, DECODE, REBALANCED = range(5)
 
 SHARED_TOKENS = 128  # at least; the prefix ends on a page
 OWN_TOKENS = 24  # of each prompt, after the prefix
@@ -34,7 +34,7 @@ class Script:
     pages: tuple[list[int], list[int]]
 
     @classmethod
-    def for_capacity(cls, capacity: Capacity) -> Self:
+    def for_capacity(cls, capacity: Capacity, rebalances: bool) -> Self:
         page_size, chunk = capacity.page_size, min(CHUNK, capacity.step_tokens - 1)
         shared = -(-SHARED_TOKENS // page_size) * page_size
         prompt = shared + OWN_TOKENS
@@ -47,8 +47,9 @@ class Script:
             for start in range(0, prompt, chunk)
         ]
         second = [Run(1, start, min(chunk, prompt - start), PREFIX_HIT) for start in range(shared, prompt, chunk)]
-        second += [Run(1, prompt + done, 1, DECODE) for done in range(DECODE_STEPS)]
-        steps += [[Run(0, prompt + done, 1, DECODE), run] for done, run in enumerate(second)]
+        phases = [DECODE] * DECODE_STEPS + [REBALANCED] * DECODE_STEPS * rebalances
+        second += [Run(1, prompt + done, 1, phase) for done, phase in enumerate(phases)]
+        steps += [[Run(0, prompt + done, 1, max(run.phase, DECODE)), run] for done, run in enumerate(second)]
 
         length = prompt + len(second) + 1
         first_pages = list(range(1, -(-length // page_size) + 1))
@@ -64,6 +65,11 @@ class Script:
     @property
     def prompt_length(self) -> int:
         return self.shared + OWN_TOKENS
+
+    @property
+    def rebalance_step(self) -> int | None:
+        """The experts move before this step."""
+        return next((index for index, runs in enumerate(self.steps) if runs[0].phase == REBALANCED), None)
 
     def tokens(self, device: torch.device) -> Tensor:
         """The row, position and phase, [3, tokens], of every token that is computed, in the order of the steps."""

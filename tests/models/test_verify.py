@@ -15,6 +15,8 @@ from moesaic.config.model import MoeSpec
 from moesaic.config.settings import Settings
 from moesaic.kernels.twins import Kernels
 from moesaic.launch.prepare import prepare_job
+from moesaic.moe import moving
+from moesaic.moe.router import Router
 from moesaic.verify import main as verify
 from moesaic.verify.judging import could_be_chosen
 from moesaic.worker.main import load_runner
@@ -77,27 +79,37 @@ def without_bias(router):
     return replace(router, bias=torch.zeros_like(router.bias))
 
 
-def move_without_scales(decoder, layer):
-    """Each of two experts has the other's scales, as it would after a swap of slots that left them behind."""
-    moe = decoder.layers[layer].mlp
-    for weight in (moe.gate_up, moe.down):
-        weight.scale[[4, 5]] = weight.scale[[5, 4]]
-
-
 @pytest.mark.parametrize(
     ("plant", "verdict"),
     [
         (change("mlp", router=doubled_scale), "experts is the first to diverge"),
-        (move_without_scales, "experts is the first to diverge"),
         (change("attention", rotary=lambda rope: rope._replace(interleaved=False)), "attention is the first"),
         (change("mlp", router=without_bias), "experts is the first to diverge, from prefill on: "),
     ],
-    ids=["doubled routed scale", "scales left behind", "wrong rope pairing", "no router bias"],
+    ids=["doubled routed scale", "wrong rope pairing", "no router bias"],
 )
 @pytest.mark.parametrize("layer", [1, 2])
 def test_a_planted_fault_is_found_at_its_layer_alone(report, fp8, formats, plant, verdict, layer):
     text = report(fp8, lambda decoder: plant(decoder, layer), **formats)
     assert f"FAILED: layer {layer}'s {verdict}" in text and "Also at fault" not in text
+
+
+@pytest.mark.parametrize("layer", [1, 2])
+def test_scales_left_behind_by_a_move_are_found_at_their_layer(report, fp8, formats, monkeypatch, layer):
+    def plant(decoder):
+        sound, faulty = moving.expert_tensors, decoder.layers[layer].mlp
+        monkeypatch.setattr(moving, "expert_tensors", lambda moe: sound(moe)[:: 1 + (moe is faulty)])
+
+    text = report(fp8, plant, enable_eplb=True, **formats)
+    assert f"FAILED: layer {layer}'s experts is the first to diverge, from the rebalance on" in text
+    assert "Also at fault" not in text
+
+
+def test_a_rebalance_and_overlap_are_no_fault_but_a_stale_table_is(report, fp8, formats, monkeypatch):
+    settings = dict(enable_eplb=True, ep_num_redundant_experts=3, enable_two_batch_overlap=True) | formats
+    assert "PASSED" in report(fp8, **settings)
+    text = report(fp8, lambda decoder: monkeypatch.setattr(Router, "follow", lambda *_: None), **settings)
+    assert "FAILED: layer 1's experts is the first to diverge, from the rebalance on" in text
 
 
 def test_faults_outside_the_layers_and_in_decode_alone_are_found(report, saved):
@@ -153,9 +165,11 @@ def test_the_command_passes_a_sharded_layout(fp8):
     buckets = (
         "from moesaic.worker import main as worker; limits = worker.choose_limits; "
         "worker.choose_limits = lambda job, _: limits(job, True); "
+        # So little staging that a move takes many rounds.
+        "from moesaic.moe import moving; moving.STAGING_BYTES = 50_000; "
     )
     flags = ("--tp-size", "4", "--attn-dp-size", "2", "--ep-size", "2", "--max-total-tokens", "2048")
-    done = run_command(fp8, *flags, before=buckets)
+    done = run_command(fp8, *flags, "--ep-num-redundant-experts", "4", "--enable-two-batch-overlap", before=buckets)
     assert done.returncode == 0 and done.stdout.count("PASSED") == 1, done.stdout + done.stderr
 
 
