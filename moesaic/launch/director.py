@@ -11,10 +11,10 @@ import zmq
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.launch.diagnosis import diagnose, name_ranks
-from moesaic.launch.rendezvous import SECRET_VARIABLE
+from moesaic.launch.job_secret import SHARE_IT
 from moesaic.protocol import control
 from moesaic.protocol.control import SCHEDULER, End, FromDirector, ToDirector
-from moesaic.protocol.transport import Hub
+from moesaic.protocol.transport import Hub, Watch
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Director:
         except zmq.ZMQError as error:
             way_out = "Choose another port" if error.errno == errno.EADDRINUSE else "Name rank 0's own host"
             raise ConfigError(f"Rank 0 cannot listen: {error}. {way_out} in --dist-init-addr or MASTER_ADDR.") from None
+        self._watch = Watch(self.hub.socket)
         self.store_listener: socket.socket | None = None  # rank 0's worker serves the store on it
         self.scheduler_bind, self._store_address = f"ipc://{folder}/workers", folder
         if not one_node:
@@ -59,6 +60,8 @@ class Director:
         self._has_served = self._draining = False
 
     def listen(self) -> None:
+        if self._watch.look() and self._phase is Phase.GATHERING:
+            logger.warning("Turned away a peer without the job's secret. %s", SHARE_IT)
         for name, message in self.hub.pending():
             self._heard[name] = time.monotonic()
             self._hear(name, message)
@@ -182,6 +185,7 @@ class Director:
     def close(self, end: End) -> None:
         self.listen()
         self.hub.send_to_all(self._members, end)
+        self._watch.close()
         self.hub.close()
 
     def _hosts(self) -> dict[int, str]:
@@ -195,7 +199,8 @@ class Director:
     def _describe_missing(self, missing: set[int]) -> str:
         size = max((member.local_size for member in self._members.values()), default=1)
         nodes = name_ranks({rank // size for rank in missing}).replace("rank", "node")
-        return (
-            f"No word from {name_ranks(missing)} ({nodes}) in {self._settings.dist_timeout:g} s (--dist-timeout). "
-            f"Check that they started, can reach {self.hub.address}, and have the same {SECRET_VARIABLE}, if any."
-        )
+        advice = f"Check that they started and can reach {self.hub.address}."
+        if self._watch.refused:
+            advice += f" A peer without the job's secret was turned away. {SHARE_IT}"
+        waited = f"{self._settings.dist_timeout:g} s (--dist-timeout)"
+        return f"No word from {name_ranks(missing)} ({nodes}) in {waited}. {advice}"

@@ -1,17 +1,13 @@
 """How the supervisors find rank 0's director."""
 
-import logging
 import os
-import secrets
 from datetime import timedelta
 
 from moesaic.config.errors import ConfigError
+from moesaic.launch.job_secret import SECRET_VARIABLE, given_secret, new_secret, standing_secret
 from moesaic.launch.launchers import Launch
 from moesaic.launch.network import leader_address, resolve
 
-logger = logging.getLogger(__name__)
-
-SECRET_VARIABLE = "MOESAIC_JOB_SECRET"
 _MESSAGE_BYTES = 512
 
 
@@ -23,32 +19,33 @@ def _has_channel(launch: Launch) -> bool:
 
 
 def choose_meeting(launch: Launch, folder: str) -> tuple[str, str]:
-    """On rank 0: the address for the director to bind, and the job's secret."""
-    secret, channel = os.environ.get(SECRET_VARIABLE, ""), _has_channel(launch)
+    """On rank 0: the address for the director to bind, and the job's secret. Every TCP address has one."""
+    channel = _has_channel(launch)
     if launch.one_node and (channel or launch.launcher == "none"):
         return f"ipc://{folder}/director", ""
     host = "127.0.0.1" if launch.one_node else leader_address(launch.master[0] if launch.master else None)
     if channel or launch.master is None:
-        return f"tcp://{host}:*", secret or secrets.token_hex(16)
-    if not secret and not launch.one_node:
-        logger.warning("The control sockets admit any peer. To shut them, set %s on every node.", SECRET_VARIABLE)
-    return f"tcp://{host}:{launch.master[1]}", secret
+        return f"tcp://{host}:*", given_secret() or new_secret()
+    return f"tcp://{host}:{launch.master[1]}", standing_secret()
 
 
 def announce_meeting(launch: Launch, address: str, secret: str, timeout: float) -> None:
     if _has_channel(launch):
         # A secret that the user gave is on every node already, and never travels.
-        _broadcast(launch, f"{'' if os.environ.get(SECRET_VARIABLE) else secret} {address}", timeout)
+        _broadcast(launch, f"{'' if given_secret() else secret} {address}", timeout)
 
 
 def find_meeting(launch: Launch, timeout: float) -> tuple[str, str]:
     """On the other ranks: the director's address, and the job's secret."""
-    secret = os.environ.get(SECRET_VARIABLE, "")
     if _has_channel(launch):
         sent_secret, _, address = _broadcast(launch, "", timeout).partition(" ")
-        return address, secret or sent_secret
+        secret = sent_secret or given_secret()
+        if not secret and address.startswith("tcp://"):
+            raise ConfigError(f"Rank 0 has {SECRET_VARIABLE}, but this node does not. Set it on every node.")
+        return address, secret
     assert launch.master is not None
-    return f"tcp://{'127.0.0.1' if launch.one_node else resolve(launch.master[0])}:{launch.master[1]}", secret
+    host = "127.0.0.1" if launch.one_node else resolve(launch.master[0])
+    return f"tcp://{host}:{launch.master[1]}", standing_secret()
 
 
 def _broadcast(launch: Launch, message: str, timeout: float) -> str:

@@ -21,19 +21,21 @@ from moesaic.config.job import Job
 from moesaic.launch import processes
 from moesaic.launch.children import Child
 from moesaic.launch.director import Director
+from moesaic.launch.job_secret import SHARE_IT
 from moesaic.launch.launchers import Launch
 from moesaic.launch.network import choose_interface
 from moesaic.launch.prepare import checkpoint_digest, download_weights, needs_download
 from moesaic.launch.rendezvous import announce_meeting, choose_meeting, find_meeting
 from moesaic.protocol import control
 from moesaic.protocol.control import End, FromDirector, ToDirector
-from moesaic.protocol.transport import Link
+from moesaic.protocol.transport import Link, Watch
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
 STACK_SECONDS = 1  # for a worker to dump its stack
 FAREWELL_SECONDS = 3  # for the API to tell its clients, and for the director to answer an End
+TURNED_AWAY = f"Rank 0 turns this node away, as it does one with another secret. {SHARE_IT}"
 
 
 def _on_signals(handler: signal.Handlers | Callable[[int, object], None]) -> None:
@@ -127,7 +129,7 @@ class Supervisor:
 
     def _loop(self) -> End:
         director, link = self._director, self._link
-        hang_ups = link.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        watch = Watch(link.socket)
         next_tick, answered = 0.0, False
         while True:
             poller = zmq.Poller()
@@ -135,7 +137,9 @@ class Supervisor:
             for source in (link.socket, *([director.hub.socket] if director else []), *(c.sentinel for c in children)):
                 poller.register(source, zmq.POLLIN)
             poller.poll(int(TICK_SECONDS * 1000))
-            hung_up = hang_ups.poll(0) and hang_ups.recv_multipart()
+            # It goes on trying, since a proxy in front of a rank 0 that has yet to start hangs up in the same way.
+            if watch.look() and not answered:
+                logger.warning(TURNED_AWAY)
             while link.poll(0):
                 answered = True
                 if isinstance(order := link.receive(), End):
@@ -150,9 +154,11 @@ class Supervisor:
                 self._tick()
             if director and director.outcome:
                 return director.outcome
-            if answered and hung_up:
+            if answered and watch.hung_up:
                 return self._own_end or End("Rank 0's supervisor is gone.")
             if not director and time.monotonic() > self._give_up:
+                if watch.refused and not answered:
+                    return self._own_end or End(TURNED_AWAY, mendable=True)
                 return self._own_end or End("Rank 0 does not answer (--dist-timeout). Check its log and its address.")
 
     def _obey(self, order: FromDirector) -> None:

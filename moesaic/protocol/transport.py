@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,32 @@ def _hub_key(address: str, secret: str) -> bytes | None:
     if not secret or not address.startswith("tcp://"):
         return None
     return z85.encode(hashlib.sha256(secret.encode()).digest())
+
+
+class Watch:
+    """What befalls a socket's connections. Call `look` often: ZeroMQ stalls once a thousand events lie unread."""
+
+    def __init__(self, socket: zmq.Socket[bytes]) -> None:
+        self.refused = False  # a handshake has failed, as it does between two secrets
+        self.hung_up = False  # a connection has ended, and no new one has been made
+        self._socket = socket
+        failures = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        self._events = socket.get_monitor_socket(failures | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+
+    def look(self) -> bool:
+        """True when it sees the first refusal."""
+        before = self.refused
+        while self._events.poll(0):
+            event = recv_monitor_message(self._events)["event"]
+            if event in (zmq.EVENT_DISCONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED):
+                self.hung_up = event == zmq.EVENT_DISCONNECTED
+            else:
+                self.refused = True
+        return self.refused and not before
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._events.close()
 
 
 class Link(Generic[Sent, Received]):

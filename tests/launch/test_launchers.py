@@ -94,11 +94,11 @@ def test_mpirun(jobs, model, tmp_path, mpirun, options, library):
     jobs.wait_for_exit()
 
 
-def test_slurm_variables(jobs, model):
+def test_slurm_variables(jobs, model, tmp_path):
     step = dict(SLURM_NTASKS=2, SLURM_STEP_ID=0, SLURM_STEP_NODELIST="localhost", SLURM_STEP_TASKS_PER_NODE=2)
     port = free_port()
     for rank in range(2):
-        task = dict(SLURM_PROCID=rank, SLURM_LOCALID=rank, MASTER_PORT=port)
+        task = dict(SLURM_PROCID=rank, SLURM_LOCALID=rank, MASTER_PORT=port, HOME=tmp_path)
         jobs.start(PYTHON, "-m", "moesaic.launch", model, *LAYOUT, **step, **task)
     check_answers(jobs, model)
     assert listening_addresses(jobs.processes()) == {"127.0.0.1"}

@@ -1,12 +1,20 @@
 """A job that cannot start says why, once, and leaves nothing running."""
 
 import json
+import os
+import re
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Seat
 from moesaic.launch.cli import main
+from moesaic.launch.job_secret import standing_secret
+from moesaic.launch.launchers import Launch
+from moesaic.launch.rendezvous import choose_meeting, find_meeting
 from moesaic.protocol.control import Heartbeat
 from moesaic.protocol.transport import Hub, Link
 from tests.launch.jobs import PYTHON, SERVE, SMALL, TORCHRUN, free_port
@@ -69,18 +77,48 @@ def test_nodes_must_agree(jobs, model, tmp_path, difference):
         (other / "model.safetensors").write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
         flags, cause = [], "The checkpoint of ranks 2-3"
     port = free_port()
-    start_node(jobs, 0, port, model, "--api-key", "hunter2")
-    start_node(jobs, 1, port, other, *flags)
+    start_node(jobs, 0, port, model, "--api-key", "hunter2", HOME=tmp_path)
+    start_node(jobs, 1, port, other, *flags, HOME=tmp_path)
     assert jobs.wait_for_exit() == [2, 2]
     assert jobs.log.count(cause) == 2 and "hunter2" not in jobs.log
 
 
-def test_a_node_with_another_secret_never_joins_and_is_named(jobs, model):
+def test_nodes_with_homes_of_their_own_never_meet_and_are_told_what_to_set(jobs, model, tmp_path):
     port = free_port()
     for node in range(2):
-        start_node(jobs, node, port, model, "--dist-timeout", 2, MOESAIC_JOB_SECRET=f"secret {node}")
-    assert jobs.wait_for_exit() == [1, 1]
-    assert "No word from ranks 2-3 (node 1)" in jobs.log
+        (home := tmp_path / f"home{node}").mkdir()
+        start_node(jobs, node, port, model, "--dist-timeout", 4, HOME=home)
+    assert jobs.wait_for_exit() == [1, 2]
+    for start in ("Turned away a peer", r"error: No word from ranks 2-3 \(node 1\)", "error: Rank 0 turns this node"):
+        assert re.search(f"{start}.* set MOESAIC_JOB_SECRET to one value on every node", jobs.log), jobs.log
+    assert not any(path.read_text().strip() in jobs.log for path in tmp_path.glob("home?/.moesaic/*"))
+
+
+def test_ranks_that_start_together_share_one_private_secret(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    with ThreadPoolExecutor(16) as threads:
+        [secret] = set(threads.map(lambda _: standing_secret(), range(16)))
+    [path] = (tmp_path / ".moesaic").iterdir()
+    assert (len(secret), path.read_text(), path.stat().st_mode & 0o777) == (32, secret + "\n", 0o600)
+    for spoil, cause in (
+        (lambda: path.chmod(0o644), "chmod 600"),
+        (lambda: path.write_text("\n"), "is empty"),
+        (lambda: os.environ.update(HOME=str(path)), "cannot hold one"),
+    ):
+        spoil()
+        with pytest.raises(ConfigError, match=f"{cause}.* MOESAIC_JOB_SECRET"):
+            standing_secret()
+    os.environ["MOESAIC_JOB_SECRET"] = "given\n"
+    assert standing_secret() == "given"
+
+
+@pytest.mark.parametrize("local_size", [1, 2])
+@pytest.mark.parametrize("launcher", ["none", "torchrun", "mpi", "slurm"])
+def test_no_launch_listens_on_tcp_without_a_secret(tmp_path, monkeypatch, launcher, local_size):
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    launch = Launch(launcher, 2, (Seat(local_size=local_size),), ("127.0.0.1", 5000))
+    address, secret = choose_meeting(launch, str(tmp_path))
+    assert address.startswith("ipc://") or (secret and find_meeting(launch, 1) == (address, secret))
 
 
 def test_a_hub_hears_only_links_with_its_secret():

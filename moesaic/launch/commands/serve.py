@@ -25,20 +25,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from_args(args)
-    set_up_logging(settings.log_level)
-    launch = detect_launch(settings)
+    job, launch = job_from_args(args)
+    settings, layout = job.settings, job.layout
     listener = listen_for_clients(settings.host, settings.port) if launch.leads else None
-    job = prepare_job(settings, launch.world_size, weights=False)
-    check_files(job)
     if launch.leads:
-        layout = job.layout
         logger.info(
             "Starting %s on %d rank(s): attention DP %d x TP %d, experts EP %d x TP %d.",
             *(settings.model, layout.tp_size),
             *(layout.attn_dp_size, layout.attn_tp_size, layout.ep_size, layout.expert_tp_size),
         )
     return run_job(job, launch, listener)
+
+
+def job_from_args(args: argparse.Namespace) -> tuple[Job, Launch]:
+    """The checked job and this process's part in it. The supervisor fetches the weights."""
+    settings = settings_from_args(args)
+    set_up_logging(settings.log_level)
+    launch = detect_launch(settings)
+    job = prepare_job(settings, launch.world_size, weights=False)
+    check_files(job)
+    return job, launch
 
 
 def run_job(job: Job, launch: Launch, listener: socket.socket | None = None, task: Task | None = None) -> int:

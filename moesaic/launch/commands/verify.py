@@ -11,11 +11,8 @@ import msgspec
 from torch.distributed import Store
 
 from moesaic.config.job import Job, Seat
-from moesaic.launch.commands.serve import run_job
-from moesaic.launch.flags import add_settings_flags, settings_from_args
-from moesaic.launch.launchers import detect_launch
-from moesaic.launch.logs import set_up_logging
-from moesaic.launch.prepare import check_files, prepare_job
+from moesaic.launch.commands.serve import job_from_args, run_job
+from moesaic.launch.flags import add_settings_flags
 from moesaic.server.tokenizer import Tokenizer
 from moesaic.verify.judging import Finding
 from moesaic.verify.main import TEXT, describe, verify_rank
@@ -26,11 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from_args(args)
-    set_up_logging(settings.log_level)
-    launch = detect_launch(settings)
-    job = prepare_job(settings, launch.world_size, weights=False)
-    check_files(job)
+    job, launch = job_from_args(args)
     with tempfile.TemporaryFile(buffering=0) as file:
         status = run_job(job, launch, task=functools.partial(_on_rank, file))
         file.seek(0)
