@@ -92,6 +92,8 @@ class LLM:
         self._closed = False
         try:
             self._intake = Intake(self._job.job)
+            if settings.get("chat_template") and self._intake.tokenizer is not None:
+                self._intake.chat_template.compile()
             status = self._call("status").status
             while not (status.ready and status.capacity):
                 if isinstance(message := self._receive(), Status):

@@ -14,6 +14,7 @@ from moesaic.config.speculation import speculating
 from moesaic.config.vocabulary import find_vocabulary
 from moesaic.eplb.seating import Seating
 from moesaic.models.families import read_model_spec
+from moesaic.server.tool_preamble import ENCODER
 
 SMALL_FILES = (
     "*config.json",
@@ -23,6 +24,7 @@ SMALL_FILES = (
     "tiktoken.model",
     "chat_template.json",
     "*.jinja",
+    ENCODER,
 )
 
 

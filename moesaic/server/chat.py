@@ -8,6 +8,7 @@ from moesaic.protocol.sampling import TokenLogprobs
 from moesaic.server import grammars
 from moesaic.server.answers import Context, OpenAIAnswer, answer_rule, check_batch, finite
 from moesaic.server.bodies import ChatBody, Function, Message, Tool, convert
+from moesaic.server.call_grammars import constrain_calls
 from moesaic.server.errors import RequestError
 from moesaic.server.formats import ToolFormat
 from moesaic.server.markup import MarkupParser, ToolCall
@@ -51,7 +52,9 @@ class ChatAnswer(OpenAIAnswer):
         )
         thinking, may_think = template.reasoning_state(prompt, body.continue_final_message)
 
-        schemas = {function.name: {"type": "object"} | (function.parameters or _NO_ARGUMENTS) for function in functions}
+        schemas: dict[str, Any] = {
+            function.name: {"type": "object"} | (function.parameters or _NO_ARGUMENTS) for function in functions
+        }
         form, answer = template.tool_format if functions else None, answer_rule(body)
         must_call = body.tool_choice not in ("auto", "none")
         self._several_calls = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
@@ -63,14 +66,13 @@ class ChatAnswer(OpenAIAnswer):
             )
         grammar = None
         if must_call or answer or any(function.strict for function in functions):
-            if functions:  # whatever the family, constrained calls are a JSON list after its opener
-                form = ToolFormat(form.openers if form else ("<tool_call>",))
+            calls = constrain_calls(form, schemas, self._several_calls) if functions else None
+            form, schemas = (calls.form, dict(calls.schemas)) if calls else (form, schemas)
             grammar = grammars.build_grammar(
                 answer,
-                schemas=schemas,
+                calls=calls.rules if calls else "",
                 openers=form.openers if form else (),
                 must_call=must_call,
-                several_calls=self._several_calls,
                 thinking=thinking,
                 may_think=may_think,
             )
@@ -96,7 +98,7 @@ class ChatAnswer(OpenAIAnswer):
         self._parsers = [MarkupParser(form, schemas, reasons, thinking) for _ in generations]
         self._call_counts = [0] * len(generations)
         self._past_calls = sum(len(message.tool_calls or ()) for message in history)
-        self._call_id = (template.tool_format or ToolFormat(())).call_id
+        self._call_id = (template.tool_format or ToolFormat).call_id
 
     def whole(self) -> dict[str, Any]:
         extra = {"prompt_token_ids": self.generations[0].prompt_token_ids} if self.returns_token_ids else {}

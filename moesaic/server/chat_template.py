@@ -1,11 +1,14 @@
 """Messages to a prompt, through the checkpoint's Jinja template in transformers' sandbox."""
 
-import contextlib
+import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import read_optional_json
@@ -20,12 +23,20 @@ from moesaic.server.formats import (
     choose_tool_format,
     describe_tools,
 )
+from moesaic.server.tool_preamble import read_tool_preamble
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_BUILT_IN = Path(__file__).with_name("templates")  # by model type, for checkpoints that ship none
 
 
-def read_chat_templates(model_dir: str, chosen: str | None) -> dict[str, str]:
+class _Named(msgspec.Struct):
+    name: str
+    template: str
+
+
+def _read_templates(job: Job) -> dict[str, str]:
     """Template sources by name: "default", and "tool_use" where tools have one of their own."""
+    model_dir, chosen = job.model_dir, job.settings.chat_template
     path = Path(chosen) if chosen else Path(model_dir, "chat_template.jinja")
     if chosen or path.exists():
         try:
@@ -36,8 +47,13 @@ def read_chat_templates(model_dir: str, chosen: str | None) -> dict[str, str]:
             raise ConfigError(f"Cannot read the chat template: {error}. --chat-template takes a Jinja file.") from None
     for name in ("tokenizer_config.json", "chat_template.json"):
         if source := read_optional_json(Path(model_dir, name)).get("chat_template"):
-            return {"default": source} if isinstance(source, str) else {one["name"]: one["template"] for one in source}
-    return {}
+            try:
+                named = msgspec.convert(source, str | list[_Named])
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"The chat_template in {Path(model_dir, name)} is not valid: {error}.") from None
+            return {"default": named} if isinstance(named, str) else {one.name: one.template for one in named}
+    ours = _BUILT_IN / f"{job.model.model_type}.jinja"
+    return {"default": ours.read_text("utf-8")} if ours.exists() else {}
 
 
 def _check_roles(messages: Sequence[Mapping[str, Any]], source: str) -> None:
@@ -68,6 +84,19 @@ def _with_arguments(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
     return {"type": "function", **call, "function": {**call["function"], "arguments": arguments}}
 
 
+def _results_in_order(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Clients send results as they come. Most templates drop the ids, and the model then goes by the calls' order."""
+    ordered: list[Mapping[str, Any]] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
+        if are_results and ordered:
+            places = {str(call.get("id")): at for at, call in enumerate(ordered[-1].get("tool_calls") or ())}
+            if all(str(result.get("tool_call_id")) in places for result in group):
+                group.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += group
+    return ordered
+
+
 def _plain(message: Mapping[str, Any], source: str, form: ToolFormat | None, arguments_as_text: bool) -> dict[str, Any]:
     """A message in the form that the template `source` is written for."""
     plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
@@ -88,17 +117,27 @@ def _plain(message: Mapping[str, Any], source: str, form: ToolFormat | None, arg
 
 class ChatTemplate:
     def __init__(self, job: Job, named_tokens: Mapping[str, str]) -> None:
-        self._sources = read_chat_templates(job.model_dir, job.settings.chat_template)
-        self._named_tokens = named_tokens
+        self._sources = _read_templates(job)
+        self._origin = job.settings.chat_template or job.model_dir
+        self._named_tokens, self._model_dir = named_tokens, job.model_dir
         text = "".join(self._sources.values())
         self.tool_parser = choose_tool_format(job.settings.tool_call_parser, text)
         self.tool_format = TOOL_FORMATS.get(self.tool_parser or "")
         self.reasons = choose_reasoning(job.settings.reasoning_parser, text)
 
-    def warm_up(self) -> None:
-        """Pay for the import and the compile now, not in the middle of serving."""
-        with contextlib.suppress(RequestError):
-            self.render([{"role": "user", "content": "Hello"}])
+    def compile(self) -> None:
+        """Pay for the import and the compile now, and raise ConfigError for a template that is not Jinja."""
+        from jinja2 import TemplateSyntaxError
+        from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
+
+        for source in filter(None, map(self._sources.get, ("default", "tool_use"))):
+            try:
+                render_jinja_template(conversations=[], chat_template=source)
+            except TemplateSyntaxError as error:
+                raise ConfigError(
+                    f"The chat template in {self._origin} is not valid Jinja, at its line {error.lineno}: "
+                    f"{str(error.message).rstrip('.')}. Mend it, or name another with --chat-template."
+                ) from None
 
     def reasoning_state(self, prompt: str, continued: bool = False) -> tuple[bool, bool]:
         """Whether the prompt leaves a <think> open, and if not, whether the model may yet open one."""
@@ -125,6 +164,8 @@ class ChatTemplate:
         if tools and not re.search(r"\btools\b", source):
             messages = self._with_tools(messages, tools)
         variables = dict(variables or {})
+        if tools and "tool_preamble[" in source:
+            variables["tool_preamble"] = self._tool_preamble
         # DeepSeek's templates call the switch `thinking`, and Qwen's and GLM's `enable_thinking`.
         if (switch := variables.get("thinking", variables.get("enable_thinking"))) is not None:
             variables = {"thinking": switch, "enable_thinking": switch} | variables
@@ -135,8 +176,9 @@ class ChatTemplate:
         failures = []
         for arguments_as_text in (False, True):
             try:
+                plain = [_plain(one, source, self.tool_format, arguments_as_text) for one in messages]
                 prompts, _ = render_jinja_template(
-                    conversations=[[_plain(one, source, self.tool_format, arguments_as_text) for one in messages]],
+                    conversations=[_results_in_order(plain)],
                     tools=list(tools) if tools else None,
                     chat_template=source,
                     add_generation_prompt=add_generation_prompt and not continue_final_message,
@@ -149,6 +191,14 @@ class ChatTemplate:
             except Exception as error:  # a template can raise anything
                 failures.append(error)
         raise RequestError(f"The chat template cannot render these messages: {str(failures[0])[:400]}", "messages")
+
+    @functools.cached_property
+    def _tool_preamble(self) -> tuple[str, str]:
+        try:
+            return read_tool_preamble(self._model_dir)
+        except ValueError as error:
+            advice = "Copy it from DeepSeek's checkpoint, or name a template with --chat-template"
+            raise RequestError(f"Tools need the checkpoint's own wording, but {error}. {advice}.", "tools") from None
 
     def _with_tools(
         self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]]

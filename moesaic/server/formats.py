@@ -1,4 +1,4 @@
-"""How each model family marks its tool calls and its reasoning. `MarkupParser` is driven by these alone."""
+"""How each model family marks its tool calls and its reasoning. These alone drive the parser and the grammars."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers use full-width bars)
 
@@ -15,6 +15,20 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 @dataclasses.dataclass(frozen=True)
+class Spelling:
+    """How a grammar has the model write calls, as patterns in which the words in capitals are filled in."""
+
+    block: str  # what follows the opener: CALLS, and the closer
+    call: str  # NAME and ARGUMENTS, which are a JSON object unless there is a `pair`
+    between: str  # two calls
+    pair: str = ""  # what precedes an argument's value: KEY, and maybe IS_STRING
+    value_end: str = ""  # plain text
+
+
+JSON_LIST = Spelling(r"[ \n]{0,2}\[CALLS\]", r'\{"name": "NAME", "arguments": ARGUMENTS\}', ", ")
+
+
+@dataclasses.dataclass(frozen=True)
 class ToolFormat:
     """A block runs from an opener to the closer, or without one to the end of the output.
 
@@ -24,6 +38,7 @@ class ToolFormat:
     """
 
     openers: tuple[str, ...]
+    spelling: Spelling
     closer: str = ""
     call: str = ""
     pair: str = ""
@@ -34,10 +49,12 @@ class ToolFormat:
         return any(token in text.replace("\\", "") for text in (*self.openers, self.closer, self.call, self.pair))
 
 
-def _deepseek(call: str, example: str) -> ToolFormat:
+def _deepseek(call: str, written: str, between: str) -> ToolFormat:
     opener, closer = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     begin, end = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
-    return ToolFormat((opener,), closer, begin + call + end, example=opener + begin + example + end + closer)
+    spelling = Spelling("CALLS" + closer, begin + written.replace("\n", r"\n") + end, between)
+    example = opener + begin + written + end + closer
+    return ToolFormat((opener,), spelling, closer, begin + call + end, example=example)
 
 
 def _reduced(name: str) -> str:
@@ -51,10 +68,18 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
         "deepseekv3": _deepseek(
             rf"function<｜tool▁sep｜>{_NAME}\s+```(?:json)?(?P<json>.*?)```\s*",
             "function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```",
+            r"\n",
         ),
-        "deepseekv31": _deepseek(rf"\s*{_NAME}\s*<｜tool▁sep｜>(?P<json>.*?)", "NAME<｜tool▁sep｜>ARGUMENTS"),
+        "deepseekv31": _deepseek(rf"\s*{_NAME}\s*<｜tool▁sep｜>(?P<json>.*?)", "NAME<｜tool▁sep｜>ARGUMENTS", ""),
         "deepseekv32": ToolFormat(
             ("<｜DSML｜function_calls>",),
+            Spelling(
+                r"CALLS\n</｜DSML｜function_calls>",
+                r'\n<｜DSML｜invoke name="NAME">ARGUMENTS\n{1,2}</｜DSML｜invoke>',
+                "",
+                r'\n<｜DSML｜parameter name="KEY" string="IS_STRING">',
+                "</｜DSML｜parameter>",
+            ),
             "</｜DSML｜function_calls>",
             rf'<｜DSML｜invoke name="{_NAME}">(?P<pairs>.*?)</｜DSML｜invoke>',
             r'<｜DSML｜parameter name="(?P<key>[^"]+)" string="(?P<is_string>true|false)">'
@@ -62,6 +87,12 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
         ),
         "kimi_k2": ToolFormat(
             ("<|tool_calls_section_begin|>",),
+            Spelling(
+                r"CALLS<\|tool_calls_section_end\|>",
+                r"<\|tool_call_begin\|>functions\.NAME:[0-9]{1,6}"
+                r"<\|tool_call_argument_begin\|>ARGUMENTS<\|tool_call_end\|>",
+                "",
+            ),
             "<|tool_calls_section_end|>",
             rf"<\|tool_call_begin\|>\s*(?:functions\.)?{_NAME}:\d+\s*"
             r"<\|tool_call_argument_begin\|>(?P<json>.*?)<\|tool_call_end\|>",
@@ -69,19 +100,38 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
         ),
         "glm": ToolFormat(
             ("<tool_call>",),
+            # 4.5 and 4.6 write the new lines, and later releases do not.
+            Spelling(
+                r"CALLS\n?</tool_call>",
+                "NAMEARGUMENTS",
+                r"\n?</tool_call>\n?<tool_call>",
+                r"\n?<arg_key>KEY</arg_key>\n?<arg_value>",
+                "</arg_value>",
+            ),
             "</tool_call>",
             rf"{_NAME}(?P<pairs>.*)",
             r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
         ),
-        "qwen": ToolFormat(("<tool_call>",), "</tool_call>"),
+        "qwen": ToolFormat(
+            ("<tool_call>",),
+            Spelling(r"\nCALLS\n</tool_call>", JSON_LIST.call, r"\n</tool_call>\n<tool_call>\n"),
+            "</tool_call>",
+        ),
         "qwen3_coder": ToolFormat(
             ("<tool_call>",),
+            Spelling(
+                r"CALLS\n</tool_call>",
+                r"\n<function=NAME>ARGUMENTS\n</function>",
+                r"\n</tool_call>\n<tool_call>",
+                r"\n<parameter=KEY>\n",
+                "\n</parameter>",
+            ),
             "</tool_call>",
             rf"<function={_NAME}>(?P<pairs>.*?)</function>",
             r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
         ),
         # Granite 3.1 often spells its marker out, without the bars.
-        "granite": ToolFormat(("<|tool_call|>", "<tool_call>")),
+        "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), JSON_LIST),
     }
 )
 

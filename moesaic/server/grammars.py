@@ -11,10 +11,10 @@ from moesaic.server.formats import THINK_CLOSE, THINK_OPEN
 # Models can loop on white space for ever, so it is bounded: enough for a new line and a deep indent.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n {0,24})", "whitespace_flexible": True, "coerce_one_of": True}
 _SPACE = r"/[ \n]{1,2}/?"
-_ANY = "/(?s:.*)/"
+ANY_TEXT = "/(?s:.*)/"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
@@ -32,48 +32,35 @@ def regex_rule(pattern: str) -> str:
 
 
 def choice_rule(choices: Sequence[str]) -> str:
-    return " | ".join(map(_literal, choices))
-
-
-def _calls_rule(schemas: Mapping[str, Mapping[str, Any]], several: bool) -> str:
-    """A JSON list of calls. Each tool's schema stays a document of its own, so that its `$ref`s hold."""
-    options = " | ".join(
-        f"{_literal(f'{_literal(name)}, ')} {_literal(_literal('arguments') + ': ')} {json_rule(schema)}"
-        for name, schema in schemas.items()
-    )
-    call = _literal('{"name": ') + f' ({options}) "}}"'
-    return f'{_SPACE} "[" call' + (' (", " call)*' if several else "") + f' "]"\ncall: {call}'
+    return " | ".join(map(literal, choices))
 
 
 def build_grammar(
     answer: str | None = None,
     *,
-    schemas: Mapping[str, Mapping[str, Any]] | None = None,
+    calls: str = "",
     openers: Sequence[str] = (),
     must_call: bool = False,
-    several_calls: bool = True,
     thinking: bool = False,
     may_think: bool = False,
 ) -> str:
-    """The output is `answer` (a rule; None for any text), or one of `openers` and calls that fit `schemas`.
+    """The output is `answer` (a rule; None for any text), or one of `openers` and what the rules in `calls` admit.
 
     Before that it reasons freely: up to the closing tag if `thinking`, and between tags if it `may_think`.
     """
-    rules = []
+    rules = [calls] if calls else []
     opener = f"({choice_rule(openers)})" if openers else ""
-    if schemas:
-        rules.append(f"calls: {_calls_rule(schemas, several_calls)}")
-    if schemas and must_call:
-        body = f"{_literal(openers[0])} calls"
+    if calls and must_call:
+        body = f"{_SPACE} {literal(openers[0])} calls"
     elif answer is None:
-        body = f"{_ANY} | opened calls"
-        rules.append(f"opened[lazy]: {_ANY} {opener}")
+        body = f"{ANY_TEXT} | opened calls"
+        rules.append(f"opened[lazy]: {ANY_TEXT} {opener}")
     else:
-        body = f"answer | {opener} calls" if schemas else "answer"
+        body = f"answer | {_SPACE} {opener} calls" if calls else "answer"
         rules.append(f"answer: {answer}")
     reasoning = ""
     if thinking or (may_think and (must_call or answer is not None)):
-        rules.append(f"thought[lazy]: {_ANY} {_literal(THINK_CLOSE)}")
+        rules.append(f"thought[lazy]: {ANY_TEXT} {literal(THINK_CLOSE)}")
         opening = rf"/\n?{THINK_OPEN}/"
         reasoning = f"thought {_SPACE}" if thinking else f"({opening} thought {_SPACE})?"
     return "\n".join([f"start: {reasoning} ({body})", *rules])

@@ -93,7 +93,7 @@ def run_api(job: Job, scheduler_address: str, listener: socket.socket) -> None:
     """Serve until told to stop. SIGTERM lets open requests finish; a second one, or SIGINT, ends them."""
     intake = Intake(job)
     if intake.tokenizer is not None:
-        intake.chat_template.warm_up()
+        intake.chat_template.compile()
     # Each stream is a descriptor, and the usual soft limit is 1,024.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):

@@ -1,5 +1,7 @@
 """From a job to a decoder on the device. Everything is checked before the slow read begins."""
 
+import sys
+
 import psutil
 import torch
 from tqdm import tqdm
@@ -44,6 +46,9 @@ def load_decoder(
     job: Job, groups: Groups, kernels: Kernels, source: Source, weight_bytes: int, seating: Seating | None = None
 ) -> Decoder:
     quiet = groups.world.rank > 0 or job.settings.log_level not in ("debug", "info")
-    with tqdm(total=weight_bytes, desc="Loading weights", unit="B", unit_scale=True, delay=1, disable=quiet) as bar:
+    pace = 0.1 if sys.stderr.isatty() else 15  # in a file, every update stays
+    with tqdm(
+        total=weight_bytes, desc="Loading weights", unit="B", unit_scale=True, delay=1, mininterval=pace, disable=quiet
+    ) as bar:
         reader = ShardReader(source, job.model.fp8, kernels.dtype, kernels.device, kernels.quantizes, bar.update)
         return build_decoder(job.model, job.context_length, groups, kernels, reader, seating or Seating.of(job))

@@ -64,6 +64,15 @@ def test_the_workers_refusal_is_shown_once(jobs, model, tmp_path):
     assert jobs.log.count("model.safetensors") == 1 and "Traceback" not in jobs.log
 
 
+def test_a_template_that_is_not_jinja_stops_serve_and_plan(jobs, model, tmp_path, capsys):
+    (template := tmp_path / "mine.jinja").write_text("{{ bos_token }}\n{% for message in messages %}{% endif %}")
+    cause = f"The chat template in {template} is not valid Jinja, at its line 2"
+    jobs.start(*SERVE, model, "--chat-template", template, *SMALL)
+    assert main(["plan", str(model), "--chat-template", str(template)]) == 2 and cause in capsys.readouterr().err
+    assert jobs.wait_for_exit() == [2]
+    assert jobs.log.count(cause) == 1 and "Traceback" not in jobs.log
+
+
 def start_node(jobs, node, port, *arguments, **environment):
     meeting = ["--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"127.0.0.1:{port}"]
     jobs.start(*SERVE, *arguments, "--tp-size", 4, *meeting, *SMALL, **environment)

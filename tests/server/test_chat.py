@@ -36,13 +36,7 @@ def chat(server, stream, **fields):
         ({"tools": TOOLS, "parallel_tool_calls": False}, CALL * 2, None, None, 1),
         ({"tools": TOOLS} | THINKING, f"hm {CALL}", "hm", None, 1),
         ({"tools": TOOLS}, CALL[:-15], None, CALL[:-15], 0),
-        (
-            {"tools": TOOLS, "tool_choice": "required"},
-            '<tool_call>[{"name": "add", "arguments": {"a": 1}}]',
-            None,
-            None,
-            1,
-        ),
+        ({"tools": TOOLS, "tool_choice": "required"}, f"\n\n{CALL}", None, None, 1),
     ],
 )
 def test_reasoning_content_and_calls(server, stream, fields, output, reasoning, content, calls):
@@ -60,10 +54,9 @@ def test_reasoning_content_and_calls(server, stream, fields, output, reasoning, 
 def test_kimis_call_ids_count_on_through_the_conversation(tmp_path):
     past = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{}"}}]}
     own = "<|tool_call_begin|>functions.add:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
-    constrained = json.dumps([{"name": "add", "arguments": {}}] * 2)
     with Server(tmp_path, tool_call_parser="kimi_k2") as server:
-        for choice, block in (("auto", own * 2 + "<|tool_calls_section_end|>"), ("required", constrained)):
-            server.scheduler.say("<|tool_calls_section_begin|>" + block)
+        for choice in ("auto", "required"):
+            server.scheduler.say(f"<|tool_calls_section_begin|>{own * 2}<|tool_calls_section_end|>")
             calls = chat(server, True, messages=[*HELLO, past], tools=TOOLS, tool_choice=choice).message.tool_calls
             assert [call.id for call in calls] == ["functions.add:1", "functions.add:2"]
 

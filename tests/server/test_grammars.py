@@ -10,6 +10,7 @@ import torch
 from moesaic.models.families import read_model_spec
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, pack
+from moesaic.server.call_grammars import constrain_calls
 from moesaic.server.grammars import build_grammar, check_grammar, choice_rule, json_rule, regex_rule
 from moesaic.worker.grammar import Grammars
 from tests.server.stand_in import CONFIG, EOS, byte_tokenizer, write_checkpoint
@@ -24,7 +25,8 @@ POINT = {
     "additionalProperties": False,
     "$defs": {"small": {"type": "integer", "minimum": -5, "maximum": 20}},
 }
-TOOLS = {"schemas": {"plot": POINT, 'a"b': {"type": "object"}}, "openers": ["<tool_call>", "CALL:"]}
+SCHEMAS = {"plot": POINT, 'a"b': {"type": "object"}}
+TOOLS = {"calls": constrain_calls(None, SCHEMAS, True).rules, "openers": ["<tool_call>", "CALL:"]}
 PLOT = '{"name": "plot", "arguments": {"x": 1}}'
 
 
@@ -71,7 +73,7 @@ def admits(grammars, grammar, text):
             ["Hi", "<tool_call>[]", f"<tool_call>[{PLOT.replace('1', '99')}]"],
         ),
         (
-            build_grammar(**TOOLS, must_call=True, several_calls=False),
+            build_grammar(**TOOLS | {"calls": constrain_calls(None, SCHEMAS, False).rules}, must_call=True),
             [f"<tool_call>[{PLOT}]"],
             [f"<tool_call>[{PLOT}, {PLOT}]"],
         ),

@@ -17,7 +17,9 @@ SCHEMAS = {"find": {"properties": {"zip": {"type": "string"}, "days": {"type": "
 ARGUMENTS = {"zip": "12345", "days": 3, "tags": ["é", {"a": None}], "note": 'a <b> "c"\nd'}
 CALLS = [("find", ARGUMENTS), ("now", {})]
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
-BARE = {key: value if isinstance(value, str) else json.dumps(value) for key, value in ARGUMENTS.items()}
+BARE = {
+    key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in ARGUMENTS.items()
+}
 
 
 def glm(gap):

@@ -21,8 +21,8 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.models.random_weights import RandomWeights
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.steps import Capacity
-from moesaic.server.chat_template import read_chat_templates
-from moesaic.server.formats import choose_reasoning, choose_tool_format
+from moesaic.server.chat_template import ChatTemplate
+from moesaic.server.intake import read_sampling_defaults
 from moesaic.worker import capacity as sizing
 from moesaic.worker.capacity import GIB, Memory
 from moesaic.worker.device import activation_dtype, check_gpu_flags, choose_kernels
@@ -76,15 +76,16 @@ def run(args: argparse.Namespace) -> int:
         if args.gpus < 1 or settings.tp_size not in (None, args.gpus):
             raise ConfigError("--gpus must be positive, and equal to --tp-size if that is given.")
         settings = replace(settings, tp_size=args.gpus, attn_dp_size=1, ep_size=1)
-    choose_tool_format(settings.tool_call_parser, template="")
-    choose_reasoning(settings.reasoning_parser, template="")
     ranks = detect_launch(settings).world_size
     job = prepare_job(
         replace(settings, tp_size=1) if args.gpus else settings, None if args.gpus else ranks, weights=False
     )
-    read_chat_templates(job.model_dir, settings.chat_template)
     if not args.gpus:
         Seating.at_start(job, settings.nnodes)
+    read_sampling_defaults(job.model_dir)
+    template = ChatTemplate(job, {})
+    if not settings.skip_tokenizer_init:
+        template.compile()
     device, model = _device(job, args, ranks), job.model
     weights = "FP8" if model.fp8 else str(device.kernels.dtype).removeprefix("torch.")
     print(
