@@ -100,6 +100,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         check_fields(self, flag_name)
         if self.page_size and self.page_size & (self.page_size - 1):
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}.")
+        if self.deepep_mode != "auto" and self.moe_a2a_backend != "deepep":
+            raise ConfigError(f"--deepep-mode {self.deepep_mode} needs --moe-a2a-backend deepep.")
         if self.node_rank >= self.nnodes:
             raise ConfigError(f"--node-rank {self.node_rank} must be below --nnodes {self.nnodes}.")
         if self.nnodes > 1 and not self.dist_init_addr:

@@ -45,12 +45,13 @@ def leader_address(host: str | None) -> str:
 
 
 def choose_interface(leader: str) -> None:
-    """Have gloo and NCCL connect over the interface that reaches rank 0, unless the user has named one."""
+    """Have gloo, NCCL and NVSHMEM connect over the interface that reaches rank 0, unless the user has named one."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((leader, 1))  # only looks up the route: nothing is sent
         name = _interfaces()[probe.getsockname()[0]]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" + name)
+    os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", name)
 
 
 def _interfaces() -> dict[str, str]:

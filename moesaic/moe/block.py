@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moesaic.kernels.operands import ExpertLoad, Rows, Sum, Weight
 from moesaic.kernels.twins import Kernels
-from moesaic.moe.dispatch import Dispatcher, LocalDispatcher
+from moesaic.moe.dispatch import Dispatcher, LocalDispatcher, SlotArrivals
 from moesaic.moe.router import Router
 from moesaic.parallel.overlap import Pause, Pausing
 
@@ -43,13 +43,16 @@ class Moe:
         kernels, local = self.kernels, isinstance(work.dispatcher, LocalDispatcher)
         routing = self.router(plain, work.present, counts if local else None)
         yield Pause.ROUTED
-        finish_dispatch = work.dispatcher.dispatch(x, routing)
+        finish_dispatch = work.dispatcher.dispatch(plain, x, routing)
         shared = None if self.shared is None else kernels.total(self.shared(x))
         yield Pause.DISPATCHING
         arrivals = finish_dispatch()
-        routing = arrivals.routing if local else kernels.sort_pairs(arrivals.routing, counts)
-        load = ExpertLoad(arrivals.pairs, work.job_tokens, self.router.share)
-        finish_combine = arrivals.combine(kernels.experts(arrivals.rows, routing, self.gate_up, self.down, load))
+        weights, load = (self.gate_up, self.down), ExpertLoad(arrivals.pairs, work.job_tokens, self.router.share)
+        if isinstance(arrivals, SlotArrivals):
+            finish_combine = arrivals.combine(kernels.masked_experts(arrivals.rows, arrivals.counts, *weights, load))
+        else:
+            routing = arrivals.routing if local else kernels.sort_pairs(arrivals.routing, counts)
+            finish_combine = arrivals.combine(kernels.experts(arrivals.rows, routing, *weights, load))
         del arrivals, finish_dispatch  # or they would hold their memory through the other micro-batch's turn
         yield Pause.COMBINING
         results = finish_combine()._replace(plus=shared)

@@ -4,118 +4,153 @@
 meanwhile. A dispatcher keeps no state between calls. Zero tokens is legal, and slot -1 is padding.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moesaic.kernels.operands import Routing, Rows, Sum
 from moesaic.kernels.twins import Kernels
-from moesaic.parallel.groups import Groups, Pending
-from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE, Timetable
+from moesaic.parallel.groups import Groups
+from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE, Pausing, Result, interleave
+from moesaic.parallel.side_stream import SideStream
+
+NCCL_CORES = 32  # the multiprocessors that its all-to-all may take
 
 
 class Arrivals(NamedTuple):
+    """A row for each token, however many of this rank's experts it chose."""
+
     rows: Rows
     routing: Routing  # in this rank's own slot numbers
     pairs: int  # an upper bound on the choices that are not padding
     combine: Callable[[Sum], Callable[[], Sum]]  # sends each token's result home
 
 
-class Dispatcher(Protocol):
-    timetable: Timetable
+class SlotArrivals(NamedTuple):
+    """A row for each pair, under its slot. The weights stay at home."""
 
-    def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]: ...
+    rows: Rows  # [slots, capacity, width]
+    counts: Tensor  # [slots] the rows in use
+    pairs: int  # an upper bound on their sum
+    combine: Callable[[Tensor], Callable[[], Sum]]  # sends each row's result home
 
 
-class LocalDispatcher:
-    """For a job of one rank."""
-
+class Dispatcher(ABC):
+    name: str
     timetable = DECODE_TIMETABLE
 
-    def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    @abstractmethod
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals | SlotArrivals]:
+        """`rows` is `plain` in the form that the experts want."""
+
+    def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
+        """Run one or two forward passes that use this dispatcher."""
+        return interleave(passes, self.timetable)
+
+
+class LocalDispatcher(Dispatcher):
+    """For a job of one rank."""
+
+    name = "local"
+
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         return lambda: Arrivals(rows, routing, routing.slots.numel(), lambda results: lambda: results)
 
 
 @dataclass(frozen=True)
-class _TorchDispatcher:
+class _TorchDispatcher(Dispatcher):
     kernels: Kernels
     groups: Groups
     slots: int  # on each rank
 
-    def _send(
-        self, rows: Rows, routing: Routing, send: Callable[[Tensor], Pending]
-    ) -> Callable[[], tuple[Rows, Routing]]:
-        """Two messages: the activations, and everything else about each token."""
-        scales = [] if rows.scale is None else [rows.scale]
-        details = send(torch.cat([routing.slots.view(torch.float32), routing.weights, *scales], 1).view(torch.int32))
-        data = send(rows.data if rows.scale is None else rows.data.view(torch.uint8))  # collectives refuse FP8
-        choices = routing.slots.shape[1]
-
-        def finish() -> tuple[Rows, Routing]:
-            words = details.wait()
-            slots = words[:, :choices] - self.groups.layout.ep_rank(self.groups.world.rank) * self.slots
-            elsewhere = (slots < 0) | (slots >= self.slots)
-            weights = words[:, choices : 2 * choices].view(torch.float32).masked_fill(elsewhere, 0)
-            scale = words[:, 2 * choices :].view(torch.float32).contiguous() if scales else None
-            return Rows(data.wait().view(rows.data.dtype), scale, rows.quant), Routing(
-                slots.masked_fill(elsewhere, -1), weights
-            )
-
-        return finish
+    def _unpack(self, parcels: Tensor, rows: Rows, routing: Routing) -> tuple[Rows, Routing]:
+        first = self.groups.layout.ep_rank(self.groups.world.rank) * self.slots
+        return self.kernels.unpack(parcels, rows, routing.slots.shape[1], range(first, first + self.slots))
 
 
+@dataclass(frozen=True)
 class AllToAllDispatcher(_TorchDispatcher):
     """Sends a token once to each rank that holds a part of one of its experts. The host waits for the counts."""
 
+    side: SideStream
+    name = "torch all-to-all"
     timetable = PREFILL_TIMETABLE
 
-    def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
-        world, layout, device = self.groups.world, self.groups.layout, self.kernels.device
-        ep_ranks = torch.arange(world.size, device=device) // layout.expert_tp_size
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+        return self.side.later(lambda: self._launch(rows, routing))
+
+    def _launch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+        world, layout, kernels, side = self.groups.world, self.groups.layout, self.kernels, self.side
+        ep_ranks = torch.arange(world.size, device=kernels.device) // layout.expert_tp_size
         pairs = (routing.slots // self.slots == ep_ranks[:, None, None]).sum(2)  # [ranks, tokens]
         wanted = pairs > 0
         outgoing = torch.stack([wanted.sum(1), pairs.sum(1)], 1)
         incoming = world.all_to_all(outgoing, [1] * world.size, [1] * world.size).wait()
         sent, _, received, received_pairs = torch.cat([outgoing, incoming], 1).T.tolist()
-        tokens = wanted.nonzero()[:, 1]
-        arrive = self._send(rows, routing, lambda each: world.all_to_all(each.index_select(0, tokens), sent, received))
+        parcels = world.all_to_all(kernels.pack(rows, routing, wanted.nonzero()[:, 1].int()), sent, received)
 
-        def combine(results: Sum) -> Callable[[], Sum]:
-            returned = world.all_to_all(self.kernels.total(results), received, sent)
+        def send_home(totals: Tensor) -> Callable[[], Sum]:
+            returned = world.all_to_all(totals, received, sent)
             index = (wanted.flatten().cumsum(0) - 1).view_as(wanted).T.int().contiguous()
             return lambda: Sum(returned.wait(), wanted.T.float().contiguous(), index)
 
-        return lambda: Arrivals(*arrive(), sum(received_pairs), combine)
+        def combine(results: Sum) -> Callable[[], Sum]:
+            totals = kernels.total(results)
+            return side.later(lambda: send_home(totals))
+
+        return lambda: Arrivals(*self._unpack(parcels.wait(), rows, routing), sum(received_pairs), combine)
+
+    def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
+        with self.kernels.sparing(NCCL_CORES if len(passes) > 1 else 0):
+            return super().drive(passes)
 
 
 class FixedDispatcher(_TorchDispatcher):
-    """Keeps room on every rank for every token, so that a CUDA graph can hold it. All ranks pad to one size."""
+    """Keeps room on every rank for every token, so that a CUDA graph can hold it. All ranks pad to one size.
 
-    timetable = DECODE_TIMETABLE
+    Any rank may be chosen by every token, so an all-to-all of fixed size could send no less than this all-gather, and
+    would send a token to each rank of a node separately.
+    """
 
-    def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    name = "torch fixed"
+
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         world = self.groups.world
-        arrive = self._send(rows, routing, world.all_gather)
+        parcels = world.all_gather(self.kernels.pack(rows, routing, None))
 
         def combine(results: Sum) -> Callable[[], Sum]:
             returned = world.reduce_scatter(self.kernels.total(results))
             return lambda: Sum(returned.wait()[None])
 
         pairs = world.size * len(rows.data) * min(routing.slots.shape[1], self.slots)
-        return lambda: Arrivals(*arrive(), pairs, combine)
+        return lambda: Arrivals(*self._unpack(parcels.wait(), rows, routing), pairs, combine)
 
 
-@dataclass(frozen=True)
 class Dispatchers:
-    kernels: Kernels
-    groups: Groups
-    slots: int  # on each rank
+    """A job's dispatchers. These need only torch."""
+
+    slot_capacity = 0  # the rows of a slot in `SlotArrivals`, where those occur
+
+    def __init__(self, kernels: Kernels, groups: Groups, slots: int) -> None:
+        self.kernels = kernels
+        self.groups = groups
+        self.slots = slots  # on each rank
+        self.side = SideStream(kernels.device)
+
+    @property
+    def name(self) -> str:
+        return "local" if self.groups.world.size == 1 else "torch"
 
     def choose(self, most_tokens: int, *, fixed_shapes: bool) -> Dispatcher:
         """For a step in which no rank dispatches more than `most_tokens` at once. All ranks pass the same."""
-        if self.groups.world.size == 1:
+        layout = self.groups.layout
+        if layout.tp_size == 1:
             return LocalDispatcher()
-        return (FixedDispatcher if fixed_shapes else AllToAllDispatcher)(self.kernels, self.groups, self.slots)
+        # Under plain tensor parallelism all ranks have equally many tokens and all need each one: nothing to count.
+        if fixed_shapes or layout.attn_dp_size == layout.ep_size == 1:
+            return FixedDispatcher(self.kernels, self.groups, self.slots)
+        return AllToAllDispatcher(self.kernels, self.groups, self.slots, self.side)

@@ -20,8 +20,7 @@ from moesaic.attention.work import (
 from moesaic.kernels.operands import ContextPass, Segments, Tokens
 from moesaic.models.decoder import Batch, Decoder
 from moesaic.moe.block import MoeWork
-from moesaic.moe.dispatch import Dispatchers
-from moesaic.parallel.overlap import Timetable
+from moesaic.moe.dispatch import Dispatcher, Dispatchers
 from moesaic.protocol.steps import StepHeader, unpack
 from moesaic.worker.capacity import Limits
 from moesaic.worker.invariant_runs import divide_runs
@@ -33,7 +32,7 @@ from moesaic.worker.state import DeviceState
 
 class StepInput(NamedTuple):
     batches: list[Batch]  # two where the step is split
-    timetable: Timetable
+    dispatcher: Dispatcher
     places: Integers  # where each of the runs' tokens stands, with the batches laid end to end
 
 
@@ -72,7 +71,7 @@ class BatchBuilder:
             batches.append(Batch(attention, MoeWork(dispatcher, present, job_tokens), wanted))
             places.append(own_places + before)
             before += size
-        return StepInput(batches, dispatcher.timetable, np.concatenate(places))
+        return StepInput(batches, dispatcher, np.concatenate(places))
 
     def _micro_batch(
         self, runs: Runs, read: np.ndarray, size: int, into: Tensor | None

@@ -1,5 +1,6 @@
 """Sharing a rank's memory between weights, a step's working tensors and the cache."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from moesaic.config.job import Job
 from moesaic.config.model import MlaSpec
 from moesaic.config.speculation import VERIFIED_TOKENS
 from moesaic.kernels.operands import FP8
+from moesaic.moe.deepep_limits import LOW_LATENCY_STEP, Shape, choose_modes, choose_shape
 from moesaic.moe.moving import STAGING_BYTES
 from moesaic.parallel.groups import Group
 from moesaic.protocol.steps import Capacity
@@ -55,6 +57,8 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
 
     step_tokens = shared(settings.chunked_prefill_size, (16384 if groups == 1 else 4096) if on_gpu else 2048)
     rows = shared(settings.max_running_requests, (512 if groups == 1 else 256) if on_gpu else 64)
+    if settings.moe_a2a_backend == "deepep" and not choose_modes(job).normal:
+        step_tokens = min(step_tokens, max(LOW_LATENCY_STEP * ranks, settings.cuda_graph_max_bs or 0))
     buckets: set[int] = set()
     if on_gpu and not settings.disable_cuda_graph:
         requests = settings.cuda_graph_max_bs or min(max(rows, PAGED_RUN_TOKENS), 512)
@@ -63,6 +67,24 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
         buckets = {-(-size // ranks) * ranks for size in sizes if size <= largest}
     stretch = (8192 if on_gpu else 256) if settings.enable_deterministic_inference else 0
     return Limits(rows, step_tokens, settings.page_size or (64 if on_gpu else 16), tuple(sorted(buckets)), stretch)
+
+
+def deepep_shape(job: Job, limits: Limits) -> Shape | None:
+    if job.settings.moe_a2a_backend != "deepep":
+        return None
+    buckets = limits.graph_buckets or (min(limits.rows, limits.step_tokens, 512),)
+    at_once = [-(-size // 2) if job.settings.splits(below + 1) else size for below, size in pairwise((0, *buckets))]
+    return choose_shape(job, limits.step_tokens, max(at_once))
+
+
+def exchange_bytes(job: Job, limits: Limits, dtype: torch.dtype) -> int:
+    """What the dispatchers keep to themselves: DeepEP's buffers, and the room for every token that a graph needs."""
+    moe, hidden, shape = job.model.moe, job.model.hidden_size, deepep_shape(job, limits)
+    rows = max(limits.graph_buckets, default=0) * job.layout.attn_dp_size * moe.top_k * (job.layout.tp_size > 1)
+    if shape and shape.low_latency_tokens:
+        rows = shape.slot_rows * (1 + job.settings.enable_two_batch_overlap)
+    row_bytes = hidden * dtype.itemsize + (hidden + moe.width) * (1 if job.model.fp8 else dtype.itemsize)
+    return rows * row_bytes + (shape.nvlink_bytes + shape.rdma_bytes if shape else 0)
 
 
 def cache_dtype(job: Job, dtype: torch.dtype) -> torch.dtype:
@@ -90,9 +112,6 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     pairs = tokens * layout.attn_dp_size * (moe.top_k + moe.shared_experts)
     pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
     experts = pairs * (2 * hidden + moe.width // layout.expert_tp_size)
-    if layout.tp_size > 1:
-        copies = own_tokens * min(layout.tp_size, moe.top_k * layout.expert_tp_size)
-        experts += 2 * hidden * (copies + min(pairs, tokens * layout.attn_dp_size))
     if job.settings.enable_deterministic_inference:
         # Every segment has a result, and every pair a row going home. A graph keeps room for the most there can be.
         graphed = max(limits.graph_buckets, default=0)
@@ -102,13 +121,17 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
             returning = pairs + own_tokens * moe.top_k * layout.expert_tp_size
             experts += hidden * (returning + 2 * graphed * layout.attn_dp_size * lanes)
     largest = max(queries + max(paged, context), experts, own_tokens * 3 * model.dense_width) + 6 * tokens * hidden
+    if layout.tp_size > 1:  # exchanges have a stream of their own, and streams share no memory
+        copies = own_tokens * min(layout.tp_size, moe.top_k * layout.expert_tp_size)
+        largest += 2 * hidden * (copies + min(pairs, tokens * layout.attn_dp_size))
     logits = 4 * max(limits.rows, SCORED_ROWS) * model.vocab_size * 4
     tables = limits.rows * job.context_length * 5
     if model.indexer:
         tables += 2 * selection_bytes(model.indexer, tokens, job.context_length)  # graphs keep their own
     staging = STAGING_BYTES if job.settings.enable_eplb else 0
+    fixed = staging + exchange_bytes(job, limits, dtype) + (GPU_OVERHEAD if on_gpu else 0)
     # Half as much again covers the allocator's fragmentation.
-    return largest * dtype.itemsize * 3 // 2 + logits + tables + staging + (GPU_OVERHEAD if on_gpu else 0)
+    return largest * dtype.itemsize * 3 // 2 + logits + tables + fixed
 
 
 def affordable_pages(

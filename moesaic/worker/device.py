@@ -60,6 +60,10 @@ def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
             f"{'FP8' if needs_fp8 else 'Moesaic'} needs compute capability {needed[0]}.{needed[1]}, and the "
             f"{name} has {capability[0]}.{capability[1]}. Use a newer GPU."
         )
+    if settings.moe_a2a_backend == "deepep" and (capability < (9, 0) or settings.dtype == "float32"):
+        raise ConfigError(
+            "--moe-a2a-backend deepep needs a Hopper GPU or a later one, and bfloat16 activations. Leave the flag out."
+        )
     hopper = capability == (9, 0) and activation_dtype(job, on_gpu=True) == torch.bfloat16
     if settings.moe_runner_backend == "deep_gemm" and not (hopper and fp8 and fp8.block == (128, 128)):
         raise ConfigError(
@@ -82,6 +86,8 @@ def choose_kernels(job: Job, device: torch.device) -> Kernels:
 
         return (invariant_gpu_kernels if settings.enable_deterministic_inference else gpu_kernels)(job, dtype, device)
     backends = {"--moe-runner-backend": settings.moe_runner_backend, "--attention-backend": settings.attention_backend}
+    if settings.moe_a2a_backend == "deepep":
+        backends["--moe-a2a-backend"] = "deepep"
     for flag, backend in backends.items():
         if backend != "auto":
             raise ConfigError(f"{flag} {backend} needs a GPU, and this job runs on the CPU. Leave the flag out.")

@@ -15,8 +15,6 @@ from torch.distributed import Store
 from moesaic.attention.heads import shard_heads
 from moesaic.attention.sparse import index_keys
 from moesaic.config.job import Job, Seat
-from moesaic.moe.dispatch import Dispatchers
-from moesaic.moe.ordered import OrderedDispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
 from moesaic.protocol.steps import (
@@ -35,6 +33,7 @@ from moesaic.protocol.transport import Link
 from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
 from moesaic.worker.commands import Handlers, obey
 from moesaic.worker.device import choose_kernels, claim_device
+from moesaic.worker.dispatchers import connect_dispatchers
 from moesaic.worker.experts import agree_on_seating
 from moesaic.worker.invariance import start_deterministic
 from moesaic.worker.loading import load_decoder, measure_memory, open_source, weigh
@@ -58,6 +57,7 @@ def load_runner(job: Job, seat: Seat, store: Store, placement: Int32s = b"") -> 
     memory = measure_memory(seat, device)
     pages = affordable_pages(job, limits, groups.attention, kernels.dtype, on_gpu, memory, weight_bytes)
     capacity = make_capacity(job, limits, groups.world.least(pages, device))
+    dispatchers = connect_dispatchers(job, seat, groups, kernels, limits)
     decoder = load_decoder(job, groups, kernels, source, weight_bytes, seating)
     if on_gpu:
         torch.cuda.empty_cache()
@@ -69,7 +69,6 @@ def load_runner(job: Job, seat: Seat, store: Store, placement: Int32s = b"") -> 
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
             logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)
-    dispatchers = (OrderedDispatchers if kernels.invariant else Dispatchers)(kernels, groups, decoder.expert_slots)
     return Runner(job, decoder, state, limits, dispatchers), capacity
 
 
@@ -88,7 +87,7 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
             "device": torch.cuda.get_device_name() if kernels.device.type == "cuda" else "cpu",
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "kv_cache_dtype": str(runner.state.cache.dtype).removeprefix("torch."),
-            "dispatcher": "local" if job.layout.tp_size == 1 else "torch",
+            "dispatcher": runner.batches.dispatchers.name,
             **kernels.describe(),
         }
         host, pid = socket.gethostname(), os.getpid()

@@ -7,7 +7,6 @@ from moesaic.attention.work import MOST_FIXED_SEGMENTS
 from moesaic.config.job import Job
 from moesaic.models.decoder import Decoder
 from moesaic.moe.dispatch import Dispatchers
-from moesaic.parallel.overlap import interleave
 from moesaic.protocol.steps import StepPlan, unpack
 from moesaic.worker.batches import BatchBuilder, StepInput
 from moesaic.worker.capacity import Limits
@@ -76,5 +75,5 @@ class Runner:
 
     def _forward(self, step: StepInput) -> Tensor:
         passes = [self.decoder.forward(batch, self.state.token_table, self.state.cache) for batch in step.batches]
-        states = interleave(self.tracer.staged(passes, self.job.model.moe.layers), step.timetable)
+        states = step.dispatcher.drive(self.tracer.staged(passes, self.job.model.moe.layers))
         return states[0] if len(states) == 1 else torch.cat(states)

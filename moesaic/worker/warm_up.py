@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from moesaic.attention.work import PAGED_RUN_TOKENS
-from moesaic.kernels.operands import PREFILL_TILE, ExpertLoad, Routing
+from moesaic.kernels.operands import PREFILL_TILE, ExpertLoad, Routing, Rows
 from moesaic.moe.block import Moe
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.capacity import SCORED_ROWS
@@ -70,7 +70,20 @@ def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
         kernels.total(kernels.experts(x, routing, moe.gate_up, moe.down, ExpertLoad(1, tokens, moe.router.share)))
 
 
+def _rehearse_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
+    """The sample steps give tokens to every group, so they leave out the smallest loads."""
+    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
+    data, scale, quant = kernels.empty_rows(slots * capacity, hidden, moe.gate_up.quant)
+    x = Rows(data.view(slots, capacity, -1), None if scale is None else scale.view(slots, -1, capacity).mT, quant)
+    counts = torch.zeros(slots, dtype=torch.int32, device=kernels.device)
+    for tokens in _doublings(groups):
+        kernels.masked_experts(x, counts, moe.gate_up, moe.down, ExpertLoad(capacity, tokens, moe.router.share))
+
+
 def rehearse(runner: Runner, context: int) -> None:
+    if (world := runner.decoder.groups.world).size > 1:
+        # Ranks load and compile at their own pace, and DeepEP gives up on a peer after 100 seconds.
+        world.least(0, runner.decoder.kernels.device)
     for plan in _sample_plans(runner, context):
         runner.run(plan)
         if runner.speculation:
@@ -79,6 +92,8 @@ def rehearse(runner: Runner, context: int) -> None:
     moe = next((layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Moe)), None)
     if moe is not None and layout.tp_size > 1:
         _rehearse_experts(moe, max(runner.limits.step_tokens, *runner.limits.graph_buckets, 1) * layout.attn_dp_size)
+        if capacity := runner.batches.dispatchers.slot_capacity:
+            _rehearse_masked_experts(moe, capacity, layout.attn_dp_size)
     for rows in _doublings(max(SCORED_ROWS, runner.limits.rows)):
         decoder.logits(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
 

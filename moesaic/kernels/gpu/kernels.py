@@ -8,13 +8,14 @@ import torch
 from moesaic.kernels.gpu.attention import GpuAttentionOps
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.launcher import Card, Launcher
+from moesaic.kernels.gpu.parcels import GpuParcelOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
 from moesaic.kernels.gpu.speculation import GpuSpeculationOps
 from moesaic.kernels.gpu.tuning import Tile
 from moesaic.kernels.twins import Kernels
 
 
-class GpuKernels(GpuAttentionOps, GpuExpertOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
+class GpuKernels(GpuAttentionOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
     def __init__(self, dtype: torch.dtype, device: torch.device, card: Card, tiles: Mapping[str, Tile]) -> None:
         super().__init__(dtype, device)
         self.launch = Launcher(card)
@@ -29,6 +30,13 @@ class GpuKernels(GpuAttentionOps, GpuExpertOps, GpuSamplingOps, GpuSpeculationOp
 
     def compiling(self) -> AbstractContextManager[None]:
         return self.launch.compiling()
+
+    @property
+    def only_compiles(self) -> bool:
+        return self.launch.only_compiles
+
+    def sparing(self, cores: int) -> AbstractContextManager[None]:
+        return self.launch.sparing(cores)
 
     def describe(self) -> dict[str, str]:
         return {

@@ -58,6 +58,7 @@ def prefetch(pointers: tl.tensor, CHAINED: constexpr) -> None:
 class Launcher:
     def __init__(self, card: Card) -> None:
         self.card = card
+        self.free_cores = card.cores
         # Programmatic dependent launch came with Hopper.
         self.chained = card.capability >= (9, 0)
         self._compiled: dict[int, Any] | None = None
@@ -74,6 +75,15 @@ class Launcher:
         )
         if self._compiled is not None:
             self._compiled[id(compiled)] = compiled
+
+    @contextmanager
+    def sparing(self, cores: int) -> Iterator[None]:
+        """A kernel with a program for every core takes twice as long when a few cores are busy with something else."""
+        self.free_cores = self.card.cores - cores
+        try:
+            yield
+        finally:
+            self.free_cores = self.card.cores
 
     @contextmanager
     def compiling(self, threads: int | None = None) -> Iterator[None]:

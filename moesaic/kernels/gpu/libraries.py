@@ -33,6 +33,7 @@ class DeepGemm:
         splits: int = 1,
     ) -> Rows:
         out = self.ops.empty_rows(len(x.data), weight.data.shape[-2]).data
+        self.library.set_num_sms(self.ops.launch.free_cores)
         if self.ops.launch.only_compiles:
             pass  # the layout is garbage
         elif layout is None:

@@ -4,17 +4,26 @@ from contextlib import AbstractContextManager, nullcontext
 
 from moesaic.kernels.twins.experts import ExpertOps
 from moesaic.kernels.twins.indexer import IndexerOps
+from moesaic.kernels.twins.parcels import ParcelOps
 from moesaic.kernels.twins.sampling import SamplingOps
 from moesaic.kernels.twins.speculation import SpeculationOps
 
 
-class Kernels(IndexerOps, ExpertOps, SamplingOps, SpeculationOps):
+class Kernels(IndexerOps, ExpertOps, ParcelOps, SamplingOps, SpeculationOps):
     """The operations that a model is made of. `dtype` is that of activations."""
 
     invariant = False  # whether a token's results are the same bits in any batch; the engine then orders its sums too
 
     def compiling(self) -> AbstractContextManager[None]:
         """Within this, GPU kernels are compiled side by side and not run, so results are meaningless."""
+        return nullcontext()
+
+    @property
+    def only_compiles(self) -> bool:
+        return False
+
+    def sparing(self, cores: int) -> AbstractContextManager[None]:
+        """Within this, large products leave `cores` multiprocessors to the exchanges that run beside them."""
         return nullcontext()
 
     def describe(self) -> dict[str, str]:

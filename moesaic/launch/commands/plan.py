@@ -26,6 +26,7 @@ from moesaic.server.intake import read_sampling_defaults
 from moesaic.worker import capacity as sizing
 from moesaic.worker.capacity import GIB, Memory
 from moesaic.worker.device import activation_dtype, check_gpu_flags, choose_kernels
+from moesaic.worker.dispatchers import check_nodes, describe_deepep
 from moesaic.worker.loading import measure_memory, weigh
 
 
@@ -153,6 +154,10 @@ def _describe(job: Job, device: Device) -> None:
         f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}. "
         f"The first {job.routed_slots // layout.ep_size} are on {name_ranks(range(layout.expert_tp_size))}.\n"
     )
+    if shape := sizing.deepep_shape(job, sizing.choose_limits(job, device.on_gpu)):
+        if shape.normal and job.settings.nnodes > 1:
+            check_nodes(shape, Seat(local_size=layout.tp_size // job.settings.nnodes))
+        print(describe_deepep(job, shape), end="\n\n")
     period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
     shares, capacity = _size(job, device, range(period))
     alike: dict[str, list[int]] = {}

@@ -242,7 +242,7 @@ class HopperGemm:
         out = self.ops.empty_rows(splits * rows, outputs, fused)
         tiles = ceil_div(rows, 128) * ceil_div(outputs, 128 if gated else 256) * splits
         launch(
-            _gemm, (min(tiles, launch.card.cores),), tiled(x.data, 64, step), x.scale,
+            _gemm, (min(tiles, launch.free_cores),), tiled(x.data, 64, step), x.scale,
             tiled(weight.data.view(-1, depth), 128, step), weight.scale,
             tiled(out.data.view(splits, rows, -1), 64, 128), out.scale, *(layout or (None, None)), rows, outputs, steps,
             splits, GATED=gated, POWER_OF_TWO=bool(fused and fused.power_of_two), num_warps=4, maxnreg=REGISTERS,

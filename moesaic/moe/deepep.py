@@ -1,0 +1,209 @@
+"""Dispatchers on DeepEP's `Buffer`. `deepep_limits` keeps what reaches them within the library's assertions."""
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from moesaic.config.errors import ConfigError
+from moesaic.kernels.operands import Routing, Rows, Sum
+from moesaic.kernels.twins import Kernels
+from moesaic.moe.deepep_limits import NORMAL_CORES, Shape
+from moesaic.moe.dispatch import Arrivals, Dispatcher, Dispatchers, SlotArrivals
+from moesaic.parallel.groups import Group, Groups
+from moesaic.parallel.overlap import PREFILL_TIMETABLE, Pausing, Result
+from moesaic.parallel.side_stream import Launch
+
+HANDSHAKE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class _Communicator:
+    """What `Buffer` asks of an MPI communicator. Given a process group instead, it would unpickle its peers' data."""
+
+    world: Group
+    device: torch.device
+
+    def Get_rank(self) -> int:
+        return self.world.rank
+
+    def Get_size(self) -> int:
+        return self.world.size
+
+    def allgather(self, value: int | bytearray | None) -> list[int | bytearray | None]:
+        encoded = msgspec.msgpack.encode(value)
+        message = torch.tensor([[len(encoded), *encoded.ljust(HANDSHAKE_BYTES)]], device=self.device)
+        kind: Any = int | bytearray | None
+        everyone = self.world.all_gather(message).wait().tolist()
+        return [msgspec.msgpack.decode(bytes(content[:size]), type=kind) for size, *content in everyone]
+
+
+class DeepEpDispatchers(Dispatchers):
+    """All ranks make this together."""
+
+    def __init__(self, kernels: Kernels, groups: Groups, shape: Shape) -> None:
+        super().__init__(kernels, groups, shape.slots)
+        try:
+            library = importlib.import_module("deep_ep")
+        except ImportError as error:
+            raise ConfigError(
+                f"--moe-a2a-backend deepep cannot load its library ({error}). "
+                "Install it with: pip install 'moesaic[deepep]'"
+            ) from None
+        self.shape = shape
+        self.slot_capacity = shape.ranks * shape.low_latency_tokens
+        self.experts = shape.ranks * shape.slots
+        self._index_dtype = library.topk_idx_t
+        self.buffer = self._connect(library.Buffer)
+
+    def _connect(self, buffer_class: Any) -> Any:
+        ranks, slots, hidden, normal, tokens = self.shape
+        nvlink_bytes, rdma_bytes = 0, 0
+        if normal:
+            buffer_class.set_num_sms(NORMAL_CORES)
+            for config in (buffer_class.get_dispatch_config(ranks), buffer_class.get_combine_config(ranks)):
+                nvlink_bytes = max(nvlink_bytes, config.get_nvl_buffer_size_hint(2 * hidden, ranks))
+                rdma_bytes = max(rdma_bytes, config.get_rdma_buffer_size_hint(2 * hidden, ranks))
+        if tokens:
+            needed = buffer_class.get_low_latency_rdma_size_hint(tokens, hidden, ranks, self.experts)
+            rdma_bytes = max(rdma_bytes, needed)
+            # Its kernels never check a queue pair for room, so one must hold two exchanges.
+            depth = max(int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)), 1 << (2 * tokens + 1).bit_length())
+            os.environ["NVSHMEM_QP_DEPTH"] = str(depth)
+        return buffer_class(
+            None,
+            nvlink_bytes,
+            rdma_bytes,
+            low_latency_mode=tokens > 0,
+            # Normal mode wants one for each core, and low-latency mode one for each slot.
+            num_qps_per_rank=max(NORMAL_CORES if normal else 0, slots if tokens else 0),
+            explicitly_destroy=True,  # its destructor would wait for ranks that may be dead
+            comm=_Communicator(self.groups.world, self.kernels.device),
+        )
+
+    @property
+    def name(self) -> str:
+        if self.shape.normal and self.shape.low_latency_tokens:
+            return "deepep"
+        return (NormalDispatcher if self.shape.normal else LowLatencyDispatcher).name
+
+    def choose(self, most_tokens: int, *, fixed_shapes: bool) -> Dispatcher:
+        room = self.shape.low_latency_tokens
+        if room and most_tokens <= room:
+            return LowLatencyDispatcher(self)
+        if not self.shape.normal:
+            raise ValueError(f"A rank has {most_tokens} tokens to dispatch, and the buffer was made for {room}.")
+        return FixedNormalDispatcher(self, most_tokens * self.shape.ranks) if fixed_shapes else NormalDispatcher(self)
+
+    def indices(self, routing: Routing) -> Tensor:
+        slots = routing.slots.to(self._index_dtype)
+        # While kernels only compile, the slots are garbage, and DeepEP would write wherever they point.
+        return torch.full_like(slots, -1) if self.kernels.only_compiles else slots
+
+
+@dataclass(frozen=True)
+class NormalDispatcher(Dispatcher):
+    """Sends a token once to each node and, within it, once to each rank. The host waits for the counts."""
+
+    deepep: DeepEpDispatchers
+    worst_rows: int = 0
+    name = "deepep normal"
+    timetable = PREFILL_TIMETABLE
+
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+        return self._aside(lambda: self._launch(rows, routing))
+
+    def _aside(self, launch: Launch[Result]) -> Callable[[], Result]:
+        return self.deepep.side.later(launch)
+
+    def _launch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+        deepep, buffer, indices = self.deepep, self.deepep.buffer, self.deepep.indices(routing)
+        to_rank, to_node, to_expert, wanted, _ = buffer.get_dispatch_layout(indices, deepep.experts)
+        received, slots, weights, counts, handle, _ = buffer.dispatch(
+            rows.data if rows.scale is None else (rows.data, rows.scale),
+            num_tokens_per_rank=to_rank,
+            num_tokens_per_rdma_rank=to_node,
+            is_token_in_rank=wanted,
+            num_tokens_per_expert=to_expert,
+            topk_idx=indices,
+            topk_weights=routing.weights,
+            num_worst_tokens=self.worst_rows,
+        )
+        if self.worst_rows:
+            weights = weights.masked_fill(slots < 0, 0)  # it leaves those of unused rows unwritten
+
+        def send_home(totals: Tensor) -> Callable[[], Sum]:
+            returned = buffer.combine(totals, handle)[0]
+            return lambda: Sum(returned[None])
+
+        def combine(results: Sum) -> Callable[[], Sum]:
+            totals = deepep.kernels.total(results)
+            return self._aside(lambda: send_home(totals))
+
+        arrived = Rows(received) if rows.scale is None else Rows(received[0], received[1], rows.quant)
+        pairs = self.worst_rows * min(slots.shape[1], deepep.slots) or sum(counts)
+        return lambda: Arrivals(arrived, Routing(slots.int(), weights), pairs, combine)
+
+    def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
+        deepep, shape = self.deepep, self.deepep.shape
+        with deepep.kernels.sparing(NORMAL_CORES if len(passes) > 1 else 0):
+            results = super().drive(passes)
+        if shape.low_latency_tokens:
+            # Between nodes this mode writes over the other's flags. Cleaning now leaves no step anything to remember.
+            deepep.buffer.clean_low_latency_buffer(shape.low_latency_tokens, shape.hidden, deepep.experts)
+        return results
+
+
+class FixedNormalDispatcher(NormalDispatcher):
+    """Normal mode in a CUDA graph: it receives into `worst_rows` rows, so the host waits for nothing."""
+
+    name = "deepep normal fixed"
+
+    def _aside(self, launch: Launch[Result]) -> Callable[[], Result]:
+        return self.deepep.side.now(launch)
+
+
+@dataclass(frozen=True)
+class LowLatencyDispatcher(Dispatcher):
+    """Sends each pair straight to its slot. Between a send and its receive hook, the exchange takes no GPU cores.
+
+    A send clears the flags of the exchange before it, so only one may be open. The decode timetable sees to that.
+    """
+
+    deepep: DeepEpDispatchers
+    name = "deepep low_latency"
+
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], SlotArrivals]:
+        deepep, buffer, indices, quant = self.deepep, self.deepep.buffer, self.deepep.indices(routing), rows.quant
+        received, counts, handle, _, receive = buffer.low_latency_dispatch(
+            plain,  # it quantises as it sends
+            indices,
+            deepep.shape.low_latency_tokens,
+            deepep.experts,
+            use_fp8=quant is not None,
+            round_scale=quant is not None and quant.power_of_two,
+            return_recv_hook=True,
+        )
+
+        def combine(results: Tensor) -> Callable[[], Sum]:
+            returned, _, receive_results = buffer.low_latency_combine(
+                results, indices, routing.weights, handle, return_recv_hook=True
+            )
+
+            def finish_combine() -> Sum:
+                receive_results()
+                return Sum(returned[None])
+
+            return finish_combine
+
+        def finish() -> SlotArrivals:
+            receive()
+            arrived = Rows(received) if quant is None else Rows(received[0], received[1], quant)
+            return SlotArrivals(arrived, counts, deepep.slot_capacity * min(indices.shape[1], deepep.slots), combine)
+
+        return finish

@@ -1,0 +1,51 @@
+"""Running a function on every rank of a job, with no scheduler and no model."""
+
+import faulthandler
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+
+import torch
+
+from moesaic.config.job import Seat
+from moesaic.launch.network import choose_interface
+
+
+def on_ranks(ranks, function, *arguments, seconds=100, method="fork"):
+    """Calls `function(seat, store, *arguments)` in a process for each rank. Use "spawn" for a GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        seats = [Seat(rank=rank, local_rank=rank, local_size=ranks) for rank in range(ranks)]
+        start = multiprocessing.get_context(method).Process
+        processes = [start(target=_rank, args=(seat, folder, seconds, function, arguments)) for seat in seats]
+        try:
+            for process in processes:
+                process.start()
+            while (codes := {process.exitcode for process in processes}) != {0}:
+                assert codes <= {0, None}, "a rank failed: see its output"
+                time.sleep(0.01)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _rank(seat, folder, seconds, function, arguments):
+    status = 1
+    try:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+        choose_interface("127.0.0.1")
+        store = torch.distributed.FileStore(f"{folder}/store", -1)
+        with torch.inference_mode():
+            function(seat, store, *arguments)
+        store.set(f"done/{seat.rank}", "")
+        store.wait([f"done/{rank}" for rank in range(seat.local_size)])
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

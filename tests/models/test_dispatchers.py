@@ -1,0 +1,79 @@
+"""The dispatcher suite on gloo ranks. tests/gpu/test_dispatchers.py runs it on NCCL and DeepEP."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from moesaic.config.layout import Layout
+from moesaic.config.settings import Settings
+from moesaic.kernels.twins import Kernels
+from moesaic.launch.bench_models import write_config
+from moesaic.launch.prepare import prepare_job
+from moesaic.moe.dispatch import AllToAllDispatcher
+from moesaic.parallel.groups import Groups
+from moesaic.verify.dispatch import Suite
+from moesaic.worker.capacity import Limits
+from moesaic.worker.dispatchers import connect_dispatchers
+from tests.checkpoints import edit_config
+from tests.models.ranks import on_ranks
+
+LIMITS = Limits(rows=8, step_tokens=40, page_size=8, graph_buckets=(4, 12))
+
+
+def make_suites(seat, store, folder, layouts):
+    groups = Groups.connect(Layout(seat.local_size, seat.local_size), seat.rank, store, torch.device("cpu"))
+    for model, dtype in (("v3-rank", torch.float32), ("v2-lite", torch.bfloat16)):
+        for dp, ep in layouts:
+            settings = Settings(model=str(folder / model), tp_size=seat.local_size, attn_dp_size=dp, ep_size=ep)
+            job, kernels = prepare_job(settings, weights=False), Kernels(dtype, torch.device("cpu"))
+            own_groups = dataclasses.replace(groups, layout=job.layout)
+            yield Suite(job, connect_dispatchers(job, seat, own_groups, kernels, LIMITS))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    for model in ("v3-rank", "v2-lite"):
+        edit_config(write_config(model, folder / model), hidden_size=320, n_routed_experts=16)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts", "names"),
+    [
+        (1, [(1, 1)], {"local", "local, padded"}),
+        (3, [(3, 3)], {"torch all-to-all", "torch fixed, padded"}),
+        (4, [(2, 2), (1, 1)], {"torch all-to-all", "torch fixed", "torch fixed, padded"}),
+    ],
+)
+def test_the_suite_passes(folder, ranks, layouts, names):
+    def check(seat, store):
+        outcomes = [outcome for suite in make_suites(seat, store, folder, layouts) for outcome in suite.run(LIMITS)]
+        assert [outcome for outcome in outcomes if outcome.fault] == []
+        assert {outcome.dispatcher for outcome in outcomes} == names
+
+    on_ranks(ranks, check)
+
+
+def test_the_suite_finds_planted_faults(folder):
+    def nudge(tensor, change):
+        tensor = tensor.clone()
+        tensor[-1:] = change(tensor[-1:])
+        return tensor
+
+    faults = [
+        lambda a: a._replace(rows=a.rows._replace(scale=nudge(a.rows.scale, lambda scale: scale.roll(1, 1) * 1.1))),
+        lambda a: a._replace(routing=a.routing._replace(slots=nudge(a.routing.slots, lambda slots: slots // 2))),
+        lambda a: a._replace(routing=a.routing._replace(weights=nudge(a.routing.weights, torch.zeros_like))),
+        lambda a: a._replace(pairs=a.pairs - 1),
+    ]
+
+    def check(seat, store):
+        suite, usual = next(make_suites(seat, store, folder, [(2, 2)])), AllToAllDispatcher.dispatch
+        for fault in faults:
+            if seat.rank == 1:
+                AllToAllDispatcher.dispatch = lambda *given, fault=fault: lambda: fault(usual(*given)())
+            assert "came back" in suite.check(suite.dispatchers.choose(9, fixed_shapes=False), [suite.sample(9)])
+
+    on_ranks(2, check)
