@@ -36,6 +36,7 @@ def _rank(seat, folder, seconds, function, arguments):
     status = 1
     try:
         faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         choose_interface("127.0.0.1")
         store = torch.distributed.FileStore(f"{folder}/store", -1)
         with torch.inference_mode():
