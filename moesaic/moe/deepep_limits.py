@@ -49,21 +49,17 @@ class Shape(NamedTuple):
         return NORMAL_CORES // 2 * tokens * (2 * self.hidden + 2100)
 
 
-def routed_slots(job: Job) -> int:
-    return -(-(job.model.moe.experts + job.settings.ep_num_redundant_experts) // job.layout.ep_size)
-
-
 def _either(sizes: tuple[int, ...]) -> str:
     return f"{', '.join(map(str, sizes[:-1]))} or {sizes[-1]}"
 
 
 def normal_obstacle(job: Job) -> str | None:
-    ranks, hidden, top_k, slots = job.layout.tp_size, job.model.hidden_size, job.model.moe.top_k, routed_slots(job)
+    ranks, hidden, top_k = job.layout.tp_size, job.model.hidden_size, job.model.moe.top_k
     if ranks not in NORMAL_RANKS:
         return f"takes {_either(NORMAL_RANKS)} ranks, not {ranks}"
     if hidden % 256 or hidden >= 8192:
         return f"takes a hidden size that is a multiple of 256 and below 8192, not {hidden}"
-    if slots > (most := 128 if ranks <= NODE_RANKS else 64):
+    if (slots := job.routed_slots // ranks) > (most := 128 if ranks <= NODE_RANKS else 64):
         return f"takes at most {most} experts a rank on {ranks} ranks, not {slots}"
     if top_k > (most := 32 if ranks <= 8 * NODE_RANKS else 8):  # a token can go to eight nodes
         return f"takes at most {most} experts a token on {ranks} ranks, not {top_k}"
@@ -78,8 +74,8 @@ def low_latency_obstacle(job: Job) -> str | None:
         return f"takes a hidden size of {_either(LOW_LATENCY_HIDDEN)}, not {hidden}"
     if top_k > 11:
         return f"takes at most 11 experts a token, not {top_k}"
-    if (slots := routed_slots(job) * ranks) > 1024:
-        return f"takes at most 1024 expert slots, not {slots}"
+    if job.routed_slots > 1024:
+        return f"takes at most 1024 expert slots, not {job.routed_slots}"
     if fp8 and fp8.block[1] != 128:
         return f"quantises in groups of 128, and this checkpoint's blocks are {fp8.block[1]} wide"
     return None
@@ -114,7 +110,8 @@ def choose_shape(job: Job, step_tokens: int, decode_tokens: int) -> Shape:
     """The arguments are the most that a group dispatches at once: in any step, and in one that only decodes."""
     normal, low_latency = choose_modes(job)
     tokens = -(-(decode_tokens if normal else step_tokens) // job.layout.attn_tp_size) if low_latency else 0
-    shape = Shape(job.layout.tp_size, routed_slots(job), job.model.hidden_size, normal, -(-tokens // 64) * 64)
+    ranks = job.layout.tp_size
+    shape = Shape(ranks, job.routed_slots // ranks, job.model.hidden_size, normal, -(-tokens // 64) * 64)
     if tokens > MOST_LOW_LATENCY_TOKENS or shape.rdma_bytes >= 1 << 35:
         raise ConfigError(
             f"DeepEP's low_latency mode has no room for {tokens} tokens a rank: it takes {MOST_LOW_LATENCY_TOKENS} "

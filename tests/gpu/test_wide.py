@@ -1,0 +1,89 @@
+"""An FP8 model with DeepSeek-V3's dimensions, with DP attention, overlap and graphs all on, against one rank."""
+
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from moesaic import LLM, SamplingParams
+from tests.gpu.models import as_flags, small_settings, small_v3
+from tests.launch.jobs import SERVE, Jobs
+from tests.models.agreement import random_tokens
+
+pytestmark = pytest.mark.gpu
+
+# Of the mean difference in a request's log-probabilities. Both sides round every GEMM's input to FP8, and now and then
+# they round apart.
+TOLERANCE = 0.02
+PROMPTS = [random_tokens(length, seed=length) for length in (700, 1, 9, 90)]
+LAYERS = dict(num_hidden_layers=2, first_k_dense_replace=0)
+DEEPEP = dict(moe_a2a_backend="deepep")
+SET_UPS = {
+    "all_on": (DEEPEP | dict(moe_runner_backend="deep_gemm"), "deepep"),
+    "own_gemms": (DEEPEP, "deepep"),
+    "torch": ({}, "torch"),
+    "normal": (DEEPEP | dict(deepep_mode="normal"), "deepep normal"),
+    "low_latency": (DEEPEP | dict(deepep_mode="low_latency"), "deepep low_latency"),
+    "attention_tp": (DEEPEP | dict(attn_dp_size=1, chunked_prefill_size=512), "deepep"),
+}
+
+
+def _scores(llm, sequences):
+    completions = llm.generate(sequences, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    return [torch.tensor([score.logprob for score in each.prompt_logprobs]) for each in completions]
+
+
+def _one_rank(folder, **changes):
+    model = small_v3(folder, **LAYERS | changes)
+    return LLM(model, load_format="dummy", **small_settings(disable_cuda_graph=True, max_total_tokens=4096))
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    with _one_rank(tmp_path_factory.mktemp("one")) as llm:
+        yield llm
+
+
+def _ask(job, prompt):
+    params = dict(max_new_tokens=20, temperature=1, sampling_seed=1, ignore_eos=True)
+    asked = dict(input_ids=prompt, sampling_params=params, return_logprob=True, logprob_start_len=0)
+    answer = job.ask("/generate", asked)
+    entries = answer["meta_info"]["input_token_logprobs"][1:] + answer["meta_info"]["output_token_logprobs"]
+    return prompt + answer["output_ids"], torch.tensor([entry[0] for entry in entries])
+
+
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_agrees_with_one_rank(one_rank, tmp_path, set_up):
+    changes, dispatcher = SET_UPS[set_up]
+    for value, library in (("deepep", "deep_ep"), ("deep_gemm", "deep_gemm")):
+        if value in changes.values() and not importlib.util.find_spec(library):
+            pytest.skip(f"needs {library}")
+    settings = small_settings(2, 2, 2, enable_two_batch_overlap=True, tbo_min_tokens=2, cuda_graph_max_bs=4) | changes
+    with Jobs(tmp_path) as job, ThreadPoolExecutor(len(PROMPTS)) as pool:
+        job.start(
+            *SERVE, small_v3(tmp_path / "model", **LAYERS), "--load-format=dummy", "--port=0", *as_flags(settings)
+        )
+        try:
+            job.wait_until_ready()
+            answers = [
+                _ask(job, PROMPTS[0]),
+                *pool.map(lambda prompt: _ask(job, prompt), PROMPTS),
+            ]  # one group, then all
+            info = job.ask("/server_info")
+        finally:
+            print(job.log)
+    sequences, ours = zip(*answers, strict=True)
+    differences = [(a - b).abs() for a, b in zip(ours, _scores(one_rank, list(sequences)), strict=True)]
+    means = [(round(each.mean().item(), 4), round(each[-19:].mean().item(), 4)) for each in differences]
+    print(f"{set_up}: mean differences (all, decode) {means}", info["backends"], info["counters"], flush=True)
+    assert info["backends"]["dispatcher"] == dispatcher and info["capacity"]["graph_buckets"]
+    assert 10 < info["counters"]["overlapped_steps"] < info["counters"]["steps"]
+    assert max(map(max, means)) < TOLERANCE
+
+
+def test_the_tolerance_would_show_a_fault_in_the_experts(one_rank, tmp_path):
+    with _one_rank(tmp_path, routed_scaling_factor=1.25) as faulty:
+        difference = (_scores(faulty, PROMPTS[:1])[0] - _scores(one_rank, PROMPTS[:1])[0]).abs().mean()
+    print(f"with the experts' results halved: {difference:.4f}")
+    assert difference > 2 * TOLERANCE
