@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from moesaic.config.errors import ConfigError
-from moesaic.kernels.operands import Routing, Rows, Sum
+from moesaic.kernels.operands import Quant, Routing, Rows, Sum
 from moesaic.kernels.twins import Kernels
 from moesaic.moe.deepep_limits import NORMAL_CORES, Shape
 from moesaic.moe.dispatch import Arrivals, Dispatcher, Dispatchers, SlotArrivals
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import PREFILL_TIMETABLE, Pausing, Result
 from moesaic.parallel.side_stream import Launch
+from moesaic.parallel.tracing import Exchange
 
 HANDSHAKE_BYTES = 1024
 
@@ -100,6 +101,14 @@ class DeepEpDispatchers(Dispatchers):
             raise ValueError(f"A rank has {most_tokens} tokens to dispatch, and the buffer was made for {room}.")
         return FixedNormalDispatcher(self, most_tokens * self.shape.ranks) if fixed_shapes else NormalDispatcher(self)
 
+    def exchange(self, indices: Tensor, quant: Quant | None, *, low_latency: bool, homeward: bool) -> Exchange:
+        """Names a dispatch or a combine in a profile."""
+        name, hidden = "combine" if homeward else "dispatch", self.shape.hidden
+        row_bytes = 2 * hidden if quant is None else hidden + 4 * hidden // quant.group
+        return self.groups.world.routed_exchange(
+            name, indices, self.slots, row_bytes, low_latency=low_latency, homeward=homeward
+        )
+
     def indices(self, routing: Routing) -> Tensor:
         slots = routing.slots.to(self._index_dtype)
         # While kernels only compile, the slots are garbage, and DeepEP would write wherever they point.
@@ -124,30 +133,31 @@ class NormalDispatcher(Dispatcher):
     def _launch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         deepep, buffer, indices = self.deepep, self.deepep.buffer, self.deepep.indices(routing)
         to_rank, to_node, to_expert, wanted, _ = buffer.get_dispatch_layout(indices, deepep.experts)
-        received, slots, weights, counts, handle, _ = buffer.dispatch(
-            rows.data if rows.scale is None else (rows.data, rows.scale),
-            num_tokens_per_rank=to_rank,
-            num_tokens_per_rdma_rank=to_node,
-            is_token_in_rank=wanted,
-            num_tokens_per_expert=to_expert,
-            topk_idx=indices,
-            topk_weights=routing.weights,
-            num_worst_tokens=self.worst_rows,
-        )
+        with (outward := deepep.exchange(indices, rows.quant, low_latency=False, homeward=False)):
+            received, slots, weights, counts, handle, _ = buffer.dispatch(
+                rows.data if rows.scale is None else (rows.data, rows.scale),
+                num_tokens_per_rank=to_rank,
+                num_tokens_per_rdma_rank=to_node,
+                is_token_in_rank=wanted,
+                num_tokens_per_expert=to_expert,
+                topk_idx=indices,
+                topk_weights=routing.weights,
+                num_worst_tokens=self.worst_rows,
+            )
         if self.worst_rows:
             weights = weights.masked_fill(slots < 0, 0)  # it leaves those of unused rows unwritten
 
         def send_home(totals: Tensor) -> Callable[[], Sum]:
-            returned = buffer.combine(totals, handle)[0]
-            return lambda: Sum(returned[None])
+            with (homeward := deepep.exchange(indices, None, low_latency=False, homeward=True)):
+                returned, _, _ = buffer.combine(totals, handle)
+            return _finishing(homeward, Sum(returned[None]))
 
         def combine(results: Sum) -> Callable[[], Sum]:
             totals = deepep.kernels.total(results)
             return self._aside(lambda: send_home(totals))
 
-        arrived = Rows(received) if rows.scale is None else Rows(received[0], received[1], rows.quant)
         pairs = self.worst_rows * min(slots.shape[1], deepep.slots) or sum(counts)
-        return lambda: Arrivals(arrived, Routing(slots.int(), weights), pairs, combine)
+        return _finishing(outward, Arrivals(_rows(received, rows.quant), Routing(slots.int(), weights), pairs, combine))
 
     def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
         deepep, shape = self.deepep, self.deepep.shape
@@ -180,30 +190,36 @@ class LowLatencyDispatcher(Dispatcher):
 
     def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], SlotArrivals]:
         deepep, buffer, indices, quant = self.deepep, self.deepep.buffer, self.deepep.indices(routing), rows.quant
-        received, counts, handle, _, receive = buffer.low_latency_dispatch(
-            plain,  # it quantises as it sends
-            indices,
-            deepep.shape.low_latency_tokens,
-            deepep.experts,
-            use_fp8=quant is not None,
-            round_scale=quant is not None and quant.power_of_two,
-            return_recv_hook=True,
-        )
-
-        def combine(results: Tensor) -> Callable[[], Sum]:
-            returned, _, receive_results = buffer.low_latency_combine(
-                results, indices, routing.weights, handle, return_recv_hook=True
+        with (outward := deepep.exchange(indices, quant, low_latency=True, homeward=False)):
+            received, counts, handle, _, hook = buffer.low_latency_dispatch(
+                plain,  # it quantises as it sends
+                indices,
+                deepep.shape.low_latency_tokens,
+                deepep.experts,
+                use_fp8=quant is not None,
+                round_scale=quant is not None and quant.power_of_two,
+                return_recv_hook=True,
             )
 
-            def finish_combine() -> Sum:
-                receive_results()
-                return Sum(returned[None])
+        def combine(results: Tensor) -> Callable[[], Sum]:
+            with (homeward := deepep.exchange(indices, None, low_latency=True, homeward=True)):
+                returned, _, hook = buffer.low_latency_combine(
+                    results, indices, routing.weights, handle, return_recv_hook=True
+                )
+            return _finishing(homeward, Sum(returned[None]), hook)
 
-            return finish_combine
+        pairs = deepep.slot_capacity * min(indices.shape[1], deepep.slots)
+        return _finishing(outward, SlotArrivals(_rows(received, quant), counts, pairs, combine), hook)
 
-        def finish() -> SlotArrivals:
-            receive()
-            arrived = Rows(received) if quant is None else Rows(received[0], received[1], quant)
-            return SlotArrivals(arrived, counts, deepep.slot_capacity * min(indices.shape[1], deepep.slots), combine)
 
-        return finish
+def _rows(received: Any, quant: Quant | None) -> Rows:
+    return Rows(received) if quant is None else Rows(received[0], received[1], quant)
+
+
+def _finishing(exchange: Exchange, result: Result, hook: Callable[[], None] = lambda: None) -> Callable[[], Result]:
+    def finish() -> Result:
+        with exchange:
+            hook()
+        return result
+
+    return finish

@@ -89,12 +89,13 @@ class AllToAllDispatcher(_TorchDispatcher):
         pairs = (routing.slots // self.slots == ep_ranks[:, None, None]).sum(2)  # [ranks, tokens]
         wanted = pairs > 0
         outgoing = torch.stack([wanted.sum(1), pairs.sum(1)], 1)
-        incoming = world.all_to_all(outgoing, [1] * world.size, [1] * world.size).wait()
+        incoming = world.all_to_all(outgoing, [1] * world.size, [1] * world.size, "dispatch counts").wait()
         sent, _, received, received_pairs = torch.cat([outgoing, incoming], 1).T.tolist()
-        parcels = world.all_to_all(kernels.pack(rows, routing, wanted.nonzero()[:, 1].int()), sent, received)
+        tokens = wanted.nonzero()[:, 1].int()
+        parcels = world.all_to_all(kernels.pack(rows, routing, tokens), sent, received, "dispatch")
 
         def send_home(totals: Tensor) -> Callable[[], Sum]:
-            returned = world.all_to_all(totals, received, sent)
+            returned = world.all_to_all(totals, received, sent, "combine")
             index = (wanted.flatten().cumsum(0) - 1).view_as(wanted).T.int().contiguous()
             return lambda: Sum(returned.wait(), wanted.T.float().contiguous(), index)
 
@@ -120,10 +121,10 @@ class FixedDispatcher(_TorchDispatcher):
 
     def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         world = self.groups.world
-        parcels = world.all_gather(self.kernels.pack(rows, routing, None))
+        parcels = world.all_gather(self.kernels.pack(rows, routing, None), "dispatch")
 
         def combine(results: Sum) -> Callable[[], Sum]:
-            returned = world.reduce_scatter(self.kernels.total(results))
+            returned = world.reduce_scatter(self.kernels.total(results), "combine")
             return lambda: Sum(returned.wait()[None])
 
         pairs = world.size * len(rows.data) * min(routing.slots.shape[1], self.slots)

@@ -14,14 +14,16 @@ from moesaic.kernels.operands import Routing, Rows, Sum
 from moesaic.kernels.twins import Kernels
 from moesaic.moe.dispatch import AllToAllDispatcher, Arrivals, Dispatcher, Dispatchers, FixedDispatcher
 from moesaic.parallel.groups import Groups
-from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE
+from moesaic.parallel.overlap import PREFILL_TIMETABLE
+from moesaic.parallel.side_stream import SideStream
 
 
 @dataclass(frozen=True)
-class _Ordered:
+class _Ordered(Dispatcher):
     kernels: Kernels
     groups: Groups
     slots: int  # on each rank
+    side: SideStream
 
     def _sources(self, routing: Routing) -> Tensor:
         """[tokens, choices, parts] the ranks that compute each pair; negative for padding."""
@@ -42,16 +44,17 @@ class _Ordered:
 class OrderedAllToAllDispatcher(_Ordered):
     """Results return packed, in the order of their pairs. The host waits for the counts."""
 
+    name = "ordered all-to-all"
     timetable = PREFILL_TIMETABLE
 
-    def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         world, sources = self.groups.world, self._sources(routing)
         keys = sources.flatten().where(sources.flatten() >= 0, world.size)
         due = (keys == torch.arange(world.size, device=keys.device)[:, None]).sum(1)
         owed = world.all_to_all(due, [1] * world.size, [1] * world.size).wait()
         received, sent = torch.stack([due, owed]).tolist()
         places = keys.argsort(stable=True).argsort().int().view_as(sources)
-        arrive = AllToAllDispatcher(self.kernels, self.groups, self.slots).dispatch(rows, routing)
+        arrive = AllToAllDispatcher(self.kernels, self.groups, self.slots, self.side).dispatch(plain, rows, routing)
 
         def finish() -> Arrivals:
             arrivals = arrive()
@@ -69,11 +72,11 @@ class OrderedAllToAllDispatcher(_Ordered):
 class OrderedFixedDispatcher(_Ordered):
     """For CUDA graphs. Each rank returns every token as many rows, its lanes, as it could hold of its experts."""
 
-    timetable = DECODE_TIMETABLE
+    name = "ordered fixed"
 
-    def dispatch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
         world, device, (tokens, choices) = self.groups.world, self.kernels.device, routing.slots.shape
-        arrive = FixedDispatcher(self.kernels, self.groups, self.slots).dispatch(rows, routing)
+        arrive = FixedDispatcher(self.kernels, self.groups, self.slots).dispatch(plain, rows, routing)
         lanes, sources = min(choices, self.slots), self._sources(routing)
         lane = (sources[..., :1] == sources[:, None, :, 0]).tril(-1).sum(2)  # earlier choices on the same ranks
         token = torch.arange(tokens, device=device)[:, None, None]
@@ -99,4 +102,4 @@ class OrderedDispatchers(Dispatchers):
         if self.groups.world.size == 1:
             return super().choose(most_tokens, fixed_shapes=fixed_shapes)
         ordered = OrderedFixedDispatcher if fixed_shapes else OrderedAllToAllDispatcher
-        return ordered(self.kernels, self.groups, self.slots)
+        return ordered(self.kernels, self.groups, self.slots, self.side)

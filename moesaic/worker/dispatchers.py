@@ -11,6 +11,7 @@ from moesaic.kernels.twins import Kernels
 from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.deepep_limits import NODE_RANKS, Shape, low_latency_obstacle, normal_obstacle
 from moesaic.moe.dispatch import Dispatchers
+from moesaic.moe.ordered import OrderedDispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.worker.capacity import GIB, Limits, deepep_shape
 
@@ -22,7 +23,8 @@ def connect_dispatchers(job: Job, seat: Seat, groups: Groups, kernels: Kernels, 
     if (shape := deepep_shape(job, limits)) is None:
         # With --ep-size 1 the shared experts may be slots too.
         shared = job.model.moe.shared_experts if job.layout.ep_size == 1 else 0
-        return Dispatchers(kernels, groups, job.routed_slots // job.layout.ep_size + shared)
+        family = OrderedDispatchers if kernels.invariant else Dispatchers
+        return family(kernels, groups, job.routed_slots // job.layout.ep_size + shared)
     if shape.normal:
         check_nodes(shape, seat)
         _check_links(seat, kernels.device)
