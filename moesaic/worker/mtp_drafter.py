@@ -6,7 +6,6 @@ from torch import Tensor
 
 from moesaic.kernels.operands import Draws
 from moesaic.models.mtp import Predictor
-from moesaic.parallel.overlap import interleave
 from moesaic.protocol.steps import StepHeader
 from moesaic.worker.acceptance import Acceptance
 from moesaic.worker.batches import BatchBuilder, StepInput
@@ -75,7 +74,7 @@ class MtpDrafter:
         states, rows = self._acceptance.states, draws.integers[:, 0]
         inputs = zip(step.batches, _by_batch(step, states.index_select(0, rows)), strict=True)
         passes = [self._predictor.forward(*each) for each in inputs]
-        results = interleave(self._tracer.staged(passes, (self._decoder.spec.layers,)), step.timetable)
+        results = step.dispatcher.drive(self._tracer.staged(passes, (self._decoder.spec.layers,)))
         if not len(rows):
             return
         hidden = results[0] if len(results) == 1 else torch.cat(results)
