@@ -1,8 +1,6 @@
 """What --enable-deterministic-inference costs: the steps of `moesaic bench engine`'s workloads, timed in both modes.
 
-    python -m benchmarks.determinism v3-rank [--layers 4] [--account]
-
-With --layers, the model is cut to that many, and to the same share of its vocabulary so that the head keeps its weight.
+    python -m benchmarks.determinism v2-lite v3-rank
 """
 
 import argparse
@@ -33,7 +31,6 @@ def load(model, layers, deterministic):
         path = write_config(model, Path(folder)) / "config.json"
         config = json.loads(path.read_text())
         if layers:
-            config["vocab_size"] = config["vocab_size"] * layers // config["num_hidden_layers"] // 128 * 128
             path.write_text(json.dumps(config | dict(num_hidden_layers=layers)))
         sizes = dict(max_total_tokens=600_000, context_length=8192, enable_deterministic_inference=deterministic)
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **sizes))
@@ -71,7 +68,7 @@ def measure(model, layers, deterministic, accounts):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", choices=STEPS)
-    parser.add_argument("--layers", type=int)
+    parser.add_argument("--layers", type=int, help="cut the models to this many")
     parser.add_argument("--account", action="store_true", help="also show each step's kernels")
     args = parser.parse_args()
     for name in args.models:
