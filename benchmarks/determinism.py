@@ -1,6 +1,8 @@
 """What --enable-deterministic-inference costs: the steps of `moesaic bench engine`'s workloads, timed in both modes.
 
     python -m benchmarks.determinism v2-lite v3-rank
+
+The scheduler's work is left out: it is the same in both, and runs beside the GPU's.
 """
 
 import argparse

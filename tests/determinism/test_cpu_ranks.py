@@ -67,8 +67,8 @@ def test_a_recovery(wide):
 
 
 def test_width_with_split_attention_and_experts(tmp_path):
-    """GQA with biases. Sums over ranks have four terms, since two would give the same bits in either order."""
-    model, promise, common = _learn(tmp_path, "glm4_moe", 40, tp_size=4)
-    layout = dict(tp_size=8, attn_dp_size=2, ep_size=2, chunked_prefill_size=2 * 13)
+    """Sums over ranks have three terms, since two would give the same bits in either order."""
+    model, promise, common = _learn(tmp_path, "deepseek_v2_lite", 40, tp_size=3)
+    layout = dict(tp_size=6, attn_dp_size=2, ep_size=2, chunked_prefill_size=2 * 13)
     with serving(tmp_path, model, WITH_BUCKETS, **common, **layout, **OVERLAP) as job:
         promise.in_one_batch(job)

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moesaic.config.settings import Settings
+from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
@@ -55,9 +56,11 @@ class Compiler(Launcher):
                 self.kernels[compiled.hash] = compiled
 
 
-def offline_kernels(dtype=torch.bfloat16, device="meta"):
+def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
     triton.runtime.driver.set_active(_AbsentCard())
-    kernels = GpuKernels(dtype, torch.device(device), HOPPER, read_tuning(HOPPER_TUNING))
+    kernels = (InvariantGpuKernels if invariant else GpuKernels)(
+        dtype, torch.device(device), HOPPER, read_tuning(HOPPER_TUNING)
+    )
     kernels.launch = Compiler()
     return kernels
 
@@ -67,7 +70,10 @@ def _runner(model, **settings):
     with tempfile.TemporaryDirectory() as folder:
         edit_config(write_config(model, Path(folder)), num_hidden_layers=3)
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **settings))
-    kernels, limits = offline_kernels(), choose_limits(job, on_gpu=True)
+    kernels, limits = (
+        offline_kernels(invariant=job.settings.enable_deterministic_inference),
+        choose_limits(job, on_gpu=True),
+    )
     decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
     state = DeviceState(make_capacity(job, limits, 4096), 3, 576, kernels.dtype, kernels.device)
     dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots)
@@ -77,6 +83,9 @@ def _runner(model, **settings):
 def _plan(runner, runs):
     starts, counts = zip(*runs, strict=True)
     fitting = [size for size in runner.limits.graph_buckets if size >= sum(counts) and max(counts) <= 16]
+    if runner.decoder.kernels.invariant:  # a run of one token is output, and the others are of prompts
+        runner.state.prompt_lengths[: len(runs)] = [start + count * (count > 1) for start, count in runs]
+        fitting *= max(counts) == 1
     header = StepHeader(step=0, group_tokens=pack([sum(counts)]), graph_bucket=min(fitting, default=0))
     return StepPlan(header, GroupPlan(rows=pack(range(len(runs))), starts=pack(starts), counts=pack(counts)))
 
@@ -94,7 +103,9 @@ def compiles():
 def warm_up_covers_every_step():
     wanted = set()
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
-    for model, settings in zip(BUILT_IN, ({}, dict(chunked_prefill_size=3000, max_running_requests=100)), strict=True):
+    small = dict(chunked_prefill_size=3000, max_running_requests=100)
+    cases = [*zip(BUILT_IN, ({}, small), strict=True), ("v3-rank", small | dict(enable_deterministic_inference=True))]
+    for model, settings in cases:
         wanted.clear()
         runner, context = _runner(model, **settings)
         rehearse(runner, context)

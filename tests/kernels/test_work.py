@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from moesaic.attention.work import START_UP_UNITS, cut_segments
-from moesaic.kernels.operands import SEGMENT_UNIT
+from moesaic.attention.work import MOST_FIXED_SEGMENTS, START_UP_UNITS, cut_fixed_segments, cut_passes, cut_segments
+from moesaic.kernels.operands import PREFILL_TILE, SEGMENT_UNIT
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -22,3 +22,40 @@ def test_segments_cover_every_context_once_in_equal_shares(seed):
     units = -(-(spans[:, 3] - spans[:, 2]) // SEGMENT_UNIT)
     share = -(-(units.sum() + count * START_UP_UNITS) // workers)
     assert all(units[of_worker[worker] : of_worker[worker + 1]].sum() <= share for worker in range(workers))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_fixed_segments_are_those_of_each_token_alone(seed):
+    random = np.random.default_rng(seed)
+    count, padding, workers = random.integers(0, 40), random.integers(1, 4), random.integers(1, 140)
+    lengths, rows = (2 ** random.uniform(0, 17, count)).astype(int), random.permutation(count)
+    spans, of_worker, of_token = cut_fixed_segments(rows, lengths - 1, count + padding, workers, padded=True)
+    assert (len(spans), len(of_worker)) == ((count + padding) * MOST_FIXED_SEGMENTS, workers + 1)
+    assert of_worker[0] == of_token[0] == 0 and (of_token[count:] == of_worker[-1]).all()
+    for token, length in enumerate(lengths):
+        owners, own_rows, begins, ends = spans[of_token[token] : of_token[token + 1]].T
+        assert (owners == token).all() and (own_rows == rows[token]).all()
+        assert [*begins, length] == [0, *ends] and (begins < ends).all() and not (begins % SEGMENT_UNIT).any()
+        assert begins.tolist() == cut_fixed_segments(rows[:1], np.array([length - 1]), 1, 1)[0][:, 2].tolist()
+    costs = -(-(spans[:, 3] - spans[:, 2]) // SEGMENT_UNIT) + START_UP_UNITS
+    share = costs[: of_worker[-1]].sum() / workers + costs.max()
+    assert all(costs[of_worker[worker] : of_worker[worker + 1]].sum() <= share for worker in range(workers))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_with_a_stretch_a_query_is_carried_at_its_multiples_only(seed):
+    random, stretch = np.random.default_rng(seed), 3 * PREFILL_TILE
+    starts, counts, limit = random.integers(0, 1500, 3), random.integers(1, 700, 3), random.integers(stretch, 3000)
+    positions = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
+    visits = [[] for _ in positions]
+    for number, (blocks, tiles) in enumerate(cut_passes(np.arange(3), starts, counts, 0, limit, stretch)):
+        assert len(blocks) <= -(-limit // PREFILL_TILE)
+        for first, count, lead, first_key, keys, resumes, ends, _ in tiles:
+            begin = blocks[first_key // PREFILL_TILE, 1]
+            for index in range(count):
+                visits[first + index].append((number, begin, begin + min(keys, lead + index + 1), resumes, ends))
+    for position, own in zip(positions, visits, strict=True):
+        begins = range(0, position + 1, stretch)
+        expected = [(begin, min(begin + stretch, position + 1), begin > 0, begin == begins[-1]) for begin in begins]
+        assert [visit[1:] for visit in own] == expected
+        assert len({visit[0] for visit in own}) == len(own), "a pass cannot hand on to itself"
