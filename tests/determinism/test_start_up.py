@@ -59,8 +59,8 @@ def test_the_probe_names_the_steps_that_round_differently(tmp_path, probe, monke
 
     def last_bit_off(self, x, weight, dtype=None):
         result = linear(self, x, weight, dtype)
-        return result.nextafter(result + 1) if len(result) == 16 and len(weight.data) > 250 else result
+        return result.nextafter(result + 1) if len(result) == 16 and weight.data.shape == (64, 64) else result
 
     monkeypatch.setattr(InvariantKernels, "linear", last_bit_off)
-    with pytest.raises(ConfigError, match="differ from those in a prefill of 16 tokens. "):
+    with pytest.raises(ConfigError, match=r"differ from those in a prefill of 16 tokens\. "):
         probe(folder)
