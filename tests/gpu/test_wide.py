@@ -20,8 +20,8 @@ PROMPTS = [random_tokens(length, seed=length) for length in (700, 1, 9, 90)]
 LAYERS = dict(num_hidden_layers=2, first_k_dense_replace=0)
 DEEPEP = dict(moe_a2a_backend="deepep")
 SET_UPS = {
-    "all_on": (DEEPEP | dict(moe_runner_backend="deep_gemm"), "deepep"),
     "own_gemms": (DEEPEP, "deepep"),
+    "all_on": (DEEPEP | dict(moe_runner_backend="deep_gemm"), "deepep"),
     "torch": ({}, "torch"),
     "normal": (DEEPEP | dict(deepep_mode="normal"), "deepep normal"),
     "low_latency": (DEEPEP | dict(deepep_mode="low_latency"), "deepep low_latency"),
@@ -29,20 +29,11 @@ SET_UPS = {
 }
 
 
-def _scores(llm, sequences):
-    completions = llm.generate(sequences, SamplingParams(max_tokens=1, prompt_logprobs=0))
+def _on_one_rank(folder, sequences, **changes):
+    settings = small_settings(disable_cuda_graph=True, max_total_tokens=4096)
+    with LLM(small_v3(folder, **LAYERS | changes), load_format="dummy", **settings) as llm:
+        completions = llm.generate(list(sequences), SamplingParams(max_tokens=1, prompt_logprobs=0))
     return [torch.tensor([score.logprob for score in each.prompt_logprobs]) for each in completions]
-
-
-def _one_rank(folder, **changes):
-    model = small_v3(folder, **LAYERS | changes)
-    return LLM(model, load_format="dummy", **small_settings(disable_cuda_graph=True, max_total_tokens=4096))
-
-
-@pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
-    with _one_rank(tmp_path_factory.mktemp("one")) as llm:
-        yield llm
 
 
 def _ask(job, prompt):
@@ -54,7 +45,7 @@ def _ask(job, prompt):
 
 
 @pytest.mark.parametrize("set_up", SET_UPS)
-def test_agrees_with_one_rank(one_rank, tmp_path, set_up):
+def test_agrees_with_one_rank(tmp_path, set_up):
     changes, dispatcher = SET_UPS[set_up]
     for value, library in (("deepep", "deep_ep"), ("deep_gemm", "deep_gemm")):
         if value in changes.values() and not importlib.util.find_spec(library):
@@ -74,7 +65,7 @@ def test_agrees_with_one_rank(one_rank, tmp_path, set_up):
         finally:
             print(job.log)
     sequences, ours = zip(*answers, strict=True)
-    differences = [(a - b).abs() for a, b in zip(ours, _scores(one_rank, list(sequences)), strict=True)]
+    differences = [(a - b).abs() for a, b in zip(ours, _on_one_rank(tmp_path / "model", sequences), strict=True)]
     means = [(round(each.mean().item(), 4), round(each[-19:].mean().item(), 4)) for each in differences]
     print(f"{set_up}: mean differences (all, decode) {means}", info["backends"], info["counters"], flush=True)
     assert info["backends"]["dispatcher"] == dispatcher and info["capacity"]["graph_buckets"]
@@ -82,8 +73,7 @@ def test_agrees_with_one_rank(one_rank, tmp_path, set_up):
     assert max(map(max, means)) < TOLERANCE
 
 
-def test_the_tolerance_would_show_a_fault_in_the_experts(one_rank, tmp_path):
-    with _one_rank(tmp_path, routed_scaling_factor=1.25) as faulty:
-        difference = (_scores(faulty, PROMPTS[:1])[0] - _scores(one_rank, PROMPTS[:1])[0]).abs().mean()
-    print(f"with the experts' results halved: {difference:.4f}")
-    assert difference > 2 * TOLERANCE
+def test_the_tolerance_would_show_a_fault_in_the_experts(tmp_path):
+    right, halved = (_on_one_rank(tmp_path, PROMPTS[:1], routed_scaling_factor=scale)[0] for scale in (2.5, 1.25))
+    print(f"with the experts' results halved: {(right - halved).abs().mean():.4f}")
+    assert (right - halved).abs().mean() > 2 * TOLERANCE
