@@ -6,13 +6,14 @@ import numbers
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from moesaic.config.checks import check_fields
 from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings
 from moesaic.launch.local import LocalJob
 from moesaic.protocol.commands import StartProfile, StopProfile
+from moesaic.protocol.experts import DumpRecord, FetchPlacement, StartRecord, StopRecord
 from moesaic.protocol.requests import (
     Abort,
     Action,
@@ -139,6 +140,21 @@ class LLM:
     def stop_profile(self) -> str:
         """Returns the folder that holds the traces."""
         return str(self._call(StopProfile()).result["path"])
+
+    def start_expert_distribution_record(self) -> None:
+        self._call(StartRecord())
+
+    def stop_expert_distribution_record(self) -> None:
+        self._call(StopRecord())
+
+    def dump_expert_distribution_record(self, format: Literal["pt", "json"] = "pt") -> str:
+        """Returns the file's path."""
+        check_fields(call := DumpRecord(format), str)
+        return str(self._call(call).result["path"])
+
+    def expert_placement(self) -> dict[str, Any]:
+        """The placement in use. Saved as JSON, it suits `init_expert_location`."""
+        return self._call(FetchPlacement()).result
 
     def server_info(self) -> dict[str, Any]:
         """What `/server_info` shows: settings, backends, ranks, capacity, loads and counters."""
