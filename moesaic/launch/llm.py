@@ -32,6 +32,7 @@ from moesaic.server.errors import EngineError, RequestError
 from moesaic.server.generation import Generation
 from moesaic.server.info import describe_job
 from moesaic.server.intake import Intake
+from moesaic.server.markup import MarkupParser
 
 Prompt: TypeAlias = str | Sequence[int]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -50,6 +51,7 @@ class Completion:
     cached_tokens: int  # of the prompt, found in the prefix cache
     logprobs: list[TokenLogprobs] | None  # one for each of token_ids
     prompt_logprobs: list[TokenLogprobs] | None  # one for each prompt token but the first
+    reasoning: str = ""  # from `chat`: what the model thought before `text`
 
 
 def _completion(generation: Generation) -> Completion:
@@ -124,9 +126,16 @@ class LLM:
     ) -> list[Completion]:
         """Answer one conversation or many. Without `params`, an answer runs until the model ends it."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        prompts = [self._intake.chat_template.render(one, tools, chat_template_kwargs) for one in batch]
+        template = self._intake.chat_template
+        prompts = [template.render(one, tools, chat_template_kwargs) for one in batch]
         params = params or SamplingParams(max_tokens=None, **self._intake.sampling_defaults)
-        return self._run([self._intake.encode(prompt, add_special_tokens=False) for prompt in prompts], params, dp_rank)
+        encoded = [self._intake.encode(prompt, add_special_tokens=False) for prompt in prompts]
+        states = [template.reasoning_state(prompt) for prompt in prompts]
+        answers = []
+        for done, (thinking, _) in zip(self._run(encoded, params, dp_rank, states), states, strict=True):
+            parsed = MarkupParser(None, {}, template.reasons, thinking).feed(done.text, last=True)
+            answers.append(dataclasses.replace(done, text=parsed.content, reasoning=parsed.reasoning))
+        return answers
 
     def flush_cache(self) -> None:
         """Empty the prefix cache."""
@@ -172,15 +181,22 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[list[int]], params: Params, dp_rank: DpRanks) -> list[Completion]:
+    def _run(
+        self,
+        prompts: list[list[int]],
+        params: Params,
+        dp_rank: DpRanks,
+        reasoning: list[tuple[bool, bool]] | None = None,
+    ) -> list[Completion]:
+        """`reasoning` is for chat: the `reasoning_state` of each prompt."""
         samplings = _one_each(params or SamplingParams(**self._intake.sampling_defaults), len(prompts), "params")
         if not all(isinstance(sampling, SamplingParams) for sampling in samplings):
             raise TypeError("params must be a SamplingParams or a list of them.")
+        ranks, states = _one_each(dp_rank, len(prompts), "DP ranks"), reasoning or [(False, False)] * len(prompts)
+        tags = self._intake.markup_ids[0] if reasoning else frozenset()
         generations = [
-            self._intake.admit(prompt, sampling, self._context_length, dp_rank=rank)
-            for prompt, sampling, rank in zip(
-                prompts, samplings, _one_each(dp_rank, len(prompts), "DP ranks"), strict=True
-            )
+            self._intake.admit(prompt, sampling, self._context_length, dp_rank=rank, shown_ids=tags, reasoning=state)
+            for prompt, sampling, rank, state in zip(prompts, samplings, ranks, states, strict=True)
         ]
         unfinished = {generation.request.id: generation for generation in generations}
         with self._lock:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from moesaic.server import limits
 from moesaic.server.formats import JSON_LIST, Spelling, ToolFormat
-from moesaic.server.grammars import ANY_TEXT, json_rule, literal, regex_rule
+from moesaic.server.grammars import ANY_TEXT, escaped, json_rule, literal, regex_rule
 
 Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]
 
@@ -59,10 +59,7 @@ def _spell_calls(form: ToolFormat, schemas: Schemas, several: bool) -> CallGramm
 
 
 def _markup(pattern: str, **texts: str) -> str:
-    def escaped(word: re.Match[str]) -> str:
-        return re.sub(r"[^A-Za-z0-9_]", lambda sign: rf"\x{{{ord(sign[0]):x}}}", texts[word[0]])
-
-    return regex_rule(re.sub("NAME|KEY|IS_STRING", escaped, pattern)) if pattern else ""
+    return regex_rule(re.sub("NAME|KEY|IS_STRING", lambda word: escaped(texts[word[0]]), pattern)) if pattern else ""
 
 
 def _spell_pairs(spelling: Spelling, schema: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import zmq
 
+from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.requests import (
     Abort,
     Action,
@@ -130,6 +131,13 @@ class Engine:
             raise EngineError(f"The scheduler did not answer within {timeout:g} s.", 503) from None
         finally:
             del self._calls[call.id]
+
+    async def compile_ahead(self, grammar: str, timeout: float) -> None:
+        """Wait until the workers have compiled it, or the step that first needs it would make every request wait."""
+        pause = 0.02
+        while self.ready and (await self.call(CompileGrammar(grammar), timeout)).result.get("compiling"):
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, 0.25)
 
     async def fresh_status(self) -> Status:
         """The last known one, if the scheduler is slow to answer."""

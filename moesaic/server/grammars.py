@@ -1,6 +1,8 @@
 """Constraints on the output, written in llguidance's Lark. They speak of text alone, never of token ids."""
 
 import json
+import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from moesaic.server.formats import THINK_CLOSE, THINK_OPEN
 
 # Models can loop on white space for ever, so it is bounded: enough for a new line and a deep indent.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n {0,24})", "whitespace_flexible": True, "coerce_one_of": True}
+_SLOW_SECONDS = 0.02
 _SPACE = r"/[ \n]{1,2}/?"
 ANY_TEXT = "/(?s:.*)/"
 
@@ -31,8 +34,14 @@ def regex_rule(pattern: str) -> str:
     return f"/{regex_to_lark(pattern)}/"
 
 
+def escaped(text: str) -> str:
+    """A pattern for just this text."""
+    return re.sub(r"[^A-Za-z0-9_]", lambda sign: rf"\x{{{ord(sign[0]):x}}}" if sign[0].isascii() else sign[0], text)
+
+
 def choice_rule(choices: Sequence[str]) -> str:
-    return " | ".join(map(literal, choices))
+    """One pattern, since the parser follows no more than 2,000 rules at once."""
+    return regex_rule(f"(?:{'|'.join(map(escaped, choices))})")
 
 
 def build_grammar(
@@ -66,10 +75,13 @@ def build_grammar(
     return "\n".join([f"start: {reasoning} ({body})", *rules])
 
 
-def check_grammar(grammar: str) -> None:
+def check_grammar(grammar: str) -> bool:
+    """Raise unless it can be enforced. True if it is slow to compile, which takes a worker up to three times this."""
     from llguidance import LLMatcher
 
+    start = time.thread_time()
     if len(grammar.encode()) > limits.GRAMMAR_BYTES:
         raise RequestError(f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.")
     if problem := LLMatcher.validate_grammar(grammar):
         raise RequestError(f"The schema or pattern cannot be enforced: {problem[:400]}")
+    return time.thread_time() - start > _SLOW_SECONDS

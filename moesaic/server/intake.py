@@ -113,8 +113,12 @@ class Intake:
         shown_ids: frozenset[int] = frozenset(),
         keep_stop: bool = False,
         prompt_only: bool = False,
+        reasoning: tuple[bool, bool] = (False, False),
     ) -> Generation:
-        """Check one request. `shown_ids` are special tokens that stay in the text, for a parser to find."""
+        """Check one request. `shown_ids` are special tokens that stay in the text, for a parser to find.
+
+        `reasoning` is the prompt's `reasoning_state`, for a schema or pattern to begin after it.
+        """
         _check_length(len(token_ids), sampling, context_length)
         packed = self.pack(token_ids, "prompt")
         for name in ("stop_token_ids", "logit_bias"):
@@ -125,7 +129,7 @@ class Intake:
             raise RequestError(f"The DP rank must be from 0 to {groups - 1}, not {dp_rank!r}.", "dp_rank")
 
         if sampling.json_schema is not None or sampling.regex or sampling.grammar:
-            sampling = self._constrained(sampling)
+            sampling = self._constrained(sampling, reasoning)
         if self._extra_eos is not None and not sampling.ignore_eos:
             stop_ids = [*(sampling.stop_token_ids or ()), self._extra_eos]
             sampling = msgspec.structs.replace(sampling, stop_token_ids=stop_ids)
@@ -147,17 +151,19 @@ class Intake:
             cache_salt=cache_salt,
             dp_rank=dp_rank,
         )
-        return Generation(request, token_ids, stream, prompt_only)
+        generation = Generation(request, token_ids, stream, prompt_only)
+        if sampling.grammar is not None and self._check_grammar(sampling.grammar):
+            generation.slow_grammar = sampling.grammar
+        return generation
 
-    def _constrained(self, sampling: SamplingParams) -> SamplingParams:
+    def _constrained(self, sampling: SamplingParams, reasoning: tuple[bool, bool]) -> SamplingParams:
         self.need_tokenizer("Structured output")
         if sampling.ignore_eos or sampling.min_tokens:
             raise RequestError("Structured output ends when it is whole, so ignore_eos and min_tokens cannot apply.")
         if not 0 <= max(self.job.model.eos_token_ids, default=-1) < self.job.model.vocab_size:
             raise RequestError("Structured output needs the checkpoint to have an eos_token_id in its vocabulary.")
         rule = grammars.regex_rule(sampling.regex) if sampling.regex else grammars.json_rule(sampling.json_schema or {})
-        grammar = sampling.grammar or grammars.build_grammar(rule)
-        self._check_grammar(grammar)
+        grammar = sampling.grammar or grammars.build_grammar(rule, thinking=reasoning[0], may_think=reasoning[1])
         # The grammar reads special tokens as their text, so the text must keep them.
         return msgspec.structs.replace(
             sampling, json_schema=None, regex=None, grammar=grammar, skip_special_tokens=False

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from moesaic.config.model import ModelSpec
 from moesaic.config.vocabulary import Pieces, load_vocabulary
+from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.steps import Admission, unpack
 from moesaic.worker.staging import upload
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 MASK_THREADS = 4
+KEPT_GRAMMARS, KEPT_CHARACTERS = 256, 2**21
 
 
 class _Vocabulary:
@@ -76,6 +78,8 @@ class Grammars:
         self._model_dir, self._spec = model_dir, spec
         self._rows: dict[int, _Row] = {}
         self._compiler = ThreadPoolExecutor(1, "grammar")  # works while the request's prompt is computed
+        self._slow_compiler = ThreadPoolExecutor(1, "slow grammar")  # so that no step waits in line behind it
+        self._compiled: dict[str, Future[LLMatcher]] = {}  # the most recently used last
 
     def prepare(self) -> None:
         """Index the vocabulary in the background, so that the first grammar pauses no step.
@@ -84,11 +88,15 @@ class Grammars:
         """
         self._compiler.submit(lambda: self._tokenizer)
 
+    def compile_ahead(self, command: CompileGrammar) -> dict[str, bool]:
+        return {"compiling": not self._blank(command.grammar, self._slow_compiler).done()}
+
     def admit(self, request: Admission) -> None:
         self._rows.pop(request.row, None)
         if request.sampling.grammar is not None:
             produced = unpack(request.token_ids)[request.prompt_length :].tolist()
-            self._rows[request.row] = _Row(self._compiler.submit(self._start, request.sampling.grammar, produced))
+            blank = self._blank(request.sampling.grammar, self._compiler)
+            self._rows[request.row] = _Row(self._compiler.submit(self._start, blank, produced))
 
     def mask(self, logits: Tensor, draws: Sequence[tuple[int, int]]) -> None:
         """In place. Each draw is a row of `logits` and a constrained row. A grammar that fails bars every token."""
@@ -134,10 +142,21 @@ class Grammars:
                     return
                 yield matcher
 
-    def _start(self, grammar: str, produced: list[int]) -> "LLMatcher":
+    def _blank(self, grammar: str, compiler: ThreadPoolExecutor) -> "Future[LLMatcher]":
+        """A matcher that has seen no token, for rows to copy."""
+        kept = self._compiled
+        kept[grammar] = blank = kept.pop(grammar, None) or compiler.submit(self._compile, grammar)
+        while len(kept) > KEPT_GRAMMARS or sum(map(len, kept)) > KEPT_CHARACTERS:
+            del kept[next(iter(kept))]
+        return blank
+
+    def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)  # its warnings would quote the request
+        return LLMatcher(self._tokenizer, grammar, log_level=0)  # its warnings would quote the request
+
+    def _start(self, blank: "Future[LLMatcher]", produced: list[int]) -> "LLMatcher":
+        matcher = blank.result().deep_copy()
         matcher.consume_tokens(produced)
         return matcher
 

@@ -16,7 +16,7 @@ from moesaic.attention.heads import shard_heads
 from moesaic.attention.sparse import index_keys
 from moesaic.config.job import Job, Seat
 from moesaic.parallel.groups import Groups
-from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
+from moesaic.protocol.commands import Answer, CompileGrammar, CountExperts, MoveExperts, StartProfile, StopProfile
 from moesaic.protocol.steps import (
     STEPS_IN_FLIGHT,
     Capacity,
@@ -108,6 +108,7 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
             StopProfile: profiler.stop,
             CountExperts: experts.count,
             MoveExperts: experts.move,
+            CompileGrammar: runner.grammars.compile_ahead,
         }
         _serve(runner, profiler, handlers, link, job.layout.dp_rank(seat.rank))
 

@@ -29,6 +29,7 @@ class Runner:
         self.tracer = decoder.groups.world.tracer
         self.experts = ExpertKeeper(decoder)
         self._sampler = Sampler(decoder, state.token_table, job.model_dir)
+        self.grammars = self._sampler.grammars
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by bucket and split
         # Room for each token's words and segments, and for the segments of far more workers than a GPU has.
         words = (8 + 4 * MOST_FIXED_SEGMENTS) * max(limits.graph_buckets, default=0) + (1 << 15)

@@ -66,9 +66,9 @@ def _event_after(tensor: Tensor) -> torch.cuda.Event | None:
 class Sampler:
     def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str) -> None:
         self._decoder, self._kernels = decoder, decoder.kernels
-        self._grammars = Grammars(model_dir, decoder.spec)
+        self.grammars = Grammars(model_dir, decoder.spec)
         if token_table.is_cuda:  # a GPU's warm-up hides the work
-            self._grammars.prepare()
+            self.grammars.prepare()
         self._token_table = token_table
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)
@@ -86,7 +86,7 @@ class Sampler:
         self._integers[row] = row, 0, top_k, *seed
         self._floats[row] = asked.temperature * (asked.temperature >= GREEDY_BELOW), asked.top_p, asked.min_p
         self._special.pop(row, None)
-        self._grammars.admit(request)
+        self.grammars.admit(request)
         if adjusts_logits(request) or asked.grammar or asked.logprobs is not None or asked.prompt_logprobs is not None:
             self._special[row] = request
 
@@ -106,7 +106,7 @@ class Sampler:
             runs = runs.take(np.isin(runs.rows, constrained))
             if len(runs.rows):
                 drafts = download(self.acceptance.drafts_of(runs))
-                self._grammars.expect(drafts, runs.rows.tolist(), _event_after(self._token_table))
+                self.grammars.expect(drafts, runs.rows.tolist(), _event_after(self._token_table))
 
     def sample(self, hidden: Tensor, runs: Runs, places: Integers, decodes: int = 0) -> Sampled:
         """`places` says which row of `hidden` each of the runs' tokens has. See `GroupPlan` for `decodes`."""
@@ -147,13 +147,13 @@ class Sampler:
         if special:
             adjust_logits(logits, special, self._token_table, draws.integers[:, 1])
         if constrained := [(at, each.row) for at, each, _ in special if each.sampling.grammar]:
-            self._grammars.mask(logits, constrained)
+            self.grammars.mask(logits, constrained)
         tokens = self._kernels.sample(logits, draws, self._token_table)
         host_tokens, verdict = download(tokens), None
         if acceptance is not None and counts is not None and drafts is not None:
             verdict = acceptance.judge(run_rows, counts, draws, states, drafts, tokens)
         if constrained:
-            self._grammars.record(host_tokens, constrained, _event_after(hidden))
+            self.grammars.record(host_tokens, constrained, _event_after(hidden))
         if not scored:
             return host_tokens, [], verdict
         scored_rows, rivals = [row for _, row, _ in scored], [count for _, _, count in scored]

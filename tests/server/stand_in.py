@@ -104,6 +104,7 @@ class Scheduler(threading.Thread):
     def reset(self):
         self.script, self.burst, self.paused, self.refusal = None, 1, False, None
         self.requests, self.aborted, self.actions = [], [], []
+        self.result = {}  # of every call
 
     def say(self, text):
         self.script = [*byte_tokenizer().encode(text).ids, EOS]
@@ -128,7 +129,7 @@ class Scheduler(threading.Thread):
             self.aborted += [request for request in message.ids if self.open.pop(request, None)]
         elif isinstance(message, Call):
             self.actions.append(message.action)
-            self.hub.send(name, Reply(message.id, self.status()))
+            self.hub.send(name, Reply(message.id, self.status(), result=self.result))
 
     def status(self):
         self.has_loaded |= self.ready

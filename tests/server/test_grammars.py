@@ -2,18 +2,20 @@
 
 import json
 import re
+import threading
 
 import jsonschema
 import pytest
 import torch
 
 from moesaic.models.families import read_model_spec
+from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, pack
 from moesaic.server.call_grammars import constrain_calls
 from moesaic.server.grammars import build_grammar, check_grammar, choice_rule, json_rule, regex_rule
 from moesaic.worker.grammar import Grammars
-from tests.server.stand_in import CONFIG, EOS, byte_tokenizer, write_checkpoint
+from tests.server.stand_in import CONFIG, EOS, byte_tokenizer, until, write_checkpoint
 
 POINT = {
     "type": "object",
@@ -117,6 +119,30 @@ def test_random_logits_give_valid_text_and_leave_other_rows_alone(grammars, seed
             made[row].append(int(logits[at].argmax()))
     jsonschema.validate(json.loads(bytes(made[3][:-1])), POINT)
     assert re.fullmatch("[a-cé]{2,9}!", bytes(made[5][:-1]).decode())
+
+
+def test_a_grammar_is_compiled_once_and_holds_up_no_other(grammars, monkeypatch):
+    slow, compiled, release, compile_now = build_grammar('"slow"'), [], threading.Event(), grammars._compile
+
+    def compile_slowly(grammar):
+        compiled.append(grammar)
+        assert grammar != slow or release.wait(60)
+        return compile_now(grammar)
+
+    monkeypatch.setattr(grammars, "_compile", compile_slowly)
+    assert grammars.compile_ahead(CompileGrammar(slow)) == {"compiling": True}
+    assert admits(grammars, build_grammar('"quick"'), "quick")
+    release.set()
+    until(lambda: not grammars.compile_ahead(CompileGrammar(slow))["compiling"])
+    assert admits(grammars, slow, "slow") and admits(grammars, slow, "slow")
+    assert compiled.count(slow) == 1
+    monkeypatch.setattr("moesaic.worker.grammar.KEPT_GRAMMARS", 1)
+    assert admits(grammars, build_grammar('"other"'), "other") and admits(grammars, slow, "slow")
+    assert compiled.count(slow) == 2
+
+
+def test_thousands_of_choices(grammars):
+    assert admits(grammars, build_grammar(choice_rule(["", *(f"a.{n}" for n in range(3000))])), "a.2999")
 
 
 def test_a_matcher_that_has_failed_bars_every_token(grammars):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from moesaic import LLM, SamplingParams
-from tests.checkpoints import BOS, reference_logprobs, tiny_checkpoint
+from tests.checkpoints import BOS, CHAT_TEMPLATE, reference_logprobs, tiny_checkpoint
 from tests.server.stand_in import until
 from tests.server.test_grammars import POINT
 
@@ -26,8 +26,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def llm(folder):
+def llm(folder, tmp_path_factory):
     sizes = {"max_total_tokens": 192, "page_size": 4, "max_restarts": 0}
+    template = tmp_path_factory.mktemp("template") / "thinks.jinja"
+    template.write_text(CHAT_TEMPLATE + "{{ '<think>' if thinking }}")
+    sizes["chat_template"] = str(template)
     with LLM(folder, tp_size=2, attn_dp_size=2, ep_size=2, device="cpu", dtype="float32", **sizes) as llm:
         yield llm
 
@@ -54,6 +57,14 @@ def test_chat_and_a_stop_string(llm):
     [answer] = llm.chat([{"role": "user", "content": "Hi"}], only)
     assert answer.prompt_token_ids == [BOS, 259, *b"Hi", 260]
     assert (answer.text, len(answer.token_ids), answer.finish_reason) == ("aa", 5, "stop")
+
+
+def test_a_pattern_begins_after_the_reasoning(llm):
+    question, options = [{"role": "user", "content": "Hi"}], {"chat_template_kwargs": {"thinking": True}}
+    [musing] = llm.chat(question, SamplingParams(max_tokens=3, logit_bias={ord("a"): 100}, regex="[0-9]"), **options)
+    assert (musing.reasoning, musing.text) == ("aaa", "")
+    [answer] = llm.chat(question, SamplingParams(grammar='start: "hm</think>7"'), **options)
+    assert (answer.reasoning, answer.text) == ("hm", "7")
 
 
 def test_each_group_has_its_own_cache_until_it_is_flushed(llm):
