@@ -1,7 +1,6 @@
 """What `--enable-deterministic-inference` cannot be combined with."""
 
 from moesaic.config.errors import ConfigError
-from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings, flag_name
 
 _REFUSED = {
@@ -11,7 +10,7 @@ _REFUSED = {
 }
 
 
-def check_determinism(settings: Settings, model: ModelSpec) -> None:
+def check_determinism(settings: Settings) -> None:
     if not settings.enable_deterministic_inference:
         return
     for (field, backend), reason in _REFUSED.items():
@@ -20,8 +19,3 @@ def check_determinism(settings: Settings, model: ModelSpec) -> None:
                 f"--enable-deterministic-inference cannot use {flag_name(field)} {backend}, which {reason}. "
                 "Leave one of the flags out."
             )
-    if model.indexer is not None:
-        raise ConfigError(
-            "--enable-deterministic-inference cannot run a model with sparse attention, whose selections are cut "
-            "according to the whole batch. Leave the flag out."
-        )

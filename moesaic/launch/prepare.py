@@ -39,7 +39,7 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
     model = speculating(read_model_spec(folder), settings)
     layout = Layout(settings.tp_size or world_size or 1, settings.attn_dp_size, settings.ep_size)
     layout.check(model)
-    check_determinism(settings, model)
+    check_determinism(settings)
     if (settings.context_length or 0) > model.max_context:
         raise ConfigError(
             f"--context-length {settings.context_length} is more than the model's {model.max_context}. Lower it."

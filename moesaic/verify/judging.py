@@ -13,6 +13,7 @@ from moesaic.config.model import MoeSpec
 from moesaic.parallel.groups import Groups
 from moesaic.verify.recording import Recording
 from moesaic.verify.reference import Reference
+from moesaic.verify.selections import judge_selections
 
 # How many times the error of the reference's own rounding is still not a fault.
 PHASE_MARGIN = 3  # over all tokens of a phase
@@ -29,7 +30,9 @@ class Finding(NamedTuple):
     rounding: float
     excess: float  # the worst error over what rounding allows; above 1 is a fault
     phase: int  # the first with a fault, if any
-    ties: int = 0  # tokens routed otherwise than in the reference, by a gap that rounding explains
+    ties: int = (
+        0  # tokens routed, or given a selection, otherwise than in the reference, by a gap that rounding explains
+    )
     misrouted: int = 0
 
     @property
@@ -76,7 +79,13 @@ def _judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tens
     moe, (layer, is_mlp) = reference.spec.moe, divmod(stage - 1, 2)
     before, after = states.float().unbind(2)
     both, misrouted, ties = torch.stack([before, before]), torch.zeros_like(before[..., 0], dtype=torch.bool), 0
-    if not is_mlp:
+    if not is_mlp and (indexer := reference.spec.indexer):
+        if layer not in indexer.shared_layers:
+            scores = reference.index_scores(layer, both)
+            tied, misrouted = judge_selections(scores, choices, reference.visible, indexer.top_k, TIE_MARGIN, FLOOR)
+            ties = int(tied.sum())
+        expected = reference.after_attention(layer, both, choices)
+    elif not is_mlp:
         expected = reference.after_attention(layer, both)
     elif layer not in moe.layers:
         expected = reference.after_mlp(layer, both)
@@ -124,7 +133,11 @@ def judge(reference: Reference, recording: Recording, groups: Groups, phases: Te
         elif stage == head:
             parts = of_all_groups(recording.states[:, -1], recording.top_ids, recording.top_logprobs)
         else:
-            parts = of_all_groups(recording.states[:, stage - 1 : stage + 1], recording.choices[:, (stage - 1) // 2])
+            layer, is_mlp = divmod(stage - 1, 2)
+            choices = recording.choices[:, layer]
+            if not is_mlp and (indexer := reference.spec.indexer) and recording.selected is not None:
+                choices = recording.selected[:, max(set(range(layer + 1)) - set(indexer.shared_layers))]
+            parts = of_all_groups(recording.states[:, stage - 1 : stage + 1], choices)
         if (stage + 1) // 2 % world.size == world.rank:
             own[stage] = parts
 

@@ -13,6 +13,7 @@ from moesaic.verify.judging import Finding, judge
 from moesaic.verify.recording import record
 from moesaic.verify.reference import Reference
 from moesaic.verify.script import PHASES, Script
+from moesaic.verify.selections import CHECKED_TOP_K, with_checked_top_k
 from moesaic.worker.loading import open_source
 from moesaic.worker.main import load_runner
 
@@ -33,7 +34,8 @@ TEXT = (
 def as_verified(job: Job) -> Job:
     """Experts on several ranks are moved whatever the flags say, and with overlap even these small steps are split."""
     rebalances = job.settings.enable_eplb or job.layout.ep_size > 1
-    return replace(job, settings=replace(job.settings, enable_eplb=rebalances, tbo_min_tokens=0))
+    settings = replace(job.settings, enable_eplb=rebalances, tbo_min_tokens=0)
+    return replace(job, settings=settings, model=with_checked_top_k(job.model))
 
 
 def verify_rank(job: Job, seat: Seat, store: Store, text: Sequence[int]) -> list[Finding]:
@@ -69,13 +71,17 @@ def describe(model: ModelSpec, findings: list[Finding]) -> str:
     for finding in worst.values():
         place = _kind_and_place(model, finding.stage)[1]
         lines.append(f"{place:28}{finding.error:10.1e}{finding.rounding:10.1e}{finding.excess:14.0%}")
-    lines.append(f"\nRouting ties that rounding explains: {sum(finding.ties for finding in findings)}.")
+    lines.append(f"\nRouting ties that rounding explains: {sum(finding.ties for finding in findings[::2])}.")
+    if model.indexer is not None:
+        top_k, ties = min(model.indexer.top_k, CHECKED_TOP_K), sum(finding.ties for finding in findings[1::2])
+        lines.append(f"Sparse attention was checked with a top-k of {top_k}. Its ties that rounding explains: {ties}.")
     faults = [finding for finding in findings if finding.is_fault]
     if not faults:
         return "\n".join([*lines, f"PASSED: all {len(findings)} stages agree with the reference, within rounding."])
     first = faults[0]
+    choice = "attended to selections" if first.stage % 2 else "went to experts"
     cause = (
-        f"{first.misrouted} tokens went to experts that no rounding explains"
+        f"{first.misrouted} tokens {choice} that no rounding explains"
         if first.misrouted
         else f"its error is {first.error:.1e}, where rounding explains {first.rounding:.1e}"
     )

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from moesaic.eplb.placement import Placement
-from moesaic.kernels.operands import Norm, Routing, Rows, Sum
+from moesaic.kernels.operands import Norm, Routing, Rows, Segments, Sum, Tokens
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.overlap import Pausing
 from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.script import CHUNK, Run, Script
+from moesaic.verify.selections import selected_slots, selected_tokens
 from moesaic.worker.runner import Runner
 from moesaic.worker.runs import Runs
 from moesaic.worker.warm_up import warm_up
@@ -30,6 +31,7 @@ class Recording(NamedTuple):
     choices: Tensor  # [tokens, layers, top-k] experts
     top_ids: Tensor  # [tokens, RIVALS]; where a token was drawn, it stands first
     top_logprobs: Tensor
+    selected: Tensor | None = None  # [tokens, layers, tokens] what sparse attention chose, in layers with an indexer
 
 
 class _Probe:
@@ -46,6 +48,10 @@ class _Probe:
         self.choices = torch.zeros(2, tokens, spec.layers, spec.moe.top_k, dtype=torch.int32, device=kernels.device)
         self._add_norm, self._route = kernels.add_norm, kernels.route
         vars(kernels).update(add_norm=self.add_norm, route=self.route)
+        top_k = 0 if spec.indexer is None else spec.indexer.top_k
+        self.selections = self.choices.new_zeros(2, tokens, spec.layers, top_k)
+        self._select = kernels.select
+        vars(kernels).update(select=self.select)
         self._forward, self._part, self._unstarted = decoder.forward, 0, 0
         vars(decoder).update(forward=self.forward)
 
@@ -76,6 +82,12 @@ class _Probe:
         _, tokens, _, top_k = self.choices.shape
         self.choices[self._part, : len(routing.slots), self._stage // 2] = routing.slots[:tokens, :top_k]
         return routing
+
+    def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
+        self._select(scores, tokens, segments, out)
+        first = out.storage_offset() // out.shape[1]  # of this slab's tokens
+        noted = self.selections[self._part, first : first + len(out), self._stage // 2]
+        noted.copy_(out[: len(noted)])
 
 
 def _header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
@@ -128,7 +140,7 @@ def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[in
         warm_up(runner, capacity.context_length)
     runner.experts.prepare(moves=script.rebalance_step is not None)
 
-    timetable, states, choices, scores = [*script.steps, []], [], [], []
+    timetable, states, choices, scores, selections = [*script.steps, []], [], [], [], []
     lag, split = int(layout.attn_dp_size > 1), runner.job.settings.enable_two_batch_overlap
     for step in range(len(script.steps) + lag):
         if step - lag == script.rebalance_step:
@@ -148,6 +160,7 @@ def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[in
         )
         table = torch.tensor(runner.experts.placement.table, device=device)
         states.append(step_states)
+        selections.append(selected_slots(probe.selections, built))
         choices.append(table[torch.arange(len(table), device=device)[:, None], slots])
         drawn = iter(unpack(result.token_ids).tolist())
         for run in runs:
@@ -164,4 +177,5 @@ def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[in
         torch.cat(choices),
         torch.tensor([score.top_ids for score in scores], device=device),
         torch.tensor([score.top_logprobs for score in scores], device=device),
+        selected_tokens(torch.cat(selections), script, capacity.page_size) if decoder.spec.indexer else None,
     )

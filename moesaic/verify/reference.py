@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec, Rope
+from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
 from moesaic.models.shards import Source
 
 FP8 = torch.float8_e4m3fn
@@ -57,14 +57,40 @@ class Reference:
             by_group.append(logits.log_softmax(-1).gather(-1, ids.expand(2, -1, -1)))
         return torch.stack(by_group, 1)
 
-    def after_attention(self, layer: int, state: Tensor) -> Tensor:
+    def index_scores(self, layer: int, state: Tensor) -> Tensor:
+        """[2, DP groups, tokens, tokens]: how much sparse attention's indexer wants each token to see each other."""
+        mla, block = self.spec.attention, f"model.layers.{layer}.self_attn"
+        assert isinstance(mla, MlaSpec) and mla.indexer is not None and mla.q_rank is not None
+        spec, size = mla.indexer, mla.indexer.head_dim
+        x = self._norm(state, f"model.layers.{layer}.input_layernorm")
+        latent = self._norm(self._linear(x, f"{block}.q_a_proj", mla.q_rank), f"{block}.q_a_layernorm")
+        queries = self._linear(latent, f"{block}.indexer.wq_b", spec.heads * size).unflatten(-1, (spec.heads, size))
+        gain, bias = (self._read(f"{block}.indexer.k_norm.{part}", (size,)) for part in ("weight", "bias"))
+        keys = functional.layer_norm(self._linear(x, f"{block}.indexer.wk", size), (size,), gain, bias, eps=1e-6)
+        queries, keys = self._index_form(queries, spec), self._index_form(keys[..., None, :], spec)[..., 0, :]
+        weights = self._linear(x, f"{block}.indexer.weights_proj", spec.heads) * (spec.heads * size) ** -0.5
+        scores = x.new_zeros(*x.shape[:-1], x.shape[-2])
+        for head in range(spec.heads):
+            scores += (queries[..., head, :] @ keys.mT).relu() * weights[..., head, None]
+        return scores
+
+    def _index_form(self, heads: Tensor, spec: IndexerSpec) -> Tensor:
+        heads = self._rotate(heads, spec.interleaved)
+        if self.cache_dtype != FP8 and (self.spec.fp8 is None or self.dtype != torch.bfloat16):
+            return heads
+        step = heads[1].abs().amax(-1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max
+        return torch.stack([heads[0], (heads[1] / step).to(FP8).float() * step])
+
+    def after_attention(self, layer: int, state: Tensor, selected: Tensor | None = None) -> Tensor:
+        """With sparse attention, `selected` is [DP groups, tokens, tokens] and stands in for `visible`."""
         spec, block = self.spec.attention, f"model.layers.{layer}.self_attn"
         x = self._norm(state, f"model.layers.{layer}.input_layernorm")
         queries, keys, values = self._mla(x, block, spec) if isinstance(spec, MlaSpec) else self._gqa(x, block, spec)
         mixed = torch.empty_like(values)
         for group in range(x.shape[1]):
             scores = torch.einsum("bqhd,bkhd->bhqk", queries[:, group], keys[:, group]) * spec.softmax_scale
-            weights = self._round(scores.masked_fill(~self.visible, -torch.inf).softmax(-1))
+            visible = self.visible if selected is None else selected[group]
+            weights = self._round(scores.masked_fill(~visible, -torch.inf).softmax(-1))
             mixed[:, group] = torch.einsum("bhqk,bkhd->bqhd", weights, values[:, group])
         bias = isinstance(spec, GqaSpec) and spec.output_bias
         return self._add(state, self._linear(mixed.flatten(-2), f"{block}.o_proj", self.spec.hidden_size, bias=bias))
@@ -126,11 +152,12 @@ class Reference:
         )
         return self._rotate(queries), keys, values
 
-    def _rotate(self, heads: Tensor) -> Tensor:
+    def _rotate(self, heads: Tensor, interleaved: bool | None = None) -> Tensor:
         rope = self.spec.attention.rope
+        interleaved = rope.interleaved if interleaved is None else interleaved
         angles = _angles(rope, self.positions)[:, None]
         turn = torch.polar(torch.full_like(angles, rope.yarn.amplitude if rope.yarn else 1), angles)
-        shape, axis = ((-1, 2), -1) if rope.interleaved else ((2, -1), -2)
+        shape, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
         turned = torch.complex(*heads[..., : rope.dim].unflatten(-1, shape).unbind(axis)) * turn
         rotated = torch.stack([turned.real, turned.imag], axis).flatten(-2)
         return self._round(torch.cat([rotated, heads[..., rope.dim :]], -1))

@@ -94,8 +94,11 @@ class BatchBuilder:
         dense, slabs = short_tokens, None
         if indexer:
             reach = int(positions.max(initial=0)) + 1 if into is None else state.token_table.shape[1]
-            sharers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], 1)
-            dense, slabs = 0, Slabs.cut(positions[:short_tokens], paged, reach, sharers, indexer.top_k)
+            sharers = kernels.selected_workers(paged, len(shard.queries), shard.query_size, state.cache[0])
+            dense, slabs = (
+                0,
+                Slabs.cut(positions[:short_tokens], paged, reach, sharers, indexer.top_k, kernels.invariant),
+            )
         cut = partial(cut_fixed_segments, padded=into is not None) if kernels.invariant else cut_segments
         segments = cut(token_rows[:dense], positions[:dense], paged, workers)
         passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens, self.limits.stretch)

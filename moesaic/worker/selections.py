@@ -38,20 +38,31 @@ def _slab_units(columns: int) -> int:
     return max(min(SLAB_SCORES // columns, SLAB_TOKENS) // UNIT, 1)
 
 
+def _uncut(rows: Integers, positions: Integers, tokens: int, workers: int) -> tuple[Integers, Integers, Integers]:
+    """As `cut_segments`, but each token is one segment, so its bits do not depend on the others."""
+    spans = np.zeros((tokens, 4), np.int32)
+    spans[: len(rows)] = np.stack([rows, rows, 0 * rows, positions + 1], 1)
+    middles = 2 * np.cumsum(positions + 1) - (positions + 1)
+    of_worker = np.searchsorted(middles * workers, 2 * (positions + 1).sum() * np.arange(workers + 1))
+    return spans, of_worker, np.minimum(np.arange(tokens + 1), len(rows))
+
+
 class Slabs(NamedTuple):
     edges: list[int]
     columns: int
     arrays: list[Integers]  # those of each slab's `Segments`
 
     @staticmethod
-    def cut(positions: Integers, tokens: int, reach: int, workers: int, top_k: int) -> "Slabs":
+    def cut(positions: Integers, tokens: int, reach: int, workers: int, top_k: int, invariant: bool) -> "Slabs":
         """Tokens past `positions` are padding. Shapes depend on the other arguments alone, as a CUDA graph needs."""
         columns, units = _columns(reach), -(-tokens // UNIT)
         count = -(-units // _slab_units(columns))
         edges, arrays = [*(units * slab // count * UNIT for slab in range(count)), tokens], []
         for first, end in pairwise(edges):
             last_entries = np.minimum(positions[first:end], top_k - 1)
-            arrays += cut_segments(np.arange(len(last_entries)), last_entries, end - first, workers)
+            arrays += (_uncut if invariant else cut_segments)(
+                np.arange(len(last_entries)), last_entries, end - first, workers
+            )
         return Slabs(edges, columns, arrays)
 
     def placed(self, uploaded: list[Tensor], state: DeviceState) -> Selection:

@@ -55,7 +55,7 @@ def formats(request, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_passes(report, saved, family):
-    assert "PASSED: all 8 stages" in report(saved(family))
+    assert f"PASSED: all {10 if family == 'glm_moe_dsa' else 8} stages" in report(saved(family))
 
 
 def test_rounding_and_routing_ties_are_no_fault(report, fp8, formats):

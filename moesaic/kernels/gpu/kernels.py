@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from moesaic.kernels.gpu.attention import GpuAttentionOps
 from moesaic.kernels.gpu.experts import GpuExpertOps
+from moesaic.kernels.gpu.indexer import GpuIndexerOps
 from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.parcels import GpuParcelOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
@@ -15,7 +15,7 @@ from moesaic.kernels.gpu.tuning import Tile
 from moesaic.kernels.twins import Kernels
 
 
-class GpuKernels(GpuAttentionOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
+class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
     def __init__(self, dtype: torch.dtype, device: torch.device, card: Card, tiles: Mapping[str, Tile]) -> None:
         super().__init__(dtype, device)
         self.launch = Launcher(card)

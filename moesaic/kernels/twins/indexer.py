@@ -53,6 +53,7 @@ class IndexerOps(AttentionOps):
         """[tokens, longest] in fp32: the weighted sum, over heads, of the positive part of query times key.
 
         Scores after a token's own position are undefined, as are all of a token that sees at most `top_k`.
+        `longest` is a multiple of 16.
         """
         scores, (count, heads, _) = weights.new_zeros(len(queries), longest), queries.shape
         stride = max(GATHERED_VALUES // (heads * longest), 1)
@@ -81,6 +82,10 @@ class IndexerOps(AttentionOps):
         out.copy_(functional.pad(slots, (0, top_k - best.shape[1]), value=-1))
         attends = segments.of_token.diff() > 0
         segments.spans[segments.of_token[1:][attends] - 1, 3] = (tokens.positions[attends] + 1).clamp(max=top_k)
+
+    def selected_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor) -> int:
+        """How many workers `attend_selected` wants its segments cut for."""
+        return 1
 
     def attend_selected(
         self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows

@@ -58,6 +58,11 @@ def _padded_paging(tokens: Tokens) -> Callable[[Tensor, Tensor], Tokens]:
     return lambda rows, positions: Tokens(rows, positions, table, tokens.page_size)
 
 
+def _singly(tokens: Tokens) -> list[Tokens]:
+    pairs = zip(tokens.rows.split(1), tokens.positions.split(1), strict=True)
+    return [tokens._replace(rows=row, positions=position) for row, position in pairs]
+
+
 def _activated(gate_up: Tensor) -> Tensor:
     return _in_tiles(lambda tile: [swiglu(tile)], gate_up)[0]
 
@@ -190,6 +195,25 @@ class InvariantKernels(Kernels):
             one = slice(index, index + 1)
             token = tokens._replace(rows=tokens.rows[one], positions=tokens.positions[one])
             super().attend_paged(queries[one].clone(), cache, token, segments, scale, up, Rows(out.data[one]))
+
+    def index_store(
+        self, parts: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, tokens: Tokens, keys: Rows
+    ) -> Tensor:
+        store, each = super().index_store, zip(parts.split(1, 1), _singly(tokens), strict=True)
+        return torch.cat([store(part.clone(), norm, bias, rotary, token, keys) for part, token in each])
+
+    def index_queries(
+        self, parts: Tensor, weights: Tensor, rotary: Rotary, positions: Tensor, keys: Rows
+    ) -> tuple[Tensor, Tensor]:
+        form, each = super().index_queries, zip(parts.split(1, 1), weights.split(1), positions.split(1), strict=True)
+        queries, scaled = zip(*(form(part.clone(), own, rotary, at, keys) for part, own, at in each), strict=True)
+        return torch.cat(queries), torch.cat(scaled)
+
+    def index_scores(
+        self, queries: Tensor, weights: Tensor, keys: Rows, tokens: Tokens, top_k: int, longest: int
+    ) -> Tensor:
+        score, each = super().index_scores, zip(queries.split(1), weights.split(1), _singly(tokens), strict=True)
+        return torch.cat([score(query, own, keys, token, top_k, longest) for query, own, token in each])
 
     def attend_prefill(self, heads: PrefillHeads, context: ContextPass, scale: float, carry: Carry, out: Rows) -> None:
         for first, count, lead, first_key, keys, resumes, ends, _ in context.tiles.tolist():

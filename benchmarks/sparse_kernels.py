@@ -1,0 +1,104 @@
+"""Sparse attention's kernels at DeepSeek-V3.2's sizes, beside DeepGEMM's indexer, `torch.topk` and FlashMLA.
+
+python -m benchmarks.sparse_kernels
+"""
+
+import traceback
+
+import deep_gemm
+import flash_mla
+import numpy as np
+import torch
+
+from moesaic.attention.work import cut_segments
+from moesaic.kernels.gpu import indexer
+from moesaic.kernels.gpu.hopper.mla_gather import attend_slots
+from moesaic.kernels.gpu.kernels import GpuKernels
+from moesaic.kernels.gpu.launcher import Card
+from moesaic.kernels.gpu.timing import Stopwatch
+from moesaic.kernels.operands import Quant, Segments, Tokens
+
+TOP_K, DEVICE = 2048, torch.device("cuda", 0)
+# Requests, tokens of each, and their context.
+STEPS = [(1, 1, 65536), (32, 1, 65536), (32, 2, 65536), (128, 1, 4096), (1, 1024, 8192), (1, 1024, 65536)]
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+
+
+def integers(values):
+    return torch.as_tensor(np.asarray(values)).int().to(DEVICE)
+
+
+def library_scores(queries, weights, keys, tokens, requests, length):
+    if requests == 1 and len(queries) > 2:
+        starts, ends, whole = 0 * tokens.positions, tokens.positions + 1, (keys.data, keys.scale.flatten())
+        return lambda: deep_gemm.fp8_mqa_logits(queries, whole, weights, starts, ends)
+    pages = torch.cat([each.view(torch.uint8).view(len(each) // 64, -1) for each in keys[:2]], 1).view(-1, 64, 1, 132)
+    lengths, grouped = tokens.positions.view(requests, -1) + 1, queries.unflatten(0, (requests, -1))
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, deep_gemm.get_num_sms())
+    return lambda: deep_gemm.fp8_paged_mqa_logits(grouped, pages, weights, lengths, tokens.page_table, schedule, length)
+
+
+def compare(kernels, stopwatch, requests, each, length):
+    count, slots = requests * each, requests * length
+    positions = integers(np.tile(np.arange(length - each, length), requests))
+    table = integers(torch.randperm(slots // 64).view(requests, -1))
+    tokens = Tokens(integers(np.repeat(range(requests), each)), positions, table, 64)
+    keys, cache = kernels.quantize(random(slots, 128), Quant(128)), random(slots, 576)
+    queries, weights, absorbed = (
+        random(count, 64, 128).to(keys.data.dtype),
+        random(count, 64).float(),
+        random(count, 128, 576),
+    )
+    workers = kernels.selected_workers(count, 128, 576, cache)
+    segments = Segments(*map(integers, cut_segments(np.arange(count), np.full(count, TOP_K - 1), count, workers)), {})
+    selected, partials = integers(np.zeros((count, TOP_K))), random(len(segments.spans), 128, 512)
+    log_sums = partials[..., 0].float().contiguous()
+
+    def score():
+        return kernels.index_scores(queries, weights, keys, tokens, TOP_K, length)
+
+    def attend():
+        attend_slots(kernels.launch, absorbed, cache, selected, segments, partials, log_sums, 0.05)
+        kernels._merge(partials, log_sums, segments, count, None)
+
+    def show(name, *calls):
+        # One call a graph, after the L2 cache is flushed. An empty graph's time is taken off.
+        times = (stopwatch.microseconds([call], replays=5) - empty for call in calls)
+        print(
+            f"| {name} | {requests} x {each} of {length} |",
+            " | ".join(f"{time:.0f}" for time in times),
+            "|",
+            flush=True,
+        )
+
+    scores, empty = score(), stopwatch.microseconds([lambda: log_sums[0].zero_()], replays=5)
+    show("select", lambda: kernels.select(scores, tokens, segments, selected), lambda: scores.topk(TOP_K, sorted=False))
+    show("attend", attend)
+    show("scores", score)
+    kernels.hopper = False
+    show("scores general", score)
+    kernels.hopper = True
+    indexer.SELECT_WARPS = 32
+    show("select 32 warps", lambda: kernels.select(scores, tokens, segments, selected))
+    indexer.SELECT_WARPS = 16
+    try:
+        show(
+            "flashmla",
+            lambda: flash_mla.flash_mla_sparse_fwd(absorbed, cache[:, None], selected[:, None], 0.05, use_legacy=True),
+        )
+    except Exception:
+        traceback.print_exc()
+    try:
+        show("deepgemm", library_scores(queries, weights, keys, tokens, requests, length))
+    except Exception:
+        traceback.print_exc()
+
+
+if __name__ == "__main__":
+    ours, watch = GpuKernels(torch.bfloat16, DEVICE, Card.of(DEVICE), {}), Stopwatch()
+    print(f"{torch.cuda.get_device_name()}\n| kernel | tokens | Moesaic, us | library, us |")
+    for step in STEPS:
+        compare(ours, watch, *step)

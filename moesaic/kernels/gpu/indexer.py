@@ -1,0 +1,95 @@
+"""Sparse attention: choosing kernels, and launching them."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.kernels.gpu import index_scores
+from moesaic.kernels.gpu.attention import GpuAttentionOps, _paging, _rotary_options
+from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
+from moesaic.kernels.gpu.pieces import LOG2_E
+from moesaic.kernels.gpu.top_k import select_slots
+from moesaic.kernels.operands import Norm, Rotary, Rows, Segments, Tokens, Weight
+from moesaic.kernels.twins.indexer import IndexerOps
+
+SELECT_WARPS = 16
+
+
+class GpuIndexerOps(GpuAttentionOps, IndexerOps):
+    def _key_options(self, keys: Rows, rotary: Rotary) -> dict[str, object]:
+        return {
+            "WIDTH": keys.data.shape[1], "POWER_OF_TWO": bool(keys.quant and keys.quant.power_of_two),
+            "DTYPE": tl.bfloat16 if self.dtype == torch.bfloat16 else tl.float32, **_rotary_options(rotary),
+        }
+
+    def index_store(
+        self, parts: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, tokens: Tokens, keys: Rows
+    ) -> Tensor:
+        count, heads = parts.shape[1], parts.shape[2] - len(bias)
+        weights = self._empty(count, heads, dtype=torch.float32)
+        self.launch(
+            index_scores.store_index_keys, (ceil_div(count, 16), 2), parts, *norm, bias, rotary.table, tokens.rows,
+            tokens.positions, *_paging(tokens), *keys[:2], weights, count, PARTS=len(parts), HEADS=heads,
+            SIZE=len(bias), PAGE=tokens.page_size, BLOCK_T=16, **self._key_options(keys, rotary), num_warps=8,
+        )
+        return weights
+
+    def index_queries(
+        self, parts: Tensor, weights: Tensor, rotary: Rotary, positions: Tensor, keys: Rows
+    ) -> tuple[Tensor, Tensor]:
+        _, count, heads, size = parts.shape
+        queries, scaled = keys.data.new_empty(count, heads, keys.data.shape[1]), torch.empty_like(weights)
+        block = 16 if count <= 32 and not self.invariant else min(power_of_two(heads, 16), 64)
+        self.launch(
+            index_scores.form_index_queries, (count, ceil_div(heads, block)), parts, weights, rotary.table, positions,
+            queries, scaled, count * heads, PARTS=len(parts), HEADS=heads, SIZE=size, QUANTIZED=keys.quant is not None,
+            BLOCK_H=block, **self._key_options(keys, rotary),
+        )
+        return queries, scaled
+
+    def index_scores(
+        self, queries: Tensor, weights: Tensor, keys: Rows, tokens: Tokens, top_k: int, longest: int
+    ) -> Tensor:
+        count, heads, width = queries.shape
+        scores = self._empty(count, longest, dtype=torch.float32)
+        if self.hopper and keys.quant is not None and width == 128 and heads in (32, 64) and tokens.page_size >= 64:
+            from moesaic.kernels.gpu.hopper.index_scores import score_pages
+
+            score_pages(self.launch, queries, weights, keys, tokens, top_k, scores)
+            return scores
+        lanes, block = (32, 32) if queries.itemsize == 4 else (128, 64)
+        self.launch(
+            index_scores.score_keys, (2 * self.launch.card.cores,), queries, weights, *keys[:2], tokens.rows,
+            tokens.positions, *_paging(tokens), scores, longest, count, TOP_K=top_k, HEADS=heads, WIDTH=width,
+            PAGE=tokens.page_size, TOGETHER=max(lanes // power_of_two(heads, 16), 1), BLOCK_T=power_of_two(count, 1024),
+            BLOCK_N=block, STAGES=5,
+        )
+        return scores
+
+    def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
+        top_k = out.shape[1]
+        columns = power_of_two(2 * top_k, 32)
+        self.launch(
+            select_slots, (len(scores),), scores, torch.empty_like(scores, dtype=torch.int32), scores.stride(0),
+            tokens.rows, tokens.positions, *_paging(tokens), segments.spans, segments.of_token, out, TOP_K=top_k,
+            COLUMNS=columns, PAGE=tokens.page_size, num_warps=min(max(columns // 256, 1), SELECT_WARPS),
+        )
+
+    def selected_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor) -> int:
+        return self.paged_workers(tokens, heads, head_size, cache, 64)
+
+    def attend_selected(
+        self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows
+    ) -> None:
+        count, heads, head_size = queries.shape
+        if up.data.shape[1] != 512 or not self._hopper_decodes(head_size, cache, 64):
+            # The general kernel reads its rows and lengths from the segments.
+            self.attend_paged(queries, cache, Tokens(slots, slots, slots, 1), segments, scale, up, out)
+            return
+        from moesaic.kernels.gpu.hopper.mla_gather import attend_slots
+
+        partials = self._empty(len(segments.spans), heads, 512)
+        log_sums = self._empty(len(segments.spans), heads, dtype=torch.float32)
+        attend_slots(self.launch, queries, cache, slots, segments, partials, log_sums, scale * LOG2_E)
+        self._merge(partials, log_sums, segments, count, None)
+        self._project(partials, segments.of_token, up, count, out)

@@ -1,0 +1,56 @@
+"""Checking sparse attention's selections. As with routing, rounding may swap near ties, and the reference follows."""
+
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from moesaic.config.model import ModelSpec
+from moesaic.verify.script import Script
+from moesaic.worker.batches import StepInput
+
+CHECKED_TOP_K = 64  # the script's contexts must be longer than the top-k, or nothing would be selected
+
+
+def with_checked_top_k(model: ModelSpec) -> ModelSpec:
+    if model.indexer is None:
+        return model
+    indexer = replace(model.indexer, top_k=min(model.indexer.top_k, CHECKED_TOP_K))
+    return replace(model, attention=replace(model.attention, indexer=indexer))
+
+
+def selected_slots(noted: Tensor, step: StepInput) -> Tensor:
+    """From [micro-batches, room, layers, top-k] to the step's tokens. One that took dense prefill has only -1."""
+    parts = [own[: len(batch.attention.tokens.rows)].clone() for own, batch in zip(noted, step.batches, strict=False)]
+    for part, batch in zip(parts, step.batches, strict=True):
+        part[batch.attention.paged :] = -1
+    return torch.cat(parts)[step.places.tolist()]
+
+
+def selected_tokens(slots: Tensor, script: Script, page_size: int) -> Tensor:
+    """[tokens, layers, tokens]: whether each of the script's tokens attended to each other one."""
+    rows, positions, _ = script.tokens(slots.device)
+    pages = torch.tensor(script.pages, device=slots.device)
+    homes = pages[rows, positions // page_size] * page_size + positions % page_size
+    selected = torch.stack([(layer[..., None] == homes).any(1) for layer in slots.unbind(1)], 1)
+    return torch.where((slots < 0).all(2, keepdim=True), script.visible(slots.device)[:, None], selected)
+
+
+class Verdict(NamedTuple):
+    """Each is [DP groups, tokens]."""
+
+    tied: Tensor
+    wrong: Tensor
+
+
+def judge_selections(
+    scores: Tensor, selected: Tensor, visible: Tensor, top_k: int, margin: float, floor: float
+) -> Verdict:
+    """`scores` is the reference's pair, exact and rounded. Gaps within `margin` times their difference are ties."""
+    exact, rounded = scores.where(visible, 0)
+    slack = margin * (rounded - exact).abs().amax(-1) + floor * exact.abs().amax(-1)
+    weakest, rival = exact.where(selected, torch.inf).amin(-1), exact.where(visible & ~selected, -torch.inf).amax(-1)
+    whole = (selected.sum(-1) == visible.sum(-1).clamp(max=top_k)) & ~(selected & ~visible).any(-1)
+    wrong = ~whole | (weakest < rival - slack)
+    return Verdict(~wrong & (weakest < rival), wrong)
