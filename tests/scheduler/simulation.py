@@ -53,6 +53,9 @@ class Worker:
         total = sum(count for *_, count in runs)
         assert total == unpack(plan.header.group_tokens)[self.dp_rank] <= self.capacity.step_tokens
         assert len({row for row, *_ in runs}) == len(runs)
+        if self.capacity.replay_tokens:
+            outputs = [start + count - max(start, self.rows[row].prompt_length) for row, start, count in runs]
+            assert sum(max(count - 1, 0) for count in outputs) <= self.capacity.replay_tokens
 
         counts, sampled, logprobs, prompt_logprobs, named = [], [], {}, {}, {}
         for row, start, count in runs:
@@ -61,7 +64,9 @@ class Worker:
             assert count > 0 and end <= len(tokens) and end < self.capacity.context_length
             prefix = 0
             for position in range(end):
-                prefix = hash((prefix, tokens[position]))
+                # With deterministic inference, a token has other bits as output than in a prompt.
+                way = self.capacity.replay_tokens and position >= admission.prompt_length
+                prefix = hash((prefix, tokens[position], way))
                 page, entry = table[position // size], (prefix, salt)
                 if position < start:
                     assert self.cache[page, position % size] == entry, "a run read a wrong cache entry"

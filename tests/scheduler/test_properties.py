@@ -37,7 +37,8 @@ def run_scenario(seed):
     page_size, context = rng.choice([1, 2, 4, 16]), rng.choice([16, 32, 48])
     cluster = Cluster(
         groups=rng.choice([1, 1, 2, 3]),
-        settings=dict(disable_radix_cache=rng.random() < 0.1),
+        settings=dict(disable_radix_cache=rng.random() < 0.1, enable_deterministic_inference=seed % 3 == 2),
+        replay_tokens=3 * (seed % 3 == 2),
         page_size=page_size,
         pages=context // page_size * rng.choice([1, 2, 4]),
         rows=rng.choice([1, 3, 8]),
