@@ -13,6 +13,8 @@ from moesaic.server.grammars import ANY_TEXT, escaped, json_rule, literal, regex
 Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 _NOTES = frozenset({"title", "description", "default", "examples", "deprecated", "nullable", "$comment", "$schema"})
+# Where two markers start alike, llguidance would force that start as plain text, and so bar the markers' own tokens.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _DEFINITIONS = ("$defs", "definitions")
 _OBJECT_KEYS = _NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 
@@ -52,7 +54,7 @@ def _spell_calls(form: ToolFormat, schemas: Schemas, several: bool) -> CallGramm
         options.append(f"{_markup(before, NAME=literal(name)[1:-1])} {arguments} {_markup(after)}")
     before, after = spelling.block.split("CALLS")
     more = f"({_markup(spelling.between)} call)*" if several else ""
-    rules = [f"calls: {_markup(before)} call {more} {_markup(after)}", "call: " + " | ".join(options)]
+    rules = [_NO_FORCING, f"calls: {_markup(before)} call {more} {_markup(after)}", "call: " + " | ".join(options)]
     if spelling.pair:
         rules.append(f"bare[lazy]: {ANY_TEXT} {literal(spelling.value_end)}")
     return CallGrammar("\n".join(rules), form, readings)

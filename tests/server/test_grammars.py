@@ -13,9 +13,12 @@ from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, pack
 from moesaic.server.call_grammars import constrain_calls
+from moesaic.server.formats import TOOL_FORMATS
 from moesaic.server.grammars import build_grammar, check_grammar, choice_rule, json_rule, regex_rule
 from moesaic.worker.grammar import Grammars
-from tests.server.stand_in import CONFIG, EOS, byte_tokenizer, until, write_checkpoint
+from tests.server.stand_in import ADDED, CONFIG, EOS, byte_tokenizer, until, write_checkpoint
+from tests.server.test_call_grammars import FIND, NOTHING
+from tests.server.test_markup import each_format
 
 POINT = {
     "type": "object",
@@ -46,9 +49,9 @@ def admit(grammars, row, grammar, produced=()):
     grammars.admit(Admission(row=row, token_ids=token_ids, prompt_length=1, sampling=sampling, stop_token_ids=[EOS]))
 
 
-def admits(grammars, grammar, text):
+def admits(grammars, grammar, text, added=ADDED):
     admit(grammars, 0, grammar)
-    for token in [*byte_tokenizer().encode(text).ids, EOS]:
+    for token in [*byte_tokenizer(added).encode(text).ids, EOS]:
         logits = torch.zeros(1, CONFIG["vocab_size"])
         grammars.mask(logits, [(0, 0)])
         if logits[0, token] < 0:
@@ -139,6 +142,15 @@ def test_a_grammar_is_compiled_once_and_holds_up_no_other(grammars, monkeypatch)
     monkeypatch.setattr("moesaic.worker.grammar.KEPT_GRAMMARS", 1)
     assert admits(grammars, build_grammar('"other"'), "other") and admits(grammars, slow, "slow")
     assert compiled.count(slow) == 2
+
+
+@each_format
+def test_a_marker_can_be_written_as_its_own_token(tmp_path, name, markup):
+    added = (*ADDED, *sorted(set(re.findall(r"</?\W?(?:tool|arg)[^<>]*>|\WDSML\W", markup)) - set(ADDED)))
+    folder = write_checkpoint(tmp_path, added=added)
+    calls = constrain_calls(TOOL_FORMATS[name], {"find": FIND, "now": NOTHING}, several=True)
+    grammar = build_grammar(calls=calls.rules, openers=calls.form.openers, must_call=True)
+    assert admits(Grammars(str(folder), read_model_spec(folder)), grammar, markup, added)
 
 
 def test_thousands_of_choices(grammars):
