@@ -156,6 +156,7 @@ def main(args):
         label = f"decode {prompts} x {length}" if decode else f"prefill {prompts} x {length}"
         cases.append((label, [plan, replace(plan, header=replace(plan.header, split=True))]))
     plans = [plan for _, pair in cases for plan in pair]
+    link.send(0)()
     with runner.decoder.kernels.compiling():
         for plan in plans:
             runner.run(plan)

@@ -86,9 +86,7 @@ def choose_kernels(job: Job, device: torch.device) -> Kernels:
 
         return (invariant_gpu_kernels if settings.enable_deterministic_inference else gpu_kernels)(job, dtype, device)
     backends = {"--moe-runner-backend": settings.moe_runner_backend, "--attention-backend": settings.attention_backend}
-    if settings.moe_a2a_backend == "deepep":
-        backends["--moe-a2a-backend"] = "deepep"
-    for flag, backend in backends.items():
-        if backend != "auto":
+    for flag, backend in (*backends.items(), ("--moe-a2a-backend", settings.moe_a2a_backend)):
+        if backend not in ("auto", "torch"):
             raise ConfigError(f"{flag} {backend} needs a GPU, and this job runs on the CPU. Leave the flag out.")
     return (InvariantKernels if settings.enable_deterministic_inference else Kernels)(dtype, device)
