@@ -76,6 +76,9 @@ class Suite:
             used &= arrivals.counts.sum() <= arrivals.pairs
             return _times(values, self._own_gains[:, None]).masked_fill_(~used[..., None], torch.nan).to(dtype)
         slots, weights, _ = arrivals.routing
+        if self.kernels.invariant:  # each pair's result goes home unweighted
+            pairs = _times(values[:, None], self._own_gains[slots]).masked_fill_(slots[..., None] < 0, torch.nan)
+            return Sum(pairs.flatten(0, 1).to(dtype), weights)
         totals = _times(values, (self._own_gains[slots] * weights[..., None]).sum(1))
         totals.masked_fill_((weights == 0).all(1, keepdim=True), 0)
         return Sum(totals.masked_fill_((slots >= 0).sum() > arrivals.pairs, torch.nan).to(dtype)[None])

@@ -14,7 +14,7 @@ from moesaic.parallel.overlap import Pausing
 from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
-from moesaic.verify.script import CHUNK, Run, Script
+from moesaic.verify.script import CHUNK, DECODE, Run, Script
 from moesaic.verify.selections import selected_slots, selected_tokens
 from moesaic.worker.runner import Runner
 from moesaic.worker.runs import Runs
@@ -92,7 +92,7 @@ class _Probe:
 
 def _header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
     tokens = [sum(run.tokens for run in runs) for runs in all_runs]
-    longest = max(run.tokens for runs in all_runs for run in runs)
+    longest = max((run.tokens for runs in all_runs for run in runs if run.phase < DECODE), default=0)
     buckets = capacity.graph_buckets if longest <= capacity.graph_row_tokens else ()
     bucket = next((size for size in buckets if size >= max(tokens)), 0)
     return StepHeader(step=step, group_tokens=pack(tokens), graph_bucket=bucket, split=split)

@@ -21,12 +21,12 @@ from tests.models.ranks import on_ranks
 LIMITS = Limits(rows=8, step_tokens=40, page_size=8, graph_buckets=(4, 12))
 
 
-def make_suites(seat, store, folder, layouts):
+def make_suites(seat, store, folder, layouts, family=Kernels):
     groups = Groups.connect(Layout(seat.local_size, seat.local_size), seat.rank, store, torch.device("cpu"))
     for model, dtype in (("v3-rank", torch.float32), ("v2-lite", torch.bfloat16)):
         for dp, ep in layouts:
             settings = Settings(model=str(folder / model), tp_size=seat.local_size, attn_dp_size=dp, ep_size=ep)
-            job, kernels = prepare_job(settings, weights=False), Kernels(dtype, torch.device("cpu"))
+            job, kernels = prepare_job(settings, weights=False), family(dtype, torch.device("cpu"))
             own_groups = dataclasses.replace(groups, layout=job.layout)
             yield Suite(job, connect_dispatchers(job, seat, own_groups, kernels, LIMITS))
 

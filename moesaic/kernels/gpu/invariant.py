@@ -52,7 +52,7 @@ def _router_tile(product: Product) -> Tile:
     """A router is so narrow that it can be split, the same way for any batch, and its fp32 parts cost little."""
     splits = min(_power_within(product.depth * product.weight_bytes // 512), 16 if product.outputs <= 64 else 8)
     outputs = 16 if product.rows <= 256 else min(power_of_two(product.outputs, 16), 64)
-    return Tile(min(max(product.rows, 16), 64), outputs, 1, 5, 4, splits)
+    return Tile(min(max(product.rows, 16), 64), max(outputs, _least_outputs(product)), 1, 5, 4, splits)
 
 
 def _whole_tile(product: Product, card: Card) -> Tile:
