@@ -7,8 +7,16 @@ from tests.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.determinism.promise import REBALANCING, Promise, counter, serving
 from tests.launch.jobs import PYTHON, wait_for
 from tests.models.agreement import TOLERANCE
-from tests.models.test_fixed_shapes import SERVE_WITH_BUCKETS
 
+# Workers are forked, so they inherit this.
+SERVE_WITH_BUCKETS = """
+import sys
+from moesaic.launch.cli import main
+from moesaic.worker import main as worker
+usual = worker.choose_limits
+worker.choose_limits = lambda *arguments: usual(*arguments)._replace(graph_buckets=(3, 12))
+sys.exit(main(["serve", *sys.argv[1:]]))
+"""
 WITH_BUCKETS = [PYTHON, "-c", SERVE_WITH_BUCKETS]  # decode steps are padded and exchanged as a GPU's graphs are
 OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=2)
 
