@@ -47,19 +47,17 @@ class Indexer:
     query_up: Weight
 
     def store(self, x: Rows, query_latent: Rows, work: AttentionWork, selection: Selection) -> None:
-        """Caches every token's key, and leaves the queries of those that select in `selection`."""
-        kernels, keys, paged = self.kernels, selection.keys[self.layer], slice(work.paged)
-        projected = kernels.linear_parts(x, self.project, torch.float32)
-        weights = kernels.index_store(projected, self.key_norm, self.key_bias, self.rotary, work.tokens, keys)
-        if work.paged:
-            parts = kernels.linear_parts(_part(query_latent, paged), self.query_up).unflatten(2, (self.spec.heads, -1))
-            positions = work.tokens.positions[paged]
-            selection.queries = kernels.index_queries(parts, weights[paged], self.rotary, positions, keys)
+        """Caches every token's key, and leaves in `selection` what `select` makes its queries from."""
+        projected, keys = self.kernels.linear_parts(x, self.project, torch.float32), selection.keys[self.layer]
+        weights = self.kernels.index_store(projected, self.key_norm, self.key_bias, self.rotary, work.tokens, keys)
+        selection.asking = _part(query_latent, slice(work.paged)), weights[: work.paged]
 
     def select(self, work: AttentionWork, selection: Selection) -> None:
         kernels, keys, top_k = self.kernels, selection.keys[self.layer], self.spec.top_k
-        assert selection.queries is not None
-        (queries, weights), selection.queries = selection.queries, None
+        assert selection.asking is not None
+        latent, weights = selection.asking
+        parts = kernels.linear_parts(latent, self.query_up).unflatten(2, (self.spec.heads, -1))
+        queries, weights = kernels.index_queries(parts, weights, self.rotary, work.tokens.positions[: work.paged], keys)
         selection.slots = torch.empty(work.paged, top_k, dtype=torch.int32, device=kernels.device)
         for slab, segments in selection.slabs:
             tokens = work.tokens._replace(rows=work.tokens.rows[slab], positions=work.tokens.positions[slab])

@@ -57,7 +57,8 @@ class Slabs(NamedTuple):
         """Tokens past `positions` are padding. Shapes depend on the other arguments alone, as a CUDA graph needs."""
         columns, units = _columns(reach), -(-tokens // UNIT)
         count = -(-units // _slab_units(columns))
-        edges, arrays = [*(units * slab // count * UNIT for slab in range(count)), tokens], []
+        edges = [*(units * slab // count * UNIT for slab in range(count)), tokens]
+        arrays: list[Integers] = []
         for first, end in pairwise(edges):
             last_entries = np.minimum(positions[first:end], top_k - 1)
             arrays += (_uncut if invariant else cut_segments)(
