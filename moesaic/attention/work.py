@@ -28,9 +28,7 @@ class Selection:
     keys: Mapping[int, Rows]  # the indexers' caches, by layer
     slabs: list[tuple[slice, Segments]]
     columns: int  # of a token's scores; more than any position
-    asking: tuple[Rows, Tensor] | None = (
-        None  # the query latents and head weights, from `store` to `attend`
-    )
+    asking: tuple[Rows, Tensor] | None = None  # the query latents and head weights, from `store` to `attend`
     slots: Tensor | None = None  # [paged tokens, top-k] from the latest layer with an indexer
 
 

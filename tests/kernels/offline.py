@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from moesaic.attention.sparse import index_keys
 from moesaic.config.settings import Settings
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
@@ -65,10 +66,12 @@ def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
     return kernels
 
 
-def _runner(model, **settings):
+def _runner(model, sparse=False, **settings):
     sampler.download = lambda tensor: tensor  # a meta tensor has nothing to copy
     with tempfile.TemporaryDirectory() as folder:
         edit_config(write_config(model, Path(folder)), num_hidden_layers=3)
+        if sparse:
+            edit_config(folder, model_type="deepseek_v32")
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **settings))
     kernels, limits = (
         offline_kernels(invariant=job.settings.enable_deterministic_inference),
@@ -76,6 +79,7 @@ def _runner(model, **settings):
     )
     decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
     state = DeviceState(make_capacity(job, limits, 4096), 3, 576, kernels.dtype, kernels.device)
+    state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
     dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots)
     return Runner(job, decoder, state, limits, dispatchers), job.context_length
 
@@ -95,8 +99,12 @@ def compiles():
     runner, _ = _runner("v3-rank")
     runner.run(_plan(runner, [(5000, 1)]))
     runner.run(_plan(runner, [(5000, 1), (100, 8000)]))
+    sparse, _ = _runner("v3-rank", sparse=True)
+    sparse.decoder.kernels.launch = runner.decoder.kernels.launch
+    sparse.run(_plan(sparse, [(5000, 1)]))
     kernels = runner.decoder.kernels.launch.kernels.values()
-    assert {"_gemm", "_attend", "_decode", "stream_gemm"} <= {kernel.name for kernel in kernels}
+    names = {kernel.name for kernel in kernels}
+    assert {"_gemm", "_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= names
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 
@@ -105,7 +113,7 @@ def warm_up_covers_every_step():
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
     small = dict(chunked_prefill_size=3000, max_running_requests=100)
     cases = [*zip(BUILT_IN, ({}, small), strict=True), ("v3-rank", small | dict(enable_deterministic_inference=True))]
-    for model, settings in cases:
+    for model, settings in [*cases, ("v3-rank", small | dict(sparse=True))]:
         wanted.clear()
         runner, context = _runner(model, **settings)
         rehearse(runner, context)
