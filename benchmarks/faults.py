@@ -1,5 +1,7 @@
 """Kills and freezes workers and cuts the link between two network namespaces, while clients stream from a tiny model.
 
+The experts are rebalanced all the time, and each fault comes in a prefill, a decode, a rebalance or a recovery.
+
 Run as root, from the checkout: python -m benchmarks.faults
 """
 
@@ -11,34 +13,19 @@ import statistics
 import tempfile
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.checkpoints import tiny_checkpoint
-from tests.launch.jobs import SERVE, SMALL, Jobs, Nodes, wait_for
+from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
+from tests.launch.jobs import SMALL, Jobs, Nodes, wait_for
 
 WATCHDOG_SECONDS = 2
 CLIENTS = 6
 
 
-def inject(fault, jobs, nodes, rng):
-    worker = jobs.worker(rng.randrange(2))
-    if fault == "freeze":
-        worker.suspend()
-    elif fault == "cut the link":
-        nodes.set_link("down")
-        wait_for(lambda: jobs.status("/ready") == 503)
-        nodes.set_link("up")
-    else:
-        supervisor = worker.parent()
-        others = set(supervisor.children())
-        worker.kill()
-        if fault == "kill twice":
-            wait_for(lambda: set(supervisor.children()) - others, interval=0.001).pop().kill()
-
-
-def soak(jobs, nodes, faults, rng):
+def soak(jobs, striker, faults, rng):
     prompts = [[rng.randrange(256) for _ in range(rng.randint(1, 200))] for _ in range(2 * CLIENTS)]
     undisturbed = [jobs.stream(prompt, 40).read() for prompt in prompts]
     done = threading.Event()
@@ -50,28 +37,28 @@ def soak(jobs, nodes, faults, rng):
                 return outcomes
             outcomes.append(jobs.stream(prompts[index], 40).read() == undisturbed[index])
 
-    def tokens():
-        return jobs.ask("/server_info")["counters"]["generated_tokens"]
+    def counters():
+        return jobs.ask("/server_info")["counters"]
 
-    pauses = defaultdict(list)
+    pauses, moments = defaultdict(list), Counter()
     with ThreadPoolExecutor(CLIENTS) as threads:
         clients = [threads.submit(client, index) for index in range(CLIENTS)]
         try:
             for _ in range(faults):
                 time.sleep(rng.uniform(0.3, 1.5))
-                fault = rng.choices(["kill", "kill twice", "freeze", "cut the link"], [4, 2, 2, 2])[0]
-                recoveries, start = jobs.log.count("Recovered"), time.monotonic()
-                inject(fault, jobs, nodes, rng)
-                wait_for(lambda before=recoveries: jobs.log.count("Recovered") > before, lambda: jobs.log)
-                before = tokens()
-                wait_for(lambda before=before: tokens() > before)
+                fault, moment = rng.choices(["kill", "freeze", "cut"], [2, 1, 1])[0], rng.choice(MOMENTS[1:])
+                worker, start = striker.catch(moment, rng.randrange(2)), time.monotonic()
+                striker.strike(fault, worker)
+                before = counters()["generated_tokens"]
+                wait_for(lambda before=before: counters()["generated_tokens"] > before)
                 pauses[fault].append(time.monotonic() - start)
-                wait_for(lambda: jobs.status("/ready") == 200)
+                moments[moment] += 1
         finally:
             done.set()
     for fault, seconds in pauses.items():
         median = statistics.median(seconds)
         print(f"{fault:14}{len(seconds):3} times; pause: median {median:.1f} s, longest {max(seconds):.1f} s")
+    print(f"By moment: {dict(moments)}. Rebalances: {counters()['eplb_rebalances']}.")
     outcomes = [outcome for future in clients for outcome in future.result()]
     print(f"{sum(outcomes)} of {len(outcomes)} streams had the tokens of an undisturbed run")
     return all(outcomes)
@@ -88,9 +75,10 @@ def main():
         limits = ["--watchdog-timeout", WATCHDOG_SECONDS, "--max-restarts", 10 * args.faults]
         for node in range(2):
             meeting = ["--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"{nodes.ADDRESSES[0]}:5000"]
-            jobs.start(*nodes.on(node), *SERVE, model, *layout, *limits, *meeting, MOESAIC_JOB_SECRET="soak")
+            command = [*nodes.on(node), *FAULTY_SERVE, model, *layout, *RESTLESS, *limits, *meeting]
+            jobs.start(*command, MOESAIC_JOB_SECRET="soak", TRAPS=folder)
         jobs.wait_until_ready()
-        return 0 if soak(jobs, nodes, args.faults, random.Random(args.seed)) else 1
+        return 0 if soak(jobs, Faults(jobs, Path(folder), nodes), args.faults, random.Random(args.seed)) else 1
 
 
 if __name__ == "__main__":

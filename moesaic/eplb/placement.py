@@ -135,7 +135,9 @@ class Placement:
         return rank_loads.mean(1) / rank_loads.max(1)
 
     def balance(self, loads: np.ndarray, ranks: int) -> float:
-        return float(self.layer_balance(loads, ranks).mean()) if loads.any() else 1.0
+        """Layers count by their load, since the last one skips most of a prompt."""
+        weights = loads.sum(1)[loads.any(1)]
+        return float(np.average(self.layer_balance(loads, ranks), weights=weights)) if loads.any() else 1.0
 
     def held(self, parts: int) -> np.ndarray:
         """[layers, parts, experts]: how many replicas each rank (or node) has."""

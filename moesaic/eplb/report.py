@@ -16,6 +16,7 @@ def render_report(loads: np.ndarray, cluster: Cluster, before: Placement, after:
     def describe(placement: Placement) -> dict[str, Any]:
         return {
             "redundant": placement.slots - experts,
+            "overall": placement.balance(loads, cluster.ranks),
             "balance": placement.layer_balance(loads, cluster.ranks).round(4).tolist(),
             "rankLoads": placement.rank_loads(loads, cluster.ranks)[active].round(2).tolist(),
             "replicas": placement.replicas()[active].tolist(),

@@ -1,29 +1,32 @@
-"""Workers die, freeze and lose their link. Streams must end with the tokens of an undisturbed run."""
+"""Workers die, freeze and lose their link. Streams must end with the tokens of an undisturbed run.
+
+The jobs rebalance their experts all the time.
+"""
 
 import re
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.launch.jobs import PYTHON, SERVE, SMALL, Jobs, wait_for
+from moesaic.eplb.placement import KEY
+from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
+from tests.launch.jobs import SERVE, SMALL, Jobs, wait_for
 
-LAYOUT = ["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 16, *SMALL]
-FAULTY_SERVE = [PYTHON, Path(__file__).with_name("faulty_serve.py")]
+LAYOUT = ["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 64, *SMALL]
 HOST = re.escape(socket.gethostname())
 PROMPTS = ([1, 2, 3], [token % 251 for token in range(200)])
-TOKENS = 40
+TOKENS = 20
 
 
 @pytest.fixture(scope="module")
 def shared_job(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("job")
     with Jobs(folder) as job:
-        job.start(
-            *FAULTY_SERVE, model, *LAYOUT, "--watchdog-timeout", 3, "--max-restarts", 99, HUNG_ONCE=folder / "hung"
-        )
+        job.start(*FAULTY_SERVE, model, *LAYOUT, *RESTLESS, "--watchdog-timeout", 2, "--max-restarts", 99, TRAPS=folder)
+        job.faults = Faults(job, folder)
         job.wait_until_ready()
         job.undisturbed = [stream.read() for stream in open_streams(job)]
         yield job
@@ -50,56 +53,51 @@ def counter(job, name):
     return job.ask("/server_info")["counters"][name]
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("moment", ["idle", "decode"])
-def test_a_killed_worker(job, rank, moment):
-    worker, restarts = job.worker(rank), counter(job, "worker_restarts")
-    if moment == "idle":
-        worker.kill()
-        wait_for(lambda: "Recovered" in news(job))
-    streams = open_streams(job)
-    if moment == "decode":
-        streams[1].read(3)
-        worker.kill()
-    assert [stream.read() for stream in streams] == job.undisturbed
-    assert re.search(f"Rank {rank} on {HOST} was killed by SIGKILL", news(job))
-    assert counter(job, "worker_restarts") == restarts + 1
+def survive(job, faults, fault, moment, rank):
+    """Streams run from before the fault, unless it is to come when idle, until after the recovery."""
+    over, before = threading.Event(), len(job.log)
 
+    def client():
+        outcomes = []
+        while not (outcomes and over.is_set()):
+            outcomes.append([stream.read() for stream in open_streams(job)])
+        return outcomes
 
-def test_a_worker_killed_in_prefill_and_another_during_the_recovery(job):
-    workers = [job.worker(rank) for rank in range(2)]
-    supervisor = workers[0].parent()
-    others = set(supervisor.children())
-    # The short prompt's tokens count the steps, and the long prompt takes 25.
     with ThreadPoolExecutor() as threads:
-        long = threads.submit(job.stream, PROMPTS[1], TOKENS, temperature=1, seed=5)
-        short = job.stream(PROMPTS[0], TOKENS)
-        short.read(2)
-        workers[1].kill()
-        wait_for(lambda: set(supervisor.children()) - others, interval=0.001).pop().kill()
-        assert [short.read(), long.result().read()] == job.undisturbed
-    assert news(job).count("Restarting the workers") == 2
+        try:
+            streaming = None if moment == "idle" else threads.submit(client)
+            worker = faults.catch(moment, rank)
+            placement = job.ask("/expert_placement")[KEY] if moment == "rebalance" else None
+            faults.strike(fault, worker)
+        finally:
+            over.set()
+        assert all(outcome == job.undisturbed for outcome in (streaming.result() if streaming else client()))
+    log = job.log[before:]
+    if placement:  # the layers that were on the move are loaded as they were, and earlier moves are kept
+        assert placement != [[*range(16), 0, 1]] * 3
+        assert all(f"Rank {each} loaded {placement}" in log for each in range(2))
+    return log
 
 
-@pytest.mark.parametrize("moment", ["idle", "decode"])
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_killed_worker(job, rank, moment):
+    restarts = counter(job, "worker_restarts")
+    assert re.search(f"Rank {rank} on {HOST} was killed by SIGKILL", survive(job, job.faults, "kill", moment, rank))
+    assert counter(job, "worker_restarts") == restarts + 1 + (moment == "recovery")
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
 def test_a_frozen_worker(job, moment):
-    worker = job.worker(1)
-    if moment == "idle":
-        worker.suspend()
-        wait_for(lambda: "Recovered" in news(job))
-    streams = open_streams(job)
-    if moment == "decode":
-        streams[1].read(3)
-        worker.suspend()
-    assert [stream.read() for stream in streams] == job.undisturbed
-    assert re.search(f"Rank 1 on {HOST} was frozen in ", news(job))
-    assert moment == "idle" or re.search(r"peers were in \w+ \(parallel/", news(job))
+    log = survive(job, job.faults, "freeze", moment, 1)
+    assert re.search(f"Rank 1 on {HOST} was frozen in ", log)
+    assert moment != "decode" or re.search(r"peers were in \w+ \(parallel/", log)
 
 
 def test_a_worker_that_hangs_by_itself(job):
     assert job.stream([14, 14], 5).read() == job.stream([14, 14], 5).read()
     assert re.search(rf"rank \d on {HOST}: in \w+ \(parallel/", news(job))
-    assert re.search(rf"rank \d on {HOST}: in \w+ \(worker/main", news(job))
+    assert re.search(rf"rank \d on {HOST}: in \w+ \(worker/", news(job))
 
 
 def test_a_request_that_keeps_crashing_the_workers_fails_alone(job):
@@ -132,21 +130,17 @@ def test_the_job_ends_if_the_scheduler_freezes(jobs, model):
     assert "The scheduler has stopped answering" in jobs.log
 
 
-def test_a_cut_link_is_survived_until_the_node_is_given_up(nodes, jobs, model):
+def test_a_cut_link_is_survived_until_the_node_is_given_up(nodes, jobs, model, tmp_path):
     for node in range(2):
         meeting = ["--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"{nodes.ADDRESSES[0]}:5000"]
         timeouts = ["--watchdog-timeout", 2, "--dist-timeout", 10]
-        jobs.start(*nodes.on(node), *SERVE, model, *LAYOUT, *meeting, *timeouts, MOESAIC_JOB_SECRET="shared")
+        command = [*nodes.on(node), *FAULTY_SERVE, model, *LAYOUT, *RESTLESS, *meeting, *timeouts]
+        jobs.start(*command, MOESAIC_JOB_SECRET="shared", TRAPS=tmp_path)
     jobs.wait_until_ready()
-    undisturbed = [stream.read() for stream in open_streams(jobs)]
+    jobs.undisturbed = [stream.read() for stream in open_streams(jobs)]
 
-    for recoveries, busy in enumerate((False, True), 1):
-        streams = open_streams(jobs) if busy else []
-        nodes.set_link("down")
-        wait_for(lambda: jobs.status("/ready") == 503)
-        nodes.set_link("up")
-        assert [stream.read() for stream in streams or open_streams(jobs)] == undisturbed
-        wait_for(lambda wanted=recoveries: jobs.log.count("Recovered") == wanted, lambda: jobs.log)
+    for moment in MOMENTS:
+        survive(jobs, Faults(jobs, tmp_path, nodes), "cut", moment, 1)
 
     stream = jobs.stream([1], 2000)
     nodes.set_link("down")

@@ -1,0 +1,49 @@
+"""Faults at chosen moments. A worker of `faulty_serve.py` walks into a trap, and waits there for the fault."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.launch.jobs import PYTHON, Jobs, Nodes, wait_for
+
+FAULTY_SERVE = [PYTHON, Path(__file__).with_name("faulty_serve.py")]
+RESTLESS = [
+    "--enable-eplb",
+    "--ep-num-redundant-experts",
+    2,
+    "--eplb-rebalance-num-iterations",
+    4,
+    "--eplb-min-gain",
+    0,
+]
+MOMENTS = ("idle", "prefill", "decode", "rebalance", "recovery")
+
+
+@dataclass
+class Faults:
+    jobs: Jobs
+    traps: Path  # the job's TRAPS
+    nodes: Nodes | None = None
+
+    def catch(self, moment, rank):
+        """Returns the worker, held at that moment. All but "idle" and "recovery" need requests to be running."""
+        if moment == "idle":
+            return self.jobs.worker(rank)
+        (self.traps / f"{moment}-{rank}").touch()
+        if moment == "recovery":
+            self.jobs.worker(1 - rank).kill()
+        (caught,) = wait_for(lambda: list(self.traps.glob("caught-*")), lambda: self.jobs.log, interval=0.002)
+        return psutil.Process(int(caught.name.removeprefix("caught-")))
+
+    def strike(self, fault, worker):
+        """Returns once the job has recovered."""
+        recoveries, silences = (self.jobs.log.count(words) for words in ("Recovered", "Stopping the workers"))
+        {"kill": worker.kill, "freeze": worker.suspend, "cut": lambda: self.nodes.set_link("down")}[fault]()
+        for caught in self.traps.glob("caught-*"):
+            caught.unlink()
+        if fault == "cut":
+            wait_for(lambda: self.jobs.log.count("Stopping the workers") > silences, lambda: self.jobs.log)
+            self.nodes.set_link("up")
+        wait_for(lambda: self.jobs.log.count("Recovered") > recoveries, lambda: self.jobs.log)
+        wait_for(lambda: self.jobs.status("/ready") == 200)
