@@ -17,9 +17,13 @@ _TORCH_MAGIC = (b"PK", b"\x80")  # a zip archive, or the pickle stream of old re
 def read_fields(path: str | Path) -> dict[str, Any]:
     """The file's top-level mapping. Its content decides the format, not its name."""
     try:
-        content = Path(path).read_bytes()
+        content = Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    return parse_fields(content, path)
+
+
+def parse_fields(content: bytes, path: str | Path) -> dict[str, Any]:
     try:
         fields = _load_tensors(content) if content.startswith(_TORCH_MAGIC) else json.loads(content)
     except (ValueError, RecursionError) as error:

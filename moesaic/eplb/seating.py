@@ -7,7 +7,7 @@ import numpy as np
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.eplb import placement, statistics
-from moesaic.eplb.files import read_fields
+from moesaic.eplb.files import parse_fields, read_fields
 from moesaic.eplb.placement import Cluster, Placement
 from moesaic.eplb.planner import plan
 from moesaic.eplb.statistics import Statistics
@@ -25,6 +25,11 @@ def cluster_of(job: Job, nodes: int) -> Cluster:
     return Cluster(ranks, nodes, moe.groups)
 
 
+def _location(job: Job) -> str | None:
+    """SGLang's default is "trivial": the experts in order."""
+    return None if job.settings.init_expert_location == "trivial" else job.settings.init_expert_location
+
+
 class Seating(NamedTuple):
     placement: Placement
     cluster: Cluster
@@ -39,14 +44,14 @@ class Seating(NamedTuple):
                 Cluster(job.layout.ep_size).check(model.moe.experts, model.moe.experts + redundant)
             except ConfigError as error:
                 raise ConfigError(f"--ep-num-redundant-experts {redundant}: {error}") from None
-        direct = slots == model.moe.experts and not (settings.enable_eplb or settings.init_expert_location)
+        direct = slots == model.moe.experts and not (settings.enable_eplb or _location(job))
         return cls(
             placement or Placement.in_order(model.layers, model.moe.experts, slots), cluster_of(job, nodes), direct
         )
 
     @classmethod
     def at_start(cls, job: Job, nodes: int) -> Self:
-        seating, path = cls.of(job, nodes), job.settings.init_expert_location
+        seating, path = cls.of(job, nodes), _location(job)
         if not path and seating.cluster.groups and not seating.direct:  # slots in order may cut a group in two
             no_loads = np.zeros((job.model.layers, job.model.moe.experts))
             return seating._replace(placement=plan(no_loads, seating.cluster, job.routed_slots))
@@ -57,7 +62,12 @@ class Seating(NamedTuple):
 
 
 def _from_file(job: Job, path: str, cluster: Cluster) -> Placement:
-    fields, layers, experts = read_fields(path), job.model.layers, job.model.moe.experts
+    """As in SGLang, JSON may stand in the path's place."""
+    layers, experts = job.model.layers, job.model.moe.experts
+    if path.lstrip().startswith("{"):
+        fields, path = parse_fields(path.encode(), "the text"), "the text"
+    else:
+        fields = read_fields(path)
     if placement.KEY in fields:
         given = Placement.parse(fields[placement.KEY], f"{placement.KEY} in {path}", layers, experts)
         if given.slots != job.routed_slots:

@@ -40,10 +40,10 @@ class Statistics:
         if not loads.any():
             raise ConfigError(f"Every count in {path} is zero. Record while the server is answering requests.")
         ranks, table = fields.get("ranks"), fields.get("placement")
-        if ranks is not None and (type(ranks) is not int or ranks < 1):
+        if ranks is not None and (type(ranks) not in (int, float) or ranks % 1 or ranks < 1):
             raise ConfigError(f"{path} has ranks = {ranks!r}, which must be a positive integer.")
         placement = None if table is None else Placement.parse(table, f"placement in {path}", *loads.shape)
-        return cls(loads, ranks, placement)
+        return cls(loads, ranks and int(ranks), placement)
 
     def write(self, path: str | Path) -> None:
         """Write JSON if the name ends in `.json`, and otherwise a `.pt` file."""

@@ -93,6 +93,7 @@ ALWAYS_ON = (
     "enable_cache_report",
     "enable_chunked_prefill",
     "enable_dp_lm_head",
+    "enable_expert_distribution_metrics",
     "enable_metrics",
     "enable_mixed_chunk",
     "enable_prefix_caching",
@@ -100,6 +101,8 @@ ALWAYS_ON = (
     "trust_remote_code",
 )
 ONLY_VALUE = {
+    "ep_dispatch_algorithm": "dynamic",
+    "expert_distribution_recorder_mode": "stat",
     "moe_dense_tp_size": "1",
     "pp_size": "1",
     "schedule_policy": "fcfs",
@@ -120,6 +123,9 @@ LACKING = {
     "quantization": "the checkpoint's config.json decides the weights' format",
     "enable_expert_parallel": "vLLM's TP T and DP D are --tp-size T*D --attn-dp-size D --ep-size T*D here",
     "disable_shared_experts_fusion": "the layout decides whether shared experts run with the routed ones",
+    "eplb_algorithm": "the planner is Moesaic's own; --eplb-policy chooses between global and hierarchical",
+    "eplb_config": "use --ep-num-redundant-experts and --eplb-rebalance-num-iterations",
+    "expert_distribution_recorder_buffer": "a record adds its steps up, however many there are",
     "cuda_graph_bs": "give the largest as --cuda-graph-max-bs",
     "max_prefill_tokens": "--chunked-prefill-size bounds a step",
     "load_balance_method": "requests are always routed by cached prefix and load",

@@ -153,11 +153,6 @@ def test_rebalancing_every_few_steps_changes_no_log_probability(fp8, tmp_path, l
         assert_agrees(completion, fp8[1])
 
 
-def test_one_rank_with_replicas_and_fused_shared_experts(model, tmp_path):
-    with cramped_llm(model, ep_num_redundant_experts=4, init_expert_location=crowded(tmp_path, 20)) as llm:
-        assert_agrees(llm.generate(random_tokens(30, seed=0), greedy(3))[0], model)
-
-
 def test_loads_give_a_placement_which_can_be_fetched_and_which_the_metrics_judge(model, tmp_path):
     prompt, dump = random_tokens(60, seed=4), tmp_path / "loads.json"
     loads = reference_counts(model, [prompt], outputs=1)

@@ -72,6 +72,15 @@ def test_deepseek_v3_weighs_what_its_parameters_do(plan):
     assert tokens * 61 * 576 * 2 / 2**30 == pytest.approx(cache, abs=0.01)
 
 
+def test_redundant_experts_and_staging_take_their_memory(plan):
+    def gib(flags):
+        output = plan(f"--gpu h200 --tp 32 --attn-dp-size 32 --ep 32 {flags}")
+        return [float(figure) for figure in re.search(r"([\d.]+) +([\d.]+) +[\d.]+ +ranks 0-31", output).groups()]
+
+    (weights, buffers), more = gib(""), gib("--ep-num-redundant-experts 32 --enable-eplb")
+    assert more == pytest.approx([weights + 58 * 3 * 7168 * 2048 / 2**30, buffers + 0.25], abs=0.02)
+
+
 def test_the_listed_layouts_are_those_that_can_be_planned(plan):
     listed = re.findall(r"^ +(\d+) +(\d+) +[\d.]+ ", plan("--gpu h20 --gpu-memory 100 --gpus 8"), re.MULTILINE)
     assert 0 < len(listed) < 16
@@ -89,6 +98,8 @@ def test_the_listed_layouts_are_those_that_can_be_planned(plan):
         ("--tp 16 --ep 3", "--ep-size 3 does not divide"),
         ("--tp 16 --context-length 200000", "more than the model's 163840"),
         ("--tp 16 --context-length 9000 --max-total-tokens 4096", "tokens that the cache holds"),
+        ("--tp 16 --ep 16 --ep-num-redundant-experts 8", "Use 0, 16, 32, ... redundant experts"),
+        ("--tp 16 --init-expert-location absent.json", "Cannot read absent.json"),
         ("--tp 16 --gpu a100", "FP8 needs compute capability 8.9"),
         ("--tp 16 --attention-backend flashmla --page-size 16", "flashmla needs"),
         ("--device cpu --attention-backend flashmla", "needs a GPU"),

@@ -151,8 +151,8 @@ def _describe(job: Job, device: Device) -> None:
     layout, groups = job.layout, job.layout.attn_dp_size
     print(f"Attention: DP {groups} x TP {layout.attn_tp_size}. Group 0 is {name_ranks(layout.group_ranks(0))}.")
     print(
-        f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}. "
-        f"The first {job.routed_slots // layout.ep_size} are on {name_ranks(range(layout.expert_tp_size))}.\n"
+        f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}, in {job.routed_slots} slots a layer. "
+        f"The first {job.routed_slots // layout.ep_size} slots are on {name_ranks(range(layout.expert_tp_size))}.\n"
     )
     if shape := sizing.deepep_shape(job, sizing.choose_limits(job, device.on_gpu)):
         if shape.normal and job.settings.nnodes > 1:
