@@ -97,6 +97,29 @@ def test_rebalancing_changes_no_log_probability(tmp_path, case):
     with Jobs(tmp_path / "still") as job:
         start(job, folder, small_settings())
         gaps = [np.abs(scored(job, tokens, 1)[1][:-1] - scores) for tokens, scores in (before, *during)]
-    note(f"mean gaps, before any move and then under them: {[round(gap.mean(), 4) for gap in gaps]}")
+    note(f"mean gaps, before any move and then under them: {[round(float(gap.mean()), 4) for gap in gaps]}")
     assert gaps[0].mean() < TOLERANCE
     assert (max(gap.mean() for gap in gaps[1:]) > TOLERANCE) == ("scales" in case)
+
+
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [((2, 2, 2), dict(moe_a2a_backend="deepep", enable_two_batch_overlap=True)), ((4, 4, 2), {})],
+    ids=["DeepEP and overlap", "expert TP"],
+)
+def test_verify_passes_through_a_rebalance(tmp_path, layout, more):
+    if more and not importlib.util.find_spec("deep_ep"):
+        pytest.skip("needs DeepEP")
+    settings = small_settings(*layout, **more, ep_num_redundant_experts=4, load_format="dummy", cuda_graph_max_bs=2)
+    with Jobs(tmp_path) as job:
+        job.start(
+            PYTHON,
+            "-c",
+            PROGRAM.format(""),
+            "verify",
+            small_v3(tmp_path / "v3", num_hidden_layers=2),
+            *as_flags(settings),
+        )
+        statuses = job.wait_for_exit()
+    print(job.log)
+    assert statuses == [0] and "PASSED" in job.log
