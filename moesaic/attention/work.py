@@ -9,7 +9,15 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from moesaic.kernels.operands import PREFILL_TILE, SEGMENT_UNIT, ContextPass, Rows, Segments, Tokens
+from moesaic.kernels.operands import (
+    MOST_FIXED_SEGMENTS,
+    PREFILL_TILE,
+    SEGMENT_UNIT,
+    ContextPass,
+    Rows,
+    Segments,
+    Tokens,
+)
 
 Integers: TypeAlias = npt.NDArray[np.integer]
 
@@ -17,8 +25,7 @@ Integers: TypeAlias = npt.NDArray[np.integer]
 # copy the context out (and, with MLA, to expand it) once.
 PAGED_RUN_TOKENS = 16
 START_UP_UNITS = 1  # starting on a segment takes about as long as this many units of it
-_DOUBLING_UNITS = (4, 16, 64, 256)  # the contexts at which `cut_fixed_segments` doubles a token's segments
-MOST_FIXED_SEGMENTS = 1 << len(_DOUBLING_UNITS)
+_DOUBLING_UNITS = tuple(4**power for power in range(1, MOST_FIXED_SEGMENTS.bit_length()))
 
 
 @dataclass
@@ -69,7 +76,7 @@ def cut_segments(rows: Integers, positions: Integers, tokens: int, workers: int)
 def cut_fixed_segments(
     rows: Integers, positions: Integers, tokens: int, workers: int, padded: bool = False
 ) -> tuple[Integers, Integers, Integers]:
-    """As `cut_segments`, but a token's cuts depend on its position alone. A graph needs the spans `padded`.
+    """As `cut_segments`, but a token's cuts depend on its position alone. `padded` leaves room for any position.
 
     Short segments let a few tokens fill the GPU, and long ones save many tokens the cost of starting and merging.
     About as many segments as each has units is the best compromise, and a power of two of them shares out evenly.

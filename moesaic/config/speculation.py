@@ -18,11 +18,6 @@ def speculating(model: ModelSpec, settings: Settings) -> ModelSpec:
         if settings.speculative_num_steps is not None:
             raise ConfigError("--speculative-num-steps needs --speculative-algorithm NEXTN or NGRAM.")
         return model
-    if settings.enable_deterministic_inference:
-        raise ConfigError(
-            "--speculative-algorithm cannot run with --enable-deterministic-inference: where a context is cut for "
-            "attention would depend on how many drafts were accepted. Leave one of them out."
-        )
     least = 2 * (1 + settings.drafts) * settings.attn_dp_size
     if (settings.chunked_prefill_size or least) < least:
         raise ConfigError(

@@ -11,6 +11,7 @@ SMALLEST_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 
 PREFILL_TILE = 128  # queries in a tile of prefill attention; also the alignment of gathered contexts
 SEGMENT_UNIT = 64  # paged attention cuts contexts at multiples of this
+MOST_FIXED_SEGMENTS = 16  # in deterministic inference, a context of 4**n units or more has 2**n segments, up to this
 
 
 class Quant(NamedTuple):

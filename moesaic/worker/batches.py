@@ -42,6 +42,7 @@ class BatchBuilder:
     state: DeviceState
     limits: Limits
     dispatchers: Dispatchers
+    drafts: bool = False  # whether its batches are a drafter's, whose bits change no result
 
     def build(self, header: StepHeader, runs: Runs, scored: list[int], graph_inputs: Tensor | None) -> StepInput:
         """Of the runs in `scored` every token's final state is read, and of the others the last token's.
@@ -78,7 +79,9 @@ class BatchBuilder:
     ) -> tuple[AttentionWork, Tensor, Tensor, Integers]:
         """Returns attention's work, this rank's part of the masks of real and of read tokens, and their places."""
         kernels, group, state = self.decoder.kernels, self.decoder.groups.attention, self.state
-        runs, short = divide_runs(runs, state) if kernels.invariant else (runs, runs.counts <= PAGED_RUN_TOKENS)
+        short = runs.counts <= PAGED_RUN_TOKENS
+        if kernels.invariant and not self.drafts:
+            runs, short = divide_runs(runs, state)
         if indexer := self.decoder.spec.indexer:
             runs, short = divide_at_top_k(runs, short, indexer.top_k)
         real, short_tokens = runs.tokens, int(runs.counts[short].sum())
@@ -99,7 +102,11 @@ class BatchBuilder:
                 0,
                 Slabs.cut(positions[:short_tokens], paged, reach, sharers, indexer.top_k, kernels.invariant),
             )
-        cut = partial(cut_fixed_segments, padded=into is not None) if kernels.invariant else cut_segments
+        cut = (
+            partial(cut_fixed_segments, padded=into is not None or self.limits.speculates)
+            if kernels.invariant
+            else cut_segments
+        )
         segments = cut(token_rows[:dense], positions[:dense], paged, workers)
         passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens, self.limits.stretch)
         masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (np.arange(size) < real, wanted)]

@@ -7,12 +7,12 @@ import torch
 
 from moesaic.attention.heads import shard_heads
 from moesaic.attention.sparse import index_keys
-from moesaic.attention.work import MOST_FIXED_SEGMENTS, PAGED_RUN_TOKENS
+from moesaic.attention.work import PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.model import MlaSpec
 from moesaic.config.speculation import VERIFIED_TOKENS
-from moesaic.kernels.operands import FP8
+from moesaic.kernels.operands import FP8, MOST_FIXED_SEGMENTS
 from moesaic.moe.deepep_limits import LOW_LATENCY_STEP, Shape, choose_modes, choose_shape
 from moesaic.moe.moving import STAGING_BYTES
 from moesaic.parallel.groups import Group
@@ -42,6 +42,7 @@ class Limits(NamedTuple):
     page_size: int
     graph_buckets: tuple[int, ...]
     stretch: int = 0  # see `cut_passes`
+    speculates: bool = False
 
     @property
     def pass_tokens(self) -> int:
@@ -66,7 +67,14 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
         sizes = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 32), largest)
         buckets = {-(-size // ranks) * ranks for size in sizes if size <= largest}
     stretch = (8192 if on_gpu else 256) if settings.enable_deterministic_inference else 0
-    return Limits(rows, step_tokens, settings.page_size or (64 if on_gpu else 16), tuple(sorted(buckets)), stretch)
+    return Limits(
+        rows,
+        step_tokens,
+        settings.page_size or (64 if on_gpu else 16),
+        tuple(sorted(buckets)),
+        stretch,
+        settings.drafts > 0,
+    )
 
 
 def deepep_shape(job: Job, limits: Limits) -> Shape | None:
@@ -115,7 +123,8 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     if job.settings.enable_deterministic_inference:
         # Every segment has a result, and every pair a row going home. A graph keeps room for the most there can be.
         graphed = max(limits.graph_buckets, default=0)
-        paged += (min(tokens, limits.rows + REPLAY_TOKENS) + graphed) * MOST_FIXED_SEGMENTS * heads * shard.query_size
+        eager = min(tokens, max(limits.rows, VERIFIED_TOKENS * bool(job.settings.drafts)) + REPLAY_TOKENS)
+        paged += (eager + graphed) * MOST_FIXED_SEGMENTS * heads * shard.query_size
         if layout.tp_size > 1:
             lanes = min(moe.top_k, -(-(moe.experts + job.settings.ep_num_redundant_experts) // layout.ep_size))
             returning = pairs + own_tokens * moe.top_k * layout.expert_tp_size

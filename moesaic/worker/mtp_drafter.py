@@ -1,5 +1,7 @@
 """Drafting with the checkpoint's MTP layer: one pass for each draft, with one token of each request in it."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ def _by_batch(step: StepInput, states: Tensor) -> tuple[Tensor, ...]:
 
 class MtpDrafter:
     def __init__(self, batches: BatchBuilder, sampler: Sampler, acceptance: Acceptance, graph_inputs: Tensor) -> None:
-        self._batches, self._sampler, self._acceptance = batches, sampler, acceptance
+        self._batches, self._sampler, self._acceptance = replace(batches, drafts=True), sampler, acceptance
         self._decoder, self._state = batches.decoder, batches.state
         self._tracer = self._decoder.groups.world.tracer
         self._predictor = Predictor(self._decoder, self._state.token_table, self._state.cache)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from moesaic.attention.work import MOST_FIXED_SEGMENTS
 from moesaic.config.job import Job
+from moesaic.kernels.operands import MOST_FIXED_SEGMENTS
 from moesaic.models.decoder import Decoder
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.protocol.steps import StepPlan, unpack

@@ -9,6 +9,8 @@ from tests.launch.jobs import SERVE, Jobs, wait_for
 from tests.models.agreement import random_tokens
 
 SAMPLED = dict(temperature=1.3, top_p=0.9, top_k=100, repetition_penalty=1.2, frequency_penalty=0.3, sampling_seed=7)
+REPEATING = dict(temperature=5, logit_bias={5: 100, 6: 97}, sampling_seed=1)
+SPECULATING = dict(speculative_algorithm="NGRAM", speculative_num_steps=3)
 REBALANCING = dict(enable_eplb=True, eplb_rebalance_num_iterations=4, eplb_min_gain=0)
 
 
@@ -60,6 +62,8 @@ class Promise:
             "one": (random_tokens(1, 3), greedy | dict(max_new_tokens=4)),
             "talk": (random_tokens(self.page - 5, 4), SAMPLED | dict(max_new_tokens=24)),
             "odd": (random_tokens(2 * self.page + 1, 5), SAMPLED | dict(max_new_tokens=3)),
+            # It repeats itself, so some drafts stand. With pages of 64, its segments double on the way.
+            "loop": (random_tokens(3 * self.page - 9, 6), REPEATING | dict(max_new_tokens=20)),
         }
         for name in [*self.requests, "reply"]:
             if name == "reply":  # its prompt holds a page that "talk" generated
@@ -105,6 +109,10 @@ class Promise:
         before = counter(job, "preemptions")
         self.check(job, ["long", "edge"], data_parallel_rank=0)
         assert counter(job, "preemptions") > before
+
+    def with_speculation(self, job):
+        self.check(job, ["loop", "one"])
+        assert 0 < counter(job, "speculative_accepted_tokens") < counter(job, "speculative_drafted_tokens")
 
     def after_a_recovery(self, job, rank):
         worker, before, answer = job.worker(rank), counter(job, "worker_restarts"), None

@@ -5,7 +5,7 @@ import pytest
 from moesaic import LLM
 from moesaic.launch.bench_models import write_config
 from tests.checkpoints import edit_config, tiny_checkpoint
-from tests.determinism.promise import REBALANCING, Promise, counter, serving
+from tests.determinism.promise import REBALANCING, SPECULATING, Promise, counter, serving
 from tests.gpu.models import small_settings, small_v3
 from tests.models.agreement import assert_prefill_and_decode_agree, cramped_llm, greedy, random_tokens
 
@@ -21,7 +21,7 @@ def _settings(promise, tp=1, dp=1, ep=1, **changes):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return small_v3(tmp_path_factory.mktemp("v3"))
+    return small_v3(tmp_path_factory.mktemp("v3"), num_nextn_predict_layers=1)
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +43,14 @@ def test_two_ranks_with_overlap_rebalancing_and_a_recovery(model, promise, tmp_p
         promise.from_the_prefix_cache(job)
         assert counter(job, "overlapped_steps") and counter(job, "eplb_experts_moved")
         promise.after_a_recovery(job, rank=1)
+
+
+@pytest.mark.parametrize("algorithm", ["NGRAM", "NEXTN"])
+def test_speculation(model, promise, tmp_path, algorithm):
+    with serving(tmp_path, model, **_settings(promise, **SPECULATING | dict(speculative_algorithm=algorithm))) as job:
+        promise.in_one_batch(job)
+        if algorithm == "NGRAM":  # a random MTP layer guesses nothing
+            promise.with_speculation(job)
 
 
 def test_four_ranks(model, promise, tmp_path):

@@ -26,7 +26,6 @@ def _job(folder, **settings):
         ("moe_a2a_backend", "deepep"),
         ("moe_runner_backend", "deep_gemm"),
         ("attention_backend", "flashmla"),
-        ("speculative_algorithm", "NGRAM"),
     ],
 )
 def test_what_cannot_keep_the_promise_is_refused_by_name(tmp_path, field, value):

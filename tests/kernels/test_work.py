@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from moesaic.attention.work import MOST_FIXED_SEGMENTS, START_UP_UNITS, cut_fixed_segments, cut_passes, cut_segments
-from moesaic.kernels.operands import PREFILL_TILE, SEGMENT_UNIT
+from moesaic.attention.work import START_UP_UNITS, cut_fixed_segments, cut_passes, cut_segments
+from moesaic.kernels.operands import MOST_FIXED_SEGMENTS, PREFILL_TILE, SEGMENT_UNIT
 
 
 @pytest.mark.parametrize("seed", range(40))

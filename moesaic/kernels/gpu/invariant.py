@@ -12,8 +12,9 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, await_inputs, ceil_div, power_of_two
+from moesaic.kernels.gpu.recut import recut
 from moesaic.kernels.gpu.tuning import Kind, Product, Tile
-from moesaic.kernels.operands import Rows, Weight
+from moesaic.kernels.operands import Rows, Segments, Tokens, Weight
 from moesaic.kernels.twins.invariant import likeliest_in_order
 
 BLOCK = constexpr(4096)
@@ -101,6 +102,14 @@ class InvariantGpuKernels(GpuKernels):
         parts = torch.empty(tile.splits, count, product.outputs, dtype=dtype, device=self.device)
         self.stream(x, weight, Rows(parts), product, tile)
         return parts
+
+    def shift_tokens(self, tokens: Tokens, segments: Segments, shifts: Tensor) -> None:
+        super().shift_tokens(tokens, segments, shifts)
+        paged, workers = len(segments.of_token) - 1, len(segments.of_worker) - 1
+        self.launch(
+            recut, (paged and max(paged, workers) + 1,), tokens.rows, tokens.positions, *segments[:3], paged, workers,
+            len(shifts) - 1,
+        )
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)
