@@ -23,6 +23,7 @@ import numpy as np
 import psutil
 
 from moesaic.launch import cli
+from moesaic.protocol.commands import Answer
 from moesaic.protocol.steps import Capacity, StepPlan, StepResult, WorkerReady, pack, unpack
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"  # for its tokenizer
@@ -41,7 +42,8 @@ def serve(step_seconds, port):
             counts = unpack(group.starts) + unpack(group.counts) >= lengths[unpack(group.rows)]
             tokens = pack(rng.integers(300, 49000, counts.sum()))
             time.sleep(max(0, due - now))
-            link.send(StepResult(step=plan.header.step, dp_rank=0, token_counts=pack(counts), token_ids=tokens))
+            made = dict(token_counts=pack(counts), token_ids=tokens, answer=plan.header.command and Answer())
+            link.send(StepResult(step=plan.header.step, dp_rank=0, **made))
 
     sys.modules["moesaic.worker.main"] = types.SimpleNamespace(run_worker=run_worker, __spec__=None)
     sys.exit(cli.main(["serve", MODEL, "--load-format", "dummy", "--port", port, "--log-level", "warning"]))

@@ -65,7 +65,7 @@ ALIASES = {
     "ep_size": ("ep", "expert_parallel_size"),
     "dp_size": ("dp", "data_parallel_size"),
     "context_length": ("max_model_len",),
-    "mem_fraction_static": ("gpu_memory_utilization",),
+    "mem_fraction_static": ("gpu_memory_utilization", "mem_frac", "mem_fraction"),
     "max_running_requests": ("max_num_seqs",),
     "chunked_prefill_size": ("max_num_batched_tokens",),
     "page_size": ("block_size",),
@@ -74,6 +74,7 @@ ALIASES = {
     "dist_init_addr": ("nccl_init_addr",),
     "pp_size": ("pipeline_parallel_size",),
     "enable_two_batch_overlap": ("enable_dbo",),
+    "speculative_algorithm": ("speculative_algo",),
 }
 
 VALUE_ALIASES = {
@@ -118,6 +119,15 @@ LACKING = {
     "lora_": "there are no LoRA adapters",
     "enable_hierarchical_cache": "the cache lives on the device only",
     "hicache_": "the cache lives on the device only",
+    "enable_ep_moe": "set --ep-size to --tp-size",
+    "enable_deepep_moe": "use --moe-a2a-backend deepep",
+    "grammar_backend": "structured output is always llguidance's",
+    "random_seed": "a request gives its own seed",
+    "log_requests": "prompts are never logged",
+    "log_level_http": "there is no access log",
+    "decode_log_interval": "the status line comes every five seconds",
+    "stream_interval": "chunks grow by themselves when the API falls behind",
+    "tokenizer_worker_num": "one API process serves the job",
     "enable_torch_compile": "the kernels are not built by torch.compile",
     "torch_compile_": "the kernels are not built by torch.compile",
     "quantization": "the checkpoint's config.json decides the weights' format",

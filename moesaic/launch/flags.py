@@ -48,7 +48,8 @@ def unknown_flag(flag: str, known: Iterable[str]) -> str:
     for start, reason in LACKING.items():
         if name.startswith(start):
             return f"{flag} is not supported: {reason}."
-    close = difflib.get_close_matches(flag, list(known), n=1, cutoff=0.75)
+    flags = list(known)  # SGLang takes any unambiguous start of a flag
+    close = [one for one in flags if one.startswith(flag)] or difflib.get_close_matches(flag, flags, n=1, cutoff=0.75)
     return f"{flag} is not supported. " + (f"Did you mean {close[0]}?" if close else "Leave it out, or see --help.")
 
 
@@ -96,6 +97,8 @@ def _fold_peer_flags(values: dict[str, Any]) -> None:
         drafts = verified - 1 if isinstance(verified, int) else 0
         if not drafts or values.setdefault("speculative_num_steps", drafts) != drafts:
             raise ConfigError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1. Leave it out.")
+    if values.get("moe_a2a_backend") == "deepep" and "tp_size" in values:
+        values.setdefault("ep_size", values["tp_size"])  # as in SGLang, whose recipes count on it
     dp_attention, size = values.pop("enable_dp_attention", False), values.pop("dp_size", 1)
     if size == 1:
         return
@@ -116,7 +119,8 @@ def _read_config(path: Path) -> dict[str, str]:
     except yaml.MarkedYAMLError as error:
         # Without the offending line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise ConfigError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+        pasted = " The file has a no-break space; use a plain one." if "\xa0".encode() in path.read_bytes() else ""
+        raise ConfigError(f"{path}, line {line}, is not valid YAML: {error.problem}.{pasted}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     if document is None:

@@ -33,6 +33,11 @@ def test_an_sglang_recipe():
     )
 
 
+def test_deepep_spans_all_ranks_as_in_sglang():
+    assert parse("m --tp 8 --moe-a2a-backend deepep --mem-frac .8").ep_size == 8
+    assert parse("m --tp 8 --moe-a2a-backend deepep --ep 4").ep_size == 4
+
+
 def test_vllm_spellings():
     settings = parse("m --tensor-parallel-size 2 --max-model-len 99 --gpu-memory-utilization 0.5 --dtype bf16")
     assert settings == Settings(model="m", tp_size=2, context_length=99, mem_fraction_static=0.5, dtype="bfloat16")
@@ -55,6 +60,7 @@ def test_a_config_file_as_people_write_it(tmp_path, encoding, monkeypatch):
     [
         ("model: m\ntp-szie: 2", "line 2: --tp-szie is not supported. Did you mean --tp-size"),
         ("tp: 2\ntp-size: 4", "line 2: tp-size is set twice"),
+        ("model: m\ntp:\xa02\nep: 2", "no-break space"),
         ("- a", "one setting a line"),
         ("port: [1]", "one value"),
         ("model: m\ndisable-radix-cache: maybe", "true or false"),
@@ -77,6 +83,8 @@ def test_a_bad_config_file(tmp_path, text, cause):
         ("m --moe-dense-tp-size 2", "--moe-dense-tp-size 2 is not supported"),
         ("m --disaggregation-mode prefill", "--disaggregation-mode is not supported: there is no"),
         ("m --ep-szie=2", "Did you mean --ep-size?"),
+        ("m --max-running 2", "Did you mean --max-running-requests?"),
+        ("m --enable-ep-moe", "set --ep-size to --tp-size"),
         ("m --tp_size 0", "--tp-size must be an integer from 1"),
         ("m -tp 0", "--tp-size must be an integer from 1"),
         ("m -dp 8 --enable-expert-parallel", "--attn-dp-size D --ep-size T*D"),
