@@ -40,7 +40,7 @@ class Finding(NamedTuple):
         return self.excess > 1
 
 
-def _compare(stage: int, engine: Tensor, reference: Tensor, size: Tensor, floor: Tensor, phases: Tensor) -> Finding:
+def compare(stage: int, engine: Tensor, reference: Tensor, size: Tensor, floor: Tensor, phases: Tensor) -> Finding:
     """`size` and `floor` are [groups, tokens]: what errors are measured against, and how much is always allowed."""
     error = ((engine - reference[0]).norm(dim=-1) / size).nan_to_num(torch.inf)
     rounding = ((reference[1] - reference[0]).norm(dim=-1) / size).nan_to_num(0)
@@ -49,14 +49,14 @@ def _compare(stage: int, engine: Tensor, reference: Tensor, size: Tensor, floor:
     def rms(values: Tensor) -> Tensor:
         return values.square().mean().sqrt()
 
-    excesses = []
-    for phase in range(int(phases.max()) + 1):
+    excesses, present = [], phases.unique().tolist()
+    for phase in present:
         errors, roundings, floors = (each[:, phases == phase] for each in (error, rounding, floor))
         usual = torch.maximum(rms(roundings), rms(rounding))
         overall = rms(errors) / (PHASE_MARGIN * usual + rms(floors))
         worst = (errors / (TOKEN_MARGIN * (roundings.clamp(min=usual) + floors))).max()
         excesses.append(float(torch.maximum(overall, worst).nan_to_num(torch.inf)))
-    first = next((phase for phase, excess in enumerate(excesses) if excess > 1), 0)
+    first = next((phase for phase, excess in zip(present, excesses, strict=True) if excess > 1), 0)
     return Finding(stage, float(rms(error)), float(rms(rounding)), max(excesses), first)
 
 
@@ -75,7 +75,7 @@ def could_be_chosen(moe: MoeSpec, merits: Tensor, chosen: Tensor, slack: Tensor)
     return allowed & (weakest >= strongest_rival - slack)
 
 
-def _judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tensor, phases: Tensor) -> Finding:
+def judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tensor, phases: Tensor) -> Finding:
     moe, (layer, is_mlp) = reference.spec.moe, divmod(stage - 1, 2)
     before, after = states.float().unbind(2)
     both, misrouted, ties = torch.stack([before, before]), torch.zeros_like(before[..., 0], dtype=torch.bool), 0
@@ -99,7 +99,7 @@ def _judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tens
     # fp32 cannot hold a change much below a millionth of the residual.
     unseen = 1e-6 * before.norm(dim=-1) + 1e-30
     added = (expected[0] - before).norm(dim=-1).clamp(min=unseen)
-    finding = _compare(stage, after, expected, added, FLOOR * added + unseen, phases)._replace(ties=ties)
+    finding = compare(stage, after, expected, added, FLOOR * added + unseen, phases)._replace(ties=ties)
     if misrouted.any():
         phase = int(phases[misrouted.any(0)].min())
         return finding._replace(excess=torch.inf, phase=phase, misrouted=int(misrouted.sum()))
@@ -109,13 +109,13 @@ def _judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tens
 def _judge_embedding(reference: Reference, token_ids: Tensor, state: Tensor, phases: Tensor) -> Finding:
     expected = reference.embedding(token_ids)
     size = expected[0].norm(dim=-1) + 1e-30
-    return _compare(0, state.float(), expected, size, FLOOR * size, phases)
+    return compare(0, state.float(), expected, size, FLOOR * size, phases)
 
 
 def _judge_head(reference: Reference, state: Tensor, top_ids: Tensor, logprobs: Tensor, phases: Tensor) -> Finding:
     expected = reference.logprobs(torch.stack([state.float()] * 2), top_ids)
     size = torch.full_like(logprobs[..., 0], logprobs.shape[-1] ** 0.5)
-    return _compare(2 * reference.spec.layers + 1, logprobs, expected, size, FLOOR * size, phases)
+    return compare(2 * reference.spec.layers + 1, logprobs, expected, size, FLOOR * size, phases)
 
 
 def judge(reference: Reference, recording: Recording, groups: Groups, phases: Tensor) -> list[Finding]:
@@ -148,7 +148,7 @@ def judge(reference: Reference, recording: Recording, groups: Groups, phases: Te
         elif stage == head:
             finding = _judge_head(reference, parts[0], parts[1], parts[2], phases)
         else:
-            finding = _judge_layer(reference, stage, parts[0], parts[1], phases)
+            finding = judge_layer(reference, stage, parts[0], parts[1], phases)
         table[stage] = table.new_tensor(finding)
     rows = world.all_gather(table[None]).wait().sum(0).tolist()
     return [Finding(int(s), e, r, x, int(phase), int(ties), int(bad)) for s, e, r, x, phase, ties, bad in rows]

@@ -9,10 +9,12 @@ from torch.distributed import Store
 
 from moesaic.config.job import Job, Seat
 from moesaic.config.model import ModelSpec
+from moesaic.verify.drafts import record_drafts, with_drafts
 from moesaic.verify.judging import Finding, judge
-from moesaic.verify.recording import record
+from moesaic.verify.mtp import MTP_STAGES, MtpProbe, judge_mtp
+from moesaic.verify.recording import Probe, record
 from moesaic.verify.reference import Reference
-from moesaic.verify.script import PHASES, Script
+from moesaic.verify.script import CHUNK, PHASES, Script
 from moesaic.verify.selections import CHECKED_TOP_K, with_checked_top_k
 from moesaic.worker.loading import open_source
 from moesaic.worker.main import load_runner
@@ -45,16 +47,24 @@ def verify_rank(job: Job, seat: Seat, store: Store, text: Sequence[int]) -> list
         script = Script.for_capacity(capacity, job.settings.enable_eplb)
         groups, cache_dtype = runner.decoder.groups, runner.state.cache.dtype
         kernels = runner.decoder.kernels
-        recording = record(runner, capacity, script, text)
-        del runner  # the reference works in the memory that the engine had
+        probe = Probe(runner.decoder, CHUNK + 1)
+        mtp_probe = MtpProbe(runner.decoder) if job.model.mtp else None
+        recording = record(runner, capacity, script, probe, text)
+        drafts = record_drafts(runner, capacity, (probe, mtp_probe), text) if job.settings.drafts else None
+        del runner, probe, mtp_probe  # the reference works in the memory that the engine had
         gc.collect()
         _, positions, phases = script.tokens(kernels.device)
         source, visible = open_source(job, kernels.device), script.visible(kernels.device)
+        if drafts:
+            recording, positions, phases, visible = with_drafts(recording, positions, phases, visible, drafts[0])
         reference = Reference(job.model, source, positions, visible, kernels.dtype, cache_dtype, kernels.quantizes)
-        return judge(reference, recording, groups, phases)
+        findings = judge(reference, recording, groups, phases)
+        return findings + judge_mtp(reference, drafts[0], drafts[1], groups) if drafts and drafts[1] else findings
 
 
 def _kind_and_place(model: ModelSpec, stage: int) -> tuple[str, str]:
+    if stage > 2 * model.layers + 1:
+        return (f"the MTP layer's {MTP_STAGES[stage - 2 * model.layers - 2]}",) * 2
     if stage in (0, 2 * model.layers + 1):
         return ("log-probabilities", "the output head") if stage else ("embedding", "the embedding")
     layer, is_mlp = divmod(stage - 1, 2)

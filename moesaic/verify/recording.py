@@ -14,7 +14,7 @@ from moesaic.parallel.overlap import Pausing
 from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
-from moesaic.verify.script import CHUNK, DECODE, Run, Script
+from moesaic.verify.script import DECODE, Run, Script
 from moesaic.verify.selections import selected_slots, selected_tokens
 from moesaic.worker.runner import Runner
 from moesaic.worker.runs import Runs
@@ -34,7 +34,7 @@ class Recording(NamedTuple):
     selected: Tensor | None = None  # [tokens, layers, tokens] what sparse attention chose, in layers with an indexer
 
 
-class _Probe:
+class Probe:
     """Copies this rank's residuals and slots to fixed buffers, one for each micro-batch.
 
     A CUDA graph captured later makes the copies too.
@@ -89,8 +89,20 @@ class _Probe:
         noted = self.selections[self._part, first : first + len(out), self._stage // 2]
         noted.copy_(out[: len(noted)])
 
+    def collect(self, runner: Runner, plan: StepPlan) -> tuple[Tensor, Tensor, Tensor]:
+        """The states, experts and selected slots of the step that has just run, in the order of its plan."""
+        built, group = runner.batches.build(plan.header, Runs.of(plan.group), [], None), runner.decoder.groups.attention
+        sizes = [(part, own) for part, batch in enumerate(built.batches) if (own := len(batch.moe.present))]
+        states, slots = (
+            torch.cat([group.all_gather(noted[part, :own]).wait() for part, own in sizes])[built.places.tolist()]
+            for noted in (self.states, self.choices)
+        )
+        table = torch.tensor(runner.experts.placement.table, device=slots.device)
+        experts = table[torch.arange(len(table), device=slots.device)[:, None], slots]
+        return states, experts, selected_slots(self.selections, built)
 
-def _header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
+
+def step_header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
     tokens = [sum(run.tokens for run in runs) for runs in all_runs]
     longest = max((run.tokens for runs in all_runs for run in runs if run.phase < DECODE), default=0)
     buckets = capacity.graph_buckets if longest <= capacity.graph_row_tokens else ()
@@ -126,16 +138,15 @@ def _group_plan(runs: list[Run], script: Script, prompts: Sequence[list[int]]) -
     )
 
 
-def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[int]) -> Recording:
+def record(runner: Runner, capacity: Capacity, script: Script, probe: Probe, text: Sequence[int]) -> Recording:
     """Every rank calls this. Each DP group reads `text` from another place, and odd groups start a step late."""
     decoder, device = runner.decoder, runner.decoder.kernels.device
-    layout, group = decoder.groups.layout, decoder.groups.attention
+    layout = decoder.groups.layout
     dp_rank, length = layout.dp_rank(decoder.groups.world.rank), script.prompt_length
     passage = [text[0]] + [
         text[1 + (37 * dp_rank + n) % (len(text) - 1)] for n in range(2 * length - script.shared - 1)
     ]
     sequences = passage[:length], passage[: script.shared] + passage[length:]
-    probe = _Probe(decoder, CHUNK + 1)
     if device.type == "cuda":
         warm_up(runner, capacity.context_length)
     runner.experts.prepare(moves=script.rebalance_step is not None)
@@ -147,21 +158,15 @@ def record(runner: Runner, capacity: Capacity, script: Script, text: Sequence[in
             runner.experts.move(_shuffle(runner.experts.placement, decoder.spec.moe.layers))
         all_runs = [timetable[step - each % 2] for each in range(layout.attn_dp_size)]
         runs = all_runs[dp_rank]
-        plan = StepPlan(_header(step, all_runs, capacity, split), _group_plan(runs, script, sequences))
+        plan = StepPlan(step_header(step, all_runs, capacity, split), _group_plan(runs, script, sequences))
         probe.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
         result = runner.run(plan).result(step, dp_rank)
         if not runs:
             continue
-        built = runner.batches.build(plan.header, Runs.of(plan.group), [], None)
-        sizes = [(part, own) for part, batch in enumerate(built.batches) if (own := len(batch.moe.present))]
-        step_states, slots = (
-            torch.cat([group.all_gather(noted[part, :own]).wait() for part, own in sizes])[built.places.tolist()]
-            for noted in (probe.states, probe.choices)
-        )
-        table = torch.tensor(runner.experts.placement.table, device=device)
+        step_states, step_choices, step_selections = probe.collect(runner, plan)
         states.append(step_states)
-        selections.append(selected_slots(probe.selections, built))
-        choices.append(table[torch.arange(len(table), device=device)[:, None], slots])
+        choices.append(step_choices)
+        selections.append(step_selections)
         drawn = iter(unpack(result.token_ids).tolist())
         for run in runs:
             scores += result.prompt_logprobs.get(run.row, [])

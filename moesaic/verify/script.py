@@ -9,8 +9,8 @@ from torch import Tensor
 from moesaic.config.errors import ConfigError
 from moesaic.protocol.steps import Capacity
 
-PHASES = ("prefill", "a later chunk", "a prefix hit", "decode", "the rebalance")
-PREFILL, LATER_CHUNK, PREFIX_HIT, DECODE, REBALANCED = range(5)
+PHASES = ("prefill", "a later chunk", "a prefix hit", "decode", "the rebalance", "speculation")
+PREFILL, LATER_CHUNK, PREFIX_HIT, DECODE, REBALANCED, SPECULATION = range(6)
 
 SHARED_TOKENS = 128  # at least; the prefix ends on a page
 OWN_TOKENS = 24  # of each prompt, after the prefix

@@ -158,6 +158,9 @@ def _describe(job: Job, device: Device) -> None:
         if shape.normal and job.settings.nnodes > 1:
             check_nodes(shape, Seat(local_size=layout.tp_size // job.settings.nnodes))
         print(describe_deepep(job, shape), end="\n\n")
+    if drafts := job.settings.drafts:
+        source = "the MTP layer, which the figures include" if job.model.mtp else "the request's own text"
+        print(f"Speculation: up to {drafts} draft(s) a step for each request, from {source}.\n")
     period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
     shares, capacity = _size(job, device, range(period))
     alike: dict[str, list[int]] = {}
