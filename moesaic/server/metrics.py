@@ -27,6 +27,8 @@ _PEER_NAMES = (
     ("cached_tokens", "prefix_cache_hits", "cached_tokens"),
     ("generated_tokens", "generation_tokens", "generation_tokens"),
     ("preemptions", "num_preemptions", None),
+    ("speculative_drafted_tokens", "spec_decode_num_draft_tokens", None),
+    ("speculative_accepted_tokens", "spec_decode_num_accepted_tokens", None),
     ("requests_finished", "request_success", "num_requests"),
     ("time_to_first_token_seconds", "time_to_first_token_seconds", "time_to_first_token_seconds"),
     ("inter_token_latency_seconds", "inter_token_latency_seconds", "inter_token_latency_seconds"),

@@ -1,6 +1,7 @@
 """The real scheduler over simulated workers, whose answers depend on all that they read from their paged caches."""
 
 import itertools
+import random
 import zlib
 from collections import defaultdict, deque
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
+from moesaic.config.speculation import MOST_DRAFTS
 from moesaic.protocol.requests import Request
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.steps import NAN_TOKEN, Capacity, StepResult, pack, unpack
@@ -32,10 +34,14 @@ def expected_output(prompt, sampling, context_length):
 
 
 class Worker:
-    """One DP group. A cache entry is the digest of its whole prefix, and the salt that it was computed under."""
+    """One DP group. A cache entry is the digest of its whole prefix, and the salt that it was computed under.
 
-    def __init__(self, dp_rank, capacity, salts):
-        self.dp_rank, self.capacity, self.salts = dp_rank, capacity, salts
+    With `mtp` it holds the token after it too. Drafts are right or wrong at random.
+    """
+
+    def __init__(self, dp_rank, capacity, salts, mtp):
+        self.dp_rank, self.capacity, self.salts, self.mtp = dp_rank, capacity, salts, mtp
+        self.rng = random.Random(dp_rank)
         self.rows, self.tokens, self.tables, self.cache = {}, {}, {}, {}
         self.unreported = deque()  # for each step: its result, the rows that it ran and the pages that it named
 
@@ -57,17 +63,30 @@ class Worker:
             outputs = [start + count - max(start, self.rows[row].prompt_length) for row, start, count in runs]
             assert sum(max(count - 1, 0) for count in outputs) <= self.capacity.replay_tokens
 
+        drafts = [count - 1 if run < group.decodes else 0 for run, (*_, count) in enumerate(runs)]
+        assert set(drafts) <= {0, plan.header.drafts}
+        if self.mtp and plan.header.drafts:
+            assert unpack(plan.header.draft_pass.group_tokens)[self.dp_rank] == sum(map(bool, drafts))
+
         counts, sampled, logprobs, prompt_logprobs, named = [], [], {}, {}, {}
-        for row, start, count in runs:
-            admission, tokens, table, end = self.rows[row], self.tokens[row], self.tables[row], start + count
+        for run, (row, start, count) in enumerate(runs):
+            admission, tokens, table = self.rows[row], self.tokens[row], self.tables[row]
             salt, sampling = self.salts.get(admission.sampling.seed, ""), admission.sampling
-            assert count > 0 and end <= len(tokens) and end < self.capacity.context_length
+            if run < group.decodes:
+                assert 0 <= len(tokens) - 1 - start <= MOST_DRAFTS
+                start = len(tokens) - 1
+            end, known = start + count, len(tokens)
+            # With speculation, a request that has reached its length may run one step more.
+            assert count > 0 and end - drafts[run] <= known and end < self.capacity.context_length + bool(group.decodes)
+            for _ in range(self.rng.randint(1, 1 + drafts[run]) if end >= known else 0):
+                tokens.append(NAN_TOKEN if NAN_MAKER in tokens else next_token(tokens, sampling.seed))
+            text = tokens + [None] * (1 + drafts[run])  # for the entries of rejected drafts
             prefix = 0
             for position in range(end):
                 # With deterministic inference, a token has other bits as output than in a prompt.
                 way = self.capacity.replay_tokens and position >= admission.prompt_length
-                prefix = hash((prefix, tokens[position], way))
-                page, entry = table[position // size], (prefix, salt)
+                prefix = hash((prefix, text[position] if position + 1 < len(tokens) else None, way))
+                page, entry = table[position // size], (prefix, salt, self.mtp and text[position + 1])
                 if position < start:
                     assert self.cache[page, position % size] == entry, "a run read a wrong cache entry"
                 else:
@@ -79,17 +98,16 @@ class Worker:
             if sampling.prompt_logprobs is not None and start < admission.prompt_length - 1:
                 positions = range(start, min(end, admission.prompt_length - 1))
                 prompt_logprobs[row] = [TokenLogprobs(-float(position), [], []) for position in positions]
-            counts.append(int(end == len(tokens)))
-            if counts[-1]:
-                tokens.append(NAN_TOKEN if NAN_MAKER in tokens else next_token(tokens, sampling.seed))
-                sampled.append(tokens[-1])
-                if sampling.logprobs is not None:
-                    logprobs[row] = [TokenLogprobs(-float(end), [], [])]
+            counts.append(len(tokens) - known)
+            sampled += tokens[known:]
+            if counts[-1] and sampling.logprobs is not None:
+                logprobs[row] = [TokenLogprobs(-float(position), [], []) for position in range(known, len(tokens))]
         result = StepResult(
             step=plan.header.step,
             dp_rank=self.dp_rank,
             token_counts=pack(counts),
             token_ids=pack(sampled),
+            draft_counts=pack(drafts),
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
         )
@@ -111,7 +129,9 @@ class Cluster:
         self.start()
 
     def start(self):
-        self.workers = [Worker(g, self.capacity, self._salts) for g in range(self.scheduler.job.layout.attn_dp_size)]
+        job = self.scheduler.job
+        mtp = job.settings.speculative_algorithm == "NEXTN"
+        self.workers = [Worker(g, self.capacity, self._salts, mtp) for g in range(job.layout.attn_dp_size)]
         self.scheduler.start(self.capacity)
 
     def crash(self):

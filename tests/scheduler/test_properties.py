@@ -32,13 +32,14 @@ def submit_random(cluster, rng, earlier):
     )
 
 
-def run_scenario(seed):
+def run_scenario(seed, **speculation):
     rng = random.Random(seed)
     page_size, context = rng.choice([1, 2, 4, 16]), rng.choice([16, 32, 48])
+    exact = seed % 3 == 2 and not speculation
     cluster = Cluster(
         groups=rng.choice([1, 1, 2, 3]),
-        settings=dict(disable_radix_cache=rng.random() < 0.1, enable_deterministic_inference=seed % 3 == 2),
-        replay_tokens=3 * (seed % 3 == 2),
+        settings=dict(disable_radix_cache=rng.random() < 0.1, enable_deterministic_inference=exact) | speculation,
+        replay_tokens=3 * exact,
         page_size=page_size,
         pages=context // page_size * rng.choice([1, 2, 4]),
         rows=rng.choice([1, 3, 8]),
@@ -91,6 +92,16 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(first_seed):
     seen = sum(map(run_scenario, range(first_seed, first_seed + 50)), Counter())
     for event in ("preemptions", "cached_tokens", "worker_restarts", "abort", "stop", "length", "error"):
         assert seen[event] > 10, f"the scenarios hardly exercise {event}"
+
+
+@pytest.mark.parametrize("algorithm", ["NEXTN", "NGRAM"])
+def test_so_it_does_with_drafts_in_flight(algorithm):
+    seen = Counter()
+    for seed in range(60):
+        seen += run_scenario(seed, speculative_algorithm=algorithm, speculative_num_steps=(1, 2, 5, 15)[seed % 4])
+    for event in ("preemptions", "cached_tokens", "worker_restarts", "abort", "stop", "length", "error"):
+        assert seen[event] > 10, f"the scenarios hardly exercise {event}"
+    assert 1000 < seen["speculative_accepted_tokens"] < seen["speculative_drafted_tokens"]
 
 
 def test_serving_leaves_no_cycles_since_the_scheduler_runs_without_the_collector():

@@ -99,5 +99,8 @@ class WithMtp(nn.Module):
 
 def trained_checkpoint(folder) -> Path:
     model = WithMtp("deepseek_v3", folder, n_routed_experts=4, n_group=1, topk_group=1, num_experts_per_tok=2)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # more would only wait for each other
     model.learn_pattern(steps=120)
+    torch.set_num_threads(threads)
     return model.save()

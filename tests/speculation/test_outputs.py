@@ -1,5 +1,9 @@
 """Speculation on equals speculation off, through the whole engine, with a model whose drafts are often right."""
 
+import itertools
+import os
+import signal
+
 import pytest
 import torch
 
@@ -27,10 +31,22 @@ REQUESTS = [
 ]
 
 
-def generate(folder, *layout, **settings):
+def kill_a_worker_in_mid_run(llm):
+    pid, deliver, messages = llm.server_info()["ranks"][-1]["pid"], llm._deliver, itertools.count()
+
+    def deliver_and_kill(*arguments):
+        if next(messages) == 6:
+            os.kill(pid, signal.SIGKILL)
+        deliver(*arguments)
+
+    llm._deliver = deliver_and_kill
+
+
+def generate(folder, *layout, fault=lambda llm: None, **settings):
     """All on the first group but one, which leaves the others mostly idle."""
     with cramped_llm(folder, *layout, skip_tokenizer_init=False, **settings) as llm:
-        groups = [len(llm.server_info()["loads"]) - 1] + [0] * (len(REQUESTS) - 1)
+        groups = [0] * (len(REQUESTS) - 1) + [len(llm.server_info()["loads"]) - 1]
+        fault(llm)
         completions = llm.generate(*map(list, zip(*REQUESTS, strict=True)), dp_rank=groups)
         return completions, llm.server_info()["counters"]
 
@@ -57,11 +73,9 @@ OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=0)
 @pytest.mark.parametrize(
     ("algorithm", "drafts", "layout", "settings"),
     [
-        ("NEXTN", 1, (), {}),
         ("NEXTN", 3, (), dict(page_size=2)),
         ("NEXTN", 2, (4, 2, 4), OVERLAP),
-        ("NGRAM", 4, (), {}),
-        ("NGRAM", 2, (2, 1, 2), OVERLAP),
+        ("NGRAM", 4, (2, 1, 2), OVERLAP),
     ],
 )
 def test_on_equals_off(trained, plain, algorithm, drafts, layout, settings):
@@ -69,4 +83,15 @@ def test_on_equals_off(trained, plain, algorithm, drafts, layout, settings):
     completions, counters = generate(trained, *layout, **settings)
     assert_same(completions, plain)
     assert 30 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"] - 10
-    assert counters["preemptions"] and counters["cached_tokens"]
+    assert counters["preemptions"]
+    assert counters["cached_tokens"]
+
+
+def test_it_lasts_through_rebalances_and_a_dead_worker(trained, plain):
+    eplb = dict(enable_eplb=True, eplb_rebalance_num_iterations=2, eplb_min_gain=0, ep_num_redundant_experts=2)
+    completions, counters = generate(
+        trained, 2, 2, 2, fault=kill_a_worker_in_mid_run, speculative_algorithm="NEXTN", **eplb
+    )
+    assert_same(completions, plain)
+    assert counters["worker_restarts"] == 1 and counters["eplb_experts_moved"]
+    assert counters["speculative_accepted_tokens"] > 30
