@@ -16,6 +16,7 @@ from moesaic.kernels.twins import Kernels
 from moesaic.models.shards import Piece, ShardReader
 from moesaic.moe.block import Mlp, Moe
 from moesaic.moe.router import Router
+from moesaic.moe.shared_terms import MoeWithSharedTerms
 from moesaic.parallel.groups import Groups
 
 
@@ -54,8 +55,8 @@ class MlpBuilder:
             Piece.of(f"{block}.down_proj", hidden, width, columns=part),
         ]
 
-    def _mlp(self, block: str, width: int) -> Mlp:
-        gate, up, down = self._mlp_pieces(block, width, range(width))
+    def _mlp(self, block: str, width: int, part: range | None = None) -> Mlp:
+        gate, up, down = self._mlp_pieces(block, width, part or range(width))
         return Mlp(self.kernels, self.reader.matrix(gate, up), self.reader.matrix(down))
 
     def _expert_pieces(self, layer: str, expert: int, part: range) -> list[Piece]:
@@ -77,12 +78,17 @@ class MlpBuilder:
     @property
     def _shared_slots(self) -> int:
         """Where every rank has every expert, shared experts are slots too, which saves their launches."""
+        layout = self.groups.layout
+        # Split over ranks, they would not have the bits that they have whole in a wider layout.
+        fused = (layout.tp_size if self.kernels.invariant else layout.ep_size) == 1
+        return self.spec.moe.shared_experts if fused and self._shared_fit_slots else 0
+
+    @property
+    def _shared_fit_slots(self) -> bool:
         moe, fp8 = self.spec.moe, self.spec.fp8
-        if self.kernels.invariant and (self.groups.world.size > 1 or moe.shared_experts > 1):
-            return 0  # only one whole expert has the same bits as a slot and on its own
         on_grid = fp8 is None or all(moe.width % size == 0 for size in fp8.block)
         spare = moe.experts - moe.top_k >= moe.shared_experts  # the routing kernel lends them unchosen experts' lanes
-        return moe.shared_experts if self.groups.layout.ep_size == 1 and on_grid and spare else 0
+        return on_grid and spare
 
     def _moe(self, layer: str, row: np.ndarray) -> Moe:
         """`row` is the expert in each routed slot of the job."""
@@ -100,13 +106,16 @@ class MlpBuilder:
         shared_block, shared_width = f"{layer}.mlp.shared_experts", moe.shared_experts * moe.width
         for index in range(self._shared_slots):
             held.append(self._mlp_pieces(shared_block, shared_width, _shifted(part, index * moe.width)))
-        return Moe(
-            kernels=self.kernels,
-            router=self._router(f"{layer}.{moe.router_name}", row),
-            gate_up=reader.stack([pieces[:2] for pieces in held], self.slots),
-            down=reader.stack([pieces[2:] for pieces in held], self.slots),
-            shared=self._mlp(shared_block, shared_width) if shared_width and not self._shared_slots else None,
-        )
+        router = self._router(f"{layer}.{moe.router_name}", row)
+        gate_up = reader.stack([pieces[:2] for pieces in held], self.slots)
+        down = reader.stack([pieces[2:] for pieces in held], self.slots)
+        if self._shared_slots or not shared_width:
+            return Moe(self.kernels, router, gate_up, down, None)
+        if self.kernels.invariant and moe.shared_experts > 1 and self._shared_fit_slots:
+            parts = (range(first, first + moe.width) for first in range(0, shared_width, moe.width))
+            apart = tuple(self._mlp(shared_block, shared_width, part) for part in parts)
+            return MoeWithSharedTerms(self.kernels, router, gate_up, down, None, apart)
+        return Moe(self.kernels, router, gate_up, down, self._mlp(shared_block, shared_width))
 
     @cached_property
     def _near(self) -> Tensor:

@@ -4,20 +4,22 @@ That two tiles give the same bits is a property of the hardware and of Triton, w
 """
 
 import logging
-from collections.abc import Iterator
+import zlib
 
 import numpy as np
+import torch
 
 from moesaic.attention.work import PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
-from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
+from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.capacity import REPLAY_TOKENS
 from moesaic.worker.runner import Runner
 
 logger = logging.getLogger("moesaic")
 
-PROBE_TOKENS = 300  # enough for several tiles and segments
+PROMPT_TOKENS = 300  # enough for several tiles and segments
+OUTPUT_TOKENS = 8  # rounding to 16 bits hides most differences, so one token would be too few
 _ROW = 0
 
 
@@ -36,57 +38,63 @@ def start_deterministic(runner: Runner, context: int) -> None:
         logger.info("Deterministic inference: each rank computes a token at a time on one thread, in place of batches.")
 
 
-def _sizes(largest: int) -> Iterator[int]:
+def _sizes(largest: int) -> list[int]:
     """Kernels are chosen by sizes rounded up to a power of two."""
-    return (min(1 << power, largest) for power in range((largest - 1).bit_length() + 1))
+    return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]
 
 
-def _probe(
-    runner: Runner, start: int, count: int, tokens: int, filler: int, bucket: int = 0
-) -> list[TokenLogprobs] | None:
-    """Run some of the probe's tokens last in a step of `tokens`, behind runs of `filler` on the padding row."""
-    others = [min(filler, tokens - count - done) for done in range(0, tokens - count, filler)]
-    rows = [runner.state.padding_row] * len(others)
-    group = GroupPlan(rows=pack([*rows, _ROW]), starts=pack([0] * len(rows) + [start]), counts=pack([*others, count]))
-    group_tokens = pack([tokens] * runner.decoder.groups.layout.attn_dp_size)
+def _probe(runner: Runner, span: range, tokens: int, filler: int, bucket: int = 0) -> tuple[int, str]:
+    """Compute these positions again, last in steps of `tokens` that runs of `filler` on the padding row fill up.
+
+    Returns what came of it: a digest of the probe's cache up to there, and any log-probabilities.
+    """
+    state, groups = runner.state, runner.decoder.groups.layout.attn_dp_size
     split = runner.job.settings.splits(tokens)
-    header = StepHeader(step=0, group_tokens=group_tokens, graph_bucket=bucket, split=split)
-    return runner.run(StepPlan(header, group)).result(0, 0).logprobs.get(_ROW)
+    header = StepHeader(step=0, group_tokens=pack([tokens] * groups), graph_bucket=bucket, split=split)
+    for start in span[::tokens]:
+        count = min(tokens, span.stop - start)
+        others = [min(filler, tokens - count - done) for done in range(0, tokens - count, filler)]
+        rows, starts = [state.padding_row] * len(others) + [_ROW], [0] * len(others) + [start]
+        group = GroupPlan(rows=pack(rows), starts=pack(starts), counts=pack([*others, count]))
+        result = runner.run(StepPlan(header, group)).result(0, 0)
+    entries = state.cache[: runner.decoder.spec.layers, state.page_size : state.page_size + span.stop]
+    # As text, since NaNs differ from themselves. They are the weights' fault, and each request will say so.
+    return zlib.crc32(entries.contiguous().view(torch.uint8).cpu().numpy().data), repr(result.logprobs.get(_ROW))
 
 
 def check_invariance(runner: Runner, context: int) -> int:
-    """Raise ConfigError unless one request's log-probabilities are the same in steps of every size. All ranks call it.
+    """Raise ConfigError unless one request has the same bits in steps of every size. All ranks call it.
 
-    Returns how many steps agreed. It overwrites a row and some pages, so no request may be running.
+    Returns how many kinds of step agreed. It overwrites a row and some pages, so no request may be running.
     """
     limits, vocabulary = runner.limits, runner.decoder.spec.vocab_size
-    length = min(PROBE_TOKENS, limits.step_tokens, context - 1)
-    if length < 1:
+    outputs = min(OUTPUT_TOKENS, context // 2)
+    prompt = min(PROMPT_TOKENS, limits.step_tokens, context - outputs - 1)
+    if prompt < 1:
         return 0
     probe = Admission(
         row=_ROW,
-        token_ids=pack(np.random.default_rng(0).integers(vocabulary, size=length)),
-        prompt_length=length,
+        token_ids=pack(np.random.default_rng(0).integers(vocabulary, size=prompt + outputs)),
+        prompt_length=prompt,
         sampling=SamplingParams(temperature=0, seed=0, logprobs=min(vocabulary, 20)),
         stop_token_ids=[],
     )
-    grants = np.array([(_ROW, index, 1 + index) for index in range(length // limits.page_size + 1)])
+    grants = np.array([(_ROW, index, 1 + index) for index in range((prompt + outputs) // limits.page_size + 1)])
     idle = StepHeader(step=0, group_tokens=pack([0] * runner.decoder.groups.layout.attn_dp_size))
     runner.run(StepPlan(idle, GroupPlan(admitted=[probe], page_grants=pack(grants))))
 
-    prefills = {"the whole prompt": _probe(runner, 0, length, length, 1)}
+    prefills = {"the whole prompt": _probe(runner, range(prompt), prompt, 1)}
     for tokens in _sizes(limits.step_tokens):
-        count = min(tokens, length)
-        prefills[f"a prefill of {tokens} tokens"] = _probe(runner, length - count, count, tokens, context)
-    decodes = {}
+        span = range(max(prompt - tokens, 0), prompt)
+        prefills[f"a prefill of {tokens} tokens"] = _probe(runner, span, tokens, context)
+    span, buckets = range(prompt, prompt + outputs), limits.graph_buckets
+    decodes = {f"the graph for {size} tokens": _probe(runner, span, size, 1, size) for size in buckets}
     for tokens in _sizes(min(limits.rows + REPLAY_TOKENS, limits.step_tokens)):
-        decodes[f"a decode of {tokens} tokens"] = _probe(runner, length, 1, tokens, min(PAGED_RUN_TOKENS, context))
-    for bucket in limits.graph_buckets:
-        decodes[f"the graph for {bucket} tokens"] = _probe(runner, length, 1, bucket, 1, bucket)
+        if tokens >= max(buckets, default=0):  # smaller steps have the graphs' kernels
+            decodes[f"a decode of {tokens} tokens"] = _probe(runner, span, tokens, min(PAGED_RUN_TOKENS, context))
     for steps in (prefills, decodes):
         (first, expected), *_ = steps.items()
-        # NaNs differ from themselves, but they are the fault of the weights, and each request will say so.
-        if differing := [name for name, found in steps.items() if repr(found) != repr(expected)]:
+        if differing := [name for name, found in steps.items() if found != expected]:
             raise ConfigError(
                 f"--enable-deterministic-inference cannot keep its promise with this GPU, Triton and model: a probe's "
                 f"bits in {first} differ from those in {', '.join(differing)}. Leave the flag out."

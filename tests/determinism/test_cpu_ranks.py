@@ -40,7 +40,7 @@ def _learn(folder, model, long, **layout):
 def wide(tmp_path_factory):
     """The promise of one rank with whole prompts, and three ranks with small chunks and overlap to keep it."""
     folder = tmp_path_factory.mktemp("wide")
-    model = tiny_checkpoint("deepseek_v3", folder / "model")
+    model = tiny_checkpoint("deepseek_v3", folder / "model", n_shared_experts=2)
     promise, common = _learn(folder, model, 280)
     layout = dict(tp_size=3, attn_dp_size=3, ep_size=3, chunked_prefill_size=3 * 75, ep_num_redundant_experts=2)
     with serving(folder, model, WITH_BUCKETS, **common, **layout, **OVERLAP, **REBALANCING, **SPECULATING) as job:
@@ -83,7 +83,7 @@ def test_a_recovery(wide):
 
 def test_width_with_split_attention_and_experts_and_an_mtp_drafter(tmp_path):
     """Sums over ranks have three terms, since two would give the same bits in either order."""
-    model = WithMtp("deepseek_v3", tmp_path / "model", n_shared_experts=2).save()
+    model = WithMtp("deepseek_v3", tmp_path / "model").save()
     promise, common = _learn(tmp_path, model, 40, tp_size=3)
     layout = dict(tp_size=6, attn_dp_size=2, ep_size=2, chunked_prefill_size=2 * 13, speculative_algorithm="NEXTN")
     with serving(tmp_path, model, WITH_BUCKETS, **common, **layout, **OVERLAP) as job:

@@ -23,6 +23,7 @@ from moesaic.kernels.twins.invariant import InvariantKernels
 from tests.kernels.rig import Rig, mapped
 
 FP8_BLOCK = (128, 128)
+COMPARED = 48  # tokens; rounding to 16 bits hides most differences
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -48,7 +49,7 @@ def either(rig, on_gpu, on_cpu):
 
 
 def sizes(rig, largest=4096):
-    return either(rig, [size for size in (3, 13, 32, 50, 128, 200, 512, 1000, 2048, 4096) if size <= largest], [3, 70])
+    return either(rig, [size for size in (1, 13, 32, 50, 128, 200, 512, 4096) if size <= largest], [3, 70])
 
 
 def weight(rig, *shape, block=None):
@@ -68,8 +69,16 @@ def assert_one_class(what, results):
     assert len(classes) == 1
 
 
-def last(value, count=3):
+def last(value, count):
     return mapped(lambda tensor: tensor[-count:].clone(), value)
+
+
+def in_batches(operation, inputs, size):
+    """The results for the last COMPARED rows of the inputs, computed in batches of `size`."""
+    ends = reversed(range(len(inputs[0]), len(inputs[0]) - COMPARED, -size))
+    results = [operation(mapped(lambda rows, end=end: rows[end - size : end].clone(), inputs)) for end in ends]
+    fields = zip(*(each if isinstance(each, tuple) else [each] for each in results), strict=True)
+    return tuple(torch.cat(each)[-COMPARED:] for each in fields if torch.is_tensor(each[0]))
 
 
 @pytest.mark.parametrize(
@@ -94,21 +103,24 @@ def test_products(rig, kind, outputs, depth, block):
         "router": lambda rows: kernels.linear_parts(rows, matrix, torch.float32).transpose(0, 1),
         "head": lambda rows: kernels.linear(rows, matrix, torch.float32),
     }[kind]
-    assert_one_class(f"{kind} {outputs}x{depth}", {size: last(operation(last(x, size))) for size in sizes(rig)})
+    assert_one_class(f"{kind} {outputs}x{depth}", {size: in_batches(operation, x, size) for size in sizes(rig)})
 
 
 @pytest.mark.parametrize(("hidden", "width", "block"), [(7168, 2048, FP8_BLOCK), (2048, 1408, None)])
 def test_experts_and_a_shared_one_as_a_slot_or_alone(rig, hidden, width, block):
     kernels, slots, (hidden, width) = rig.kernels, 4, either(rig, (hidden, width), (53, 37))
     gate_up, down = weight(rig, slots, 2 * width, hidden, block=block), weight(rig, slots, hidden, width, block=block)
-    x, results = rig.rows(max(sizes(rig)), gate_up), {}
-    for size in sizes(rig):
+    x = rig.rows(max(sizes(rig)), gate_up)
+
+    def experts(rows):
+        size = len(rows.data)
         chosen = rig.integers([[1, 0]] * size)
         routing = kernels.sort_pairs(Routing(chosen, (chosen == 1).float()), chosen.new_zeros(slots))
-        terms = kernels.experts(last(x, size), routing, gate_up, down, ExpertLoad(2 * size, size, 0.5))
-        results[size] = last(kernels.total(terms))
+        return kernels.total(kernels.experts(rows, routing, gate_up, down, ExpertLoad(2 * size, size, 0.5)))
+
+    results = {size: in_batches(experts, x, size) for size in sizes(rig)}
     first, second = (mapped(lambda tensor: tensor[1], each) for each in (gate_up, down))
-    results["alone"] = kernels.linear(kernels.gated(last(x), first, second.quant), second)
+    results["alone"] = kernels.linear(kernels.gated(last(x, COMPARED), first, second.quant), second)
     assert_one_class(f"experts {hidden}x{width}", results)
 
 
@@ -154,21 +166,25 @@ def test_absorbed_attention(rig, heads, block):
     kernels, (heads, rank, size, dim) = rig.kernels, either(rig, (heads, 512, 128, 64), (3, 22, 10, 6))
     up, rotary = weight(rig, heads * 2 * size, rank, block=block), rig.rotary(1280, dim, True)
     cache, table = rig.random(1280, rank + dim), rig.integers([range(32)])
-    queries, absorbed, results = rig.random(512, heads, size + dim), {}, {}
-    positions = np.array([*np.random.default_rng(0).integers(1280, size=509), 1200, 300, 0])
-    for count in sizes(rig, 512):
-        own, rows = positions[-count:], np.zeros(count, int)
-        tokens, out = (
-            Tokens(rig.integers(rows), rig.integers(own), table, 64),
+    inputs = rig.random(512, heads, size + dim), rig.integers(np.random.default_rng(0).integers(1280, size=512))
+
+    def absorb(batch):
+        return kernels.mla_absorb(batch[0][None], up, rotary, batch[1])
+
+    def attend(batch):
+        (queries, positions), count = batch, len(batch[0])
+        workers, out = (
+            kernels.paged_workers(count, heads, rank + dim, cache, 64),
             kernels.empty_rows(count, heads * size, up.quant),
         )
-        workers = kernels.paged_workers(count, heads, rank + dim, cache, 64)
-        segments = Segments(*map(rig.integers, cut_fixed_segments(rows, own, count, workers)), {})
-        latent = kernels.mla_absorb(last(queries, count)[None], up, rotary, tokens.positions)
-        kernels.attend_paged(latent, cache, tokens, segments, 0.05, up, out)
-        absorbed[count], results[count] = last(latent), last(out)
-    assert_one_class("absorbed queries", absorbed)
-    assert_one_class("paged attention", results)
+        cuts = cut_fixed_segments(np.zeros(count, int), positions.cpu().numpy(), count, workers)
+        tokens = Tokens(torch.zeros_like(positions), positions, table, 64)
+        kernels.attend_paged(queries, cache, tokens, Segments(*map(rig.integers, cuts), {}), 0.05, up, out)
+        return out
+
+    latents = rig.random(512, heads, rank + dim), inputs[1]
+    assert_one_class("paged attention", {count: in_batches(attend, latents, count) for count in sizes(rig, 512)})
+    assert_one_class("absorbed queries", {count: in_batches(absorb, inputs, count) for count in sizes(rig, 512)})
 
 
 @pytest.mark.parametrize("size", [128, 96])

@@ -38,6 +38,7 @@ def _paging(tokens: Tokens) -> tuple[Tensor, int]:
 
 
 class GpuAttentionOps(GpuRowOps, AttentionOps):
+    invariant: bool
     hopper: bool  # whether the kernels written for Hopper may run
     mla_library: MlaLibrary | None
 
@@ -62,7 +63,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def mla_absorb(self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor) -> Tensor:
         (parts, count, heads, size), rank = query_parts.shape, up.data.shape[1]
         plain, out = size - rotary.table.shape[1], self._empty(count, heads, rank + rotary.table.shape[1])
-        tile = 16 if count <= 32 or self.dtype == torch.float32 else 64
+        # With an FP8 weight the two tiles round differently.
+        tile = 16 if (count <= 32 and not self.invariant) or self.dtype == torch.float32 else 64
         block = min(power_of_two(rank, 16), 128 if tile > 16 else 64, 128 if up.scale is None else up.block[1])
         self.launch(
             absorbed.absorb_queries, (ceil_div(rank, block) + 1, ceil_div(count, tile), heads), query_parts,
@@ -141,6 +143,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         (_, heads, size), quant = partials.shape, out.quant if out else None
         if count <= 4:
             depth, block, columns, warps = 24, 1, 256, 1
+        elif self.invariant:  # a token has as many segments in any batch
+            depth, block, columns, warps = 8, 2, 512, 4
         else:
             depth, block, columns, warps = (6, 4, 512, 4) if count <= 32 else (2, 8, 512, 4)
         columns = min(power_of_two(size), columns)

@@ -46,7 +46,7 @@ def recut(
     tl.store(span + 3, tl.minimum((index + 1) * own_units // parts * UNIT, end), used)
 
     # Which worker takes a segment changes no result, so a token's are taken to cost the same.
-    left, passed = (total.to(tl.int64) * own // workers).to(tl.int32), 0
+    left, passed = (tl.cast(total, tl.int64) * own // workers).to(tl.int32), 0
     for start in range(0, paged, BLOCK):
         units, counts = _sizes(rows, positions, start + block, paged, padding_row)
         costs = units + counts
