@@ -35,8 +35,11 @@ def start(stack, nodes, folder, overlap):
     flags = f"{FLAGS} --tp-size 2 --attn-dp-size 2 --ep-size 2 --nnodes 2 --disable-radix-cache"
     flags += f" --dist-init-addr {nodes.ADDRESSES[0]}:{29500 + 100 * overlap}"
     flags += " --enable-two-batch-overlap --tbo-min-tokens 0" * overlap
+    secret = os.urandom(16).hex()
     for node in range(2):
-        job.start(*nodes.on(node), *SERVE, folder / "model", *flags.split(), "--node-rank", node)
+        job.start(
+            *nodes.on(node), *SERVE, folder / "model", *flags.split(), "--node-rank", node, MOESAIC_JOB_SECRET=secret
+        )
     job.wait_until_ready()
     return job
 
