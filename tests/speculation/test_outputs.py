@@ -44,7 +44,7 @@ def kill_a_worker_in_mid_run(llm):
 
 def generate(folder, *layout, fault=lambda llm: None, **settings):
     """All on the first group but one, which leaves the others mostly idle."""
-    with cramped_llm(folder, *layout, skip_tokenizer_init=False, **settings) as llm:
+    with cramped_llm(folder, *layout, skip_tokenizer_init=False, max_total_tokens=160, **settings) as llm:
         groups = [0] * (len(REQUESTS) - 1) + [len(llm.server_info()["loads"]) - 1]
         fault(llm)
         completions = llm.generate(*map(list, zip(*REQUESTS, strict=True)), dp_rank=groups)
