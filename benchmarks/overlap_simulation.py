@@ -134,16 +134,24 @@ def milliseconds(runner, plan, steps):
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
 
 
-def report(runner, link, label, plans, steps):
-    times = []
+def report(runner, link, label, plans, spares):
+    tokens, decode = int(unpack(plans[0].header.group_tokens)[0]), plans[0].header.graph_bucket
+    exchanges = len(runner.decoder.spec.moe.layers) * tokens * sum(LOW_LATENCY if decode else NORMAL) / 1e6
+    times, steps = [], 20 if decode else 3
     for delayed in (0, 1):
         link.delayed.fill_(delayed)
         times += [milliseconds(runner, plan, steps) for plan in plans]
-    tokens, decode = int(unpack(plans[0].header.group_tokens)[0]), plans[0].header.graph_bucket
-    exchanges = len(runner.decoder.spec.moe.layers) * tokens * sum(LOW_LATENCY if decode else NORMAL) / 1e6
-    free, _, off, on = times
-    figures = "".join(f"{time:10.2f}" for time in (exchanges, *times))
-    print(f"{label:38}{figures}{1 - (on - free) / exchanges:8.0%}{off / on - 1:+8.0%}", flush=True)
+    free, free_split, off, on = times
+
+    def show(label, on):
+        figures = "".join(f"{time:10.2f}" for time in (exchanges, free, free_split, off, on))
+        print(f"{label:38}{figures}{1 - (on - free) / exchanges:8.0%}{off / on - 1:+8.0%}", flush=True)
+
+    show(label, on)
+    for spared in () if decode else spares:
+        link.held_cores, link.spared_cores = NORMAL_CORES, spared
+        show(f"  holding {NORMAL_CORES} cores, {spared} spared", milliseconds(runner, plans[1], steps))
+    link.held_cores = link.spared_cores = 0
 
 
 def main(args):
@@ -170,12 +178,7 @@ def main(args):
     print(f"Simulated on {torch.cuda.get_device_name()}. Milliseconds a step, with overlap off and on.")
     print(f"{'':38}{'exchanges':>10}{'with no delay':>20}{'with the delay':>20}{'hidden':>8}{'gain':>8}")
     for label, pair in cases:
-        report(runner, link, label, pair, 20 if pair[0].header.graph_bucket else 3)
-        if not pair[0].header.graph_bucket:
-            for spared in args.spare:
-                link.held_cores, link.spared_cores = NORMAL_CORES, spared
-                report(runner, link, f"  holding {NORMAL_CORES} cores, {spared} spared", pair, 3)
-            link.held_cores = link.spared_cores = 0
+        report(runner, link, label, pair, args.spare)
 
 
 def _read_every_token(self, header, runs, scored, *rest, build=BatchBuilder.build):
@@ -185,10 +188,8 @@ def _read_every_token(self, header, runs, scored, *rest, build=BatchBuilder.buil
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--prefill", nargs="*", default=["1x512", "1x1024", "1x2048", "1x4096", "4x4096"], metavar="NxL"
-    )
-    parser.add_argument("--decode", nargs="*", type=int, default=[32, 64, 96, 128, 192, 256], metavar="N")
+    parser.add_argument("--prefill", nargs="*", default=["4x4096", "2x4096", "1x4096", "1x3072"], metavar="NxL")
+    parser.add_argument("--decode", nargs="*", type=int, default=[32, 128, 144, 192, 256], metavar="N")
     parser.add_argument(
         "--spare", nargs="*", type=int, default=[NORMAL_CORES], help="cores that the GEMMs leave to an exchange"
     )

@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections import deque
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +24,8 @@ import psutil
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
+from moesaic.launch.bench_models import write_config
+from moesaic.models.families import read_model_spec
 from moesaic.protocol.control import ToDirector, worker_name
 from moesaic.protocol.requests import FromScheduler, Outputs, Request, Submit
 from moesaic.protocol.sampling import SamplingParams
@@ -35,8 +38,9 @@ VOCABULARY = 129_280
 
 
 def make_job(groups):
-    model = SimpleNamespace(vocab_size=VOCABULARY, eos_token_ids=(1,))
-    return Job(settings=Settings(model="stand-in"), model=model, layout=Layout(groups, groups, groups), model_dir="")
+    with tempfile.TemporaryDirectory() as folder:
+        model = read_model_spec(write_config("v3-rank", Path(folder)))
+    return Job(settings=Settings(model="stand-in"), model=model, layout=Layout(groups, groups), model_dir="")
 
 
 class StandIn:

@@ -10,6 +10,9 @@ from moesaic.config.errors import ConfigError
 
 Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=1e6)]
 
+# Where overlap starts to pay in benchmarks/overlap_simulation.py.
+TBO_MIN_TOKENS, TBO_MIN_LAUNCHED_TOKENS = 129, 3072
+
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
@@ -38,7 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     disable_cuda_graph: bool = False
     cuda_graph_max_bs: Positive | None = None
     enable_two_batch_overlap: bool = False
-    tbo_min_tokens: Count = 128
+    tbo_min_tokens: Count | None = None
     enable_deterministic_inference: bool = False
 
     enable_eplb: bool = False
@@ -92,9 +95,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             return 0
         return self.speculative_num_steps or (1 if self.speculative_algorithm == "NEXTN" else 3)
 
-    def splits(self, tokens: int) -> bool:
-        """Whether a step runs as two micro-batches, when its busiest group has this many tokens."""
-        return self.enable_two_batch_overlap and tokens >= max(self.tbo_min_tokens, 1)
+    def splits(self, tokens: int, *, launched: bool = False) -> bool:
+        """Whether a step runs as two micro-batches, when its busiest group has this many tokens.
+
+        A `launched` step is one that no graph holds, so a split doubles the host's work of launching its kernels.
+        """
+        default = TBO_MIN_LAUNCHED_TOKENS if launched else TBO_MIN_TOKENS
+        least = default if self.tbo_min_tokens is None else max(self.tbo_min_tokens, 1)
+        return self.enable_two_batch_overlap and tokens >= least
 
     def __post_init__(self) -> None:
         check_fields(self, flag_name)

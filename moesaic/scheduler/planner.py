@@ -137,7 +137,8 @@ class Planner:
 
     def _header(self, group_tokens: Indices, longest_chunk: int = 0, **rest: Any) -> StepHeader:
         busiest = int(group_tokens.max())
-        bucket, split = self._graph_bucket(busiest, longest_chunk), self._settings.splits(busiest)
+        bucket = self._graph_bucket(busiest, longest_chunk)
+        split = self._settings.splits(busiest, launched=bool(self.capacity.graph_buckets) and not bucket)
         return StepHeader(
             step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, split=split, **rest
         )

@@ -1,5 +1,6 @@
 """Setting up the job's dispatchers as the flags ask. What is asked for is either used or refused."""
 
+import glob
 import logging
 import os
 
@@ -30,6 +31,11 @@ def connect_dispatchers(job: Job, seat: Seat, groups: Groups, kernels: Kernels, 
         _check_links(seat, kernels.device)
     if seat.local_size == shape.ranks:
         os.environ.setdefault("NVSHMEM_REMOTE_TRANSPORT", "none")  # one node needs no network card
+    elif not glob.glob("/dev/infiniband/uverbs*"):
+        raise ConfigError(
+            f"DeepEP joins nodes by RDMA, and rank {seat.rank}'s node has no such device in /dev/infiniband. "
+            "Give its container the devices, or use --moe-a2a-backend torch."
+        )
     if seat.rank == 0:
         logger.info("%s", describe_deepep(job, shape))
     return DeepEpDispatchers(kernels, groups, shape)

@@ -20,8 +20,8 @@ PROMPTS = [random_tokens(length, seed=length) for length in (700, 1, 9, 90)]
 LAYERS = dict(num_hidden_layers=2, first_k_dense_replace=0)
 DEEPEP = dict(moe_a2a_backend="deepep")
 SET_UPS = {
-    "own_gemms": (DEEPEP, "deepep"),
     "all_on": (DEEPEP | dict(moe_runner_backend="deep_gemm"), "deepep"),
+    "own_gemms": (DEEPEP, "deepep"),
     "torch": ({}, "torch"),
     "normal": (DEEPEP | dict(deepep_mode="normal"), "deepep normal"),
     "low_latency": (DEEPEP | dict(deepep_mode="low_latency"), "deepep low_latency"),
@@ -71,6 +71,22 @@ def test_agrees_with_one_rank(tmp_path, set_up):
     assert info["backends"]["dispatcher"] == dispatcher and info["capacity"]["graph_buckets"]
     assert 10 < info["counters"]["overlapped_steps"] < info["counters"]["steps"]
     assert max(map(max, means)) < TOLERANCE
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deep_ep"), reason="needs deep_ep")
+def test_a_stream_outlives_a_rank_that_dies_under_deepep(tmp_path):
+    settings = small_settings(2, 2, 2, disable_cuda_graph=True, max_restarts=1, chunked_prefill_size=128, **DEEPEP)
+    with Jobs(tmp_path) as job:
+        job.start(*SERVE, small_v3(tmp_path / "m", **LAYERS), "--load-format=dummy", "--port=0", *as_flags(settings))
+        job.wait_until_ready()
+        before, stream = _ask(job, PROMPTS[3]), job.stream(PROMPTS[2], 60)
+        stream.read(1)
+        job.worker(1).kill()
+        tokens = stream.read()
+        job.wait_for_log("Recovered")
+        after = _ask(job, PROMPTS[3])
+    assert stream.error is None and len(tokens) == 60
+    assert (before[1] - after[1])[:-20].abs().mean() < TOLERANCE
 
 
 def test_the_tolerance_would_show_a_fault_in_the_experts(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from moesaic.config.settings import Settings
 from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE, Pause, interleave
 from moesaic.worker.runs import Runs
 from tests.models.agreement import assert_agrees, cramped_llm, greedy, random_tokens
@@ -75,6 +76,14 @@ def test_overlap_on_equals_overlap_off(saved, tp, dp, ep):
         scores = [[score.logprob for score in each.prompt_logprobs + each.logprobs] for each in (off, on)]
         torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
         assert_agrees(on, folder)
+
+
+def test_by_default_a_step_outside_the_graphs_must_be_far_larger_to_be_split():
+    default, chosen = (Settings(model="m", enable_two_batch_overlap=True, tbo_min_tokens=n) for n in (None, 500))
+    sizes = (128, 129, 2048, 4096)
+    assert [default.splits(tokens) for tokens in sizes] == [False, True, True, True]
+    assert [default.splits(tokens, launched=True) for tokens in sizes] == [False, False, False, True]
+    assert [chosen.splits(tokens, launched=True) for tokens in sizes] == [False, False, True, True]
 
 
 def test_small_steps_are_not_split(saved):
