@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 
 def run_balancer(job: Job, address: str) -> None:
+    if job.settings.enable_eplb and job.layout.ep_size == 1:
+        logger.warning("--enable-eplb has nothing to balance, since every rank holds every expert. Set --ep-size.")
     if job.settings.expert_distribution_dir:
         _dump_folder(job)  # so that a bad one is refused at start-up
     hub: Hub[Answer, Task] = Hub(address, Task)
