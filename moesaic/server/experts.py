@@ -8,9 +8,8 @@ from starlette.responses import HTMLResponse, Response
 
 from moesaic.protocol import experts as calls
 from moesaic.protocol.experts import ExpertCall
-from moesaic.server import bodies
+from moesaic.server.admin import result_of
 from moesaic.server.engine import Engine
-from moesaic.server.errors import EngineError, RequestError
 from moesaic.server.responses import json_response
 
 EXPERT_ROUTES: Mapping[str, type[ExpertCall]] = MappingProxyType(
@@ -25,15 +24,8 @@ EXPERT_ROUTES: Mapping[str, type[ExpertCall]] = MappingProxyType(
 
 
 async def answer_expert_call(engine: Engine, kind: type[ExpertCall], timeout: float, request: Request) -> Response:
-    """The call's fields may be in the query or the body."""
-    raw = request.scope["body"]
-    call = bodies.read_fields(dict(request.query_params) | (bodies.read_json(raw) if raw.strip() else {}), kind)
-    if not engine.ready:
-        raise EngineError("The engine is loading, restarting or shutting down. Try again once /ready answers 200.", 503)
-    reply = await engine.call(call, timeout)
-    if reply.error is not None:
-        raise RequestError(reply.error, status=409)
+    result = await result_of(engine, kind, timeout, request)
     if kind is calls.FetchReport:
-        return HTMLResponse(reply.result["html"])
+        return HTMLResponse(result["html"])
     # A placement file may have no other key.
-    return json_response(reply.result if kind is calls.FetchPlacement else {"status": "ok", **reply.result})
+    return json_response(result if kind is calls.FetchPlacement else {"status": "ok", **result})

@@ -89,7 +89,8 @@ def test_a_record_holds_exactly_the_tokens_between_start_and_stop(server, model)
 
 def test_calls_out_of_order_lose_nothing(server, model):
     assert "Nothing was being recorded" in server.ask(STOP)["message"]
-    assert refusal(server, DUMP) == (409, refusal(server, DUMP)[1]) and START in refusal(server, DUMP)[1]
+    status, message = refusal(server, DUMP)
+    assert status == 409 and START in message
     server.ask(START)
     assert "Send requests" in refusal(server, DUMP)[1]
     first = complete(server, [5, 6, 7])
@@ -137,7 +138,16 @@ def crowded(folder, slots):
 )
 def test_rebalancing_every_few_steps_changes_no_log_probability(fp8, tmp_path, layout, settings):
     start = crowded(tmp_path, 16 + settings["ep_num_redundant_experts"])
-    with cramped_llm(fp8[0], *layout, **RESTLESS, **settings, init_expert_location=start) as llm:
+    with cramped_llm(
+        fp8[0],
+        *layout,
+        **RESTLESS,
+        **settings,
+        init_expert_location=start,
+        expert_distribution_dir=str(tmp_path),
+        max_total_tokens=512,
+    ) as llm:
+        llm.start_expert_distribution_record()
         completions, seeds = [], iter(range(1000))
 
         def rebalanced_enough():
@@ -146,7 +156,11 @@ def test_rebalancing_every_few_steps_changes_no_log_probability(fp8, tmp_path, l
             return llm.server_info()["counters"]["eplb_rebalances"] >= 3
 
         wait_for(rebalanced_enough, interval=0)
-        info = llm.server_info()
+        info, moved = llm.server_info(), llm.expert_placement()
+        dumped = Statistics.read(llm.dump_expert_distribution_record("json"))
+        llm.stop_expert_distribution_record()
+    pairs = 3 * sum(len(each.prompt_token_ids) + len(each.token_ids) - 1 for each in completions)
+    assert moved != json.loads(Path(start).read_text()) and dumped.loads.sum(1).tolist() == [0, pairs, pairs]
     assert info["counters"]["eplb_experts_moved"] >= 3 and info["counters"]["worker_restarts"] == 0
     assert 0 < info["gauges"]["eplb_longest_pause_seconds"] < info["counters"]["eplb_pause_seconds"]
     for completion in completions:
