@@ -75,8 +75,8 @@ class Child:
 
     def autopsy(self) -> Autopsy:
         code = self.exit_code
-        if verdict := _read(self._verdict):
-            return msgspec.msgpack.decode(verdict, type=Autopsy)
+        with contextlib.suppress(msgspec.DecodeError):  # there is no verdict, or only the start of one
+            return msgspec.msgpack.decode(_read(self._verdict), type=Autopsy)
         if code is None:
             return Autopsy(state="stopped" if self.stopped else "running")
         cause = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"

@@ -73,8 +73,7 @@ class Director:
             if not self.hub.send(name, control.Heartbeat()):
                 self._end(f"The supervisor of {self._describe([name])} is gone.")
         waited = now - self._since
-        followers = [name for name, member in self._members.items() if 0 not in member.ranks]
-        silent = [name for name in followers if now - self._heard[name] > settings.watchdog_timeout]
+        silent = self._silent_for(settings.watchdog_timeout)
         if now - self._heard.get(SCHEDULER, now) > settings.watchdog_timeout + settings.dist_timeout:
             self._end("The scheduler has stopped answering.")
         if self._phase is Phase.GATHERING:
@@ -91,6 +90,10 @@ class Director:
             self._halt(f"Nothing has been heard from {self._describe(silent)} for {settings.watchdog_timeout:g} s.")
         elif self._phase is Phase.LOADING and waited > settings.load_timeout:
             self._halt(f"The workers did not load within {settings.load_timeout:g} s (--load-timeout).")
+
+    def _silent_for(self, seconds: float) -> list[bytes]:
+        since = time.monotonic() - seconds
+        return [name for name, member in self._members.items() if 0 not in member.ranks and self._heard[name] < since]
 
     def _hear(self, name: bytes, message: ToDirector) -> None:
         match message:
@@ -109,6 +112,8 @@ class Director:
                 logger.info(f"Recovered in {seconds:.1f} s." if self._epoch else f"Ready{self.ready_note}.")
             case control.Stalled() if message.epoch == self._epoch and self._phase is not Phase.HALTING:
                 overdue = f"A step took more than {self._settings.watchdog_timeout:g} s (--watchdog-timeout)."
+                if silent := self._silent_for(self._settings.watchdog_timeout / 2):  # a cut link stalls a step first
+                    overdue += f" Nothing has been heard from {self._describe(silent)}."
                 self._halt(overdue if name == SCHEDULER else "")
             case control.Halted():
                 self._halted[name] = message

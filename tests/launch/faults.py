@@ -33,7 +33,7 @@ class Faults:
         (self.traps / f"{moment}-{rank}").touch()
         if moment == "recovery":
             self.jobs.worker(1 - rank).kill()
-        (caught,) = wait_for(lambda: list(self.traps.glob("caught-*")), lambda: self.jobs.log, interval=0.002)
+        (caught,) = wait_for(lambda: list(self.traps.glob("caught-*")), self._last_words, interval=0.002)
         return psutil.Process(int(caught.name.removeprefix("caught-")))
 
     def strike(self, fault, worker):
@@ -43,7 +43,10 @@ class Faults:
         for caught in self.traps.glob("caught-*"):
             caught.unlink()
         if fault == "cut":
-            wait_for(lambda: self.jobs.log.count("Stopping the workers") > silences, lambda: self.jobs.log)
+            wait_for(lambda: self.jobs.log.count("Stopping the workers") > silences, self._last_words)
             self.nodes.set_link("up")
-        wait_for(lambda: self.jobs.log.count("Recovered") > recoveries, lambda: self.jobs.log)
+        wait_for(lambda: self.jobs.log.count("Recovered") > recoveries, self._last_words)
         wait_for(lambda: self.jobs.status("/ready") == 200)
+
+    def _last_words(self):
+        return self.jobs.log[-5000:]

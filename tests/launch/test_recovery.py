@@ -3,15 +3,20 @@
 The jobs rebalance their experts all the time.
 """
 
+import os
 import re
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import psutil
 import pytest
 
 from moesaic.eplb.placement import KEY
+from moesaic.launch.children import Child
+from moesaic.protocol.control import Autopsy
 from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
 from tests.launch.jobs import SERVE, SMALL, Jobs, wait_for
 
@@ -107,6 +112,18 @@ def test_a_request_that_keeps_crashing_the_workers_fails_alone(job):
     assert news(job).count("raised ArithmeticError: unlucky prompt") == 3
 
 
+def test_a_worker_that_is_killed_while_it_writes_its_verdict_has_still_been_killed():
+    def body():
+        child._verdict.write(msgspec.msgpack.encode(Autopsy(state="raised", traceback="x" * 9000))[:4096])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    child = Child.__new__(Child)  # so that the forked body finds it
+    child.__init__("rank 0", body, "error")
+    child.wait(60)
+    assert child.autopsy().cause.startswith("was killed by SIGKILL")
+    child.close()
+
+
 def test_the_job_ends_after_max_restarts(jobs, model):
     jobs.start(*SERVE, model, *LAYOUT, "--max-restarts", 1)
     jobs.wait_until_ready()
@@ -140,7 +157,8 @@ def test_a_cut_link_is_survived_until_the_node_is_given_up(nodes, jobs, model, t
     jobs.undisturbed = [stream.read() for stream in open_streams(jobs)]
 
     for moment in MOMENTS:
-        survive(jobs, Faults(jobs, tmp_path, nodes), "cut", moment, 1)
+        log = survive(jobs, Faults(jobs, tmp_path, nodes), "cut", moment, 1)
+        assert re.search(f"Nothing has been heard from rank 1 on {HOST}", log)
 
     stream = jobs.stream([1], 2000)
     nodes.set_link("down")
