@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moesaic.attention.work import Integers
+from moesaic.attention.work import AttentionWork, Integers
 from moesaic.config.checks import INT32_MAX
 from moesaic.kernels.operands import Draws
 from moesaic.kernels.twins import Kernels
@@ -51,6 +51,10 @@ class Acceptance:
         floors[decodes.rows] = decodes.starts
         (placed,) = upload([floors], self._cursors.device)
         torch.sub(self._cursors, placed, out=self.shifts).clamp_(min=0)
+
+    def shift(self, work: AttentionWork) -> None:
+        """Move tokens to their true positions."""
+        self._kernels.shift_tokens(work.tokens, work.segments, self.shifts)
 
     def locate(self, draws: Draws) -> Tensor:
         """Give the draws their true positions, in place. Returns what the token table holds there."""

@@ -28,15 +28,12 @@ class MtpDrafter:
         self._predictor = Predictor(self._decoder, self._state.token_table, self._state.cache)
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by bucket and split
         self._graph_inputs, self._graph_draws = graph_inputs, torch.empty_like(graph_inputs[0])
-        self._one_on = torch.ones_like(acceptance.shifts)
-        self._one_on[self._state.padding_row] = 0
 
     def draft(self, header: StepHeader, runs: Runs, drafts: int) -> None:
         """Each run is the position before its request's newest token. Idle groups take part, for their experts."""
-        step, draws = self._prepare(header, runs)
         graph = self._graphs.get((header.graph_bucket, header.split))
         for done in range(drafts):
-            self._shift(step, self._one_on if done else self._acceptance.shifts)
+            step, draws = self._prepare(header, runs._replace(starts=runs.starts + done))
             if graph is None or self._tracer.eager:
                 self._pass(step, draws)
             else:
@@ -66,11 +63,9 @@ class MtpDrafter:
         rows = np.full(sum(len(batch.attention.tokens.rows) for batch in step.batches), self._state.padding_row)
         rows[step.places] = runs.rows
         placed = upload(self._sampler.rules(rows), self._decoder.kernels.device, self._graph_draws if graphed else None)
-        return step, Draws(*placed)
-
-    def _shift(self, step: StepInput, shifts: Tensor) -> None:
         for batch in step.batches:
-            self._decoder.kernels.shift_tokens(batch.attention.tokens, batch.attention.segments, shifts)
+            self._acceptance.shift(batch.attention)
+        return step, Draws(*placed)
 
     def _pass(self, step: StepInput, draws: Draws) -> None:
         states, rows = self._acceptance.states, draws.integers[:, 0]

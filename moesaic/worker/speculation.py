@@ -1,5 +1,7 @@
 """What speculative decoding adds to a step. Drafts go into the token table, where the forward pass finds them."""
 
+from bisect import bisect_left
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ class Speculation:
     def __init__(self, batches: BatchBuilder, sampler: Sampler, graph_inputs: Tensor) -> None:
         decoder = batches.decoder
         self._kernels, self._group = decoder.kernels, decoder.groups.attention
-        self._token_table, self._sampler = batches.state.token_table, sampler
+        self._token_table, self._limits, self._sampler = batches.state.token_table, batches.limits, sampler
         state_size = 0 if decoder.mtp is None else decoder.spec.hidden_size
         self.acceptance = sampler.acceptance = Acceptance(self._kernels, self._token_table, state_size)
         self.mtp = None
@@ -44,7 +46,7 @@ class Speculation:
         """Move the step's tokens to their true positions. Places that hold no draft are spared the experts."""
         for batch in step.batches:
             tokens = batch.attention.tokens
-            self._kernels.shift_tokens(tokens, batch.attention.segments, self.acceptance.shifts)
+            self.acceptance.shift(batch.attention)
             if self.mtp is None and plan.header.drafts and len(tokens.rows):
                 real = (self._token_table[tokens.rows, tokens.positions] != NO_DRAFT).chunk(self._group.size)
                 batch.moe.present.mul_(real[self._group.rank])
@@ -65,7 +67,10 @@ class Speculation:
                 self.mtp.draft(plan.header, runs, 1)
 
     def capture(self, plan: StepPlan) -> None:
-        if self.mtp is not None:
+        """A request that drafts has two tokens or more in the step's graph, so the larger buckets need no pass."""
+        buckets = self._limits.graph_buckets
+        largest = buckets[bisect_left(buckets, min(self._limits.rows, buckets[-1] // 2))]
+        if self.mtp is not None and plan.header.graph_bucket <= largest:
             self.mtp.capture(plan.header, Runs.of(plan.group))
 
     def _draft_ngrams(self, runs: Runs, drafts: int) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
 from moesaic.attention.sparse import index_keys
@@ -23,7 +24,7 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
-from moesaic.worker import sampler
+from moesaic.worker import acceptance, sampler
 from moesaic.worker.capacity import choose_limits, make_capacity
 from moesaic.worker.loading import load_decoder, open_source
 from moesaic.worker.runner import Runner
@@ -67,7 +68,7 @@ def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
 
 
 def _runner(model, sparse=False, **settings):
-    sampler.download = lambda tensor: tensor  # a meta tensor has nothing to copy
+    sampler.download = acceptance.download = lambda tensor: tensor  # a meta tensor has nothing to copy
     with tempfile.TemporaryDirectory() as folder:
         edit_config(write_config(model, Path(folder)), num_hidden_layers=3)
         if sparse:
@@ -78,7 +79,7 @@ def _runner(model, sparse=False, **settings):
         choose_limits(job, on_gpu=True),
     )
     decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
-    state = DeviceState(make_capacity(job, limits, 4096), 3, 576, kernels.dtype, kernels.device)
+    state = DeviceState(make_capacity(job, limits, 4096), 3 + job.model.mtp, 576, kernels.dtype, kernels.device)
     state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
     dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots)
     return Runner(job, decoder, state, limits, dispatchers), job.context_length
@@ -91,7 +92,14 @@ def _plan(runner, runs):
         runner.state.prompt_lengths[: len(runs)] = [start + count * (count > 1) for start, count in runs]
         fitting *= max(counts) == 1
     header = StepHeader(step=0, group_tokens=pack([sum(counts)]), graph_bucket=min(fitting, default=0))
-    return StepPlan(header, GroupPlan(rows=pack(range(len(runs))), starts=pack(starts), counts=pack(counts)))
+    group = GroupPlan(rows=pack(range(len(runs))), starts=pack(starts), counts=pack(counts))
+    if runner.speculation and set(counts) == {1} and len(runs) <= 64:
+        header = _plan(runner, [(start, 4) for start in starts]).header
+        header = replace(header, drafts=3, draft_pass=replace(header, group_tokens=pack([len(runs)]), graph_bucket=0))
+        group = replace(
+            group, starts=pack([start + 1 for start in starts]), counts=pack([4] * len(runs)), decodes=len(runs)
+        )
+    return StepPlan(header, group)
 
 
 def compiles():
@@ -113,6 +121,7 @@ def warm_up_covers_every_step():
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
     small = dict(chunked_prefill_size=3000, max_running_requests=100)
     cases = [*zip(BUILT_IN, ({}, small), strict=True), ("v3-rank", small | dict(enable_deterministic_inference=True))]
+    cases.append(("v3-rank", small | dict(speculative_algorithm="NEXTN", speculative_num_steps=3)))
     for model, settings in [*cases, ("v3-rank", small | dict(sparse=True))]:
         wanted.clear()
         runner, context = _runner(model, **settings)
