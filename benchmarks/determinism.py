@@ -82,4 +82,5 @@ if __name__ == "__main__":
             torch.cuda.empty_cache()
         for (count, size, decodes), usual, exact in zip(STEPS[name], *modes, strict=True):
             step = f"{name} {'decode' if decodes else 'prefill'} {count} x {size}"
-            print(f"{step}: {usual:.3f} ms, deterministic {exact:.3f} ms, {1 - usual / exact:.1%} fewer tokens/s")
+            cost = f"{1 - usual / exact:.1%} fewer tokens/s"
+            print(f"{step}: {usual:.3f} ms, deterministic {exact:.3f} ms, {cost}", flush=True)

@@ -4,8 +4,8 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings, flag_name
 
 _REFUSED = {
-    ("moe_a2a_backend", "deepep"): "adds a token's experts rank by rank, so the sum depends on the placement",
-    ("moe_runner_backend", "deep_gemm"): "takes only products with many rows, and rounds them differently",
+    ("moe_a2a_backend", "deepep"): "adds a token's experts rank by rank in its normal mode",
+    ("moe_runner_backend", "deep_gemm"): "would take only the products with many rows",
     ("attention_backend", "flashmla"): "cuts each context according to the whole batch",
 }
 

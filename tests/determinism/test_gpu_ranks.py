@@ -21,7 +21,9 @@ def _settings(promise, tp=1, dp=1, ep=1, **changes):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return small_v3(tmp_path_factory.mktemp("v3"), num_nextn_predict_layers=1)
+    return small_v3(
+        tmp_path_factory.mktemp("v3"), num_hidden_layers=2, first_k_dense_replace=0, num_nextn_predict_layers=1
+    )
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +72,8 @@ def test_two_and_four_ranks_with_split_attention_and_experts(model, tmp_path):
         promise.in_one_batch(job)
 
 
-def _assert_same_alone_and_together(llm):
-    prompts = [random_tokens(length, seed=length) for length in (700, 1, 90)]
+def _assert_same_alone_and_together(llm, longest=700):
+    prompts = [random_tokens(length, seed=length) for length in (90, 1, longest)]
     assert llm.generate(prompts, greedy(4)) == [llm.generate([prompt], greedy(4))[0] for prompt in prompts]
 
 
@@ -81,6 +83,12 @@ def test_bfloat16_weights(tmp_path, cache):
     settings = small_settings(load_format="dummy", skip_tokenizer_init=True, kv_cache_dtype=cache)
     with LLM(tmp_path, enable_deterministic_inference=True, **settings) as llm:
         _assert_same_alone_and_together(llm)
+
+
+def test_sparse_attention(tmp_path):
+    small_v3(tmp_path, model_type="deepseek_v32", num_hidden_layers=2)
+    with LLM(tmp_path, enable_deterministic_inference=True, **small_settings(load_format="dummy")) as llm:
+        _assert_same_alone_and_together(llm, longest=2570)  # past the top-k, and alone with a last chunk of 10
 
 
 def test_gqa_in_fp32_is_also_right(tmp_path):

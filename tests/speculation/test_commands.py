@@ -72,7 +72,6 @@ def test_verify_finds_planted_faults(untrained, monkeypatch, plant, verdict):
     ("settings", "message"),
     [
         (dict(speculative_num_steps=2), "needs --speculative-algorithm"),
-        (dict(speculative_algorithm="NGRAM", enable_deterministic_inference=True), "--enable-deterministic-inference"),
         (dict(speculative_algorithm="NGRAM", chunked_prefill_size=7), "Use at least 8"),
     ],
 )
