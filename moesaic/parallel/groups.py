@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 
 from moesaic.config.layout import Layout
 from moesaic.parallel.tracing import UNTRACED, Exchange, Tracer
-from moesaic.profiling.records import Kind
+from moesaic.profiling.records import LOW_LATENCY, Kind
 
 # Noticing a stuck rank is the supervisors' job. This only has to outlast the slowest rank's loading.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -85,7 +85,7 @@ class Group:
         """
         if not self.tracer.active:
             return UNTRACED
-        operation = "DeepEP low-latency" if low_latency else "DeepEP normal"
+        operation = LOW_LATENCY if low_latency else "DeepEP normal"
         kind = Kind(name, operation, self.first_rank, self.size, "deepep", homeward)
         if self.tracer.capturing:  # counting would add kernels to every replay
             return self.tracer.exchange(kind, [slots.numel() * row_bytes // self.size] * self.size)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from moesaic.parallel.overlap import Pause, Pausing
-from moesaic.profiling.records import Kind, Log, Mark, Message
+from moesaic.profiling.records import LOW_LATENCY, Kind, Log, Mark, Message
 
 Result = TypeVar("Result")
 Exchange: TypeAlias = AbstractContextManager[Any]  # entered once to start a collective, and again to finish it
@@ -66,10 +66,12 @@ class Tracer:
         else:
             message.bytes = counts
         self._log.messages.append(message)
-        number = len(self._log.messages) - 1
+        log, number = self._log, len(self._log.messages) - 1
 
         def phase(finishing: bool) -> AbstractContextManager[Any]:
-            if finishing and self.capturing and kind.library == "torch":  # its wait is no kernel
+            if log is not self._log:  # it has outlasted its profile
+                return UNTRACED
+            if finishing and self.capturing and kind.operation != LOW_LATENCY:
                 return UNTRACED
             return self.range(f"{'finish' if finishing else 'start'} {kind.label}", self._place, [number])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from moesaic.config.errors import ConfigError
 from moesaic.profiling.records import FORMAT_VERSION, Call, Kind, Span, Summary
-from moesaic.profiling.spans import before, length, union
+from moesaic.profiling.spans import before, length, outside, union
 
 # A rank is named only if the waiting that it causes is this many times that of the others' mean,
 STRAGGLER_RATIO = 2
@@ -29,6 +29,7 @@ class _Row:
     timed_bytes: int = 0
     time: float = 0.0
     transfer: float = 0.0
+    hidden: float = 0.0
     exposed: float = 0.0
     waiting: float = 0.0
 
@@ -42,7 +43,7 @@ class _Row:
             "bytes": self.bytes,
             "bytes_estimated": self.kind.estimated,
             "time_ms": _ms(self.time / ranks),
-            "hidden_ms": _ms(max(self.time - self.exposed, 0) / ranks),
+            "hidden_ms": _ms(self.hidden / ranks),
             "exposed_ms": _ms(self.exposed / ranks),
             "waiting_ms": _ms(self.waiting / ranks),
             "bandwidth_gb_s": self.timed_bytes / self.transfer / 1000 if self.transfer else None,
@@ -87,6 +88,7 @@ def analyse(summaries: list[Summary]) -> dict[str, Any]:
             traffic[summary.rank, summary.rank] = 0
 
     waits: list[defaultdict[int, list[Span]]] = [defaultdict(list) for _ in summaries]  # by waiter, then by cause
+    stalls = [union(span for call in summary.calls for span in call.exposed) for summary in summaries]
     times_last, untimed = [0] * size, 0
     for kind, calls in _meetings(summaries):
         row, moved = rows[_key(kind)], sum(call.bytes for call in calls.values())
@@ -102,8 +104,9 @@ def analyse(summaries: list[Summary]) -> dict[str, Any]:
         row.timed_bytes += moved
         row.transfer += len(calls) * (max(end for _, end in flights.values()) - arrival)
         row.time += length(flights.values())
-        for rank in flights:
+        for rank, flight in flights.items():
             waited = before(calls[rank].exposed, arrival)
+            row.hidden += length(outside([flight], stalls[rank]))
             row.exposed += length(calls[rank].exposed)
             row.waiting += length(waited)
             waits[rank][last] += waited
@@ -112,7 +115,7 @@ def analyse(summaries: list[Summary]) -> dict[str, Any]:
     ranks = []
     for summary, by_cause in zip(summaries, waits, strict=True):
         in_flight = length(union(call.flight for call in summary.calls if call.flight))
-        exposed = length(union(span for call in summary.calls for span in call.exposed))
+        exposed = length(stalls[summary.rank])
         ranks.append(
             {
                 "rank": summary.rank,

@@ -9,6 +9,7 @@ from moesaic.config.layout import Layout
 
 FORMAT_VERSION = 1
 STEP = "step"  # the name of a step's range
+LOW_LATENCY = "DeepEP low-latency"  # the one operation that is finished by a kernel, not by a wait
 
 Span: TypeAlias = tuple[float, float]
 Amount: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -40,6 +41,10 @@ class Message(msgspec.Struct):
     kind: Kind
     bytes: list[int]  # for each rank of the group, this one included
     place: dict[str, int]  # in the forward pass
+
+    def moved(self, rank: int) -> int:
+        """The bytes between `rank`, whose message this is, and the others."""
+        return sum(self.bytes) - self.bytes[rank - self.kind.first_rank]
 
 
 class Mark(msgspec.Struct):

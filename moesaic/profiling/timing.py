@@ -1,5 +1,6 @@
 """Finding in a rank's trace when each collective was in flight, and when it kept the rank from computing."""
 
+import functools
 import re
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -47,16 +48,18 @@ def time_collectives(trace: Trace, log: Log, rank: int, on_gpu: bool) -> Timing:
     set_up = [(float("-inf"), steps[0][0] if steps else float("inf"))]
     compute, unnamed = outside(found.compute, set_up), outside(found.unnamed, set_up)
     places: dict[int, dict[str, int]] = {}
-    for _, mark in trace.ranges:
+    step: dict[str, int] = {}
+    for event, mark in trace.ranges:
+        step = {STEP: mark.details.get(STEP, 0)} if event.name == STEP else step
         for number in mark.messages:
-            places.setdefault(number, mark.details | log.messages[number].place)
+            places.setdefault(number, step | log.messages[number].place)
     traffic: dict[Kind, list[int]] = {}
     numbers: dict[Kind, int] = {}
     calls = []
     for number, message in enumerate(log.messages):
         kind = message.kind
         traffic[kind] = list(map(sum, zip(traffic.get(kind, [0] * kind.ranks), message.bytes, strict=True)))
-        moved = sum(message.bytes) - message.bytes[rank - kind.first_rank]
+        moved = message.moved(rank)
         exposed = [(round(start, 3), round(end, 3)) for start, end in found.exposed.get(number, ())]
         calls.append(Call(numbers.setdefault(kind, len(numbers)), moved, found.flights.get(number), exposed))
     busy = union([*steps, *compute, *found.flights.values()])
@@ -102,11 +105,10 @@ def _on_gpu(trace: Trace, log: Log) -> _Found:
     }
     ranges = [(event.span, mark.messages) for event, mark in trace.ranges if mark.messages]
     work = sorted((event for event in trace.events if event.cat in DEVICE_WORK), key=lambda event: event.span)
-    libraries = {name: _library(name) for name in {event.name for event in work}}
-    compute = union(event.span for event in work if not libraries[event.name])
+    compute = union(event.span for event in work if not _library(event.name))
 
     launched: defaultdict[int, list[Event]] = defaultdict(list)  # by range; -1 for none
-    for kernel in (event for event in work if libraries[event.name]):
+    for kernel in (event for event in work if _library(event.name)):
         time = launches.get(decode(kernel.args).correlation, float("-inf"))
         at = bisect_right(ranges, time, key=lambda each: each[0][0]) - 1
         launched[at if at >= 0 and time <= ranges[at][0][1] else -1].append(kernel)
@@ -116,7 +118,7 @@ def _on_gpu(trace: Trace, log: Log) -> _Found:
         numbers, spans = ranges[at][1], [event.span for event in events]
         if not log.messages[numbers[0]].kind.in_graph:
             kernels[numbers[0]] += spans
-        elif owners := _owners([(libraries[event.name], event.span) for event in events], numbers, log):
+        elif owners := _owners(events, numbers, log):
             for number, span in zip(owners, spans, strict=True):
                 kernels[number].append(span)
         else:
@@ -125,16 +127,24 @@ def _on_gpu(trace: Trace, log: Log) -> _Found:
     return _Found(flights, {number: outside(spans, compute) for number, spans in kernels.items()}, compute, unnamed)
 
 
+@functools.lru_cache(1024)
 def _library(kernel: str) -> str:
     return next((name for name, pattern in _LIBRARIES if pattern.search(kernel)), "")
 
 
-def _owners(kernels: list[tuple[str, Span]], numbers: list[int], log: Log) -> list[int] | None:
+def _is_prelude(kernel: Event) -> bool:
+    """DeepEP's normal mode agrees on the counts in a kernel of its own."""
+    return "notify" in kernel.name
+
+
+def _owners(kernels: list[Event], numbers: list[int], log: Log) -> list[int] | None:
     """The message of each communication kernel of a replay; None unless they are the kernels that were captured.
 
     A group runs its kernels one after another, in the order of capture, but may overtake another group.
     """
-    if sorted(library for library, _ in kernels) != sorted(log.messages[number].kind.library for number in numbers):
+    main = [kernel for kernel in kernels if not _is_prelude(kernel)]
+    expected = sorted(log.messages[number].kind.library for number in numbers)
+    if sorted(_library(kernel.name) for kernel in main) != expected:
         return None
     queues: defaultdict[tuple[str, int], deque[int]] = defaultdict(deque)
     for position, number in enumerate(numbers):
@@ -142,9 +152,12 @@ def _owners(kernels: list[tuple[str, Span]], numbers: list[int], log: Log) -> li
         queues[kind.library, kind.ranks].append(position)
     free_from = dict.fromkeys(queues, float("-inf"))
     owners = []
-    for library, (start, end) in kernels:
+    for kernel in kernels:
+        library, (start, end) = _library(kernel.name), kernel.span
         groups = [group for group, queue in queues.items() if queue and group[0] == library]
+        if not groups:
+            return None
         *_, group = min((free_from[group] > start, queues[group][0], group) for group in groups)
-        owners.append(numbers[queues[group].popleft()])
+        owners.append(numbers[queues[group][0] if _is_prelude(kernel) else queues[group].popleft()])
         free_from[group] = end
     return owners

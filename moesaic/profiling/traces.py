@@ -13,6 +13,7 @@ DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _ON_DEVICE = (*DEVICE_WORK, "gpu_user_annotation")
 _HOST, _DEVICE, _COLLECTIVES = range(3)
 _THREADS = 1000  # of one process. Perfetto wants every thread's number to be unique in the file.
+_MAIN = "worker"
 _SHORTEST = 0.001
 
 
@@ -70,11 +71,12 @@ class Trace:
                     self.ranges.append((event, mark))
             self.events.append(event)
         self.ranges.sort(key=lambda each: each[0].span)
-        devices = {event.pid for event in self.events if event.cat in _ON_DEVICE}
         streams = {(event.pid, event.tid) for event in self.events if event.cat in _ON_DEVICE}
         for event in self.events[:]:
-            on_device = event.pid in devices and (event.pid, event.tid) in streams
-            self._place(event, _DEVICE if on_device else _HOST, f"{'stream' if on_device else 'thread'} {event.tid}")
+            if (event.pid, event.tid) in streams:
+                self._place(event, _DEVICE, f"stream {event.tid}")
+            else:
+                self._place(event, _HOST, _MAIN if event.tid == event.pid else f"thread {event.tid}")
 
     def draw(self, calls: list[Call], kinds: list[Kind], details: Iterable[dict[str, int]]) -> None:
         """Show each collective's flight, on as many lines as are in flight at once."""
@@ -97,7 +99,7 @@ class Trace:
         pid = 3 * self._rank + process + 1
         if (tid := self._threads.get((pid, thread))) is None:
             known = sum(owner == pid for owner, _ in self._threads)
-            tid = self._threads[pid, thread] = (pid + 1) * _THREADS + known
+            tid = self._threads[pid, thread] = pid if thread == _MAIN else (pid + 1) * _THREADS + known
             if not known:
                 name = f"rank {self._rank} {(f'on {self._host}', 'GPU', 'collectives')[process]}"
                 self.events.append(Event("M", "process_name", pid=pid, args=_raw({"name": name})))

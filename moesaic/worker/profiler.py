@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.profiler import ProfilerActivity
+from torch.autograd import profiler
 
 from moesaic.profiling.clocks import Clock, Reading, read_clock
 from moesaic.profiling.folder import MERGED, Parcel, write_profile
@@ -33,7 +33,7 @@ CHUNK_BYTES = 8 << 20  # a trace travels to rank 0 through the device's memory, 
 
 @dataclass
 class _Recording:
-    profile: torch.profiler.profile
+    profile: profiler.profile
     most_steps: int
     origin: int
     first_reading: Reading
@@ -57,11 +57,14 @@ class Profiler:
         if not self._world.least(not fault, self._device):
             raise CommandError(fault)
         origin, reading = self._read_clock()
-        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (self._device.type == "cuda")
-        profile = torch.profiler.profile(
-            activities=activities, with_stack=command.with_stack, record_shapes=command.record_shapes
+        # `torch.profiler` wraps this one, and would stall the job for seconds to import torch's compiler.
+        profile = profiler.profile(
+            use_kineto=True,
+            use_device="cuda" if self._device.type == "cuda" else None,
+            with_stack=command.with_stack,
+            record_shapes=command.record_shapes,
         )
-        profile.start()
+        profile.__enter__()
         self._recording, self._unclaimed = _Recording(profile, command.num_steps, origin, reading), None
         self._barrier()  # the profiler takes longer to start on some ranks, and the first step would be blamed
         self._runner.tracer.start(eager=command.eager)
@@ -107,7 +110,7 @@ class Profiler:
 
     def _finish(self, recording: _Recording) -> Answer:
         self._recording = None
-        recording.profile.stop()
+        recording.profile.__exit__(None, None, None)
         log, clock = self._runner.tracer.stop(), Clock(recording.origin, recording.first_reading, self._read_clock()[1])
         try:
             parcel = self._pack(recording, log, clock)
