@@ -27,7 +27,7 @@ Trial: TypeAlias = Callable[[Callable[[], AbstractContextManager[None]]], Tensor
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter")
 PERIOD = 65521  # of a collective's terms; a prime, so that no misplaced block of them looks right
-HEADING = f"{'':16}{'by':21}{'tokens':>7}{'bytes':>12}{'us':>11}{'GB/s':>9}"
+HEADING = f"{'':16}{'by':21}{'tokens':>7}{'bytes':>12}{'us':>11}{'GB/s':>10}"
 
 
 class Measurement(msgspec.Struct):
@@ -41,7 +41,7 @@ class Measurement(msgspec.Struct):
     fault: str | None
 
     def __str__(self) -> str:
-        figures = f"{self.tokens:7}{self.bytes:12}{self.microseconds:11.1f}{self.bandwidth_gb_s:9.2f}"
+        figures = f"{self.tokens:7}{self.bytes:12}{self.microseconds:11.1f}{self.bandwidth_gb_s:10.3g}"
         verdict = f"  WRONG: {self.fault}" if self.fault else ""
         return f"{self.operation:16}{self.by:21}{figures}{'  graph' * self.in_graph}{verdict}"
 
