@@ -9,8 +9,7 @@ import msgspec
 
 
 class StartProfile(msgspec.Struct, frozen=True, tag=True):
-    # A trace grows in memory, so a profile that is left on ends by itself.
-    num_steps: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 100
+    num_steps: Annotated[int, msgspec.Meta(ge=1, le=10_000)] | None = None
     eager: bool = False  # replay no graphs, so that every kernel is in a named range
     with_stack: bool = False
     record_shapes: bool = False

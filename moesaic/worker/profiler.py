@@ -27,6 +27,8 @@ from moesaic.worker.sampler import Sampled
 
 logger = logging.getLogger("moesaic")
 
+# A trace grows in memory, so a profile that is left on ends after this many layers have run. A CPU's have more ops.
+GPU_LAYERS, CPU_LAYERS = 6000, 1000
 CLOCK_BARRIERS = 16
 CHUNK_BYTES = 8 << 20  # a trace travels to rank 0 through the device's memory, of which little is spare
 
@@ -56,19 +58,20 @@ class Profiler:
         fault = self._check_folder() if self._world.rank == 0 else ""
         if not self._world.least(not fault, self._device):
             raise CommandError(fault)
-        origin, reading = self._read_clock()
+        on_gpu, (origin, reading) = self._device.type == "cuda", self._read_clock()
+        steps = command.num_steps or -(-(GPU_LAYERS if on_gpu else CPU_LAYERS) // self._runner.job.model.layers)
         # `torch.profiler` wraps this one, and would stall the job for seconds to import torch's compiler.
         profile = profiler.profile(
             use_kineto=True,
-            use_device="cuda" if self._device.type == "cuda" else None,
+            use_device="cuda" if on_gpu else None,
             with_stack=command.with_stack,
             record_shapes=command.record_shapes,
         )
         profile.__enter__()
-        self._recording, self._unclaimed = _Recording(profile, command.num_steps, origin, reading), None
+        self._recording, self._unclaimed = _Recording(profile, steps, origin, reading), None
         self._barrier()  # the profiler takes longer to start on some ranks, and the first step would be blamed
         self._runner.tracer.start(eager=command.eager)
-        return {"num_steps": command.num_steps}
+        return {"num_steps": steps}
 
     def stop(self, _: StopProfile) -> dict[str, Any]:
         answer = self._finish(self._recording) if self._recording else self._unclaimed

@@ -48,9 +48,10 @@ def planted_step(groups, store, step):
 def profile_rank(seat, store, folder):
     cpu = torch.device("cpu")
     groups = Groups.connect(LAYOUT, seat.rank, store, cpu)
+    settings = Settings(model="<b></script>", profile_dir=str(folder))
     subject = profiler.Profiler(
         SimpleNamespace(
-            job=SimpleNamespace(settings=Settings(model="<b></script>", profile_dir=str(folder)), layout=LAYOUT),
+            job=SimpleNamespace(settings=settings, layout=LAYOUT, model=SimpleNamespace(layers=2)),
             decoder=SimpleNamespace(groups=groups, kernels=SimpleNamespace(device=cpu)),
             tracer=groups.world.tracer,
             run=lambda plan: planted_step(groups, store, plan.header.step),
