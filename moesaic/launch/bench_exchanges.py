@@ -14,6 +14,7 @@ from torch.distributed import Store
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, Seat
+from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.dispatch import Dispatcher
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
@@ -85,6 +86,8 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, seat: Seat, store: 
             results.cases += 1
             if outcome.fault:
                 results.faults.append(f"{outcome.dispatcher}, {outcome.case}: {outcome.fault}")
+    if isinstance(suite.dispatchers, DeepEpDispatchers):
+        suite.dispatchers.buffer.destroy()  # or it warns of a leak
     return results
 
 

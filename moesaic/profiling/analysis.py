@@ -10,7 +10,7 @@ import numpy as np
 
 from moesaic.config.errors import ConfigError
 from moesaic.profiling.records import FORMAT_VERSION, Call, Kind, Span, Summary
-from moesaic.profiling.spans import before, length, outside, union
+from moesaic.profiling.spans import before, length, union
 
 # A rank is named only if the waiting that it causes is this many times that of the others' mean,
 STRAGGLER_RATIO = 2
@@ -88,7 +88,6 @@ def analyse(summaries: list[Summary]) -> dict[str, Any]:
             traffic[summary.rank, summary.rank] = 0
 
     waits: list[defaultdict[int, list[Span]]] = [defaultdict(list) for _ in summaries]  # by waiter, then by cause
-    stalls = [union(span for call in summary.calls for span in call.exposed) for summary in summaries]
     times_last, untimed = [0] * size, 0
     for kind, calls in _meetings(summaries):
         row, moved = rows[_key(kind)], sum(call.bytes for call in calls.values())
@@ -104,9 +103,9 @@ def analyse(summaries: list[Summary]) -> dict[str, Any]:
         row.timed_bytes += moved
         row.transfer += len(calls) * (max(end for _, end in flights.values()) - arrival)
         row.time += length(flights.values())
-        for rank, flight in flights.items():
+        for rank in flights:
             waited = before(calls[rank].exposed, arrival)
-            row.hidden += length(outside([flight], stalls[rank]))
+            row.hidden += calls[rank].hidden
             row.exposed += length(calls[rank].exposed)
             row.waiting += length(waited)
             waits[rank][last] += waited
@@ -114,15 +113,14 @@ def analyse(summaries: list[Summary]) -> dict[str, Any]:
     caused = [sum(length(union(by_cause.get(rank, ()))) for by_cause in waits) for rank in range(size)]
     ranks = []
     for summary, by_cause in zip(summaries, waits, strict=True):
-        in_flight = length(union(call.flight for call in summary.calls if call.flight))
-        exposed = length(stalls[summary.rank])
+        exposed = length(union(span for call in summary.calls for span in call.exposed))
         ranks.append(
             {
                 "rank": summary.rank,
                 "host": summary.host,
                 "tokens": summary.tokens,
                 "compute_ms": _ms(summary.compute),
-                "hidden_ms": _ms(max(in_flight - exposed, 0)),
+                "hidden_ms": _ms(summary.hidden),
                 "exposed_ms": _ms(exposed),
                 "waiting_ms": _ms(length(union(span for spans in by_cause.values() for span in spans))),
                 "idle_ms": _ms(max(summary.window - summary.compute - exposed, 0)),

@@ -67,6 +67,7 @@ class Call(msgspec.Struct, array_like=True, gc=False):
     bytes: Amount  # to or from other ranks
     flight: Span | None  # None if the trace does not show it
     exposed: list[Span]  # the parts of its flight in which it kept the rank from computing
+    hidden: Time  # for how much of its flight the rank computed
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -83,6 +84,7 @@ class Summary(msgspec.Struct, kw_only=True):
     tokens: Amount  # that its DP group ran
     window: Time  # from the start of the first step to the end of the last
     compute: Time
+    hidden: Time  # the part of `compute` with a call in flight
     unnamed: Time  # spent in communication that belongs to no call
     kinds: list[Kind]
     traffic: list[list[Amount]]  # [kinds, ranks of the group] bytes

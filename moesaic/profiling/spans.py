@@ -35,3 +35,9 @@ def outside(spans: Iterable[Span], covered: list[Span]) -> list[Span]:
             start, at = covered[at][1], at + 1
         parts.append((start, end))
     return [(start, end) for start, end in parts if start < end]
+
+
+def shared(spans: Iterable[Span], covered: list[Span]) -> float:
+    """The length of the parts of `spans` that are in `covered`, which is a `union`."""
+    joined = union(spans)
+    return round(max(length(joined) - length(outside(joined, covered)), 0), 3)

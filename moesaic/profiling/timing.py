@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from moesaic.profiling.records import STEP, Call, Kind, Log, Span
-from moesaic.profiling.spans import before, length, outside, union
+from moesaic.profiling.records import LOW_LATENCY, STEP, Call, Kind, Log, Span
+from moesaic.profiling.spans import before, length, outside, shared, union
 from moesaic.profiling.traces import DEVICE_WORK, Event, Trace
 
 _LIBRARIES = (
@@ -23,6 +23,7 @@ class Timing(NamedTuple):
 
     window: float
     compute: float
+    hidden: float
     unnamed: float
     kinds: list[Kind]
     traffic: list[list[int]]
@@ -61,11 +62,14 @@ def time_collectives(trace: Trace, log: Log, rank: int, on_gpu: bool) -> Timing:
         traffic[kind] = list(map(sum, zip(traffic.get(kind, [0] * kind.ranks), message.bytes, strict=True)))
         moved = message.moved(rank)
         exposed = [(round(start, 3), round(end, 3)) for start, end in found.exposed.get(number, ())]
-        calls.append(Call(numbers.setdefault(kind, len(numbers)), moved, found.flights.get(number), exposed))
+        flight = found.flights.get(number)
+        hidden = shared([flight] if flight else [], compute)
+        calls.append(Call(numbers.setdefault(kind, len(numbers)), moved, flight, exposed, hidden))
     busy = union([*steps, *compute, *found.flights.values()])
     return Timing(
         window=busy[-1][1] - busy[0][0] if busy else 0.0,
         compute=length(compute),
+        hidden=shared(found.flights.values(), compute),
         unnamed=length(unnamed),
         kinds=list(traffic),
         traffic=list(traffic.values()),
@@ -96,7 +100,7 @@ def _on_cpu(trace: Trace, steps: list[Span]) -> _Found:
 
 
 def _on_gpu(trace: Trace, log: Log) -> _Found:
-    """A collective is in flight from its first kernel to its last, and exposed while only such kernels run."""
+    """A collective is in flight from its first kernel to its last, and exposed wherever nothing computes."""
     decode = msgspec.json.Decoder(_Launch).decode
     launches = {
         decode(event.args).correlation: event.span[0]
@@ -124,7 +128,12 @@ def _on_gpu(trace: Trace, log: Log) -> _Found:
         else:
             unnamed += spans
     flights = {number: (min(spans)[0], max(end for _, end in spans)) for number, spans in kernels.items()}
-    return _Found(flights, {number: outside(spans, compute) for number, spans in kernels.items()}, compute, unnamed)
+    # Between a low-latency send and its receive, nothing waits for it: a GPU that idles there waits for its host.
+    exposed = {
+        number: outside(spans if log.messages[number].kind.operation == LOW_LATENCY else [flights[number]], compute)
+        for number, spans in kernels.items()
+    }
+    return _Found(flights, exposed, compute, unnamed)
 
 
 @functools.lru_cache(1024)

@@ -8,6 +8,7 @@ import msgspec
 
 from moesaic.profiling.clocks import Clock
 from moesaic.profiling.records import Call, Kind, Log, Mark, Span
+from moesaic.profiling.spans import length
 
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _ON_DEVICE = (*DEVICE_WORK, "gpu_user_annotation")
@@ -54,6 +55,7 @@ class Trace:
         self.ranges: list[tuple[Event, Mark]] = []  # ours, on the host, in order
         self._rank, self._host = rank, host
         self._threads: dict[tuple[int, object], int] = {}
+        self._ends: dict[str, list[float]] = {}  # of each line of each track
         # A kernel's name may hold stray bytes.
         source = msgspec.json.decode(exported.decode(errors="replace"), type=_Exported)
         rate, shift = clock.conversion(source.base_time_nanoseconds)
@@ -71,25 +73,41 @@ class Trace:
                     self.ranges.append((event, mark))
             self.events.append(event)
         self.ranges.sort(key=lambda each: each[0].span)
-        streams = {(event.pid, event.tid) for event in self.events if event.cat in _ON_DEVICE}
-        for event in self.events[:]:
-            if (event.pid, event.tid) in streams:
-                self._place(event, _DEVICE, f"stream {event.tid}")
-            else:
+        self._lay_out(self.events[:])
+
+    def _lay_out(self, events: list[Event]) -> None:
+        """A kernel starts while the one before it drains, and Perfetto drops events that overlap on one line."""
+        streams = {(event.pid, event.tid) for event in events if event.cat in _ON_DEVICE}
+        lines: dict[tuple[object, float | None], str] = {}  # by stream and start, for the flows that end there
+        for event in sorted(events, key=lambda event: (event.ph != "X", event.ts)):
+            if (event.pid, event.tid) not in streams:
                 self._place(event, _HOST, _MAIN if event.tid == event.pid else f"thread {event.tid}")
+                continue
+            stream = f"stream {event.tid}"
+            if event.ph != "X":
+                line = lines.get((event.tid, event.ts), stream)
+            elif event.cat in DEVICE_WORK:
+                line = lines[event.tid, event.ts] = self._free_line(stream, event)
+            else:
+                line = self._free_line(f"{stream} ranges", event)
+            self._place(event, _DEVICE, line)
+
+    def _free_line(self, track: str, event: Event) -> str:
+        """A track's events must come in the order of their starts."""
+        ends, (start, end) = self._ends.setdefault(track, []), event.span
+        line = next((line for line, last in enumerate(ends) if last <= start), len(ends))
+        ends[line : line + 1] = [end + _SHORTEST]
+        return f"{track} +{line}" if line else track
 
     def draw(self, calls: list[Call], kinds: list[Kind], details: Iterable[dict[str, int]]) -> None:
-        """Show each collective's flight, on as many lines as are in flight at once."""
+        """Show each collective's flight."""
         flown = [(call.flight, call, more) for call, more in zip(calls, details, strict=True) if call.flight]
-        ends: list[float] = []
         for (start, end), call, more in sorted(flown, key=lambda each: each[0]):
-            line = next((line for line, last in enumerate(ends) if last <= start), len(ends))
-            ends[line : line + 1] = [end + _SHORTEST]
-            exposed = round(sum(last - first for first, last in call.exposed), 3)
+            exposed = round(length(call.exposed), 3)
             args = _raw(more | {"bytes": call.bytes, "exposed us": exposed})
             event = Event("X", kinds[call.kind].label, "collective", ts=start, dur=round(end - start, 3), args=args)
             self.events.append(event)
-            self._place(event, _COLLECTIVES, f"in flight {line}")
+            self._place(event, _COLLECTIVES, self._free_line("in flight", event))
 
     def packed(self) -> bytes:
         """The events, each followed by a comma, in gzip. Pieces in gzip can be joined without being unpacked."""

@@ -125,7 +125,7 @@ def test_a_collective_that_ends_before_its_wait_is_hidden(recorded, report):
     assert report["attention all-gather"]["hidden_ms"] > 0
     summary = json.loads((recorded / "rank-0.collectives.json").read_text())
     gathers = [call for call in summary["calls"] if summary["kinds"][call[0]]["name"] == "attention"]
-    assert [len(exposed) for *_, exposed in gathers] == [1] * STEPS, "only its launch is exposed"
+    assert [len(exposed) for *_, exposed, _ in gathers] == [1] * STEPS, "only its launch is exposed"
 
 
 def test_the_merged_trace_holds_every_rank_apart(recorded):
@@ -167,7 +167,7 @@ ONE = "rank-1.collectives.json"
         (edit(ONE, lambda summary: summary.update(started=1)), "from another profile"),
         (edit(ONE, lambda summary: summary.update(compute=-1)), "$.compute"),
         (edit(ONE, lambda summary: summary["calls"].pop()), "ranks 0 and 1 list different collectives"),
-        (edit(ONE, lambda summary: summary["calls"].append([99, 0, None, []])), "is of no known kind"),
+        (edit(ONE, lambda summary: summary["calls"].append([99, 0, None, [], 0])), "is of no known kind"),
         (edit(ONE, lambda summary: summary["calls"][0][2].reverse()), "call 0 ends before it starts"),
         (edit(ONE, lambda summary: summary["traffic"][0].pop()), "traffic does not fit"),
         (edit(ONE, lambda summary: summary["kinds"][0].update(first_rank=2)), "a group that the rank cannot be in"),

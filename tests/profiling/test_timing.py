@@ -12,7 +12,7 @@ from moesaic.config.layout import Layout
 from moesaic.parallel.groups import Group
 from moesaic.profiling.analysis import analyse
 from moesaic.profiling.clocks import Clock, Reading, read_clock
-from moesaic.profiling.records import Call, Kind, Summary
+from moesaic.profiling.records import Call, Kind, Log, Summary
 from moesaic.profiling.spans import outside, union
 from moesaic.profiling.timing import time_collectives
 from moesaic.profiling.traces import Trace
@@ -21,6 +21,7 @@ GATHER, GEMM = "ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>
 LOW_LATENCY = "void deep_ep::internode_ll::dispatch<true, false, 7168>(void*)"
 NOTIFY, NORMAL = (f"void deep_ep::intranode::{name}<2>(int*)" for name in ("notify_dispatch", "dispatch"))
 WORLD, ATTENTION = Kind("dispatch", "all-gather", 0, 4), Kind("attention", "all-gather", 0, 2)
+CLOCK = Clock(0, Reading(0, 0, 0), Reading(1, 0, 0))
 
 
 class Graph:
@@ -37,8 +38,8 @@ def timed(tracer, kernels):
         events.append(host | link | dict(cat="cuda_runtime", name="launch", ts=10 * number + 1, dur=1))
         for name, start, end in launched:
             events.append(link | dict(ph="X", cat="kernel", name=name, pid=0, tid=7, ts=start, dur=end - start))
-    log, clock = tracer.stop(), Clock(0, Reading(0, 0, 0), Reading(1, 0, 0))
-    return time_collectives(Trace(json.dumps({"traceEvents": events}).encode(), log, clock, 0, "host"), log, 0, True)
+    log = tracer.stop()
+    return time_collectives(Trace(json.dumps({"traceEvents": events}).encode(), log, CLOCK, 0, "host"), log, 0, True)
 
 
 def replayed(capture, kernels):
@@ -59,8 +60,8 @@ def test_an_eager_collective_is_exposed_only_while_nothing_computes():
     with tracer.range("step", {}), tracer.exchange(WORLD, [5, 6, 7, 8]):
         tracer.range("experts", {})
     timing = timed(tracer, [[(GATHER, 100, 200)], [(GEMM, 120, 150), (GEMM, 149, 170), (GATHER, 300, 310)]])
-    assert timing.calls == [Call(0, 21, (100, 200), [(100, 120), (170, 200)])]
-    assert (timing.compute, timing.unnamed) == (50, 10)
+    assert timing.calls == [Call(0, 21, (100, 200), [(100, 120), (170, 200)], 50)]
+    assert (timing.compute, timing.hidden, timing.unnamed) == (50, 50, 10)
 
 
 def two_groups(world):
@@ -91,23 +92,33 @@ def test_deepep_in_a_replay_flies_from_its_first_kernel_to_its_last():
 
     kernels = [
         (LOW_LATENCY, 100, 110),
-        (GEMM, 110, 160),
+        (GEMM, 110, 150),
         (LOW_LATENCY, 160, 180),
         (NOTIFY, 200, 205),
-        (NORMAL, 205, 230),
+        (NORMAL, 215, 230),
     ]
     timing = replayed(capture, kernels)
-    assert [(call.flight, call.exposed) for call in timing.calls] == [
-        ((100, 180), [(100, 110), (160, 180)]),
-        ((200, 230), [(200, 230)]),
+    assert [(call.flight, call.exposed, call.hidden) for call in timing.calls] == [
+        ((100, 180), [(100, 110), (160, 180)], 40),
+        ((200, 230), [(200, 230)], 0),
     ]
     assert timing.calls[0].bytes == 16 * 100 * 3 // 4 and all(kind.estimated for kind in timing.kinds)
 
 
+def test_kernels_that_overlap_on_a_stream_get_lines_of_their_own_with_their_flows():
+    events = []
+    for number, start in enumerate((0, 8, 16)):
+        events.append(dict(ph="f", cat="ac2g", id=number, pid=0, tid=7, ts=start))
+        events.append(dict(ph="X", cat="kernel", pid=0, tid=7, ts=start, dur=10))
+    trace = Trace(json.dumps({"traceEvents": events}).encode(), Log(), CLOCK, 0, "host")
+    lines = [event.tid for event in trace.events if event.ph == "X"]
+    assert lines[0] == lines[2] != lines[1] and lines == [event.tid for event in trace.events if event.ph == "f"]
+
+
 def summary(rank, flights):
-    calls = [Call(0, 3000, flight, [(flight[0] + 100, flight[1])]) for flight in flights]
+    calls = [Call(0, 3000, flight, [(flight[0] + 100, flight[1])], 100) for flight in flights]
     facts = dict(started=0, host="", device="", model="", layout=Layout(2), clock_error=0, unnamed=0, tokens=1)
-    times = dict(steps=1, graph_steps=0, window=9000, compute=5000)
+    times = dict(steps=1, graph_steps=0, window=9000, compute=5000, hidden=200)
     return Summary(rank=rank, kinds=[ATTENTION], traffic=[[6000, 6000]], calls=calls, **facts, **times)
 
 
