@@ -28,7 +28,7 @@ def measure(llm, label):
     def run(prompt, tokens):
         return 1000 * seconds(llm.generate, prompt, SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True))
 
-    prefill = statistics.median(run(list(range(PROMPT_TOKENS)), 1) for _ in range(PREFILLS))
+    prefill = statistics.median(run([token % 256 for token in range(PROMPT_TOKENS)], 1) for _ in range(PREFILLS))
     decode = run([1], DECODE_STEPS) / DECODE_STEPS
     print(f"{label:8}decode of one request {decode:.3f} ms, prefill of {PROMPT_TOKENS} tokens {prefill:.2f} ms")
 
