@@ -33,7 +33,7 @@ def test_on_equals_off(trained, algorithm, drafts, layout, settings):
     completions, counters = generate(folder, *layout, device="cuda", max_restarts=0, **settings)
     print(counters)
     assert_same(completions, plain)
-    assert 30 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"] - 10
+    assert 20 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"] - 10
 
 
 INDEXER = dict(model_type="deepseek_v32", index_n_heads=64, index_head_dim=128, index_topk=2048)

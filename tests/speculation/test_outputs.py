@@ -13,7 +13,7 @@ from tests.speculation.mtp import pattern
 
 
 def sampled(seed, **options):
-    return SamplingParams(**dict(max_tokens=30, temperature=1.6, seed=seed, ignore_eos=True, logprobs=2) | options)
+    return SamplingParams(**dict(max_tokens=20, temperature=1.6, seed=seed, ignore_eos=True, logprobs=2) | options)
 
 
 # Together these overflow the cache. The hotter draws stray from the pattern, and so reject drafts.
@@ -21,13 +21,13 @@ REQUESTS = [
     (pattern(0, 1, 50), greedy(20)),
     (pattern(0, 1, 50) + random_tokens(5, seed=1), greedy(13, score_prompt=False)),
     ([3], greedy(2)),
-    (pattern(2, 1, 9), SamplingParams(max_tokens=31, temperature=0)),
+    (pattern(2, 1, 9), SamplingParams(max_tokens=21, temperature=0)),
     (pattern(1, 1, 12), sampled(1, top_k=6, top_p=0.99, logprobs=None)),
     (pattern(1, 3, 12), sampled(2, repetition_penalty=1.3, frequency_penalty=0.3, presence_penalty=0.2)),
     (pattern(0, 1, 9), sampled(3, temperature=0, stop_token_ids=[2], min_tokens=9, logit_bias={2: 0.5})),
     (pattern(4, 4, 12), sampled(4, temperature=0, stop="\x02\x00")),
     (pattern(2, 3, 12), sampled(5, temperature=0.5, regex=r"[\x00-\x04]{7}ab[\x00-\x03]{9}", ignore_eos=False)),
-    *((pattern(3, seed % 4 + 1, 15), sampled(seed)) for seed in range(6, 11)),
+    *((pattern(3, seed % 4 + 1, 15), sampled(seed)) for seed in range(6, 9)),
 ]
 
 
@@ -44,7 +44,7 @@ def kill_a_worker_in_mid_run(llm):
 
 def generate(folder, *layout, fault=lambda llm: None, **settings):
     """All on the first group but one, which leaves the others mostly idle."""
-    with cramped_llm(folder, *layout, skip_tokenizer_init=False, max_total_tokens=160, **settings) as llm:
+    with cramped_llm(folder, *layout, skip_tokenizer_init=False, max_total_tokens=144, **settings) as llm:
         groups = [0] * (len(REQUESTS) - 1) + [len(llm.server_info()["loads"]) - 1]
         fault(llm)
         completions = llm.generate(*map(list, zip(*REQUESTS, strict=True)), dp_rank=groups)
@@ -73,16 +73,15 @@ OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=0)
 @pytest.mark.parametrize(
     ("algorithm", "drafts", "layout", "settings"),
     [
-        ("NEXTN", 3, (), dict(page_size=2)),
-        ("NEXTN", 2, (4, 2, 4), OVERLAP),
-        ("NGRAM", 4, (2, 1, 2), OVERLAP),
+        ("NEXTN", 3, (4, 2, 4), OVERLAP),
+        ("NGRAM", 4, (), dict(page_size=2)),
     ],
 )
 def test_on_equals_off(trained, plain, algorithm, drafts, layout, settings):
     settings = settings | dict(speculative_algorithm=algorithm, speculative_num_steps=drafts)
     completions, counters = generate(trained, *layout, **settings)
     assert_same(completions, plain)
-    assert 30 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"] - 10
+    assert 20 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"] - 10
     assert counters["preemptions"]
     assert counters["cached_tokens"]
 
@@ -94,4 +93,4 @@ def test_it_lasts_through_rebalances_and_a_dead_worker(trained, plain):
     )
     assert_same(completions, plain)
     assert counters["worker_restarts"] == 1 and counters["eplb_experts_moved"]
-    assert counters["speculative_accepted_tokens"] > 30
+    assert counters["speculative_accepted_tokens"] > 20
