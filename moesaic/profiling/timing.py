@@ -44,7 +44,7 @@ class _Launch(msgspec.Struct):
 
 def time_collectives(trace: Trace, log: Log, rank: int, on_gpu: bool) -> Timing:
     steps = [event.span for event, _ in trace.ranges if event.name == STEP]
-    found = _on_gpu(trace, log) if on_gpu else _on_cpu(trace, steps)
+    found = _on_gpu(trace, log) if on_gpu else _on_cpu(trace, log, steps)
     # What comes before the first step is the profiler's own setting up.
     set_up = [(float("-inf"), steps[0][0] if steps else float("inf"))]
     compute, unnamed = outside(found.compute, set_up), outside(found.unnamed, set_up)
@@ -78,25 +78,34 @@ def time_collectives(trace: Trace, log: Log, rank: int, on_gpu: bool) -> Timing:
     )
 
 
-def _on_cpu(trace: Trace, steps: list[Span]) -> _Found:
+def _on_cpu(trace: Trace, log: Log, steps: list[Span]) -> _Found:
     """A collective is exposed while the rank's thread starts it or waits for it. gloo's own range shows its end."""
     phases: defaultdict[int, list[Span]] = defaultdict(list)
     for event, mark in trace.ranges:
         for number in mark.messages:
             phases[number].append(event.span)
     flights = {number: (spans[0][0], spans[-1][1]) for number, spans in phases.items()}
-    waiting, unnamed = deque(flights), []
-    for start, end in sorted(event.span for event in trace.events if event.name.startswith("gloo:")):
+    gloo = sorted((event.span, event.name) for event in trace.events if event.name.startswith("gloo:"))
+    open_spans = union(flights.values())
+    unnamed = [span for span, _ in gloo if not shared([span], open_spans)]
+    queues: defaultdict[str, deque[int]] = defaultdict(deque)
+    for number in flights:
+        queues[_gloo_family(log.messages[number].kind.operation)].append(number)
+    for (start, end), name in gloo:
+        waiting = queues[_gloo_family(name)]
         while waiting and flights[waiting[0]][1] < start:
             waiting.popleft()
         if waiting and flights[waiting[0]][0] <= start:
             launched, finished = flights[number := waiting.popleft()]
             flights[number] = launched, min(end, finished)
-        else:
-            unnamed.append((start, end))
     exposed = {number: before(spans, flights[number][1]) for number, spans in phases.items()}
     compute = outside(steps, union(span for spans in exposed.values() for span in spans))
     return _Found(flights, exposed, compute, unnamed)
+
+
+def _gloo_family(name: str) -> str:
+    """gloo runs a reduce-scatter as an all-reduce."""
+    return next((word for word in ("gather", "reduce") if word in name), "other")
 
 
 def _on_gpu(trace: Trace, log: Log) -> _Found:
