@@ -12,13 +12,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moesaic.attention.work import cut_passes, cut_segments
+from moesaic.kernels.gpu.flash_mla import FlashMla
+from moesaic.kernels.gpu.hopper.gemm import Layout
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card
-from moesaic.kernels.gpu.libraries import FlashMla
 from moesaic.kernels.gpu.timing import Stopwatch
 from moesaic.kernels.gpu.tuner import random_weight
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
-from moesaic.kernels.operands import Carry, ContextPass, PrefillHeads, Quant, Routing, Segments, Sum, Tokens
+from moesaic.kernels.operands import Carry, ContextPass, PrefillHeads, Quant, Rows, Segments, Sum, Tokens
 
 BLOCK, QUANT = (128, 128), Quant(128)
 
@@ -65,41 +66,30 @@ class Comparison:
     def contiguous(self, experts, rows, outputs, depth):
         x, out = self.kernels.quantize(random(experts * rows, depth), QUANT), random(experts * rows, outputs)
         scale = deep_gemm.get_mn_major_tma_aligned_tensor(x.scale)
-        layout = integers(np.repeat(range(experts), rows)), integers([experts * rows // 128])
+        layout = Layout((1, experts * rows), rows, integers([rows] * experts))
+        row_slots = integers(np.repeat(range(experts), rows))
         self.show(
-            f"grouped, {experts} x {rows} rows, N {outputs}, K {depth}",
+            f"contiguous, {experts} x {rows} rows, N {outputs}, K {depth}",
             2 * experts * rows * outputs * depth,
             "TFLOP/s",
-            lambda weight: self.kernels.large(x, weight, False, None, layout),
-            lambda weight: deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x.data, scale), weight[:2], out, layout[0]),
+            lambda weight: self.kernels.large.product(x, weight, False, None, layout),
+            lambda weight: deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x.data, scale), weight[:2], out, row_slots),
             self.weights(experts, outputs, depth),
         )
 
-    def masked(self, experts, rows, outputs, depth):
-        """As in v3-rank, a token has eight experts. Where the input is the wider, ours also applies the gate."""
-        kernels, tokens, gated = self.kernels, experts * rows // 8, depth > outputs
-        slots = integers(np.arange(tokens * 8).reshape(tokens, 8) % experts)
-        buckets = kernels.sort_pairs(Routing(slots, slots.float()), integers([0] * experts)).buckets
-        x = kernels.quantize(random(tokens * (1 if gated else 8), depth), QUANT)
-        weights = self.weights(experts, outputs, depth)
-        product = kernels.product("experts_up" if gated else "experts_down", weights[0], 2 * rows, 0.5)
-        tile, result = kernels.choose_tile(product, True), kernels.empty_rows(tokens * 8, product.outputs)
-        padded, out = kernels.quantize(random(experts * 128, depth), QUANT), random(experts, 128, outputs)
-        layout = integers(np.repeat(range(experts), 128)), integers([experts])
-        scale = deep_gemm.get_mn_major_tma_aligned_tensor(padded.scale.view(experts, 128, -1))
-
-        def ours(weight):
-            if tile.large:
-                kernels.large(padded, weight, gated, QUANT if gated else None, layout)
-            else:
-                kernels.stream(x, weight, result, product, tile, buckets)
-
-        def theirs(weight):
-            stacked = padded.data.view(experts, 128, -1), scale
-            deep_gemm.fp8_m_grouped_gemm_nt_masked(stacked, weight[:2], out, buckets.counts, rows)
-
-        name = f"grouped, {experts} x {rows} rows, N {outputs}, K {depth}"
-        self.show(name, experts * outputs * depth, "TB/s", ours, theirs, weights)
+    def masked(self, experts, rows, outputs, depth, capacity=256):
+        flat, out = self.kernels.quantize(random(experts * capacity, depth), QUANT), random(experts, capacity, outputs)
+        scale = deep_gemm.get_mn_major_tma_aligned_tensor(flat.scale.view(experts, capacity, -1))
+        x, counts = Rows(flat.data.view(experts, capacity, depth), scale, QUANT), integers([rows] * experts)
+        layout = Layout((experts, capacity), rows, counts, stacked=True)
+        self.show(
+            f"masked, {experts} x {rows} rows, N {outputs}, K {depth}",
+            experts * outputs * depth,
+            "TB/s",
+            lambda weight: self.kernels.large.product(x, weight, False, None, layout),
+            lambda weight: deep_gemm.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, rows),
+            self.weights(experts, outputs, depth),
+        )
 
     def gemm(self):
         for shape in (4096, 7168), (7168, 2048):
@@ -108,6 +98,7 @@ class Comparison:
             self.masked(32, 4, *shape)
             self.masked(9, 128, *shape)
             self.dense(16, *shape)
+            self.dense(1, *shape)
         self.dense(16, 2112, 7168)
         self.dense(128, 24576, 1536)
 
@@ -125,7 +116,7 @@ class Comparison:
         out = kernels.empty_rows(batch, heads * 128)
 
         def attend(library, cache):
-            kernels.mla_library = library
+            kernels.mla_library, kernels.always_mla_library = library, True
             kernels.attend_paged(queries, cache, tokens, segments, 0.07, up, out)
 
         amount, unit = (batch * length * heads * 2176, "TFLOP/s") if heads > 64 else (batch * length * 1152, "TB/s")

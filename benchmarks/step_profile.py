@@ -50,6 +50,14 @@ def make_plan(runner, prompts, length, decode):
     return StepPlan(StepHeader(step=0, group_tokens=pack([prompts * count]), graph_bucket=bucket), group)
 
 
+def mixed_plan(runner, prompts, length, new):
+    """Decodes, and one new prompt."""
+    bucket = next((size for size in runner.limits.graph_buckets if size >= prompts + new), 0)
+    starts, counts = [length - 1] * prompts + [0], [1] * prompts + [new]
+    group = GroupPlan(rows=pack(range(prompts + 1)), starts=pack(starts), counts=pack(counts))
+    return StepPlan(StepHeader(step=0, group_tokens=pack([prompts + new]), graph_bucket=bucket), group)
+
+
 def step_milliseconds(runner, plan, steps):
     runner.run(plan)
     torch.cuda.synchronize()
@@ -96,13 +104,24 @@ def report(runner, size, decode):
     account(runner, plan)
 
 
+def report_mixed(runner, size, news):
+    prompts, length = map(int, size.split("x"))
+    admit(runner, prompts + 1, max(length, *news))
+    for new in news:
+        milliseconds = step_milliseconds(runner, mixed_plan(runner, prompts, length, new), 8)
+        print(f"decode {size} with a new prompt of {new}: {milliseconds:.2f} ms a step")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=BUILT_IN)
     parser.add_argument("--decode", nargs="+", default=[], metavar="NxL")
     parser.add_argument("--prefill", nargs="+", default=[], metavar="NxL")
+    parser.add_argument("--mixed", nargs="+", type=int, default=[], metavar="L", help="prompts to add to each decode")
     args = parser.parse_args()
     with torch.inference_mode():
         loaded = load(args.model)
         for asked in args.decode + args.prefill:
             report(loaded, asked, asked in args.decode)
+        for asked in args.decode if args.mixed else ():
+            report_mixed(loaded, asked, args.mixed)

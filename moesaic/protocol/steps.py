@@ -32,10 +32,11 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     rows: int  # running requests; rows are numbered from 0
     step_tokens: int
     context_length: int  # the most that a prompt and its output may add up to; it always fits the cache
-    # A step can replay a CUDA graph if no group runs more tokens than the largest bucket, and no row more than
-    # `graph_row_tokens` of a prompt. Ascending, and empty without graphs.
+    # A step can replay a CUDA graph if no group runs more tokens than the largest bucket, and its prompt chunks of
+    # over `graph_row_tokens` read at most `graph_context_tokens`, token by token. Ascending, and empty without graphs.
     graph_buckets: tuple[int, ...] = ()
     graph_row_tokens: int = 1
+    graph_context_tokens: int = 0
     # Not 0 where output tokens must be recomputed as they were first computed, which is dearer than a prompt's way:
     # the most of them in one step.
     replay_tokens: int = 0

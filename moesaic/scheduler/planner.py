@@ -1,8 +1,8 @@
 """Plans each step for all DP groups of one set of workers, and commits the tokens that come back."""
 
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -82,8 +82,7 @@ class Planner:
         if not len(slots) and command is None:
             return None
 
-        longest_chunk = max((chunk.tokens for chunk in chunks), default=0)
-        header = self._header(group_tokens, longest_chunk, command=command, drafts=drafts, draft_pass=draft_pass)
+        header = self._header(group_tokens, chunks, command=command, drafts=drafts, draft_pass=draft_pass)
         step = Step(self._next_step, slots, header.split, drafts, drafting)
         self._next_step += 1
         self.in_flight.append(step)
@@ -135,9 +134,9 @@ class Planner:
             if group.leaving:
                 group.reclaim(self.reported)
 
-    def _header(self, group_tokens: Indices, longest_chunk: int = 0, **rest: Any) -> StepHeader:
+    def _header(self, group_tokens: Indices, chunks: Sequence[Chunk] = (), **rest: Any) -> StepHeader:
         busiest = int(group_tokens.max())
-        bucket = self._graph_bucket(busiest, longest_chunk)
+        bucket = self._graph_bucket(busiest, chunks)
         split = self._settings.splits(busiest, launched=bool(self.capacity.graph_buckets) and not bucket)
         return StepHeader(
             step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, split=split, **rest
@@ -181,8 +180,13 @@ class Planner:
                 chunks += group.prefill(self.capacity.step_tokens - int(decodes[group.index]))
         return chunks
 
-    def _graph_bucket(self, group_tokens: int, row_tokens: int) -> int:
-        buckets = self.capacity.graph_buckets
-        if not buckets or not 0 < group_tokens <= buckets[-1] or row_tokens > self.capacity.graph_row_tokens:
+    def _graph_bucket(self, group_tokens: int, chunks: Sequence[Chunk]) -> int:
+        capacity, buckets = self.capacity, self.capacity.graph_buckets
+        if not buckets or not 0 < group_tokens <= buckets[-1]:
             return 0
-        return buckets[bisect_left(buckets, group_tokens)]
+        read = Counter[int]()
+        for slot, start, tokens in chunks:
+            if tokens > capacity.graph_row_tokens:
+                read[slot // capacity.rows] += tokens * start + tokens * (tokens + 1) // 2
+        fits = max(read.values(), default=0) <= capacity.graph_context_tokens
+        return buckets[bisect_left(buckets, group_tokens)] if fits else 0

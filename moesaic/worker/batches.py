@@ -79,7 +79,7 @@ class BatchBuilder:
     ) -> tuple[AttentionWork, Tensor, Tensor, Integers]:
         """Returns attention's work, this rank's part of the masks of real and of read tokens, and their places."""
         kernels, group, state = self.decoder.kernels, self.decoder.groups.attention, self.state
-        short = runs.counts <= PAGED_RUN_TOKENS
+        short = (runs.counts <= PAGED_RUN_TOKENS) | (into is not None)  # a graph holds only the paged path
         if kernels.invariant and not self.drafts:
             runs, short = divide_runs(runs, state)
         if indexer := self.decoder.spec.indexer:

@@ -24,6 +24,7 @@ GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, and the buffers of NCCL a
 CPU_CACHE_SHARE = 0.3  # of what is left; other programs live there too
 EXPERT_SKEW = 2  # a rank may get this many times its fair share of a step's tokens
 SCORED_ROWS = 256  # prompt log-probabilities are computed this many at a time
+GRAPH_CONTEXT_TOKENS = 1 << 18  # reading this much costs a layer less than launching its kernels from the host
 REPLAY_TOKENS = 256  # see `Capacity`
 
 
@@ -182,5 +183,6 @@ def make_capacity(job: Job, limits: Limits, pages: int) -> Capacity:
         context_length=min(job.context_length, tokens),
         graph_buckets=limits.graph_buckets,
         graph_row_tokens=0 if deterministic else PAGED_RUN_TOKENS,
+        graph_context_tokens=0 if deterministic else GRAPH_CONTEXT_TOKENS,
         replay_tokens=REPLAY_TOKENS if deterministic else 0,
     )

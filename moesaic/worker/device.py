@@ -51,9 +51,15 @@ def activation_dtype(job: Job, on_gpu: bool) -> torch.dtype:
     return torch.bfloat16 if job.settings.dtype == "bfloat16" else torch.float32
 
 
+def suits_flash_mla(job: Job) -> bool:
+    settings, spec = job.settings, job.model.attention
+    deepseek_sizes = isinstance(spec, MlaSpec) and (spec.kv_rank, spec.rope.dim) == (512, 64)
+    return deepseek_sizes and settings.kv_cache_dtype == "auto" and settings.page_size in (None, 64)
+
+
 def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
     """Refuse what this card cannot run. It needs no GPU, so `moesaic plan` asks it too."""
-    settings, fp8, spec = job.settings, job.model.fp8, job.model.attention
+    settings, fp8 = job.settings, job.model.fp8
     needs_fp8 = fp8 is not None or settings.kv_cache_dtype == "fp8_e4m3"
     if capability < (needed := (8, 9) if needs_fp8 else (8, 0)):
         raise ConfigError(
@@ -70,9 +76,7 @@ def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
             "--moe-runner-backend deep_gemm needs a Hopper GPU, bfloat16 activations and an FP8 checkpoint with "
             "blocks of 128 by 128. Leave the flag out."
         )
-    deepseek_sizes = isinstance(spec, MlaSpec) and (spec.kv_rank, spec.rope.dim) == (512, 64)
-    usual_cache = settings.kv_cache_dtype == "auto" and settings.page_size in (None, 64)
-    if settings.attention_backend == "flashmla" and not (hopper and deepseek_sizes and usual_cache):
+    if settings.attention_backend == "flashmla" and not (hopper and suits_flash_mla(job)):
         raise ConfigError(
             "--attention-backend flashmla needs a Hopper GPU, MLA with a latent of 512 and a rotary key of 64, a "
             "bfloat16 cache and --page-size 64. Leave the flag out."

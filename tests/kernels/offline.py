@@ -18,6 +18,7 @@ from moesaic.config.settings import Settings
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, Launcher
+from moesaic.kernels.gpu.nvrtc import compile_source
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
 from moesaic.launch.bench_models import BUILT_IN, write_config
 from moesaic.launch.prepare import prepare_job
@@ -49,13 +50,17 @@ class _AbsentCard:
 class Compiler(Launcher):
     def __init__(self):
         super().__init__(HOPPER)
-        self.kernels = {}
+        self.kernels, self.sources = {}, {}
 
     def __call__(self, kernel, grid, *arguments, **options):
         if 0 not in grid:
             compiled = kernel.run(*arguments, grid=grid, warmup=True, CHAINED=True, launch_pdl=True, **options)
             if compiled is not None:
                 self.kernels[compiled.hash] = compiled
+
+    def cuda(self, source, shape, arguments):
+        if source not in self.sources:
+            self.sources[source] = compile_source(source)
 
 
 def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
@@ -111,8 +116,8 @@ def compiles():
     sparse.decoder.kernels.launch = runner.decoder.kernels.launch
     sparse.run(_plan(sparse, [(5000, 1)]))
     kernels = runner.decoder.kernels.launch.kernels.values()
-    names = {kernel.name for kernel in kernels}
-    assert {"_gemm", "_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= names
+    assert {"_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= {kernel.name for kernel in kernels}
+    assert len(runner.decoder.kernels.launch.sources) == 2
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 
@@ -126,6 +131,8 @@ def warm_up_covers_every_step():
         wanted.clear()
         runner, context = _runner(model, **settings)
         rehearse(runner, context)
+        sources = runner.decoder.kernels.launch.sources
+        warmed_sources = set(sources)
         warmed, rng = set(wanted), random.Random(0)
         assert len(warmed) > 20
         for _ in range(150):
@@ -136,6 +143,7 @@ def warm_up_covers_every_step():
                     room -= count
             runner.run(_plan(runner, runs))
             assert wanted == warmed, (model, runs, wanted - warmed)
+        assert set(sources) == warmed_sources
 
 
 if __name__ == "__main__":

@@ -75,12 +75,14 @@ def test_logits_keep_fp32(rig):
 
 
 def test_permute_puts_each_pair_in_its_slots_tiles(rig):
+    from moesaic.kernels.gpu.deep_gemm import permute
+
     x = rig.kernels.quantize(rig.random(150, 96), Quant(32))
     chosen = torch.stack([torch.full((150,), 3), torch.randint(-1, 2, (150,))], 1)
     routing = rig.kernels.sort_pairs(Routing(rig.integers(chosen), rig.random(150, 2)), rig.integers([0] * 5))
-    rows, index, (row_slots, used) = for_twin(rig.kernels.permute(x, routing, 300))
+    rows, index, row_slots = for_twin(permute(rig.kernels, x, routing, 300))
     tokens, places = (chosen >= 0).nonzero()[:, 0], index[chosen >= 0].long()
-    assert int(used) == 4 and int((row_slots >= 0).sum()) == len(places.unique()) == len(tokens)
+    assert int((row_slots >= 0).sum()) == len(places.unique()) == len(tokens)
     assert torch.equal(row_slots[places].long(), chosen[chosen >= 0])
     assert torch.equal(rows.data.float()[places], x.data.cpu().float()[tokens])
     assert torch.equal(rows.scale[places], x.scale.cpu()[tokens])
@@ -126,6 +128,13 @@ class TestAtModelSizes:
     def test_linear(self, gpu_rig, rows, outputs, depth, block):
         check_linear(gpu_rig, rows, outputs, depth, block)
 
+    def test_a_split_product(self, gpu_rig, block):
+        weight = gpu_rig.weight(544, 1424, block=block)
+        x = gpu_rig.rows(150, weight)
+        parts = gpu_rig.kernels.large.dense(x, weight, False, None, splits=4).data.unflatten(0, (-1, 150))
+        assert len(parts) == 4
+        gpu_rig.check(parts.float().sum(0), TWINS.linear(*for_twin((x, weight))))
+
     def test_gated(self, gpu_rig, block):
         check_gated(gpu_rig, 2001, 1408 if block else 1440, 2048, block)
 
@@ -136,3 +145,25 @@ class TestAtModelSizes:
     @pytest.mark.parametrize(("counts", "capacity"), [([5, 0, 1, 24], 24), ([300, 0, 64, 65, 129, 1], 300)])
     def test_masked_experts(self, gpu_rig, counts, capacity, block):
         check_masked_experts(gpu_rig, counts, capacity, 2048, 1408, block)
+
+
+def test_deep_gemm_agrees_with_the_twins(gpu_rig):
+    pytest.importorskip("deep_gemm")
+    from moesaic.kernels.gpu.deep_gemm import DeepGemm
+
+    kernels = gpu_rig.kernels
+    kernels.gemm_library, kernels.always_gemm_library = DeepGemm(kernels), True
+    for rows in (100, 300):
+        check_linear(gpu_rig, rows, 24576, 512, FULL)
+    check_experts(gpu_rig, 500, 9, 512, 256, FULL, crowded=True)
+    check_masked_experts(gpu_rig, [256, 0, 65], 256, 512, 256, FULL)
+
+
+def test_deep_gemms_pieces_cover_the_rows_in_its_few_sizes():
+    pytest.importorskip("triton")
+    from moesaic.kernels.gpu.deep_gemm import PIECE_SIZES, pieces
+
+    for rows in (128, 129, 383, 16384, 50001):
+        covered = [range(rows)[piece] for piece in pieces(rows)]
+        assert {len(each) for each in covered} <= set(PIECE_SIZES)
+        assert set().union(*covered) == set(range(rows)) and sum(map(len, covered)) < rows + 128

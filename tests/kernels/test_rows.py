@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from moesaic.kernels.operands import Quant, Sum, Tokens
-from tests.kernels.rig import TWINS, for_twin
+from tests.kernels.rig import TWINS, for_twin, mapped
 
 QUANTS = [None, Quant(128), Quant(32, power_of_two=True)]
 
@@ -45,9 +45,14 @@ def test_quantize_gives_the_twins_scales_and_handles_zeros(rig, quant):
 
 @pytest.mark.parametrize("quant", QUANTS[:2])
 def test_activate(rig, quant):
-    gate_up = rig.random(3, 2400)
+    from moesaic.kernels.gpu.deep_gemm import activate
+
+    gate_up = rig.random(6, 2400)
     gate, up = for_twin(gate_up).chunk(2, dim=1)
-    rig.check(rig.kernels.activate(gate_up, quant), TWINS.quantize(torch.nn.functional.silu(gate) * up, quant))
+    expected, used = TWINS.quantize(torch.nn.functional.silu(gate) * up, quant), [0, 1, 3]
+    rig.check(activate(rig.kernels, gate_up, quant), expected)
+    masked = activate(rig.kernels, gate_up, quant, rig.integers([2, 1]))
+    rig.check(*(mapped(lambda tensor: tensor[used], rows) for rows in (masked, expected)))
 
 
 def test_embed_gives_zeros_outside_the_shard(rig):

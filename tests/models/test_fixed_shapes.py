@@ -41,7 +41,7 @@ OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens=2"
 )
 def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
     folder = saved("deepseek_v3")
-    prompts = [random_tokens(length, seed=length) for length in (1, 5, 16, 150)]
+    prompts = [random_tokens(length, seed=length) for length in (1, 5, 16, 150, 23)]
 
     def ask(prompt):
         params = dict(max_new_tokens=len(prompt) % 7 + 3, temperature=0, ignore_eos=True)
@@ -50,7 +50,7 @@ def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
     with Jobs(tmp_path) as job, ThreadPoolExecutor(4) as pool:
         job.start(PYTHON, "-c", SERVE_WITH_BUCKETS, folder, *SMALL, "--max-restarts=0", *flags.split(), PYTHONPATH=ROOT)
         job.wait_until_ready()
-        answers = [ask(prompts[0]), *pool.map(ask, prompts[1:])]  # the first leaves a group idle
+        answers = [ask(prompts[0]), *pool.map(ask, prompts[1:-1]), ask(prompts[-1])]  # alone, a group is idle
         info = job.ask("/server_info")
     assert info["capacity"]["graph_buckets"] == [2, 8, 24] and info["backends"]["dispatcher"] == dispatcher
     assert 0 < info["counters"]["overlapped_steps"] < info["counters"]["steps"]

@@ -139,6 +139,15 @@ def test_a_nan_fails_its_request_and_leaves_only_sound_pages_cached():
     assert cluster.scheduler.loads()[0].cached_pages == 2
 
 
+@pytest.mark.parametrize(("length", "buckets"), [(4, [8]), (5, [0]), (10, [0, 0]), (9, [0, 8])])
+def test_a_prompt_replays_a_graph_while_it_reads_little(length, buckets):
+    cluster = Cluster(groups=2, step_tokens=8, graph_buckets=(8,), graph_context_tokens=1 + 2 + 3 + 4)
+    for group in range(2):
+        cluster.submit(list(range(1, length + 1)), max_tokens=1, dp_rank=group)
+    cluster.finish()
+    assert [plans[0].header.graph_bucket for plans in cluster.steps] == buckets
+
+
 def test_the_graph_bucket_fits_the_busiest_group():
     cluster = Cluster(groups=2, graph_buckets=(1, 2, 4))
     for max_tokens in (2, 2, 3, 4, 5):

@@ -27,6 +27,7 @@ from moesaic.kernels.twins.attention import AttentionOps
 
 # From absorbed queries, the cache, tokens, segments and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, Segments, float], Tensor]
+LIBRARY_HEADS, LIBRARY_TOKENS = 128, 64  # from these up FlashMLA measured the faster
 
 
 def _rotary_options(rotary: Rotary) -> dict[str, int]:
@@ -41,6 +42,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     invariant: bool
     hopper: bool  # whether the kernels written for Hopper may run
     mla_library: MlaLibrary | None
+    always_mla_library: bool
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -116,7 +118,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> None:
         count, heads, head_size = queries.shape
         size = head_size if up is None else up.data.shape[1]
-        if self.mla_library is not None and up is not None:
+        library_wanted = self.always_mla_library or (heads >= LIBRARY_HEADS and count >= LIBRARY_TOKENS)
+        if self.mla_library is not None and up is not None and library_wanted:
             self._project(self.mla_library(queries, cache, tokens, segments, scale), None, up, count, out)
             return
         partials = self._empty(len(segments.spans), heads, size)

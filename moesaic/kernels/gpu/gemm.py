@@ -11,31 +11,28 @@ from moesaic.kernels.gpu.pieces import quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.stream_gemm import stream_gemm
 from moesaic.kernels.gpu.tuning import GATED_KINDS, MOST_TUNED_TOKENS, Kind, Product, Tile, large_tile, stream_tile
-from moesaic.kernels.operands import Buckets, Quant, Rows, Weight
+from moesaic.kernels.operands import Buckets, ExpertLoad, Quant, Routing, Rows, Sum, Weight
 from moesaic.kernels.twins.gemm import GemmOps
 
 
 class LargeGemm(Protocol):
     """A kernel for products that are bound by arithmetic."""
 
-    @property
-    def name(self) -> str: ...
-
     def takes(self, weight: Weight) -> bool: ...
 
-    def __call__(
-        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: tuple[Tensor, Tensor] | None = None,
-        splits: int = 1,
-    ) -> Rows:
-        """For experts, rows are sorted by slot into tiles of 128. `layout` is each row's slot, and the tiles in use.
+    def dense(self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Rows:
+        """With `splits`, the result may be up to that many parts, one below the other, that add up to the product."""
 
-        With `splits`, the result may be up to that many parts, one below the other, that add up to the product.
-        """
+    def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum: ...
+
+    def masked(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor: ...
 
 
 class GpuGemmOps(GpuRowOps, GemmOps):
     tiles: Mapping[str, Tile]
     large: LargeGemm | None
+    gemm_library: LargeGemm | None  # for the tiles that name it
+    always_gemm_library: bool  # for every large product that it can run
 
     def product(self, kind: Kind, weight: Weight, tokens: int, share: float = 1.0) -> Product:
         height, depth = weight.data.shape[-2:]
@@ -50,8 +47,15 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             tile if tile is not None and (large_possible or not tile.large) else stream_tile(product, self.launch.card)
         )
 
-    def large_takes(self, weight: Weight) -> bool:
-        return self.large is not None and self.large.takes(weight)
+    def large_takes(self, *weights: Weight) -> bool:
+        return self.large is not None and all(map(self.large.takes, weights))
+
+    def large_for(self, tile: Tile, *weights: Weight) -> LargeGemm:
+        library, wanted = self.gemm_library, tile.library or self.always_gemm_library
+        if wanted and library is not None and all(map(library.takes, weights)):
+            return library
+        assert self.large is not None
+        return self.large
 
     def linear(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         return self._linear("dense", x, weight, dtype or self.dtype)[0]
@@ -68,8 +72,9 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             parts = torch.empty(tile.splits, count, product.outputs, dtype=stored, device=self.device)
             self.stream(x, weight, Rows(parts), product, tile)
             return parts
-        if weight.scale is not None and self.large is not None:
-            return self.large(x, weight, False, None, splits=tile.splits).data.unflatten(0, (-1, count))
+        if weight.scale is not None:
+            stacked = self.large_for(tile, weight).dense(x, weight, False, None, tile.splits)
+            return stacked.data.unflatten(0, (-1, count))
         # cuBLAS is hard to beat at a large plain product.
         if dtype == x.data.dtype:
             return torch.mm(x.data, weight.data.T)[None]
@@ -80,8 +85,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         product = self.product("gated", gate_up, len(x.data))
         tile = self.choose_tile(product, self.large_takes(gate_up))
         if tile.large:
-            assert self.large is not None
-            return self.large(x, gate_up, True, quant)
+            return self.large_for(tile, gate_up).dense(x, gate_up, True, quant)
         return self.stream_gated(x, gate_up, len(x.data), quant, product, tile)
 
     def stream_gated(

@@ -98,7 +98,7 @@ class InvariantGpuKernels(GpuKernels):
             tile = self.choose_tile(product, dtype == self.dtype and self.large_takes(weight))
         if tile.large:
             assert self.large is not None
-            return self.large(x, weight, False, None).data[None]
+            return self.large.dense(x, weight, False, None).data[None]
         parts = torch.empty(tile.splits, count, product.outputs, dtype=dtype, device=self.device)
         self.stream(x, weight, Rows(parts), product, tile)
         return parts

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from moesaic.kernels.gpu.attention import LIBRARY_HEADS, LIBRARY_TOKENS
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.indexer import GpuIndexerOps
 from moesaic.kernels.gpu.launcher import Card, Launcher
@@ -21,8 +22,9 @@ class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuS
         self.launch = Launcher(card)
         self.tiles = tiles
         self.hopper = card.hopper and dtype == torch.bfloat16
-        self.mla_library = None
-        self.large = None
+        self.mla_library, self.always_mla_library = None, False
+        self.large = self.gemm_library = None
+        self.always_gemm_library = False
         if self.hopper:
             from moesaic.kernels.gpu.hopper.gemm import HopperGemm
 
@@ -39,8 +41,11 @@ class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuS
         return self.launch.sparing(cores)
 
     def describe(self) -> dict[str, str]:
-        return {
-            "gemm": "triton",
-            "large_gemm": "triton" if self.large is None else self.large.name,
-            "attention": "triton" if self.mla_library is None else "flashmla",
-        }
+        large_gemm = attention = "triton"
+        if self.gemm_library is not None:
+            chosen = f"deep_gemm for {sum(tile.library for tile in self.tiles.values())} tuned shapes, else triton"
+            large_gemm = "deep_gemm" if self.always_gemm_library else chosen
+        if self.mla_library is not None:
+            chosen = f"flashmla from {LIBRARY_HEADS} heads and {LIBRARY_TOKENS} tokens, else triton"
+            attention = "flashmla" if self.always_mla_library else chosen
+        return {"gemm": "triton", "large_gemm": large_gemm, "attention": attention}

@@ -1,7 +1,7 @@
 """Launching Triton kernels, chained so that each starts up while the one before it drains."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from moesaic.kernels.gpu.nvrtc import Shape, Source, compile_source, launch, load
 
 
 class Card(NamedTuple):
@@ -62,6 +64,7 @@ class Launcher:
         # Programmatic dependent launch came with Hopper.
         self.chained = card.capability >= (9, 0)
         self._compiled: dict[int, Any] | None = None
+        self._loaded: dict[Source, Any] = {}
 
     @property
     def only_compiles(self) -> bool:
@@ -75,6 +78,13 @@ class Launcher:
         )
         if self._compiled is not None:
             self._compiled[id(compiled)] = compiled
+
+    def cuda(self, source: Source, shape: Shape, arguments: Callable[[], Sequence[Any]]) -> None:
+        """Launch a kernel written in CUDA C++. Its arguments are made only if it runs."""
+        if source not in self._loaded:
+            self._loaded[source] = load(compile_source(source), source.name, shape.shared_bytes)
+        if shape.blocks and not self.only_compiles:
+            launch(self._loaded[source], shape, arguments())
 
     @contextmanager
     def sparing(self, cores: int) -> Iterator[None]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div, power_of_two
-from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, silu, store_folded
+from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
 from moesaic.kernels.operands import Norm, Quant, Rows, Sum, Tokens
 from moesaic.kernels.twins.rows import RowOps
 
@@ -71,19 +71,6 @@ def _add_norm(
         store_folded(values, out, scales, token, 0, WIDTH, GROUP, POWER_OF_TWO)
 
 
-@triton.jit
-def _activate(
-    gate_up: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr, GROUP: constexpr,
-    POWER_OF_TWO: constexpr, CHAINED: constexpr,
-) -> None:
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    columns = folded_columns(first, BLOCK, GROUP)
-    await_inputs(CHAINED)
-    gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
-    gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    store_folded(silu(gate) * up, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
-
-
 @triton.jit(do_not_specialize=["first_id", "held"])
 def _embed(
     token_table: tensor, table_stride: tensor, rows: tensor, positions: tensor, weight: tensor, first_id: tensor,
@@ -118,14 +105,6 @@ class GpuRowOps(RowOps):
 
     def quantize(self, values: Tensor, quant: Quant | None) -> Rows:
         return Rows(values) if quant is None else self.sum_rows(Sum(values[None]), quant)
-
-    def activate(self, gate_up: Tensor, quant: Quant | None) -> Rows:
-        """silu(gate) * up, for a GEMM that cannot do it on the way out."""
-        count, width = len(gate_up), gate_up.shape[1] // 2
-        out = self.empty_rows(count, width, quant)
-        grid = count, ceil_div(width, CHUNK)
-        self.launch(_activate, grid, gate_up, out.data, out.scale, WIDTH=width, BLOCK=CHUNK, **quant_options(quant))
-        return out
 
     def total(self, terms: Sum) -> Tensor:
         if terms.weights is None and terms.plus is None and terms.terms == 1 and terms.rows.dtype == self.dtype:

@@ -1,6 +1,7 @@
 """Finding the fastest tile for each class of GEMM, by trying them."""
 
 import functools
+import importlib.util
 import itertools
 import math
 import multiprocessing
@@ -12,6 +13,7 @@ from typing import Literal, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, ceil_div
 from moesaic.kernels.gpu.timing import Stopwatch
@@ -90,11 +92,13 @@ class _Bench:
             kernels.sum_rows(Sum(parts), None)
 
 
-def candidates(product: Product, card: Card) -> Iterator[Tile]:
+def candidates(product: Product, card: Card, library: bool = False) -> Iterator[Tile]:
     yield stream_tile(product, card)
-    if product.rows >= 64 and product.kind != "experts_down":
+    if product.rows >= 16 and product.kind != "experts_down":
         splittable = product.kind == "parts" and product.weight_bytes == 1
         yield from (Tile(splits=splits) for splits in ((1, 2, 4, 8) if splittable else (1,)))
+        if library and product.weight_bytes == 1:
+            yield Tile(library=True)
     sizes = (product.rows, 2 * product.rows) if product.grouped else (product.rows // 2, product.rows)
     row_choices = sorted({min(max(size, 16), max(product.tokens, 16), 128) for size in sizes})
     for rows, outputs, lines, residents in itertools.product(row_choices, (16, 32, 64, 128), (1, 2, 4), (1, 2, 4)):
@@ -148,6 +152,8 @@ def tune(
 ) -> Iterator[tuple[Product, list[tuple[float, Tile]]]]:
     """Each class of product, with its candidates' microseconds, the fastest first."""
     kernels, stopwatch = _plain_kernels(dtype, "cuda"), Stopwatch()
+    if library := kernels.hopper and importlib.util.find_spec("deep_gemm") is not None:
+        kernels.gemm_library = DeepGemm(kernels)
     best: dict[str, Tile] = {}
     for site in sites:
         bench = _Bench(kernels, site)
@@ -159,7 +165,7 @@ def tune(
                 if product.kind == "experts_down" and best[bench.products(tokens)[0].name].large:
                     continue  # the large kernel runs both products
                 times = []
-                for tile in dict.fromkeys(candidates(product, kernels.launch.card)):
+                for tile in dict.fromkeys(candidates(product, kernels.launch.card, library)):
                     kernels.tiles = best | {product.name: tile}
                     times.append((stopwatch.microseconds(calls), tile))
                 times.sort(key=lambda entry: entry[0])

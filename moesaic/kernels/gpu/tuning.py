@@ -41,7 +41,7 @@ class Product(NamedTuple):
         return self.kind in ("experts_up", "experts_down")
 
 
-class Tile(msgspec.Struct, frozen=True, array_like=True):
+class Tile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """Settings of `stream_gemm`. With no rows, it stands for the kernels made for large products."""
 
     rows: int = 0
@@ -50,6 +50,7 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     stages: int = 0
     warps: int = 4
     splits: int = 1
+    library: bool = False  # DeepGEMM was the faster for this large product
 
     def __post_init__(self) -> None:
         sizes = (
@@ -57,6 +58,8 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
         )
         if not all(size >= 1 and size == power_of_two(int(size)) for size in sizes):
             raise ValueError("a tile's sizes must be powers of two, and its rows and outputs at least 16")
+        if self.library and not self.large:
+            raise ValueError("only a large product can go to the library")
         if not self.large and self.stages < 1:
             raise ValueError("a tile needs one or more stages")
 

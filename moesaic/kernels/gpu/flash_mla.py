@@ -1,46 +1,13 @@
-"""DeepGEMM and FlashMLA, where they are installed."""
+"""FlashMLA's dense decoding."""
 
 import importlib
 import inspect
-from dataclasses import dataclass
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from moesaic.kernels.gpu.launcher import Launcher
-from moesaic.kernels.gpu.rows import GpuRowOps
-from moesaic.kernels.operands import Quant, Rows, Segments, Tokens, Weight
-
-
-@dataclass(frozen=True)
-class DeepGemm:
-    """Dense and contiguous grouped FP8 products."""
-
-    ops: GpuRowOps
-    library: ModuleType
-    name: str = "deep_gemm"
-
-    @staticmethod
-    def load(ops: GpuRowOps) -> "DeepGemm":
-        return DeepGemm(ops, importlib.import_module("deep_gemm"))
-
-    def takes(self, weight: Weight) -> bool:
-        return weight.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
-
-    def __call__(
-        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: tuple[Tensor, Tensor] | None = None,
-        splits: int = 1,
-    ) -> Rows:
-        out = self.ops.empty_rows(len(x.data), weight.data.shape[-2]).data
-        self.library.set_num_sms(self.ops.launch.free_cores)
-        if self.ops.launch.only_compiles:
-            pass  # the layout is garbage
-        elif layout is None:
-            self.library.fp8_gemm_nt(x[:2], weight[:2], out, compiled_dims="nk")
-        else:
-            self.library.m_grouped_fp8_gemm_nt_contiguous(x[:2], weight[:2], out, layout[0])
-        return self.ops.activate(out, quant) if gated else Rows(out)
+from moesaic.kernels.operands import Segments, Tokens
 
 
 class FlashMla:

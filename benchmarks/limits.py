@@ -1,0 +1,101 @@
+"""A real server with default settings, at its limits.
+
+python -m benchmarks.limits streams    # 256 streams over HTTP, detokenised, on v2-lite
+python -m benchmarks.limits memory     # a prompt of 128K tokens among other requests, on v3-rank
+python -m benchmarks.limits loading    # host memory while v3-rank loads from disk
+"""
+
+import argparse
+import os
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from moesaic.config.settings import Settings
+from moesaic.kernels.twins import Kernels
+from moesaic.launch.bench_models import write_config
+from moesaic.launch.prepare import prepare_job
+from moesaic.models.random_weights import RandomWeights
+from moesaic.parallel.groups import Groups
+from moesaic.worker.loading import weigh
+from tests.checkpoints import edit_config, read_config
+from tests.launch.jobs import PYTHON, SERVE, Jobs
+
+GIB = 1 << 30
+
+
+def start(job, folder, *flags):
+    began = time.monotonic()
+    job.start(*SERVE, folder, "--port", "0", "--max-restarts", "0", *flags)
+    job.wait_until_ready()
+    print(f"{job.log}Ready after {time.monotonic() - began:.1f} s.", flush=True)
+
+
+def streams(job, folder):
+    words = {f"Ġw{number}": number for number in range(read_config(folder)["vocab_size"])}
+    tokenizer = Tokenizer(models.BPE(words, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    start(job, folder, "--load-format", "dummy")
+    load = ["--num-prompts", "256", "--input-len", "1024", "--output-len", "264", "--cached-prompts"]
+    subprocess.run([PYTHON, "-m", "moesaic", "bench", "serve", "--url", job.url, *load], check=True)
+
+
+def memory(job, folder):
+    start(job, folder, "--load-format", "dummy", "--skip-tokenizer-init")
+    ready, cache = time.time(), Path(os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton" / "cache"))
+    random = torch.Generator().manual_seed(0)
+    lengths = [128 << 10, *torch.randint(1, 3000, (63,), generator=random).tolist()]
+    prompts = [torch.randint(1000, (length,), generator=random).tolist() for length in lengths]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        answers = list(pool.map(lambda prompt: job.stream(prompt, 32).read(), prompts))
+    free, total = torch.cuda.mem_get_info()
+    print(f"{sum(len(tokens) == 32 for tokens in answers)} of {len(prompts)} answered in {time.time() - ready:.1f} s.")
+    print(f"{free / GIB:.1f} of {total / GIB:.1f} GiB of GPU memory were never used.")
+    print(sum(each.stat().st_mtime > ready for each in cache.iterdir()), "kernels were compiled once it was ready.")
+
+
+def write_weights(folder):
+    job = prepare_job(Settings(model=str(folder), load_format="dummy", skip_tokenizer_init=True))
+    wanted = {}
+
+    class Noting(RandomWeights):
+        def expect(self, name, shape, quantizable):
+            wanted[name] = shape
+            return super().expect(name, shape, quantizable)
+
+    source, kernels = Noting(job.model, torch.device("cuda")), Kernels(torch.bfloat16, torch.device("meta"))
+    weigh(job, Groups.unconnected(job.layout, 0), kernels, source)
+    tensors = {}
+    for name, shape in wanted.items():
+        values = source.read(name, shape, (slice(None),))
+        tensors[name] = (values.bfloat16() if values.dtype == torch.float32 and "scale" not in name else values).cpu()
+    save_file({name: values.contiguous() for name, values in tensors.items()}, folder / "model.safetensors")
+
+
+def loading(job, folder):
+    write_weights(folder)
+    job.start(*SERVE, folder, "--port", "0", "--skip-tokenizer-init", "--max-total-tokens", "4096")
+    job.wait_for_log("Rank 0 holds")
+    size = (folder / "model.safetensors").stat().st_size
+    statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in job.processes()]
+    peak = max(int(status.split("VmHWM:")[1].split()[0]) << 10 for status in statuses)
+    print(f"The checkpoint has {size / GIB:.1f} GiB. The worker's peak, mapped files included: {peak / GIB:.1f} GiB.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("limit", choices=("streams", "memory", "loading"))
+    parser.add_argument("--layers", type=int, help="fewer than the model has")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, Jobs(Path(scratch)) as jobs:
+        model = write_config("v2-lite" if args.limit == "streams" else "v3-rank", Path(scratch) / "model")
+        if args.layers:
+            edit_config(model, num_hidden_layers=args.layers)
+        globals()[args.limit](jobs, model)

@@ -1,0 +1,179 @@
+"""DeepGEMM as a `LargeGemm`. It neither gathers rows nor applies the gate, so two kernels here do."""
+
+import importlib
+from collections.abc import Callable, Iterator
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from moesaic.kernels.gpu.launcher import await_inputs, ceil_div, power_of_two
+from moesaic.kernels.gpu.pieces import folded_columns, quant_options, silu, store_folded
+from moesaic.kernels.gpu.rows import CHUNK, GpuRowOps
+from moesaic.kernels.gpu.stream_gemm import find_tile
+from moesaic.kernels.operands import ExpertLoad, Quant, Routing, Rows, Sum, Weight
+
+TILE = 128
+# DeepGEMM picks and compiles a kernel by the number of rows, so it is only ever given these numbers.
+PIECE_SIZES = tuple(TILE << power for power in range(8))
+EXPECTED_ROWS = 64, 128
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles"])
+def _permute(
+    x: tensor, x_scales: tensor, slots: tensor, counts: tensor, places: tensor, out: tensor, out_scales: tensor,
+    index: tensor, row_slots: tensor, tokens: tensor, tiles: tensor, WIDTH: constexpr,
+    SCALES: constexpr, CHOICES: constexpr, SLOTS: constexpr, TILE: constexpr, CHAINED: constexpr,
+) -> None:
+    """Copy each token to a row of each of its slots, every slot starting on a tile. Program n also labels tile n."""
+    program = tl.program_id(0)
+    await_inputs(CHAINED)
+    all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
+    slot_tiles = tl.cdiv(tl.load(counts + all_slots, all_slots < SLOTS, 0), TILE)
+    if program < tiles:
+        owner, first, count = find_tile(counts, program, SLOTS, TILE)
+        tile_rows = tl.arange(0, TILE)
+        tl.store(row_slots + program * TILE + tile_rows, tl.where(first + tile_rows < count, owner, -1))
+    if program < tokens:
+        columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+        values = tl.load(x + program.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+        if x_scales is not None:
+            groups = tl.arange(0, triton.next_power_of_2(SCALES))
+            scales = tl.load(x_scales + program * SCALES + groups, groups < SCALES)
+        for choice in tl.static_range(CHOICES):
+            pair = program * CHOICES + choice
+            slot = tl.load(slots + pair)
+            row = tl.sum(tl.where(all_slots < slot, slot_tiles, 0)) * TILE + tl.load(places + pair, slot >= 0, 0)
+            tl.store(index + pair, row)
+            tl.store(out + row.to(tl.int64) * WIDTH + columns, values, (columns < WIDTH) & (slot >= 0))
+            if x_scales is not None:
+                tl.store(out_scales + row * SCALES + groups, scales, (groups < SCALES) & (slot >= 0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activate(
+    gate_up: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+) -> None:
+    slot, first = tl.program_id(2), tl.program_id(1) * BLOCK
+    columns = folded_columns(first, BLOCK, GROUP)
+    await_inputs(CHAINED)
+    for place in range(tl.program_id(0), rows if counts is None else tl.load(counts + slot), tl.num_programs(0)):
+        row = slot.to(tl.int64) * rows + place
+        gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
+        gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+        store_folded(silu(gate) * up, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
+
+
+def permute(ops: GpuRowOps, x: Rows, routing: Routing, pairs: int) -> tuple[Rows, Tensor, Tensor]:
+    """Returns the rows sorted by slot into whole tiles, each pair's row, and each row's slot or -1."""
+    assert routing.buckets is not None
+    (tokens, width), slots = x.data.shape, len(routing.buckets.counts)
+    tiles = min(pairs, slots + pairs // TILE)
+    rows, index = ops.empty_rows(tiles * TILE, width, x.quant), torch.empty_like(routing.slots)
+    row_slots = index.new_empty(tiles * TILE)
+    ops.launch(
+        _permute, (max(tokens, tiles),), x.data, x.scale, routing.slots, routing.buckets.counts, routing.buckets.places,
+        rows.data, rows.scale, index, row_slots, tokens, tiles, WIDTH=width,
+        SCALES=0 if x.scale is None else x.scale.shape[1], CHOICES=index.shape[1], SLOTS=slots, TILE=TILE,
+        num_warps=min(max(power_of_two(width * x.data.itemsize) // 2048, 1), 8),
+    )
+    return rows, index, row_slots
+
+
+def activate(ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tensor | None = None) -> Rows:
+    """silu(gate) * up. With `counts`, the rows are an equal stretch for each slot, of which so many are in use."""
+    slots, width = 1 if counts is None else len(counts), gate_up.shape[1] // 2
+    out, rows = ops.empty_rows(len(gate_up), width, quant), len(gate_up) // slots
+    ops.launch(
+        _activate, (rows if counts is None else min(rows, 64), ceil_div(width, CHUNK), slots), gate_up, counts, rows,
+        out.data, out.scale, WIDTH=width, BLOCK=CHUNK, **quant_options(quant),
+    )
+    return out
+
+
+def pieces(rows: int) -> Iterator[slice]:
+    """Cover at least TILE rows. The last piece may go over some again."""
+    done = 0
+    while done < rows:
+        size = max((size for size in PIECE_SIZES if size <= rows - done), default=TILE)
+        done = min(done + size, rows)
+        yield slice(done - size, done)
+
+
+class DeepGemm:
+    def __init__(self, ops: GpuRowOps) -> None:
+        self._ops = ops
+        self._library = importlib.import_module("deep_gemm")
+        self._compiled: set[tuple[object, ...]] = set()
+
+    def takes(self, weight: Weight) -> bool:
+        return weight.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
+
+    def dense(self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Rows:
+        rows = len(x.data)
+        if rows < TILE:
+            padded = self._blank(TILE, weight)
+            assert padded.scale is not None and x.scale is not None
+            padded.data[:rows], padded.scale[:rows] = x.data, x.scale
+            x = padded
+        out = self._product(x, weight, None)[:rows]
+        return activate(self._ops, out, quant) if gated else Rows(out)
+
+    def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
+        rows, index, row_slots = permute(self._ops, x, routing, load.pairs)
+        hidden = activate(self._ops, self._product(rows, gate_up, row_slots), down.quant)
+        del rows
+        return Sum(self._product(hidden, down, row_slots), routing.weights, index)
+
+    def masked(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
+        expected = EXPECTED_ROWS[load.tokens * load.share > EXPECTED_ROWS[0]]
+        hidden = activate(self._ops, self._masked(x, counts, gate_up, expected).flatten(0, 1), down.quant, counts)
+        assert hidden.scale is not None
+        stacked = Rows(hidden.data.unflatten(0, x.data.shape[:2]), hidden.scale.unflatten(0, x.data.shape[:2]))
+        return self._masked(stacked, counts, down, expected)
+
+    def _masked(self, x: Rows, counts: Tensor, weight: Weight, expected: int) -> Tensor:
+        out = torch.empty(*x.data.shape[:2], weight.data.shape[1], dtype=self._ops.dtype, device=self._ops.device)
+
+        def run(rows: int) -> None:
+            self._library.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, rows)
+
+        if not self._ops.launch.only_compiles:  # or the counts would be garbage
+            self._compile(("masked", weight.data.shape), EXPECTED_ROWS, run)
+            run(expected)
+        return out
+
+    def _product(self, x: Rows, weight: Weight, row_slots: Tensor | None) -> Tensor:
+        def run(rows: Rows, slots: Tensor | None, out: Tensor) -> None:
+            if slots is None:
+                self._library.fp8_gemm_nt(rows[:2], weight[:2], out, compiled_dims="nk")
+            else:
+                self._library.m_grouped_fp8_gemm_nt_contiguous(rows[:2], weight[:2], out, slots)
+
+        def rehearse(size: int) -> None:
+            slots = None if row_slots is None else row_slots.new_full((size,), -1)
+            run(self._blank(size, weight), slots, self._ops.empty_rows(size, out.shape[1]).data)
+
+        out = self._ops.empty_rows(len(x.data), weight.data.shape[-2]).data
+        if not self._ops.launch.only_compiles:
+            # A warm-up meets a dense product's most rows, but not the most that routing can bring.
+            sizes = tuple(size for size in PIECE_SIZES if size <= len(out) or row_slots is not None)
+            self._compile((weight.data.shape,), sizes, rehearse)
+            assert x.scale is not None
+            for piece in pieces(len(out)):
+                run(Rows(x.data[piece], x.scale[piece]), None if row_slots is None else row_slots[piece], out[piece])
+        return out
+
+    def _blank(self, rows: int, weight: Weight) -> Rows:
+        return self._ops.empty_rows(rows, weight.data.shape[-1], weight.quant)
+
+    def _compile(self, shape: tuple[object, ...], sizes: tuple[int, ...], run: Callable[[int], None]) -> None:
+        """Also tells the library how many cores it may use, which its kernels are compiled for too."""
+        self._library.set_num_sms(cores := self._ops.launch.free_cores)
+        for size in sizes:
+            if (*shape, size, cores) not in self._compiled:
+                run(size)
+                self._compiled.add((*shape, size, cores))

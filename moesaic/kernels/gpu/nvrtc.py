@@ -1,0 +1,96 @@
+"""Compiling CUDA C++ for Hopper with NVRTC, which comes with torch, and launching it through the driver."""
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+
+
+class Source(NamedTuple):
+    name: str
+    files: tuple[Path, ...]  # read one after the other
+    macros: tuple[tuple[str, object], ...]
+
+
+class Shape(NamedTuple):
+    blocks: int
+    cluster: int
+    threads: int
+    shared_bytes: int
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    status, *values = returned
+    if int(status):
+        raise RuntimeError(f"CUDA reports {status!r}.")
+    return values[0] if values else None
+
+
+def compile_source(source: Source) -> bytes:
+    """The result is kept in Triton's cache."""
+    text = b"\n".join(file.read_bytes() for file in source.files)
+    options = [b"-arch=sm_90a", b"-std=c++17", *(f"-D{name}={value}".encode() for name, value in source.macros)]
+    cache = get_cache_manager(hashlib.sha256(repr((text, options, nvrtc.nvrtcVersion())).encode()).hexdigest())
+    if cached := cache.get_file(f"{source.name}.cubin"):
+        return Path(cached).read_bytes()
+    program = _checked(nvrtc.nvrtcCreateProgram(text, source.name.encode(), 0, [], []))
+    try:
+        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
+            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC cannot compile {source.name}:\n{log.decode()}")
+        binary = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, binary))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    cache.put(binary, f"{source.name}.cubin")
+    return binary
+
+
+def load(binary: bytes, name: str, shared_bytes: int) -> Any:
+    torch.cuda.synchronize()  # makes the device's context current in this thread
+    kernel = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(kernel, limit, shared_bytes))
+    return kernel
+
+
+def tensor_map(matrices: Tensor, rows: int) -> Any:
+    """A matrix or a stack of them for the copy engine, in swizzled tiles of `rows` by 128 bytes."""
+    sizes = matrices.shape[-1] * matrices.itemsize, *matrices.shape[-2::-1]
+    strides = [stride * matrices.itemsize for stride in matrices.stride()[-2::-1]]
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, matrices.ndim, matrices.data_ptr(),
+            list(map(driver.cuuint64_t, sizes)), list(map(driver.cuuint64_t, strides)),
+            list(map(driver.cuuint32_t, (128, rows, 1)[: matrices.ndim])), [driver.cuuint32_t(1)] * matrices.ndim,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+def launch(kernel: Any, shape: Shape, arguments: Sequence[Any]) -> None:
+    """Chained to the kernel before it. The arguments are tensor maps and ctypes structures."""
+    chained, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    chained.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = shape.cluster, 1, 1
+    attributes = [chained, cluster] if shape.cluster > 1 else [chained]
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
+    config.sharedMemBytes, config.hStream = shape.shared_bytes, torch.cuda.current_stream().cuda_stream
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    places = [ctypes.addressof(each) if isinstance(each, ctypes.Structure) else each.getPtr() for each in arguments]
+    table = (ctypes.c_void_p * len(places))(*places)
+    _checked(driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(table), 0))
