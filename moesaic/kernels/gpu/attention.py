@@ -27,6 +27,7 @@ from moesaic.kernels.twins.attention import AttentionOps
 
 # From absorbed queries, the cache, tokens, segments and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, Segments, float], Tensor]
+MANY = 4
 LIBRARY_HEADS, LIBRARY_TOKENS = 128, 64  # from these up FlashMLA measured the faster
 
 
@@ -41,6 +42,7 @@ def _paging(tokens: Tokens) -> tuple[Tensor, int]:
 class GpuAttentionOps(GpuRowOps, AttentionOps):
     invariant: bool
     hopper: bool  # whether the kernels written for Hopper may run
+    invariant: bool
     mla_library: MlaLibrary | None
     always_mla_library: bool
 
@@ -144,6 +146,14 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _merge(self, partials: Tensor, log_sums: Tensor, segments: Segments, count: int, out: Rows | None) -> None:
         """Few tokens have many segments each, and many have few. Either way a program reads its share in one go."""
         (_, heads, size), quant = partials.shape, out.quant if out else None
+        if count <= MANY and not self.invariant:
+            columns = min(power_of_two(size), 128)
+            self.launch(
+                flash.merge_many_segments, (count, heads, ceil_div(size, columns)), partials, log_sums,
+                segments.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_C=columns,
+                BLOCK_S=64, **quant_options(quant), num_stages=1,
+            )
+            return
         if count <= 4:
             depth, block, columns, warps = 24, 1, 256, 1
         elif self.invariant:  # a token has as many segments in any batch

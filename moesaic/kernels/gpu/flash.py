@@ -106,6 +106,35 @@ def merge_segments(
 
 
 @triton.jit
+def merge_many_segments(
+    partials: tensor, log_sums: tensor, of_token: tensor, out: tensor, out_scales: tensor, HEADS: constexpr,
+    SIZE: constexpr, BLOCK_C: constexpr, BLOCK_S: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
+    CHAINED: constexpr,
+) -> None:
+    """As `merge_segments`, for a few tokens that are spread over the whole card. A program has one head."""
+    token, head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK_C
+    columns = first + tl.arange(0, BLOCK_C)[None, :]
+    begin, end = tl.load(of_token + token), tl.load(of_token + token + 1)
+    await_inputs(CHAINED)
+    if out is None:
+        if end - begin < 2:
+            return
+    peak, mass, mixed = -1e30, 0.0, tl.zeros((1, BLOCK_C), tl.float32)
+    for start in range(begin, end, BLOCK_S):
+        segments = start + tl.arange(0, BLOCK_S)[:, None]
+        places, present = segments * HEADS + head, segments < end
+        scores = tl.load(log_sums + places, present, -float("inf"))
+        values = tl.load(partials + places.to(tl.int64) * SIZE + columns, present & (columns < SIZE), 0.0)
+        new_peak = tl.maximum(peak, tl.max(scores))
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+        mixed = mixed * decay + tl.sum(values.to(tl.float32) * weights, 0, keep_dims=True)
+        peak, mass = new_peak, mass * decay + tl.sum(weights)
+    mixed *= 1.0 / tl.where(mass == 0, 1.0, mass)
+    row, target = (begin if out is None else token) * HEADS + head + tl.arange(0, 1), partials if out is None else out
+    store_rows(mixed, target, out_scales, row, row >= 0, first, SIZE - first, SIZE, GROUP, POWER_OF_TWO)
+
+
+@triton.jit
 def attend_tiles(
     queries: tensor, query_stride: tensor, query_head_stride: tensor, keys: tensor, values: tensor, key_stride: tensor,
     key_head_stride: tensor, rotary_queries: tensor, rotary_keys: tensor, tiles: tensor, carried: tensor,

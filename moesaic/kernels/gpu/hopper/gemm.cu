@@ -18,7 +18,7 @@ struct Problem {
   int slots, choices, outputs, row_bytes, splits;
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
   int slot_stride, row_stride, group_stride;  // of `x_scales`
-  int power_of_two, lookahead, read_once;
+  int power_of_two, x_by_map, read_once;
 };
 
 constexpr int STAGES = 4, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
@@ -45,7 +45,7 @@ struct Phases {
   }
 };
 
-DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p) {
+DEVICE void feed(Shared& shared, const TensorMap& x_map, const TensorMap& w, const Problem& p) {
   const int thread = threadIdx.x, chunk = thread % 8, blocks = cluster_size(), span = 128 * blocks;
   const int height = p.outputs * (GATED ? 2 : 1), groups = ceil_div(p.row_bytes, 128);
   const int columns = ceil_div(p.outputs, GATED ? 128 : 256) * p.splits, share = ceil_div(groups, p.splits);
@@ -80,13 +80,14 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p) {
     const int first_group = part * share, steps = min(share, groups - first_group);
     const int w_row = slot * height + column, half_apart = GATED ? p.outputs : 128;
 
-    const bool prefetches = thread == 32 && row == 0 && p.lookahead;
-    if (prefetches)
-      for (int step = awaited ? STAGES : 0; step < min(max(p.lookahead, STAGES), steps); ++step)
-        for (int half = 0; half < 2; ++half) prefetch_tile(w, (first_group + step) * 128, w_row + half * half_apart);
-    if (!awaited) await_inputs();
-    awaited = true;
+    if (!awaited) {
+      if (thread < 2 * min(STAGES, steps) && row == 0)
+        prefetch_tile(w, (first_group + thread / 2) * 128, w_row + thread % 2 * half_apart);
+      await_inputs();
+      awaited = true;
+    }
 
+    const bool by_map = p.x_by_map && !p.pairs && count - row > 64;
     // A thread copies one chunk of every sixteenth row.
     int sources[8];
     UNROLLED for (int i = 0; i < 8; ++i) {
@@ -111,7 +112,10 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p) {
       if (thread == 0) {
         if (step == 0)
           shared.tiles[mailbox] = {steps, count - row, column, p.stacked ? row : first_row + row, p.stacked ? slot : part};
-        arrive_expecting(filled, 2 * TILE_BYTES);
+        arrive_expecting(filled, 2 * TILE_BYTES + (by_map ? TILE_BYTES : 0));
+        if (by_map) {
+          copy_tile(shared_address(shared.x[stage]), x_map, group * 128, first_row + row, filled, cache_policy(false));
+        }
         if (blocks == 2) {
           copy_tile_to_pair(halves + cluster_rank() * TILE_BYTES, w, group * 128, w_row + cluster_rank() * half_apart, filled);
         } else {
@@ -121,7 +125,7 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p) {
       }
       const unsigned target = shared_address(shared.x[stage]) + swizzled(thread / 8, chunk);
       const char* start = x + min(byte, p.row_bytes - 16);
-      UNROLLED for (int i = 0; i < 8; ++i)
+      if (!by_map) UNROLLED for (int i = 0; i < 8; ++i)
         copy_chunk(target + i * BOX_BYTES, start, sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
       if (FP8) {
         if (thread < 2) copy_float(shared_address(shared.w_scales + stage) + 4 * thread, p.w_scales + w_scales + group);
@@ -135,8 +139,6 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p) {
         }
       }
       arrive_after_copies(filled);
-      if (prefetches && p.lookahead > STAGES && step + p.lookahead < steps)
-        for (int half = 0; half < 2; ++half) prefetch_tile(w, (group + p.lookahead) * 128, w_row + half * half_apart);
     }
   }
   if (!awaited) await_inputs();
@@ -254,7 +256,8 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void gemm(
-    const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap out, const __grid_constant__ Problem p) {
+    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap out,
+    const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *(Shared*)memory;
@@ -262,12 +265,12 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(
     make_barrier(shared_address(shared.filled + threadIdx.x), 128 + 1);
     make_barrier(shared_address(shared.emptied + threadIdx.x), 8 * cluster_size());
   }
-  if (threadIdx.x == 32) prefetch_map(w), prefetch_map(out);
+  if (threadIdx.x == 32) prefetch_map(x), prefetch_map(w), prefetch_map(out);
   __syncthreads();
   publish_barriers();
   if (__shfl_sync(~0u, threadIdx.x / 128, 0) == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    feed(shared, w, p);
+    feed(shared, x, w, p);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     multiply(shared, out, p);

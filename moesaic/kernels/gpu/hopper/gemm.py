@@ -16,7 +16,7 @@ from moesaic.kernels.operands import FP8_MAX, SMALLEST_AMAX, ExpertLoad, Quant, 
 FILES = Path(__file__).with_name("instructions.cuh"), Path(__file__).with_name("gemm.cu")
 SHARED_BYTES = 227 << 10
 CLUSTERED_ROWS = 1024  # of one matrix; with fewer, a pair of blocks too often has rows for just one
-LOOKAHEAD = 8
+BY_MAP = True
 
 
 class _Problem(ctypes.Structure):
@@ -24,7 +24,7 @@ class _Problem(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("x", "x_scales", "w_scales", "out_scales", "counts", "pairs", "places")),
         *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes", "splits", "stacked")),
         *((name, ctypes.c_int) for name in ("slot_stride", "row_stride", "group_stride")),
-        *((name, ctypes.c_int) for name in ("power_of_two", "lookahead", "read_once")),
+        *((name, ctypes.c_int) for name in ("power_of_two", "x_by_map", "read_once")),
     )
 
 
@@ -82,11 +82,11 @@ class HopperGemm:
                 1 if layout.counts is None else len(layout.counts),
                 1 if layout.places is None else layout.places.shape[1],
                 outputs, x.data.shape[-1] * x.data.itemsize, matrices if layout.counts is None else 1, layout.stacked,
-                *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), LOOKAHEAD,
+                *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), BY_MAP,
                 layout.expected <= 128,
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
-            return tensor_map(weights, 128), tensor_map(results, 16), problem
+            return tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 128), tensor_map(results, 16), problem
 
         switches = {"FP8": weight.scale is not None, "GATED": gated, "QUANTIZES": fused is not None}
         macros = {name: int(on) for name, on in switches.items()} | {
