@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moesaic.kernels.operands import FP8, ExpertLoad, Quant, RouterRule, Routing, Rows
+from moesaic.kernels.operands import FP8, ExpertLoad, Quant, RouterRule, Routing, Rows, Weight
 from tests.kernels.rig import FP8_SUM_TOLERANCE, TOLERANCES, TWINS, for_twin
 
 FULL = (128, 128)
@@ -75,12 +75,14 @@ def test_logits_keep_fp32(rig):
 
 
 def test_permute_puts_each_pair_in_its_slots_tiles(rig):
-    from moesaic.kernels.gpu.deep_gemm import permute
+    from moesaic.kernels.gpu.permute import permute
 
     x = rig.kernels.quantize(rig.random(150, 96), Quant(32))
     chosen = torch.stack([torch.full((150,), 3), torch.randint(-1, 2, (150,))], 1)
     routing = rig.kernels.sort_pairs(Routing(rig.integers(chosen), rig.random(150, 2)), rig.integers([0] * 5))
-    rows, index, row_slots = for_twin(permute(rig.kernels, x, routing, 300))
+    row_slots = rig.integers([7] * 7 * 128)
+    rows, index = for_twin(permute(rig.kernels, x, routing, len(row_slots), 128, row_slots))
+    row_slots = row_slots.cpu()
     tokens, places = (chosen >= 0).nonzero()[:, 0], index[chosen >= 0].long()
     assert int((row_slots >= 0).sum()) == len(places.unique()) == len(tokens)
     assert torch.equal(row_slots[places].long(), chosen[chosen >= 0])
@@ -134,6 +136,15 @@ class TestAtModelSizes:
         parts = gpu_rig.kernels.large.dense(x, weight, False, None, splits=4).data.unflatten(0, (-1, 150))
         assert len(parts) == 4
         gpu_rig.check(parts.float().sum(0), TWINS.linear(*for_twin((x, weight))))
+
+    @pytest.mark.parametrize(("rows", "outputs"), [(70, 34560), (1100, 7168)])
+    def test_tiles_shared_between_cores_have_the_bits_of_whole_ones(self, gpu_rig, rows, outputs, block):
+        weight = gpu_rig.weight(outputs, 1664, block=block)
+        x, large = gpu_rig.rows(rows, weight), gpu_rig.kernels.large
+        narrow = Weight(weight.data[:1024], None if block is None else weight.scale[:8], *weight[2:])
+        shared = [large.dense(x, weight, False, None).data for _ in range(2)]  # a little more than a round of tiles
+        gpu_rig.check(shared[0], TWINS.linear(*for_twin((x, weight))))
+        assert torch.equal(*shared) and torch.equal(shared[0][:, :1024], large.dense(x, narrow, False, None).data)
 
     def test_gated(self, gpu_rig, block):
         check_gated(gpu_rig, 2001, 1408 if block else 1440, 2048, block)

@@ -27,7 +27,6 @@ from moesaic.kernels.twins.attention import AttentionOps
 
 # From absorbed queries, the cache, tokens, segments and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, Segments, float], Tensor]
-MANY = 4
 LIBRARY_HEADS, LIBRARY_TOKENS = 128, 64  # from these up FlashMLA measured the faster
 
 
@@ -146,7 +145,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _merge(self, partials: Tensor, log_sums: Tensor, segments: Segments, count: int, out: Rows | None) -> None:
         """Few tokens have many segments each, and many have few. Either way a program reads its share in one go."""
         (_, heads, size), quant = partials.shape, out.quant if out else None
-        if count <= MANY and not self.invariant:
+        if count <= 4 and not self.invariant:
             columns = min(power_of_two(size), 128)
             self.launch(
                 flash.merge_many_segments, (count, heads, ceil_div(size, columns)), partials, log_sums,
@@ -154,10 +153,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
                 BLOCK_S=64, **quant_options(quant), num_stages=1,
             )
             return
-        if count <= 4:
-            depth, block, columns, warps = 24, 1, 256, 1
-        elif self.invariant:  # a token has as many segments in any batch
-            depth, block, columns, warps = 8, 2, 512, 4
+        if self.invariant:  # a token has as many segments in any batch
+            depth, block, columns, warps = (24, 1, 256, 1) if count <= 4 else (8, 2, 512, 4)
         else:
             depth, block, columns, warps = (6, 4, 512, 4) if count <= 32 else (2, 8, 512, 4)
         columns = min(power_of_two(size), columns)
@@ -172,7 +169,9 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         value = out.data.shape[1] // heads
         block = out.quant.group if out.quant else min(power_of_two(value, 16), 64)
         tile = 16 if count <= 32 or self.dtype == torch.float32 else 64
-        step = min(power_of_two(rank, 16), 64, 64 if up.scale is None else up.block[1])
+        # Where the depth is cut decides how it rounds.
+        step = 64 if up.scale is None else min(128 if tile == 16 and not self.invariant else 64, up.block[1])
+        step = min(power_of_two(rank, 16), step)
         self.launch(
             absorbed.project_values, (ceil_div(value, block), ceil_div(count, tile), heads), latents, of_token, *up[:2],
             out.data, out.scale, count, RANK=rank, VALUE=value, UP_ROWS=len(up.data) // heads, SCALE_N=up.block[0],

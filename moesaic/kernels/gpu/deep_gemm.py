@@ -1,4 +1,4 @@
-"""DeepGEMM as a `LargeGemm`. It neither gathers rows nor applies the gate, so two kernels here do."""
+"""DeepGEMM as a `LargeGemm`. It does not apply the gate, so a kernel here does."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -9,47 +9,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import await_inputs, ceil_div, power_of_two
+from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
+from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.pieces import folded_columns, quant_options, silu, store_folded
 from moesaic.kernels.gpu.rows import CHUNK, GpuRowOps
-from moesaic.kernels.gpu.stream_gemm import find_tile
 from moesaic.kernels.operands import ExpertLoad, Quant, Routing, Rows, Sum, Weight
 
 TILE = 128
 # DeepGEMM picks and compiles a kernel by the number of rows, so it is only ever given these numbers.
 PIECE_SIZES = tuple(TILE << power for power in range(8))
 EXPECTED_ROWS = 64, 128
-
-
-@triton.jit(do_not_specialize=["tokens", "tiles"])
-def _permute(
-    x: tensor, x_scales: tensor, slots: tensor, counts: tensor, places: tensor, out: tensor, out_scales: tensor,
-    index: tensor, row_slots: tensor, tokens: tensor, tiles: tensor, WIDTH: constexpr,
-    SCALES: constexpr, CHOICES: constexpr, SLOTS: constexpr, TILE: constexpr, CHAINED: constexpr,
-) -> None:
-    """Copy each token to a row of each of its slots, every slot starting on a tile. Program n also labels tile n."""
-    program = tl.program_id(0)
-    await_inputs(CHAINED)
-    all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
-    slot_tiles = tl.cdiv(tl.load(counts + all_slots, all_slots < SLOTS, 0), TILE)
-    if program < tiles:
-        owner, first, count = find_tile(counts, program, SLOTS, TILE)
-        tile_rows = tl.arange(0, TILE)
-        tl.store(row_slots + program * TILE + tile_rows, tl.where(first + tile_rows < count, owner, -1))
-    if program < tokens:
-        columns = tl.arange(0, triton.next_power_of_2(WIDTH))
-        values = tl.load(x + program.to(tl.int64) * WIDTH + columns, columns < WIDTH)
-        if x_scales is not None:
-            groups = tl.arange(0, triton.next_power_of_2(SCALES))
-            scales = tl.load(x_scales + program * SCALES + groups, groups < SCALES)
-        for choice in tl.static_range(CHOICES):
-            pair = program * CHOICES + choice
-            slot = tl.load(slots + pair)
-            row = tl.sum(tl.where(all_slots < slot, slot_tiles, 0)) * TILE + tl.load(places + pair, slot >= 0, 0)
-            tl.store(index + pair, row)
-            tl.store(out + row.to(tl.int64) * WIDTH + columns, values, (columns < WIDTH) & (slot >= 0))
-            if x_scales is not None:
-                tl.store(out_scales + row * SCALES + groups, scales, (groups < SCALES) & (slot >= 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -65,22 +34,6 @@ def _activate(
         gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
         gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
         store_folded(silu(gate) * up, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
-
-
-def permute(ops: GpuRowOps, x: Rows, routing: Routing, pairs: int) -> tuple[Rows, Tensor, Tensor]:
-    """Returns the rows sorted by slot into whole tiles, each pair's row, and each row's slot or -1."""
-    assert routing.buckets is not None
-    (tokens, width), slots = x.data.shape, len(routing.buckets.counts)
-    tiles = min(pairs, slots + pairs // TILE)
-    rows, index = ops.empty_rows(tiles * TILE, width, x.quant), torch.empty_like(routing.slots)
-    row_slots = index.new_empty(tiles * TILE)
-    ops.launch(
-        _permute, (max(tokens, tiles),), x.data, x.scale, routing.slots, routing.buckets.counts, routing.buckets.places,
-        rows.data, rows.scale, index, row_slots, tokens, tiles, WIDTH=width,
-        SCALES=0 if x.scale is None else x.scale.shape[1], CHOICES=index.shape[1], SLOTS=slots, TILE=TILE,
-        num_warps=min(max(power_of_two(width * x.data.itemsize) // 2048, 1), 8),
-    )
-    return rows, index, row_slots
 
 
 def activate(ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tensor | None = None) -> Rows:
@@ -123,7 +76,8 @@ class DeepGemm:
         return activate(self._ops, out, quant) if gated else Rows(out)
 
     def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
-        rows, index, row_slots = permute(self._ops, x, routing, load.pairs)
+        row_slots = routing.slots.new_empty(min(load.pairs, len(down.data) + load.pairs // TILE) * TILE)
+        rows, index = permute(self._ops, x, routing, len(row_slots), TILE, row_slots)
         hidden = activate(self._ops, self._product(rows, gate_up, row_slots), down.quant)
         del rows
         return Sum(self._product(hidden, down, row_slots), routing.weights, index)

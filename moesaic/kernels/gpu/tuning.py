@@ -41,7 +41,7 @@ class Product(NamedTuple):
         return self.kind in ("experts_up", "experts_down")
 
 
-class Tile(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class Tile(msgspec.Struct, frozen=True, array_like=True):
     """Settings of `stream_gemm`. With no rows, it stands for the kernels made for large products."""
 
     rows: int = 0
@@ -97,6 +97,7 @@ def read_tuning(path: Path, card: Card | None = None) -> dict[str, Tile]:
 
 def write_tuning(path: Path, card: str, tiles: Mapping[str, Tile]) -> None:
     entries = ",\n".join(f'  "{name}": {msgspec.json.encode(tile).decode()}' for name, tile in tiles.items())
+    entries = entries.replace(",false]", "]")  # the default
     head = f'"format_version": {FORMAT_VERSION}, "card": {msgspec.json.encode(card).decode()}'
     scratch = path.with_name(path.name + ".partial")
     scratch.write_text(f'{{{head}, "tiles": {{\n{entries}\n}}}}\n')
@@ -106,7 +107,7 @@ def write_tuning(path: Path, card: str, tiles: Mapping[str, Tile]) -> None:
 def large_tile(product: Product, card: Card) -> Tile | None:
     """A large kernel pays once tiles of 128 by 256 are mostly full, and there are enough of them to fill the card."""
     if product.grouped:
-        return Tile() if product.rows >= 128 else None
+        return Tile() if product.rows >= 64 else None
     if product.rows < 128:
         return None
     if product.weight_bytes > 1 and not product.gated:

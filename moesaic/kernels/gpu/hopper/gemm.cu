@@ -1,9 +1,13 @@
 // The GEMM for many rows: dense or grouped, plain or gated, in block-scaled FP8 or BF16.
 //
-// Persistent blocks take tiles of 128 rows by 256 weight rows. One warp group feeds a ring of buffers, gathering the
-// rows as it goes, and two more take 64 rows each. Those drift apart, so one applies scales or writes its tile while
-// the other has the tensor cores. A gated tile holds 128 gate rows and their up rows, which makes one quantisation
-// group of the output. In a cluster, two blocks take neighbouring rows and each fetches half of the weights for both.
+// Persistent blocks take tiles of 128 rows by 256 weight rows. One warp group feeds a ring of buffers, and two more
+// take 64 rows each. Those drift apart, so one applies scales or writes its tile while the other has the tensor cores.
+// A gated tile holds 128 gate rows and their up rows, which makes one quantisation group of the output. In a cluster,
+// two blocks take neighbouring rows and each fetches half of the weights for both.
+//
+// One core can draw only about a hundredth of the memory's speed, so a last round with few tiles would be slow. The
+// last two rounds are therefore shared out by steps. A block begins with the first steps of a tile that its neighbour
+// ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
 //
 // The compiler is given FP8, GATED and QUANTIZES.
 
@@ -14,23 +18,28 @@ struct Problem {
   const int* counts;  // of each slot's rows; null for a dense product
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
+  float4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes]
+  int* handed;  // [blocks, 8 warps] zeros between launches
   int rows;  // of a dense product, or the most that a slot can have
   int slots, choices, outputs, row_bytes, splits;
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
   int slot_stride, row_stride, group_stride;  // of `x_scales`
-  int power_of_two, x_by_map, read_once;
+  int power_of_two;
+  int x_by_map;  // through the copy engine, which leaves more to the tensor cores but less to the weights
+  int read_once;  // whether the weights should be the first to leave L2
 };
 
-constexpr int STAGES = 4, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
+constexpr int STAGES = 4, GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
 constexpr int BAND = 16;  // row tiles that pass over the weights together, so that both operands stay in L2
+constexpr int HANDOVER = 10;  // the steps that sharing tiles must save to pay
 
-struct Tile { int steps, rows, column, out_row, out_matrix; };  // no steps ends the kernel
+enum Stretch { WHOLE, FIRST_STEPS, LAST_STEPS };
+struct Tile { int steps, rows, stretch, column, out_row, out_matrix; };  // no steps ends the kernel
 
 // A step takes 128 bytes of depth, and every tile starts at stage 0.
 struct Shared {
   char x[STAGES][TILE_BYTES], w[STAGES][2][TILE_BYTES], out[8][2][BOX_BYTES];
-  float x_scales[128 * STAGES];  // come with stage 0, for a whole lap
-  float2 w_scales[STAGES];
+  struct alignas(16) Lap { float at[STAGES]; } x_scales[128], w_scales[2];  // come with stage 0
   unsigned long long filled[STAGES], emptied[STAGES];
   Tile tiles[2];  // the newest comes with its first step
 };
@@ -39,114 +48,175 @@ DEVICE int ceil_div(int count, int size) { return (unsigned)(count + size - 1) /
 
 struct Phases {
   unsigned bits;
-  DEVICE void await(unsigned long long* barriers, int stage) {
-    await_phase(shared_address(barriers + stage), bits >> stage & 1);
+  DEVICE bool passed(unsigned long long* barriers, int stage) const {
+    return phase_passed(shared_address(barriers + stage), bits >> stage & 1);
+  }
+  DEVICE void await(unsigned long long* barriers, int stage, bool passed = false) {
+    if (!passed) await_phase(shared_address(barriers + stage), bits >> stage & 1);
     bits ^= 1 << stage;
   }
 };
 
-DEVICE void feed(Shared& shared, const TensorMap& x_map, const TensorMap& w, const Problem& p) {
-  const int thread = threadIdx.x, chunk = thread % 8, blocks = cluster_size(), span = 128 * blocks;
-  const int height = p.outputs * (GATED ? 2 : 1), groups = ceil_div(p.row_bytes, 128);
-  const int columns = ceil_div(p.outputs, GATED ? 128 : 256) * p.splits, share = ceil_div(groups, p.splits);
-  // A gated grouped product follows the routing that it reads. Any other knows its weights before its input is there.
-  bool awaited = GATED && p.counts;
-  if (awaited) await_inputs();
+// A cluster's work. Tiles are numbered slot by slot, and it takes them in rising order.
+struct Schedule {
+  int workers, index, whole_tiles, groups, unit = 0, end_unit = 0;
 
-  int tiles = p.counts ? 0 : ceil_div(p.rows, span);
-  if (p.counts) {
-    for (int slot = thread % 32; slot < p.slots; slot += 32) tiles += ceil_div(p.counts[slot], span);
-    tiles = __reduce_add_sync(~0u, tiles);
+  DEVICE Schedule(const Problem& p, int tiles, int groups) : whole_tiles(tiles), groups(groups) {
+    const int clusters = gridDim.x / cluster_size(), rounds = max(ceil_div(tiles, clusters), 1);
+    const bool shares = rounds > 1 && p.splits == 1 && (rounds * clusters - tiles) * groups >= HANDOVER * clusters;
+    workers = shares ? clusters : ceil_div(tiles, rounds);
+    index = workers - 1 - (int)blockIdx.x / cluster_size();  // so a block waits only for one that started before it
+    if (shares) {
+      whole_tiles = (rounds - 2) * workers;
+      const int units = (tiles - whole_tiles) * groups;
+      unit = index * units / workers, end_unit = (index + 1) * units / workers;
+    }
   }
-  tiles *= columns;
-  // Only as many clusters work as keep every round full: a last round with a few could not use the memory's speed.
-  const int workers = ceil_div(tiles, max(ceil_div(tiles, gridDim.x / blocks), 1));
-  int index = blockIdx.x / blocks < workers ? blockIdx.x / blocks : tiles;
 
-  Phases phases{~0u};
-  int slot = 0, first_row = 0, mailbox = 0;
-  for (; index < tiles; index += workers, mailbox ^= 1) {
-    int count, row_tiles;
-    for (;; ++slot) {
-      count = p.counts ? p.counts[slot] : p.rows, row_tiles = ceil_div(count, span);
-      if (index < row_tiles * columns) break;
-      index -= row_tiles * columns, tiles -= row_tiles * columns;
-      first_row += p.stacked ? p.rows : ceil_div(count, 16) * 16;
-    }
-    const int band_size = BAND / blocks, band = index / (band_size * columns) * band_size;
-    const int within = index - band * columns, band_height = min(row_tiles - band, band_size);
-    const int row = (band + within % band_height) * span + cluster_rank() * 128;
-    const int part = within / band_height % p.splits, column = within / band_height / p.splits * (GATED ? 128 : 256);
-    const int first_group = part * share, steps = min(share, groups - first_group);
-    const int w_row = slot * height + column, half_apart = GATED ? p.outputs : 128;
+  // The next tile, or -1. Part of one also sets `stretch` and `steps`.
+  DEVICE int next(int& stretch, int& steps) {
+    if (index >= 0 && index < whole_tiles) return (index += workers) - workers;
+    if (unit == end_unit) return -1;
+    const int tile = whole_tiles + unit / groups, offset = unit % groups;
+    steps = min(groups - offset, end_unit - unit), unit += steps;
+    stretch = offset ? FIRST_STEPS : steps < groups ? LAST_STEPS : WHOLE;
+    return tile;
+  }
+};
 
-    if (!awaited) {
-      if (thread < 2 * min(STAGES, steps) && row == 0)
-        prefetch_tile(w, (first_group + thread / 2) * 128, w_row + thread % 2 * half_apart);
-      await_inputs();
-      awaited = true;
-    }
+// Where a tile's operands are.
+struct Place {
+  int slot = 0, first_index = 0, first_row = 0;  // the slot, its first tile's number and its first row
+  int count, row, column, part, first_group, steps, stretch;
+  int mailbox = 0;
+};
 
-    const bool by_map = p.x_by_map && !p.pairs && count - row > 64;
-    // A thread copies one chunk of every sixteenth row.
-    int sources[8];
-    UNROLLED for (int i = 0; i < 8; ++i) {
-      const int place = row + thread / 8 + 16 * i;
-      sources[i] = place >= count ? -1 : p.pairs ? p.pairs[slot * p.rows + place] : place;
+// One lane does this, and nothing else: it stalls while the copy engine is busy.
+DEVICE void fetch_tiles(
+    Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p, const Place& at) {
+  const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = GATED ? p.outputs : 128;
+  ROLLED for (int step = 0; step < at.steps; ++step) {
+    const int stage = step % STAGES, byte = (at.first_group + step) * 128, rank = cluster_rank();
+    const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
+    phases.await(shared.emptied, stage);
+    if (step == 0)
+      shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column,
+                                  p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
+    arrive_expecting(filled, (2 + p.x_by_map) * TILE_BYTES);
+    if (cluster_size() == 2) {
+      copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled);
+    } else {
+      copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
+      copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));
     }
-    if (p.pairs) {
-      UNROLLED for (int i = 0; i < 8; ++i) {
-        if (sources[i] < 0) continue;
-        if (column == 0 && chunk == 0) p.places[sources[i]] = first_row + row + thread / 8 + 16 * i;
-        sources[i] = (unsigned)sources[i] / p.choices;
-      }
-    }
-    const char* x = p.x + (p.pairs ? 0 : (size_t)first_row * p.row_bytes);
-    const int x_scales = p.pairs ? 0 : p.stacked ? slot * p.slot_stride : first_row * p.row_stride;
-    const int w_scales = (slot * ceil_div(height, 128) + min(column + thread % 2 * half_apart, height - 1) / 128) * groups;
+    if (p.x_by_map) copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
+  }
+}
 
-    for (int step = 0; step < steps; ++step) {
-      const int stage = step % STAGES, group = first_group + step, byte = group * 128 + chunk * 16;
-      const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
-      phases.await(shared.emptied, stage);
-      if (thread == 0) {
-        if (step == 0)
-          shared.tiles[mailbox] = {steps, count - row, column, p.stacked ? row : first_row + row, p.stacked ? slot : part};
-        arrive_expecting(filled, 2 * TILE_BYTES + (by_map ? TILE_BYTES : 0));
-        if (by_map) {
-          copy_tile(shared_address(shared.x[stage]), x_map, group * 128, first_row + row, filled, cache_policy(false));
-        }
-        if (blocks == 2) {
-          copy_tile_to_pair(halves + cluster_rank() * TILE_BYTES, w, group * 128, w_row + cluster_rank() * half_apart, filled);
-        } else {
-          copy_tile(halves, w, group * 128, w_row, filled, cache_policy(p.read_once));
-          copy_tile(halves + TILE_BYTES, w, group * 128, w_row + half_apart, filled, cache_policy(p.read_once));
-        }
-      }
-      const unsigned target = shared_address(shared.x[stage]) + swizzled(thread / 8, chunk);
+// Three warps bring the scales, and the rows unless the copy engine does. A thread has one chunk of every twelfth row.
+DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const Place& at) {
+  constexpr int APART = GATHERERS / 8, OWN_ROWS = (128 + APART - 1) / APART;
+  const int first = threadIdx.x / 8 - 4, chunk = threadIdx.x % 8, groups = ceil_div(p.row_bytes, 128);
+  int sources[OWN_ROWS];
+  UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
+    const int place = at.row + first + APART * i;
+    sources[i] = place >= min(at.count, at.row + 128) ? -1 : p.pairs ? p.pairs[at.slot * p.rows + place] : place;
+  }
+  if (p.pairs) {
+    UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
+      if (sources[i] < 0) continue;
+      if (at.column == 0 && chunk == 0) p.places[sources[i]] = at.first_row + at.row + first + APART * i;
+      sources[i] = (unsigned)sources[i] / p.choices;
+    }
+  }
+  const char* x = p.x + (p.pairs ? 0 : (size_t)at.first_row * p.row_bytes);
+  const int x_scales = p.pairs ? 0 : p.stacked ? at.slot * p.slot_stride : at.first_row * p.row_stride;
+  const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
+  const int w_block = at.slot * ceil_div(height, 128) + min(at.column + half * (GATED ? p.outputs : 128), height - 1) / 128;
+
+  ROLLED for (int step = 0; step < at.steps; step += p.x_by_map ? STAGES : 1) {
+    const int stage = step % STAGES, group = at.first_group + step, byte = group * 128 + chunk * 16;
+    phases.await(shared.emptied, stage);
+    if (!p.x_by_map) {
       const char* start = x + min(byte, p.row_bytes - 16);
-      if (!by_map) UNROLLED for (int i = 0; i < 8; ++i)
-        copy_chunk(target + i * BOX_BYTES, start, sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
-      if (FP8) {
-        if (thread < 2) copy_float(shared_address(shared.w_scales + stage) + 4 * thread, p.w_scales + w_scales + group);
-        if (stage == 0 && group + chunk % 4 < groups) {
-          UNROLLED for (int i = 0; i < 8; i += 2) {
-            const int source = chunk < 4 ? sources[i] : sources[i + 1];
-            if (source >= 0)
-              copy_float(shared_address(shared.x_scales + (thread / 8 + 16 * (i + chunk / 4)) * STAGES + chunk % 4),
-                         p.x_scales + (x_scales + source * p.row_stride + (group + chunk % 4) * p.group_stride));
-          }
-        }
-      }
-      arrive_after_copies(filled);
+      UNROLLED for (int i = 0; i < OWN_ROWS; ++i)
+        copy_chunk(shared_address(shared.x[stage]) + swizzled(first + APART * (i % 2), chunk) + i / 2 * 2 * APART * 128,
+                   start, sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
     }
+    if (FP8 && stage == 0 && group + ahead < groups) {
+      if (first == 0) copy_float(&shared.w_scales[half].at[ahead], p.w_scales + (w_block * groups + group + ahead));
+      UNROLLED for (int i = 0; i < OWN_ROWS; i += 2) {
+        const int source = !half ? sources[i] : i + 1 < OWN_ROWS ? sources[i + 1] : -1;
+        if (source >= 0)
+          copy_float(&shared.x_scales[first + APART * (i + half)].at[ahead],
+                     p.x_scales + (x_scales + source * p.row_stride + (group + ahead) * p.group_stride));
+      }
+    }
+    arrive_after_copies(shared_address(shared.filled + stage));
   }
-  if (!awaited) await_inputs();
+}
+
+DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p) {
+  const bool gathers = __shfl_sync(~0u, threadIdx.x, 0) >= 32;
+  const int span = 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128), share = ceil_div(groups, p.splits);
+  const int columns = ceil_div(p.outputs, GATED ? 128 : 256) * p.splits;
+  // A gated grouped product follows the routing that it reads. Any other can fetch weights before its input is there.
+  if (gathers || p.x_by_map || (GATED && p.counts)) await_inputs();
+
+  int all_row_tiles = ceil_div(p.rows, span);
+  if (p.counts) {
+    int own = 0;
+    ROLLED for (int slot = threadIdx.x % 32; slot < p.slots; slot += 32) own += ceil_div(p.counts[slot], span);
+    all_row_tiles = __reduce_add_sync(~0u, own);
+  }
+  if (!gathers && threadIdx.x) return;
+  Schedule schedule(p, all_row_tiles * columns, groups);
+  Phases phases{~0u};
+  Place at;
+  for (;; at.mailbox ^= 1) {
+    at.stretch = WHOLE, at.steps = share;
+    const int index = schedule.next(at.stretch, at.steps);
+    if (index < 0) break;
+    int row_tiles;
+    for (;; ++at.slot) {
+      at.count = p.counts ? p.counts[at.slot] : p.rows, row_tiles = ceil_div(at.count, span);
+      if (index < at.first_index + row_tiles * columns) break;
+      at.first_index += row_tiles * columns, at.first_row += p.stacked ? p.rows : ceil_div(at.count, 16) * 16;
+    }
+    const int band_size = BAND / cluster_size(), band = (index - at.first_index) / (band_size * columns) * band_size;
+    const int within = index - at.first_index - band * columns, band_height = min(row_tiles - band, band_size);
+    at.row = (band + within % band_height) * span + cluster_rank() * 128;
+    at.part = within / band_height % p.splits, at.column = within / band_height / p.splits * (GATED ? 128 : 256);
+    at.first_group = at.stretch == LAST_STEPS ? groups - at.steps : at.part * share;
+    at.steps = min(at.steps, groups - at.first_group);
+    if (gathers) gather_rows(shared, phases, p, at);
+    else fetch_tiles(shared, phases, x, w, p, at);
+  }
   // The other block of a cluster signals into this one until it has emptied every stage.
-  for (int stage = 0; stage < STAGES; ++stage) phases.await(shared.emptied, stage);
-  if (thread == 0) shared.tiles[mailbox].steps = 0, arrive_expecting(shared_address(shared.filled), 0);
-  arrive_after_copies(shared_address(shared.filled));
+  for (int stage = 0; stage < (gathers ? 1 : STAGES); ++stage) phases.await(shared.emptied, stage);
+  if (threadIdx.x == 0) shared.tiles[at.mailbox].steps = 0, arrive_expecting(shared_address(shared.filled), 0);
+  if (gathers) arrive_after_copies(shared_address(shared.filled));
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+DEVICE void hand_over(const Sums& first, const Sums& second, const Problem& p, int warp) {
+  const int own = blockIdx.x * 8 + warp;
+  float4* sums = p.handed_sums + own * 1024 + threadIdx.x % 32;
+  UNROLLED for (int i = 0; i < 64; i += 2) __stcg(sums + 16 * i, make_float4(first[i], first[i + 1], second[i], second[i + 1]));
+  __threadfence();
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) *(volatile int*)(p.handed + own) = 1;
+}
+
+DEVICE void take_over(Sums& first, Sums& second, const Problem& p, int warp) {
+  const int giver = (blockIdx.x - cluster_size()) * 8 + warp;
+  while (!__all_sync(~0u, *(volatile int*)(p.handed + giver))) {}
+  __threadfence();
+  if (threadIdx.x % 32 == 0) p.handed[giver] = 0;
+  UNROLLED for (int i = 0; i < 64; i += 2) {
+    const float4 sums = __ldcg(p.handed_sums + giver * 1024 + threadIdx.x % 32 + 16 * i);
+    first[i] = sums.x, first[i + 1] = sums.y, second[i] = sums.z, second[i + 1] = sums.w;
+  }
 }
 
 DEVICE void add_scaled(Sums& total, const Sums& block, float upper, float lower) {
@@ -190,25 +260,14 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
   const auto release = [&](int stage) {
     if (lane < cluster_size()) arrive_in_cluster(in_block(lane, shared_address(shared.emptied + stage)));
   };
-  // A shuffled value is kept in its register. The compiler would work these out anew in every step.
-  const unsigned own_rows = __shfl_sync(~0u, shared_address(shared.x) + swizzled(16 * warp + lane % 16, lane / 16), lane);
-  const int own_scales = __shfl_sync(~0u, 64 * warp + lane, lane);
-  unsigned x[16];
-  float upper_lap, lower_lap, upper, lower;  // of the four lanes that share two rows, each holds one stage's scales
-  float2 w_scales;
-  const auto load_stage = [&](int stage) {
-    UNROLLED for (int k = 0; k < 4; ++k) load_fragment(x + 4 * k, (own_rows ^ 32 * k) + stage * TILE_BYTES);
-    if (!FP8) return;
-    if (stage == 0) upper_lap = shared.x_scales[own_scales], lower_lap = shared.x_scales[own_scales + 8 * STAGES];
-    upper = __shfl_sync(~0u, upper_lap, stage, STAGES), lower = __shfl_sync(~0u, lower_lap, stage, STAGES);
-    w_scales = shared.w_scales[stage];
-  };
+  const unsigned own_rows = chunk_number(shared.x) + warp / 4 * 64 * 8, weights = chunk_number(shared.w);
   Phases phases{0};
   for (int mailbox = 0;; mailbox ^= 1) {
     phases.await(shared.filled, 0);
     const int steps = __shfl_sync(~0u, shared.tiles[mailbox].steps, 0);
     if (!steps) break;
-    if (__shfl_sync(~0u, shared.tiles[mailbox].rows, 0) <= warp / 4 * 64) {
+    const int rows = __shfl_sync(~0u, shared.tiles[mailbox].rows, 0);
+    if (rows <= warp / 4 * 64) {
       for (int step = 0; step < steps; ++step) {
         if (step) phases.await(shared.filled, step % STAGES);
         __syncwarp();
@@ -218,34 +277,43 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
     }
 
     Sums first = {}, second = {}, block;
-    load_stage(0);
+    if (__shfl_sync(~0u, shared.tiles[mailbox].stretch, 0) == LAST_STEPS && rows > 16 * warp)
+      take_over(first, second, p, warp);
     for (int left = steps; left > 0;) {
+      const Shared::Lap upper = shared.x_scales[16 * warp + lane / 4], lower = shared.x_scales[16 * warp + lane / 4 + 8];
+      const Shared::Lap first_scales = shared.w_scales[0], second_scales = shared.w_scales[1];
       UNROLLED for (int stage = 0; stage < STAGES; ++stage) {
-        const unsigned halves = shared_address(shared.w[stage]);
+        constexpr int CHUNKS = TILE_BYTES / 16;
+        const unsigned x = own_rows + stage * CHUNKS, w = weights + 2 * stage * CHUNKS;
+        if (!p.x_by_map) fence_shared();
         if (FP8) {
-          start_product<true>(block, x, halves, false);
+          start_product<true>(block, x, w, false);
           finish_products(block);
-          add_scaled(first, block, upper * w_scales.x, lower * w_scales.x);
-          start_product<true>(block, x, halves + TILE_BYTES, false);
-          finish_products(block);
+          add_scaled(first, block, upper.at[stage] * first_scales.at[stage], lower.at[stage] * first_scales.at[stage]);
+          start_product<true>(block, x, w + CHUNKS, false);
         } else {
           pin(first), pin(second);
-          start_product<false>(first, x, halves, true);
-          start_product<false>(second, x, halves + TILE_BYTES, true);
-          finish_products(first), pin(second);
+          start_product<false>(first, x, w, true);
+          start_product<false>(second, x, w + CHUNKS, true);
         }
+        const bool next_is_there = phases.passed(shared.filled, (stage + 1) % STAGES);
+        if (FP8) finish_products(block);
+        else finish_products(first), pin(second);
         release(stage);
-        const float second_upper = upper * w_scales.y, second_lower = lower * w_scales.y;
-        if (--left) phases.await(shared.filled, (stage + 1) % STAGES);
-        load_stage((stage + 1) % STAGES);  // unused after the last step
-        if (FP8) add_scaled(second, block, second_upper, second_lower);
-        if (!left) break;
+        if (FP8)
+          add_scaled(second, block, upper.at[stage] * second_scales.at[stage], lower.at[stage] * second_scales.at[stage]);
+        if (!--left) break;
+        phases.await(shared.filled, (stage + 1) % STAGES, next_is_there);
       }
     }
 
     Tile tile = shared.tiles[mailbox];
     tile.rows -= 16 * warp, tile.out_row += 16 * warp;
     if (tile.rows <= 0) continue;
+    if (tile.stretch == FIRST_STEPS) {
+      hand_over(first, second, p, warp);
+      continue;
+    }
     const unsigned boxes = shared_address(shared.out[warp]);
     if (GATED) UNROLLED for (int i = 0; i < 64; ++i) first[i] = divided(first[i], 1 + exponential(-first[i])) * second[i];
     if (QUANTIZES) write_fp8(first, out, tile, p, boxes);
@@ -262,17 +330,17 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x < STAGES) {
-    make_barrier(shared_address(shared.filled + threadIdx.x), 128 + 1);
+    make_barrier(shared_address(shared.filled + threadIdx.x), threadIdx.x && p.x_by_map ? 1 : GATHERERS + 1);
     make_barrier(shared_address(shared.emptied + threadIdx.x), 8 * cluster_size());
   }
   if (threadIdx.x == 32) prefetch_map(x), prefetch_map(w), prefetch_map(out);
   __syncthreads();
   publish_barriers();
   if (__shfl_sync(~0u, threadIdx.x / 128, 0) == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     feed(shared, x, w, p);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     multiply(shared, out, p);
   }
 }

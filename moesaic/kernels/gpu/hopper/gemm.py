@@ -1,7 +1,6 @@
 """Launching `gemm.cu`."""
 
 import ctypes
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,18 +9,22 @@ from torch import Tensor
 
 from moesaic.kernels.gpu.launcher import ceil_div
 from moesaic.kernels.gpu.nvrtc import Shape, Source, tensor_map
+from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import FP8_MAX, SMALLEST_AMAX, ExpertLoad, Quant, Routing, Rows, Sum, Weight
 
 FILES = Path(__file__).with_name("instructions.cuh"), Path(__file__).with_name("gemm.cu")
 SHARED_BYTES = 227 << 10
-CLUSTERED_ROWS = 1024  # of one matrix; with fewer, a pair of blocks too often has rows for just one
-BY_MAP = True
+# In rows of one weight matrix.
+CLUSTERED_ROWS = 1024  # with fewer, a pair of blocks too often has rows for just one
+ARITHMETIC_ROWS = 256  # from here a product is bound by arithmetic
+PERMUTED_ROWS = 512  # from here it pays to copy the tokens into order, for the copy engine
 
 
 class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "x_scales", "w_scales", "out_scales", "counts", "pairs", "places")),
+        *((name, ctypes.c_void_p) for name in ("handed_sums", "handed")),
         *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes", "splits", "stacked")),
         *((name, ctypes.c_int) for name in ("slot_stride", "row_stride", "group_stride")),
         *((name, ctypes.c_int) for name in ("power_of_two", "x_by_map", "read_once")),
@@ -39,9 +42,13 @@ class Layout(NamedTuple):
     stacked: bool = False
 
 
-@dataclass(frozen=True)
 class HopperGemm:
-    ops: GpuRowOps
+    """Its products share a workspace, so they must not run side by side."""
+
+    def __init__(self, ops: GpuRowOps) -> None:
+        self.ops, cores = ops, ops.launch.card.cores
+        self._handed_sums = torch.empty(cores, 128, 256, dtype=torch.float32, device=ops.device)
+        self._handed = torch.zeros(cores, 8, dtype=torch.int32, device=ops.device)
 
     def takes(self, weight: Weight) -> bool:
         aligned = weight.data.shape[-1] % 16 == 0 and weight.data.shape[-2] % 32 == 0
@@ -56,7 +63,12 @@ class HopperGemm:
         assert routing.buckets is not None
         (counts, pairs, _), places = routing.buckets, torch.empty_like(routing.slots)
         layout = Layout((1, load.pairs + 16 * len(counts)), load.tokens * load.share, counts)
-        hidden = self.product(x, gate_up, True, down.quant, layout._replace(pairs=pairs, places=places))
+        if layout.expected >= PERMUTED_ROWS:
+            ordered, places = permute(self.ops, x, routing, layout.out[1], 16)
+            hidden = self.product(ordered, gate_up, True, down.quant, layout)
+            del ordered
+        else:
+            hidden = self.product(x, gate_up, True, down.quant, layout._replace(pairs=pairs, places=places))
         return Sum(self.product(hidden, down, False, None, layout).data, routing.weights, places)
 
     def masked(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
@@ -77,13 +89,13 @@ class HopperGemm:
             strides = (0, 0) if x.scale is None else x.scale.stride()
             tensors = x.data, x.scale, weight.scale, out.scale, layout.counts, layout.pairs, layout.places
             problem = _Problem(
-                *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
+                *(None if each is None else each.data_ptr() for each in (*tensors, self._handed_sums, self._handed)),
                 rows if layout.pairs is None else layout.pairs.shape[1],
                 1 if layout.counts is None else len(layout.counts),
                 1 if layout.places is None else layout.places.shape[1],
                 outputs, x.data.shape[-1] * x.data.itemsize, matrices if layout.counts is None else 1, layout.stacked,
-                *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), BY_MAP,
-                layout.expected <= 128,
+                *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two),
+                layout.pairs is None and layout.expected >= ARITHMETIC_ROWS, layout.expected <= 128,
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
             return tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 128), tensor_map(results, 16), problem

@@ -2,6 +2,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 struct alignas(64) TensorMap { unsigned long long opaque[16]; };
 
@@ -29,6 +30,13 @@ DEVICE void await_phase(unsigned barrier, unsigned parity) {
       ::"r"(barrier), "r"(parity) : "memory");
 }
 
+DEVICE bool phase_passed(unsigned barrier, unsigned parity) {
+  int passed;
+  asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+               : "=r"(passed) : "r"(barrier), "r"(parity) : "memory");
+  return passed;
+}
+
 DEVICE void arrive_expecting(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -54,8 +62,8 @@ DEVICE void copy_chunk(unsigned target, const char* start, int row, int row_byte
       ::"r"(target), "l"(start), "r"(row), "r"(row_bytes), "r"(bytes) : "memory");
 }
 
-DEVICE void copy_float(unsigned target, const float* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+DEVICE void copy_float(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
 DEVICE unsigned long long cache_policy(bool read_once) {
@@ -83,13 +91,12 @@ DEVICE void copy_tile_to_pair(unsigned target, const TensorMap& map, int byte, i
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-DEVICE void prefetch_tile(const TensorMap& map, int byte, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
-}
+// Lets the copy engine and the tensor cores read what threads wrote.
+DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A warp's stores to `source` go out as one tile.
 DEVICE void send_tile(const TensorMap& map, int byte, int row, int matrix, unsigned source) {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  fence_shared();
   __syncwarp();
   if (threadIdx.x % 32 == 0)
     asm volatile(
@@ -100,11 +107,6 @@ DEVICE void send_tile(const TensorMap& map, int byte, int row, int matrix, unsig
 template <int STILL_PENDING> DEVICE void await_sent_tiles() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STILL_PENDING) : "memory");
   __syncwarp();
-}
-
-DEVICE void load_fragment(unsigned* fragment, unsigned source) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(source) : "memory");
 }
 
 DEVICE unsigned two_bf16(const float* values) {
@@ -137,25 +139,29 @@ using Sums = float[64];
 #define ALL_SUMS EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), \
                  EIGHT_SUMS(32), EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56)
 #define WGMMA(TYPES, TAIL) asm volatile( \
-    "{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128" TYPES " {" \
+    "{ .reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128" TYPES " {" \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
     "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
     "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
-    "}, {%64, %65, %66, %67}, %68, add, 1, 1" TAIL "; }" \
-    : ALL_SUMS : "r"(x[4 * k]), "r"(x[4 * k + 1]), "r"(x[4 * k + 2]), "r"(x[4 * k + 3]), "l"(operand + 2 * k), \
-      "r"((int)(add || k)))
+    "}, %64, %65, add, 1, 1" TAIL "; }" \
+    : ALL_SUMS : "l"(operand(x + 2 * k)), "l"(operand(w + 2 * k)), "r"((int)(add || k)))
 
 // Keeps the compiler from moving arithmetic on `sums` past this point.
 DEVICE void pin(Sums& sums) { asm volatile("" : ALL_SUMS :: "memory"); }
 
-// Starts x times a tile of 128 weight rows, 128 bytes deep.
-template <bool IN_FP8> DEVICE void start_product(Sums& sums, const unsigned (&x)[16], unsigned tile, bool add) {
+DEVICE unsigned chunk_number(const void* place) { return (shared_address(place) & 0x3FFFF) >> 4; }
+
+DEVICE unsigned long long operand(unsigned chunk) {
   constexpr unsigned long long SWIZZLED = 1ull << 62, EIGHT_ROWS_APART = (1024ull >> 4) << 32;
-  const unsigned long long operand = SWIZZLED | EIGHT_ROWS_APART | (tile & 0x3FFFF) >> 4;
+  return SWIZZLED | EIGHT_ROWS_APART | chunk;
+}
+
+// Starts 64 rows times 128 weight rows, 128 bytes deep. The tiles are given by `chunk_number`.
+template <bool IN_FP8> DEVICE void start_product(Sums& sums, unsigned x, unsigned w, bool add) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLLED for (int k = 0; k < 4; ++k) {
     if (IN_FP8) WGMMA("k32.f32.e4m3.e4m3", "");
-    else WGMMA("k16.f32.bf16.bf16", ", 0");
+    else WGMMA("k16.f32.bf16.bf16", ", 0, 0");
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
