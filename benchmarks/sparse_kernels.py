@@ -1,9 +1,9 @@
 """Sparse attention's kernels at DeepSeek-V3.2's sizes, beside DeepGEMM's indexer, `torch.topk` and FlashMLA.
 
-python -m benchmarks.sparse_kernels
-"""
+    python -m benchmarks.sparse_kernels
 
-import traceback
+Each figure is the microseconds of a graph with one call, after L2 is flushed, less those of a graph with a trivial one.
+"""
 
 import deep_gemm
 import flash_mla
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from moesaic.attention.work import cut_segments
-from moesaic.kernels.gpu import indexer
 from moesaic.kernels.gpu.hopper.mla_gather import attend_slots
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card
@@ -64,41 +63,26 @@ def compare(kernels, stopwatch, requests, each, length):
         attend_slots(kernels.launch, absorbed, cache, selected, segments, partials, log_sums, 0.05)
         kernels._merge(partials, log_sums, segments, count, None)
 
-    def show(name, *calls):
-        # One call a graph, after the L2 cache is flushed. An empty graph's time is taken off.
-        times = (stopwatch.microseconds([call], replays=5) - empty for call in calls)
-        print(
-            f"| {name} | {requests} x {each} of {length} |",
-            " | ".join(f"{time:.0f}" for time in times),
-            "|",
-            flush=True,
-        )
+    def flash():
+        flash_mla.flash_mla_sparse_fwd(absorbed, cache[:, None], selected[:, None], 0.05, use_legacy=True)
 
-    scores, empty = score(), stopwatch.microseconds([lambda: log_sums[0].zero_()], replays=5)
-    show("select", lambda: kernels.select(scores, tokens, segments, selected), lambda: scores.topk(TOP_K, sorted=False))
-    show("attend", attend)
-    show("scores", score)
-    kernels.hopper = False
-    show("scores general", score)
-    kernels.hopper = True
-    indexer.SELECT_WARPS = 32
-    show("select 32 warps", lambda: kernels.select(scores, tokens, segments, selected))
-    indexer.SELECT_WARPS = 16
-    try:
-        show(
-            "flashmla",
-            lambda: flash_mla.flash_mla_sparse_fwd(absorbed, cache[:, None], selected[:, None], 0.05, use_legacy=True),
-        )
-    except Exception:
-        traceback.print_exc()
-    try:
-        show("deepgemm", library_scores(queries, weights, keys, tokens, requests, length))
-    except Exception:
-        traceback.print_exc()
+    def microseconds(call):
+        return stopwatch.microseconds([call], replays=5)
+
+    scores, launch = score(), microseconds(log_sums[0].zero_)
+    pairs = (
+        (score, library_scores(queries, weights, keys, tokens, requests, length)),
+        (lambda: kernels.select(scores, tokens, segments, selected), lambda: scores.topk(TOP_K, sorted=False)),
+        (attend, flash),
+    )
+    cells = (" / ".join(f"{microseconds(call) - launch:,.0f}" for call in pair) for pair in pairs)
+    print(f"| {requests} x {each} | {length:,} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
     ours, watch = GpuKernels(torch.bfloat16, DEVICE, Card.of(DEVICE), {}), Stopwatch()
-    print(f"{torch.cuda.get_device_name()}\n| kernel | tokens | Moesaic, us | library, us |")
+    print(
+        f"{torch.cuda.get_device_name()}\n| tokens | context | scores / DeepGEMM | top-k / torch | attention / FlashMLA |"
+    )
     for step in STEPS:
         compare(ours, watch, *step)

@@ -82,13 +82,13 @@ class Mla(_Attention):
     def _prefill(self, queries: Tensor, work: AttentionWork, cache: Tensor, results: Rows) -> None:
         kernels, spec, tokens = self.kernels, self.spec, work.tokens
         rotary_queries = kernels.rotate(queries[..., spec.nope_dim :], self.rotary, tokens.positions)
-        carry = self._carry(work, spec.v_dim)
+        carry, mask = self._carry(work, spec.v_dim), None if work.selection is None else work.selection.mask
         for context in work.passes:
             latents = kernels.gather_context(cache, tokens, context, range(spec.kv_rank), self.up.quant)
             rotary_keys = kernels.gather_context(cache, tokens, context, range(spec.kv_rank, cache.shape[1]), None).data
             expanded = kernels.linear(latents, self.up).unflatten(1, (self.heads, -1))
             keys, values = expanded.split([spec.nope_dim, spec.v_dim], dim=2)
-            heads = PrefillHeads(queries[..., : spec.nope_dim], keys, values, rotary_queries, rotary_keys)
+            heads = PrefillHeads(queries[..., : spec.nope_dim], keys, values, rotary_queries, rotary_keys, mask)
             kernels.attend_prefill(heads, context, spec.softmax_scale, carry, results)
             del expanded, keys, values, heads  # or two passes would be in memory at once
 

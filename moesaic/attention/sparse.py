@@ -1,6 +1,7 @@
 """DeepSeek's sparse attention: an indexer scores a token's whole context cheaply, and MLA attends to the best few.
 
 A token's selection is a list of cache slots, which is a page table with pages of one. So paged MLA does the attending.
+Early in a prompt it is cheaper to run dense prefill and mask the rest out, and there the selection is a row of bits.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from torch import Tensor
 from moesaic.attention.layers import Mla
 from moesaic.attention.work import AttentionWork, Selection
 from moesaic.config.model import IndexerSpec, ModelSpec
-from moesaic.kernels.operands import Norm, Quant, Rotary, Rows, Weight
+from moesaic.kernels.operands import Norm, Quant, Rotary, Rows, Sum, Tokens, Weight
 from moesaic.kernels.twins import Kernels
 
 
@@ -50,26 +51,33 @@ class Indexer:
         """Caches every token's key, and leaves in `selection` what `select` makes its queries from."""
         projected, keys = self.kernels.linear_parts(x, self.project, torch.float32), selection.keys[self.layer]
         weights = self.kernels.index_store(projected, self.key_norm, self.key_bias, self.rotary, work.tokens, keys)
-        selection.asking = _part(query_latent, slice(work.paged)), weights[: work.paged]
+        asking = slice(selection.masked[-1].stop if selection.masked else work.paged)
+        selection.asking = _part(query_latent, asking), weights[asking]
 
     def select(self, work: AttentionWork, selection: Selection) -> None:
         kernels, keys, top_k = self.kernels, selection.keys[self.layer], self.spec.top_k
         assert selection.asking is not None
-        latent, weights = selection.asking
+        (latent, weights), positions = selection.asking, work.tokens.positions
+        if not len(weights):
+            return
         parts = kernels.linear_parts(latent, self.query_up).unflatten(2, (self.spec.heads, -1))
-        queries, weights = kernels.index_queries(parts, weights, self.rotary, work.tokens.positions[: work.paged], keys)
-        selection.slots = torch.empty(work.paged, top_k, dtype=torch.int32, device=kernels.device)
+        queries, weights = kernels.index_queries(parts, weights, self.rotary, positions[: len(weights)], keys)
+
+        def scored(slab: slice) -> tuple[Tensor, Tokens]:
+            tokens = work.tokens._replace(rows=work.tokens.rows[slab], positions=positions[slab])
+            return kernels.index_scores(queries[slab], weights[slab], keys, tokens, top_k, selection.columns), tokens
+
+        selection.slots = positions.new_empty(work.paged, top_k)
         for slab, segments in selection.slabs:
-            tokens = work.tokens._replace(rows=work.tokens.rows[slab], positions=work.tokens.positions[slab])
-            scores = kernels.index_scores(queries[slab], weights[slab], keys, tokens, top_k, selection.columns)
-            kernels.select(scores, tokens, segments, selection.slots[slab])
-            del scores  # or two slabs would be in memory at once
+            kernels.select(*scored(slab), segments, selection.slots[slab])
+        if selection.masked:
+            selection.mask = positions.new_empty(len(positions), selection.mask_words)
+            for slab in selection.masked:
+                kernels.select_mask(*scored(slab), top_k, selection.mask[slab])
 
 
 @dataclass(frozen=True)
 class SparseMla(Mla):
-    """A long run's tokens below the top-k select their whole context, so they take dense MLA's prefill."""
-
     indexer: Indexer | None  # None where the layer reuses the last selection
 
     @property
@@ -83,12 +91,15 @@ class SparseMla(Mla):
             self.indexer.store(x, query_latent, work, work.selection)
         return queries
 
+    def attend(self, queries: Tensor, work: AttentionWork, cache: Tensor) -> Sum:
+        assert work.selection is not None
+        if self.indexer is not None:
+            self.indexer.select(work, work.selection)
+        return super().attend(queries, work, cache)
+
     def _attend_paged(self, queries: Tensor, work: AttentionWork, cache: Tensor, results: Rows) -> None:
         kernels, selection = self.kernels, work.selection
-        assert selection is not None
-        if self.indexer is not None:
-            self.indexer.select(work, selection)
-        assert selection.slots is not None
+        assert selection is not None and selection.slots is not None
         for slab, segments in selection.slabs:
             positions = work.tokens.positions[slab]
             absorbed = kernels.mla_absorb(queries[:, slab], self.up, self.rotary, positions)

@@ -30,13 +30,17 @@ _DOUBLING_UNITS = tuple(4**power for power in range(1, MOST_FIXED_SEGMENTS.bit_l
 
 @dataclass
 class Selection:
-    """Sparse attention's work for the paged tokens of one micro-batch, and what its layers hand on."""
+    """Sparse attention's work for one micro-batch, and what its layers hand on."""
 
     keys: Mapping[int, Rows]  # the indexers' caches, by layer
-    slabs: list[tuple[slice, Segments]]
+    slabs: list[tuple[slice, Segments]]  # of the paged tokens
+    masked: list[slice]  # slabs of the long runs' tokens, unless all of those see their whole context
     columns: int  # of a token's scores; more than any position
+    mask_words: int
     asking: tuple[Rows, Tensor] | None = None  # the query latents and head weights, from `store` to `attend`
-    slots: Tensor | None = None  # [paged tokens, top-k] from the latest layer with an indexer
+    # The latest indexer's choice.
+    slots: Tensor | None = None  # [paged tokens, top-k]
+    mask: Tensor | None = None  # see `PrefillHeads`
 
 
 class AttentionWork(NamedTuple):
@@ -128,7 +132,7 @@ def cut_passes(
             for position, tile_end in queries:
                 if tile_end > begin:
                     own = (first_token + position - start, tile_end - position, position - begin)
-                    tiles.append((*own, first_key, min(stop, tile_end) - begin, begin > 0, tile_end <= stop, 0))
+                    tiles.append((*own, first_key, min(stop, tile_end) - begin, begin > 0, tile_end <= stop, begin))
         first_token += count
     # The longest tiles go first, so that the GPU ends on short ones.
     return [(np.array(blocks), np.array(sorted(tiles, key=lambda tile: -tile[4]))) for blocks, tiles in passes]

@@ -147,7 +147,7 @@ class ContextPass(NamedTuple):
 
     blocks: Tensor  # [context / PREFILL_TILE, 4] row, first position, tokens present, unused
     # [tiles, 8] first query, queries, first query's position less the first key's, first key, keys,
-    # whether an earlier pass began these queries, whether this one ends them, unused
+    # whether an earlier pass began these queries, whether this one ends them, the first key's position
     tiles: Tensor
 
 
@@ -166,6 +166,12 @@ class PrefillHeads(NamedTuple):
     values: Tensor
     rotary_queries: Tensor | None = None
     rotary_keys: Tensor | None = None  # [tokens, size]
+    mask: Tensor | None = None  # [tokens, words] for sparse attention: the positions that each query sees, none later
+
+
+def mask_place(positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The word and bit of `PrefillHeads.mask`. A word has the 32 of each 128 scores that one GPU thread holds."""
+    return positions // 128 * 4 + positions % 8 // 2, positions % 128 // 8 * 2 + positions % 2
 
 
 class Draws(NamedTuple):

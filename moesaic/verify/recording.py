@@ -15,7 +15,7 @@ from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.script import DECODE, Run, Script
-from moesaic.verify.selections import selected_slots, selected_tokens
+from moesaic.verify.selections import masked_slots, selected_slots, selected_tokens
 from moesaic.worker.runner import Runner
 from moesaic.worker.runs import Runs
 from moesaic.worker.warm_up import warm_up
@@ -48,10 +48,10 @@ class Probe:
         self.choices = torch.zeros(2, tokens, spec.layers, spec.moe.top_k, dtype=torch.int32, device=kernels.device)
         self._add_norm, self._route = kernels.add_norm, kernels.route
         vars(kernels).update(add_norm=self.add_norm, route=self.route)
-        top_k = 0 if spec.indexer is None else spec.indexer.top_k
-        self.selections = self.choices.new_zeros(2, tokens, spec.layers, top_k)
-        self._select = kernels.select
-        vars(kernels).update(select=self.select)
+        room = 0 if spec.indexer is None else spec.indexer.top_k + 1  # so that a mask with too many bits shows
+        self.selections = self.choices.new_zeros(2, tokens, spec.layers, room)
+        self._select, self._select_mask = kernels.select, kernels.select_mask
+        vars(kernels).update(select=self.select, select_mask=self.select_mask)
         self._forward, self._part, self._unstarted = decoder.forward, 0, 0
         vars(decoder).update(forward=self.forward)
 
@@ -85,9 +85,16 @@ class Probe:
 
     def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
         self._select(scores, tokens, segments, out)
-        first = out.storage_offset() // out.shape[1]  # of this slab's tokens
-        noted = self.selections[self._part, first : first + len(out), self._stage // 2]
-        noted.copy_(out[: len(noted)])
+        self._note_selection(out, out)
+
+    def select_mask(self, scores: Tensor, tokens: Tokens, top_k: int, out: Tensor) -> None:
+        self._select_mask(scores, tokens, top_k, out)
+        self._note_selection(out, masked_slots(out, tokens, top_k + 1))
+
+    def _note_selection(self, slab: Tensor, slots: Tensor) -> None:
+        first = slab.storage_offset() // slab.shape[1]
+        noted = self.selections[self._part, first : first + len(slab), self._stage // 2, : slots.shape[1]]
+        noted.copy_(slots[: len(noted)])
 
     def collect(self, runner: Runner, plan: StepPlan) -> tuple[Tensor, Tensor, Tensor]:
         """The states, experts and selected slots of the step that has just run, in the order of its plan."""
@@ -160,6 +167,7 @@ def record(runner: Runner, capacity: Capacity, script: Script, probe: Probe, tex
         runs = all_runs[dp_rank]
         plan = StepPlan(step_header(step, all_runs, capacity, split), _group_plan(runs, script, sequences))
         probe.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
+        probe.selections.fill_(-1)
         result = runner.run(plan).result(step, dp_rank)
         if not runs:
             continue

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn import functional
 
 from moesaic.config.model import ModelSpec
+from moesaic.kernels.operands import Tokens, mask_place
 from moesaic.verify.script import Script
 from moesaic.worker.batches import StepInput
 
-CHECKED_TOP_K = 64  # the script's contexts must be longer than the top-k, or nothing would be selected
+CHECKED_TOP_K = 32  # the script's contexts must be longer than the top-k, or nothing would be selected
 
 
 def with_checked_top_k(model: ModelSpec) -> ModelSpec:
@@ -20,11 +22,19 @@ def with_checked_top_k(model: ModelSpec) -> ModelSpec:
     return replace(model, attention=replace(model.attention, indexer=indexer))
 
 
+def masked_slots(mask: Tensor, tokens: Tokens, room: int) -> Tensor:
+    """The first `room` cache slots that each token's row of a mask lets it see, and then -1."""
+    context = torch.arange(int(tokens.positions.max()) + 1, device=mask.device)
+    word, bit = mask_place(context)
+    seen = mask[:, word] >> bit & 1 == 1
+    pages = tokens.page_table[tokens.rows[:, None], context // tokens.page_size]
+    slots = (pages * tokens.page_size + context % tokens.page_size).where(seen, -1)
+    return functional.pad(slots, (0, room), value=-1).topk(room).values
+
+
 def selected_slots(noted: Tensor, step: StepInput) -> Tensor:
-    """From [micro-batches, room, layers, top-k] to the step's tokens. One that took dense prefill has only -1."""
-    parts = [own[: len(batch.attention.tokens.rows)].clone() for own, batch in zip(noted, step.batches, strict=False)]
-    for part, batch in zip(parts, step.batches, strict=True):
-        part[batch.attention.paged :] = -1
+    """From [micro-batches, tokens, layers, room] to the step's tokens. One that made no selection has only -1."""
+    parts = [own[: len(batch.attention.tokens.rows)] for own, batch in zip(noted, step.batches, strict=False)]
     return torch.cat(parts)[step.places.tolist()]
 
 

@@ -1,7 +1,7 @@
 """Turning a step's plan into the tensors that the forward pass reads."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from moesaic.protocol.steps import StepHeader, unpack
 from moesaic.worker.capacity import Limits
 from moesaic.worker.invariant_runs import divide_runs
 from moesaic.worker.runs import Runs
-from moesaic.worker.selections import Slabs, divide_at_top_k
+from moesaic.worker.selections import SelectionPlanner
 from moesaic.worker.staging import upload
 from moesaic.worker.state import DeviceState
 
@@ -43,6 +43,10 @@ class BatchBuilder:
     limits: Limits
     dispatchers: Dispatchers
     drafts: bool = False  # whether its batches are a drafter's, whose bits change no result
+
+    @cached_property
+    def selections(self) -> SelectionPlanner | None:
+        return SelectionPlanner(self.decoder, self.state) if self.decoder.spec.indexer else None
 
     def build(self, header: StepHeader, runs: Runs, scored: list[int], graph_inputs: Tensor | None) -> StepInput:
         """Of the runs in `scored` every token's final state is read, and of the others the last token's.
@@ -82,8 +86,8 @@ class BatchBuilder:
         short = (runs.counts <= PAGED_RUN_TOKENS) | (into is not None)  # a graph holds only the paged path
         if kernels.invariant and not self.drafts:
             runs, short = divide_runs(runs, state)
-        if indexer := self.decoder.spec.indexer:
-            runs, short = divide_at_top_k(runs, short, indexer.top_k)
+        if sparse := self.selections:
+            runs, short = sparse.divide(runs, short)
         real, short_tokens = runs.tokens, int(runs.counts[short].sum())
         places = np.empty(real, np.intp)
         places[np.argsort(np.repeat(~short, runs.counts), kind="stable")] = np.arange(real)
@@ -94,14 +98,8 @@ class BatchBuilder:
         paged = size if short_tokens == real else short_tokens
         shard = shard_heads(self.decoder.spec.attention, group)
         workers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], state.page_size)
-        dense, slabs = short_tokens, None
-        if indexer:
-            reach = int(positions.max(initial=0)) + 1 if into is None else state.token_table.shape[1]
-            sharers = kernels.selected_workers(paged, len(shard.queries), shard.query_size, state.cache[0])
-            dense, slabs = (
-                0,
-                Slabs.cut(positions[:short_tokens], paged, reach, sharers, indexer.top_k, kernels.invariant),
-            )
+        slabs = sparse.cut(positions[:real], paged, into is not None) if sparse else None
+        dense = 0 if sparse else short_tokens
         cut = (
             partial(cut_fixed_segments, padded=into is not None or self.limits.speculates)
             if kernels.invariant
@@ -119,6 +117,6 @@ class BatchBuilder:
             Segments(placed[4], placed[5], placed[6], {}),
             [ContextPass(*placed[at : at + 2]) for at in range(7, len(arrays), 2)],
             carried=any(tiles[:, 5].any() for _, tiles in passes),
-            selection=slabs.placed(placed[len(arrays) :], state) if slabs else None,
+            selection=sparse.place(slabs, placed[len(arrays) :]) if sparse and slabs else None,
         )
         return attention, placed[2], placed[3], places

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from moesaic.attention.layers import Mla
+from moesaic.attention.sparse import SparseMla
 from moesaic.config.job import Job
 from moesaic.eplb.seating import Seating
 from moesaic.kernels.gpu.tuner import Site
@@ -30,6 +31,9 @@ def _layer_sites(layer: Layer) -> Iterator[Site]:
     yield _site("parts", attention.project)
     if isinstance(attention, Mla) and attention.query_up is not None:
         yield _site("parts", attention.query_up)
+    if isinstance(attention, SparseMla) and attention.indexer is not None:
+        yield _site("parts", attention.indexer.project, torch.float32)
+        yield _site("parts", attention.indexer.query_up)
     yield _site("parts", attention.output)
     if isinstance(mlp, Moe):
         yield _site("parts", mlp.router.weight, torch.float32)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from moesaic.attention.heads import shard_heads
 from moesaic.attention.work import Integers, Selection, cut_segments
-from moesaic.config.model import IndexerSpec
-from moesaic.kernels.operands import Segments
+from moesaic.config.model import IndexerSpec, MlaSpec
+from moesaic.kernels.operands import PREFILL_TILE, Segments
+from moesaic.models.decoder import Decoder
 from moesaic.worker.runs import Runs
 from moesaic.worker.state import DeviceState
 
@@ -17,17 +19,7 @@ SLAB_TOKENS = 1024
 SLAB_SCORES = 1 << 26
 UNIT = 16  # of slabs and of rows of scores, which keeps them aligned
 POSITION_SLACK = 64  # by how much a position on the device may exceed the host's
-
-
-def divide_at_top_k(runs: Runs, paged: np.ndarray, top_k: int) -> tuple[Runs, np.ndarray]:
-    """Tokens from position `top_k` on must select, so they are paged however long their run. The order stays."""
-    below = np.where(paged, 0, np.clip(top_k - runs.starts, 0, runs.counts))
-    starts, counts = (
-        np.stack(pair, 1).ravel() for pair in ((runs.starts, runs.starts + below), (below, runs.counts - below))
-    )
-    return Runs(np.repeat(runs.rows, 2), starts, counts).take(counts > 0), np.tile([False, True], len(below))[
-        counts > 0
-    ]
+MOST_MASKED = 1 << 15  # positions; bounds the masks' memory
 
 
 def _columns(positions: int) -> int:
@@ -36,6 +28,13 @@ def _columns(positions: int) -> int:
 
 def _slab_units(columns: int) -> int:
     return max(min(SLAB_SCORES // columns, SLAB_TOKENS) // UNIT, 1)
+
+
+def cut_slabs(first: int, end: int, columns: int) -> list[slice]:
+    units = -(-(end - first) // UNIT)
+    count = -(-units // _slab_units(columns))
+    edges = [*(first + units * slab // count * UNIT for slab in range(count)), end]
+    return [slice(*pair) for pair in pairwise(edges)]
 
 
 def _uncut(rows: Integers, positions: Integers, tokens: int, workers: int) -> tuple[Integers, Integers, Integers]:
@@ -48,31 +47,51 @@ def _uncut(rows: Integers, positions: Integers, tokens: int, workers: int) -> tu
 
 
 class Slabs(NamedTuple):
-    edges: list[int]
+    paged: list[slice]
+    arrays: list[Integers]  # those of each paged slab's `Segments`
+    masked: list[slice]
     columns: int
-    arrays: list[Integers]  # those of each slab's `Segments`
 
-    @staticmethod
-    def cut(positions: Integers, tokens: int, reach: int, workers: int, top_k: int, invariant: bool) -> "Slabs":
-        """Tokens past `positions` are padding. Shapes depend on the other arguments alone, as a CUDA graph needs."""
-        columns, units = _columns(reach), -(-tokens // UNIT)
-        count = -(-units // _slab_units(columns))
-        edges = [*(units * slab // count * UNIT for slab in range(count)), tokens]
+
+class SelectionPlanner:
+    def __init__(self, decoder: Decoder, state: DeviceState) -> None:
+        mla = decoder.spec.attention
+        assert isinstance(mla, MlaSpec) and mla.indexer is not None
+        self._kernels, self._state, self.top_k = decoder.kernels, state, mla.indexer.top_k
+        self._shard = shard_heads(mla, decoder.groups.attention)
+        cost = self._kernels.selected_cost(len(self._shard.queries), (mla.nope_dim, mla.v_dim), state.cache[0])
+        cost *= (2 * mla.kv_rank + mla.rope.dim) / (mla.nope_dim + mla.rope.dim + mla.v_dim)
+        # Up to here, prefill's expanded heads attend to a whole context faster than absorbed ones to the top-k.
+        self.reach = max(min(int(self.top_k * cost), MOST_MASKED), self.top_k)
+
+    def divide(self, runs: Runs, paged: np.ndarray) -> tuple[Runs, np.ndarray]:
+        """The same tokens in the same order, with those from `reach` on paged however long their run."""
+        below = np.where(paged, 0, np.clip(self.reach - runs.starts, 0, runs.counts))
+        counts = np.stack([below, runs.counts - below], 1).ravel()
+        halves = Runs(np.repeat(runs.rows, 2), np.stack([runs.starts, runs.starts + below], 1).ravel(), counts)
+        return halves.take(counts > 0), np.flatnonzero(counts) % 2 == 1
+
+    def cut(self, positions: Integers, paged: int, fixed_shapes: bool) -> Slabs:
+        """`positions` are those of the real tokens, so padding may fill up the `paged` ones."""
+        kernels, state, shard = self._kernels, self._state, self._shard
+        columns = _columns(state.token_table.shape[1] if fixed_shapes else int(positions.max(initial=0)) + 1)
+        workers = kernels.selected_workers(paged, len(shard.queries), shard.query_size, state.cache[0])
+        slabs, cut = cut_slabs(0, paged, columns), _uncut if kernels.invariant else cut_segments
         arrays: list[Integers] = []
-        for first, end in pairwise(edges):
-            last_entries = np.minimum(positions[first:end], top_k - 1)
-            arrays += (_uncut if invariant else cut_segments)(
-                np.arange(len(last_entries)), last_entries, end - first, workers
-            )
-        return Slabs(edges, columns, arrays)
+        for slab in slabs:
+            last_entries = np.minimum(positions[slab], self.top_k - 1)
+            arrays += cut(np.arange(len(last_entries)), last_entries, slab.stop - slab.start, workers)
+        masks = positions[paged:].max(initial=0) >= self.top_k
+        return Slabs(slabs, arrays, cut_slabs(paged, len(positions), columns) if masks else [], columns)
 
-    def placed(self, uploaded: list[Tensor], state: DeviceState) -> Selection:
+    def place(self, slabs: Slabs, uploaded: list[Tensor]) -> Selection:
         segments = (Segments(uploaded[at], uploaded[at + 1], uploaded[at + 2], {}) for at in range(0, len(uploaded), 3))
-        slabs = (slice(*edges) for edges in pairwise(self.edges))
-        return Selection(state.index_keys, list(zip(slabs, segments, strict=True)), self.columns)
+        paged = list(zip(slabs.paged, segments, strict=True))
+        words = -(-self.reach // PREFILL_TILE) * PREFILL_TILE // 32
+        return Selection(self._state.index_keys, paged, slabs.masked, slabs.columns, words)
 
 
 def selection_bytes(indexer: IndexerSpec, step_tokens: int, context: int) -> int:
-    """Every token's selection and index queries, and one slab's scores with as many candidates."""
+    """Every token's slots, mask and index queries, and one slab's scores with as many candidates."""
     scores = min(_slab_units(_columns(context)) * UNIT, step_tokens) * _columns(context)
-    return 4 * step_tokens * (2 * indexer.top_k + indexer.heads * indexer.head_dim) + 8 * scores
+    return step_tokens * (8 * indexer.top_k + MOST_MASKED // 4 + 4 * indexer.heads * indexer.head_dim) + 8 * scores

@@ -39,8 +39,10 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
             if context >= long_run:
                 yield _plan(runner, [*short, (0, long_run)])
         yield _plan(runner, _chunks(tokens, context))
-        if (indexer := runner.job.model.indexer) and (past := context - indexer.top_k) > 0:
-            yield _plan(runner, [(indexer.top_k, count) for _, count in _chunks(tokens, past)])
+        if sparse := runner.batches.selections:
+            for start, end in pairwise((sparse.top_k, min(sparse.reach, context), context)):
+                if start < end:
+                    yield _plan(runner, [(start, count) for _, count in _chunks(tokens, end - start)])
     # The step that needs the most memory, and the one that reads the most context.
     count = min(limits.step_tokens, context)
     yield _plan(runner, [(min(limits.pass_tokens, context - count), count)])

@@ -34,4 +34,4 @@ def test_verify_passes_at_released_sizes(tmp_path, model, settings):
     flags = as_flags(small_settings(load_format="dummy", chunked_prefill_size=128, **settings))
     done = run_command(small_v3(tmp_path, **model), *flags, device="cuda")
     print(done.stdout)
-    assert done.returncode == 0 and "top-k of 64" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "top-k of 32" in done.stdout, done.stdout + done.stderr

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from moesaic.attention.work import cut_passes, cut_segments
-from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Segments, Tokens
+from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Segments, Tokens, mask_place
 from tests.kernels.rig import TOLERANCES, TWINS, for_twin
 
 
@@ -108,7 +108,7 @@ def test_gather_context(rig, columns, quant):
     rig.check(*rig.both("gather_context", cache, tokens, context, columns, quant)[:2])
 
 
-def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant):
+def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant, masked=False):
     """Against whole-sequence attention, so that the cutting into passes is tested too."""
     starts, counts = np.array(runs).T
     count, scale = int(counts.sum()), 2 * (size + rotary) ** -0.5
@@ -116,21 +116,32 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant)
     contexts = [(rig.random(end, kv_heads, size + value), rig.random(end, rotary)) for end in starts + counts]
     out = rig.kernels.empty_rows(count, heads * value, quant)
     carry = Carry(rig.random(count, heads, value), rig.random(count, heads, dtype=torch.float32))
+    seen = torch.ones(count, -(-int((starts + counts).max()) // 128) * 128, dtype=torch.bool)
+    if masked:  # every third token sees only its first key, and every third only itself
+        own = torch.cat([torch.arange(start, start + size) for start, size in runs])[:, None]
+        keys, thirds = torch.arange(seen.shape[1]), torch.arange(count)[:, None] % 3
+        seen = (keys == own * (thirds > 0)) | ((thirds == 2) & (keys < own) & (torch.rand(seen.shape) < 0.3))
+    word, bit = mask_place(torch.arange(seen.shape[1]))
+    words = torch.zeros(count, seen.shape[1] // 32, dtype=torch.long).index_add_(1, word, seen.long() << bit)
+    mask = rig.integers(words) if masked else None
     for blocks, tiles in cut_passes(np.arange(len(runs)), starts, counts, 0, limit):
         entries, rotary_keys = (each.new_zeros(len(blocks), 128, *each.shape[1:]) for each in contexts[0])
         for block, (row, first, present, _) in enumerate(blocks):
             entries[block, :present], rotary_keys[block, :present] = (each[first:][:present] for each in contexts[row])
         apart = (queries[..., size:].contiguous(), rotary_keys.flatten(0, 1)) if rotary else ()
-        operands = PrefillHeads(queries[..., :size], *entries.flatten(0, 1).split([size, value], dim=2), *apart)
+        operands = PrefillHeads(
+            queries[..., :size], *entries.flatten(0, 1).split([size, value], dim=2), *apart, mask=mask
+        )
         rig.kernels.attend_prefill(operands, ContextPass(rig.integers(blocks), rig.integers(tiles)), scale, carry, out)
     expected = []
-    for start, own, (entries, rotary_keys) in zip(
-        starts, queries.float().split(counts.tolist()), contexts, strict=True
+    for start, own, visible, (entries, rotary_keys) in zip(
+        starts, queries.float().split(counts.tolist()), rig.put(seen).split(counts.tolist()), contexts, strict=True
     ):
         entries = entries.float().repeat_interleave(heads // kv_heads, 1)
         keys = torch.cat([entries[..., :size], rotary_keys.float()[:, None].expand(-1, heads, -1)], 2)
         scores = torch.einsum("qhd,khd->hqk", own, keys) * scale
         scores += torch.full_like(scores[0], -torch.inf).triu(start + 1)
+        scores.masked_fill_(~visible[:, : len(keys)], -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), entries[..., size:]).flatten(1))
     rig.check(out, TWINS.quantize(torch.cat(expected).cpu(), quant))
 

@@ -5,8 +5,9 @@ import torch
 from moesaic.attention.work import cut_segments
 from moesaic.kernels.operands import FP8, Norm, Quant, Rows, Segments
 from moesaic.kernels.twins.rows import quantized
+from moesaic.verify.selections import masked_slots
 from tests.kernels.rig import FP8_SUM_TOLERANCE, TOLERANCES, TWINS, for_twin
-from tests.kernels.test_attention import paged
+from tests.kernels.test_attention import check_prefill, paged
 
 
 def runs_of(rig, runs, page_size, width, quant):
@@ -93,6 +94,12 @@ def check_selection(rig, kind, lengths, top_k):
     assert torch.equal(segments.spans.cpu(), copies[2].spans)
     assert (copies[2].spans[copies[2].of_token[1:-1] - 1, 3] == torch.tensor(lengths[:-1]).clamp(max=top_k)).all()
 
+    # A mask's bits make the same choice.
+    mask = rig.integers(np.full((count, -(-longest // 128) * 4), 5))
+    _, _, copies = rig.both("select_mask", rig.put(scores), tokens, top_k, mask)
+    assert torch.equal(mask.cpu(), copies[3])
+    assert torch.equal(masked_slots(copies[3], for_twin(tokens), top_k), out.cpu().sort(descending=True).values)
+
 
 KINDS = ["random", "ties", "equal", "negative", "rising", "few columns"]
 
@@ -145,3 +152,13 @@ def test_attend_selected(rig):
 @pytest.mark.parametrize("lengths", [[2048], [1, 63, 64, 65, *range(100, 2048, 50), *[2048] * 40]], ids=["one", "many"])
 def test_attend_selected_at_model_sizes(gpu_rig, heads, block, dtype, lengths):
     check_attention(gpu_rig, lengths, heads, 512, 64, gpu_rig.weight(heads * 256, 512, block=block), 128, dtype)
+
+
+def test_masked_prefill(rig):
+    check_prefill(rig, [(0, 20), (250, 20)], 128, 1, 1, 32, 48, 16, None, masked=True)
+
+
+@pytest.mark.parametrize(("size", "value", "quant"), [(128, 128, Quant(128)), (192, 256, None)])
+def test_masked_prefill_at_model_sizes(gpu_rig, size, value, quant):
+    runs = [(0, 17), (0, 1500), (640, 128), (3000, 1333), (2047, 30)]
+    check_prefill(gpu_rig, runs, 2048, 8, 8, size, value, 64, quant, masked=True)

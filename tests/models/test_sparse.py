@@ -4,14 +4,13 @@ import copy
 import re
 import shutil
 
-import numpy as np
 import pytest
 import torch
 
 from moesaic.config.errors import ConfigError
+from moesaic.kernels.twins import Kernels
 from moesaic.models.families import read_model_spec
 from moesaic.worker import selections
-from moesaic.worker.runs import Runs
 from tests.checkpoints import (
     edit_config,
     quantize_checkpoint,
@@ -36,12 +35,14 @@ OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=0)
 
 
 @pytest.mark.parametrize(
-    ("family", "layout", "settings"),
-    [("deepseek_v32", (4, 2, 4), {}), ("glm_moe_dsa", (2, 1, 1), OVERLAP)],
+    ("family", "layout", "settings", "cost"),
+    [("deepseek_v32", (4, 2, 4), {}, 1), ("glm_moe_dsa", (2, 1, 1), OVERLAP, 5)],
 )
-def test_chunks_prefix_hits_and_preemption(saved, monkeypatch, family, layout, settings):
-    monkeypatch.setattr(selections, "SLAB_TOKENS", 16)  # workers are forked, so they inherit this
-    folder, prompt = saved(family), random_tokens(131, seed=1)
+def test_chunks_prefix_hits_and_preemption(saved, monkeypatch, family, layout, settings, cost):
+    """Prefill is masked up to position 36 in the first case, and up to 135 in the second."""
+    monkeypatch.setattr(selections, "SLAB_TOKENS", 16)  # workers are forked, so they inherit these
+    monkeypatch.setattr(Kernels, "selected_cost", lambda *_: cost)
+    folder, prompt = saved(family), random_tokens(150, seed=1)
     with cramped_llm(folder, *layout, **settings) as llm:
         assert_agrees(llm.generate(prompt, greedy(3), dp_rank=0)[0], folder)
         branches = [prompt[:100] + random_tokens(length, seed=2) for length in (3, 30)]
@@ -137,22 +138,9 @@ def test_which_layers_share(saved, tmp_path, change, expected):
         assert read_model_spec(tmp_path).indexer.shared_layers == expected
 
 
-def test_runs_are_divided_at_the_top_k_in_order():
-    runs = Runs(np.arange(4), np.array([0, 20, 23, 24]), np.array([24, 40, 2, 30]))
-    divided, paged = selections.divide_at_top_k(runs, runs.counts <= 16, 24)
-    assert np.stack([*divided, paged], 1).tolist() == [
-        [0, 0, 24, 0],
-        [1, 20, 4, 0],
-        [1, 24, 36, 1],
-        [2, 23, 2, 1],
-        [3, 24, 30, 1],
-    ]
-
-
 @pytest.mark.parametrize("context", [3000, 131_072, 1 << 20])
 @pytest.mark.parametrize("tokens", [0, 1, 1025, 16_384])
 def test_slabs_hold_every_token_and_a_bounded_number_of_scores(tokens, context):
-    slabs = selections.Slabs.cut(np.full(tokens, context - 1), tokens, context, 66, 2048, False)
-    sizes = np.diff(slabs.edges)
-    assert sizes.sum() == tokens and (sizes > 0).all() and slabs.columns >= context
-    assert (sizes * slabs.columns <= selections.SLAB_SCORES).all()
+    slabs = [range(5 + tokens)[slab] for slab in selections.cut_slabs(5, 5 + tokens, context)]
+    assert [token for slab in slabs for token in slab] == list(range(5, 5 + tokens))
+    assert all(0 < len(slab) * context <= selections.SLAB_SCORES for slab in slabs)

@@ -194,7 +194,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def attend_prefill(self, heads: PrefillHeads, context: ContextPass, scale: float, carry: Carry, out: Rows) -> None:
         (_, count, size), value = heads.queries.shape, heads.values.shape[2]
         rotary = 0 if heads.rotary_keys is None else heads.rotary_keys.shape[1]
-        work = context.tiles, *carry, out.data, out.scale, scale * LOG2_E
+        mask = heads.mask, None if heads.mask is None else heads.mask.stride(0)
+        work = context.tiles, *carry, out.data, out.scale, scale * LOG2_E, *mask
         whole_groups = out.quant is None or out.quant.group == value
         if self.hopper and size == value and size in (64, 128) and rotary in (0, 64) and whole_groups:
             from moesaic.kernels.gpu.hopper.prefill import attend_prefill

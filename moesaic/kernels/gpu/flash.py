@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
 from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import dot, store_rows
+from moesaic.kernels.gpu.pieces import dot, mask_place, store_rows
 
 
 @triton.jit
@@ -138,9 +138,9 @@ def merge_many_segments(
 def attend_tiles(
     queries: tensor, query_stride: tensor, query_head_stride: tensor, keys: tensor, values: tensor, key_stride: tensor,
     key_head_stride: tensor, rotary_queries: tensor, rotary_keys: tensor, tiles: tensor, carried: tensor,
-    log_sums: tensor, out: tensor, out_scales: tensor, scale: tensor, PER_KEY: constexpr, SIZE: constexpr,
-    VALUE: constexpr, ROTARY: constexpr, TILE: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, GROUP: constexpr,
-    POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    log_sums: tensor, out: tensor, out_scales: tensor, scale: tensor, mask: tensor, mask_stride: tensor,
+    PER_KEY: constexpr, SIZE: constexpr, VALUE: constexpr, ROTARY: constexpr, TILE: constexpr, BLOCK_M: constexpr,
+    BLOCK_N: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
 ) -> None:
     """Causal prefill attention over one pass; bound by arithmetic."""
     DTYPE: constexpr = queries.dtype.element_ty
@@ -159,7 +159,7 @@ def attend_tiles(
     if ROTARY > 0:
         rotary_query = _load_tile(rotary_queries + places * ROTARY, present, ROTARY, DTYPE)
     peak = tl.load(log_sums + places, present & resumes, -1e30)
-    mass = tl.where(present & resumes, 1.0, 0.0)
+    mass = tl.full((BLOCK_M,), 1.0, tl.float32)  # under a peak of -1e30, the first visible key decays it to nothing
     mixed = _load_tile(carried + places * VALUE, present & resumes, VALUE, tl.float32)
     last_visible = tl.minimum(lead + rows, key_count - 1)
     for start in range(0, tl.minimum(lead + first_row + BLOCK_M, key_count), BLOCK_N):
@@ -173,6 +173,10 @@ def attend_tiles(
                 rotary_query, tl.trans(_load_tile(rotary_keys + stored * ROTARY, everywhere, ROTARY, DTYPE)), scores
             )
         scores = tl.where(context[None, :] <= last_visible[:, None], scores * scale, -float("inf"))
+        if mask is not None:
+            word, bit = mask_place((tl.load(tile + 7) + context)[None, :])
+            words = tl.load(mask + token[:, None] * mask_stride + word, present[:, None], 0)
+            scores = tl.where(words >> bit & 1 != 0, scores, -float("inf"))
         peak, mass, mixed = _absorb_block(
             scores, _load_tile(values + entries, everywhere, VALUE, DTYPE), peak, mass, mixed
         )

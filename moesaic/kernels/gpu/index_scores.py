@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
 from moesaic.kernels.gpu.pieces import dot, fp8_scale, load_parts
 
 
@@ -106,6 +106,11 @@ def _team_of(
     return members, last
 
 
+def token_block(tokens: int) -> int:
+    """How many tokens `own_blocks` is compiled for."""
+    return 128 if tokens <= 128 else power_of_two(tokens, 1024)
+
+
 @triton.jit
 def own_blocks(
     rows: tensor, positions: tensor, token: tensor, tokens: tensor, TOP_K: constexpr, TOGETHER: constexpr,
@@ -158,7 +163,7 @@ def _score_span(
         tl.store(scores + team * stride + context[:, None], total, (team < members) & (context < end)[:, None])
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["rows", "positions"])
 def score_keys(
     queries: tensor, weights: tensor, keys: tensor, scales: tensor, rows: tensor, positions: tensor, page_table: tensor,
     table_stride: tensor, scores: tensor, stride: tensor, tokens: tensor, TOP_K: constexpr, HEADS: constexpr,

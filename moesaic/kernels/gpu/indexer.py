@@ -8,11 +8,14 @@ from moesaic.kernels.gpu import index_scores
 from moesaic.kernels.gpu.attention import GpuAttentionOps, _paging, _rotary_options
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E
-from moesaic.kernels.gpu.top_k import select_slots
+from moesaic.kernels.gpu.top_k import select_bits, select_slots
 from moesaic.kernels.operands import Norm, Rotary, Rows, Segments, Tokens, Weight
 from moesaic.kernels.twins.indexer import IndexerOps
 
-SELECT_WARPS = 16
+
+def _top_k_options(top_k: int) -> dict[str, int]:
+    columns = power_of_two(2 * top_k, 32)
+    return {"TOP_K": top_k, "COLUMNS": columns, "num_warps": min(max(columns // 256, 1), 16)}
 
 
 class GpuIndexerOps(GpuAttentionOps, IndexerOps):
@@ -59,21 +62,31 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
             return scores
         lanes, block = (32, 32) if queries.itemsize == 4 else (128, 64)
         self.launch(
-            index_scores.score_keys, (2 * self.launch.card.cores,), queries, weights, *keys[:2], tokens.rows,
+            index_scores.score_keys, (2 * self.launch.free_cores,), queries, weights, *keys[:2], tokens.rows,
             tokens.positions, *_paging(tokens), scores, longest, count, TOP_K=top_k, HEADS=heads, WIDTH=width,
-            PAGE=tokens.page_size, TOGETHER=max(lanes // power_of_two(heads, 16), 1), BLOCK_T=power_of_two(count, 1024),
-            BLOCK_N=block, STAGES=5,
+            PAGE=tokens.page_size, TOGETHER=max(lanes // power_of_two(heads, 16), 1),
+            BLOCK_T=index_scores.token_block(count), BLOCK_N=block, STAGES=5,
         )
         return scores
 
     def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
-        top_k = out.shape[1]
-        columns = power_of_two(2 * top_k, 32)
         self.launch(
             select_slots, (len(scores),), scores, torch.empty_like(scores, dtype=torch.int32), scores.stride(0),
-            tokens.rows, tokens.positions, *_paging(tokens), segments.spans, segments.of_token, out, TOP_K=top_k,
-            COLUMNS=columns, PAGE=tokens.page_size, num_warps=min(max(columns // 256, 1), SELECT_WARPS),
+            tokens.rows, tokens.positions, *_paging(tokens), segments.spans, segments.of_token, out,
+            PAGE=tokens.page_size, **_top_k_options(out.shape[1]),
         )
+
+    def select_mask(self, scores: Tensor, tokens: Tokens, top_k: int, out: Tensor) -> None:
+        self.launch(
+            select_bits, (len(scores),), scores, torch.empty_like(scores, dtype=torch.int32), scores.stride(0),
+            tokens.positions, out, WORDS=out.shape[1], **_top_k_options(top_k),
+        )
+
+    def selected_cost(self, heads: int, sizes: tuple[int, int], cache: Tensor) -> float:
+        # Heads are padded to a tile, and a general kernel has about half the speed of one written for Hopper.
+        gathers = self._hopper_decodes(cache.shape[1], cache, 64)
+        tile, prefills = 64 if gathers else 16, self.hopper and sizes == (128, 128)
+        return ceil_div(heads, tile) * tile / heads * (1 + prefills) / (1 + gathers)
 
     def selected_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor) -> int:
         return self.paged_workers(tokens, heads, head_size, cache, 64)

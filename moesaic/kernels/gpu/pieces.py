@@ -104,3 +104,9 @@ def dot(a: tensor, b: tensor, total: tensor) -> tensor:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def mask_place(positions: tensor) -> tuple[tensor, tensor]:
+    """As `operands.mask_place`."""
+    return (positions >> 7 << 2) + (positions >> 1 & 3), (positions >> 2 & 30) + (positions & 1)

@@ -2,7 +2,7 @@
 
 A program folds its scores into COLUMNS columns, at least twice top-k. The top-k-th best of the columns' maxima is a
 floor that at least top-k scores reach, and seldom more than COLUMNS. Those candidates fit in registers, where
-bisection finds the threshold. Where there are more, each round keeps the best so far and takes in the next of them.
+a search finds the threshold. Where there are more, each round keeps the best so far and takes in the next of them.
 """
 
 import triton
@@ -11,22 +11,31 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
 from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import LOWEST_KEY, ordered
+from moesaic.kernels.gpu.pieces import LOWEST_KEY, mask_place, ordered
 
 UNROLLED = constexpr(4)  # lines of the fold in flight
+GUESSES = constexpr(12)  # interpolation usually ends a search within these; after them it bisects
 
 
 @triton.jit
-def _threshold(keys: tensor, wanted: tensor, SURPLUS: constexpr) -> tuple[tensor, tensor]:
-    """A key that `wanted` keys reach, and how many do: at most SURPLUS more, unless they tie."""
+def _value(key: tensor) -> tensor:
+    size = tl.abs(key).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -size, size)
+
+
+@triton.jit
+def _threshold(keys: tensor, count: tensor, wanted: tensor, SURPLUS: constexpr) -> tuple[tensor, tensor]:
+    """A key that `wanted` of the `count` keys reach, and how many do: at most SURPLUS more, unless they tie."""
     low, high = tl.min(tl.where(keys > LOWEST_KEY, keys, 2**31 - 1)), tl.max(keys)
-    count = tl.full((), keys.shape[0], tl.int32)
+    count, above, tries = tl.full((), count, tl.int32), 0, 0
     while (low < high) & (count > wanted + SURPLUS):
-        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        guess = _value(low) + (_value(high) - _value(low)) * ((count - wanted - SURPLUS // 2) / (count - above))
+        halfway = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        middle = tl.where(tries < GUESSES, tl.minimum(tl.maximum(ordered(guess), low + 1), high), halfway)
         reached = tl.sum((keys >= middle).to(tl.int32))
         enough = reached >= wanted
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-        count = tl.where(enough, reached, count)
+        count, above, tries = tl.where(enough, reached, count), tl.where(enough, above, reached), tries + 1
     return low, count
 
 
@@ -44,9 +53,8 @@ def _floor(scores: tensor, length: tensor, TOP_K: constexpr, COLUMNS: constexpr)
         for line in tl.static_range(UNROLLED):
             values, present = _line(scores, start + line * COLUMNS, length, COLUMNS)
             peaks = tl.maximum(peaks, tl.where(present, values, -float("inf")))
-    key, _ = _threshold(ordered(peaks), TOP_K, TOP_K // 8)
-    size = tl.abs(key).to(tl.float32, bitcast=True)
-    return tl.where(key < 0, -size, size)
+    key, _ = _threshold(ordered(peaks), COLUMNS, TOP_K, TOP_K // 8)
+    return _value(key)
 
 
 @triton.jit
@@ -72,14 +80,35 @@ def _list_candidates(scores: tensor, length: tensor, floor: tensor, candidates: 
 
 
 @triton.jit
-def _best(keys: tensor, positions: tensor, TOP_K: constexpr) -> tensor:
-    threshold, count = _threshold(keys, TOP_K, 0)
+def _best(keys: tensor, count: tensor, positions: tensor, TOP_K: constexpr) -> tensor:
+    threshold, count = _threshold(keys, count, TOP_K, 0)
     chosen = keys >= threshold
     if count > TOP_K:
-        earliness = tl.where(keys == threshold, -positions, LOWEST_KEY)
-        latest, _ = _threshold(earliness, TOP_K - tl.sum((keys > threshold).to(tl.int32)), 0)
+        better = tl.sum((keys > threshold).to(tl.int32))
+        earliness = tl.where(keys == threshold, ordered(-positions.to(tl.float32)), LOWEST_KEY)
+        latest, _ = _threshold(earliness, count - better, TOP_K - better, 0)
         chosen = (keys > threshold) | (earliness >= latest)
     return chosen
+
+
+@triton.jit
+def _choose(
+    scores: tensor, candidates: tensor, length: tensor, TOP_K: constexpr, COLUMNS: constexpr
+) -> tuple[tensor, tensor]:
+    """COLUMNS positions, and which TOP_K of them have the best scores."""
+    lanes, found = tl.arange(0, COLUMNS), length
+    if length > COLUMNS:
+        found = _list_candidates(scores, length, _floor(scores, length, TOP_K, COLUMNS), candidates, COLUMNS)
+    places, chosen = lanes, lanes < 0
+    for start in range(0, tl.maximum(found - TOP_K, 1), COLUMNS - TOP_K):
+        if start > 0:
+            tl.store(candidates + start + tl.cumsum(chosen.to(tl.int32)) - 1, places, chosen)
+        tl.debug_barrier()
+        present = start + lanes < found
+        places = tl.load(candidates + start + lanes, present & (length > COLUMNS), lanes)
+        keys = tl.where(present, ordered(tl.load(scores + places, present, 0.0)), LOWEST_KEY)
+        chosen = _best(keys, tl.minimum(found - start, COLUMNS), places, TOP_K)
+    return places, chosen
 
 
 @triton.jit
@@ -91,22 +120,30 @@ def select_slots(
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     row, length = tl.load(rows + token), tl.load(positions + token) + 1
     first_segment, end_segment = tl.load(of_token + token), tl.load(of_token + token + 1)
-    scores, candidates, out = scores + token * stride, candidates + token * stride, out + token * TOP_K
     await_inputs(CHAINED)
     tl.store(spans + 4 * end_segment - 1, tl.minimum(length, TOP_K), first_segment < end_segment)
     if length <= TOP_K:
         everything = cache_slots(page_table, table_stride, row, lanes, lanes < length, PAGE)
-        tl.store(out + lanes, tl.where(lanes < length, everything, -1), lanes < TOP_K)
-        return
-    found = _list_candidates(scores, length, _floor(scores, length, TOP_K, COLUMNS), candidates, COLUMNS)
-    for start in range(0, tl.maximum(found - TOP_K, 1), COLUMNS - TOP_K):
-        tl.debug_barrier()
-        present = start + lanes < found
-        places = tl.load(candidates + start + lanes, present, 0)
-        slots = cache_slots(page_table, table_stride, row, places, present, PAGE).to(tl.int32)
-        chosen = _best(tl.where(present, ordered(tl.load(scores + places, present, 0.0)), LOWEST_KEY), places, TOP_K)
-        ranks = tl.cumsum(chosen.to(tl.int32)) - 1
-        if start + COLUMNS >= found:
-            tl.store(out + ranks, slots, chosen)
-        else:
-            tl.store(candidates + start + COLUMNS - TOP_K + ranks, places, chosen)
+        tl.store(out + token * TOP_K + lanes, tl.where(lanes < length, everything, -1), lanes < TOP_K)
+    else:
+        places, chosen = _choose(scores + token * stride, candidates + token * stride, length, TOP_K, COLUMNS)
+        slots = cache_slots(page_table, table_stride, row, places, chosen, PAGE)
+        tl.store(out + token * TOP_K + tl.cumsum(chosen.to(tl.int32)) - 1, slots, chosen)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def select_bits(
+    scores: tensor, candidates: tensor, stride: tensor, positions: tensor, out: tensor, TOP_K: constexpr,
+    COLUMNS: constexpr, WORDS: constexpr, CHAINED: constexpr,
+) -> None:
+    token, words = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WORDS))
+    length = tl.load(positions + token) + 1
+    await_inputs(CHAINED)
+    tl.store(out + token * WORDS + words, 0, words < WORDS)
+    tl.debug_barrier()
+    places = tl.arange(0, COLUMNS)
+    chosen = places < length
+    if length > TOP_K:
+        places, chosen = _choose(scores + token * stride, candidates + token * stride, length, TOP_K, COLUMNS)
+    word, bit = mask_place(places)
+    tl.atomic_or(out + token * WORDS + word, 1 << bit, chosen, "relaxed", "cta")

@@ -23,6 +23,7 @@ from moesaic.kernels.operands import (
     Segments,
     Tokens,
     Weight,
+    mask_place,
 )
 from moesaic.kernels.twins.gemm import expanded
 from moesaic.kernels.twins.rows import RowOps, added, normalized, to_fp8
@@ -153,7 +154,7 @@ class AttentionOps(RowOps):
 
     def attend_prefill(self, heads: PrefillHeads, context: ContextPass, scale: float, carry: Carry, out: Rows) -> None:
         """Causal attention over one pass. Queries that a later pass ends are left in `carry`."""
-        for first, count, lead, first_key, keys, resumes, ends, _ in context.tiles.tolist():
+        for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles.tolist():
             tile, span = slice(first, first + count), slice(first_key, first_key + keys)
             queries = heads.queries[tile].float().unflatten(1, (heads.keys.shape[1], -1))
             scores = torch.einsum("qhgd,khd->hgqk", queries, heads.keys[span].float())
@@ -162,7 +163,10 @@ class AttentionOps(RowOps):
                 scores += torch.einsum("qhd,kd->hqk", *rotary)[:, None]
             last_visible = torch.arange(lead, lead + count, device=self.device)[:, None]
             scores = (scores * scale).masked_fill(torch.arange(keys, device=self.device) > last_visible, -torch.inf)
-            log_sums = scores.logsumexp(3)
+            if heads.mask is not None:
+                word, bit = mask_place(torch.arange(begin, begin + keys, device=self.device))
+                scores.masked_fill_(heads.mask[tile, word] >> bit & 1 == 0, -torch.inf)
+            log_sums = scores.logsumexp(3).clamp(min=-1e30)  # a mask may hide a whole pass
             if resumes:
                 earlier = carry.log_sums[tile].T.reshape(log_sums.shape) * math.log(2)
                 log_sums = torch.logaddexp(log_sums, earlier)

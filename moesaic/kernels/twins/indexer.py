@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import Norm, Rotary, Rows, Segments, Tokens, Weight
+from moesaic.kernels.operands import Norm, Rotary, Rows, Segments, Tokens, Weight, mask_place
 from moesaic.kernels.twins.attention import GATHERED_VALUES, AttentionOps, _rotated, _slots
 from moesaic.kernels.twins.rows import added, dequantized
 
@@ -25,7 +25,16 @@ def _spread(heads: Tensor, keys: Rows) -> Tensor:
     return rows @ signs * width**-0.5
 
 
+def _best(scores: Tensor, positions: Tensor, top_k: int) -> Tensor:
+    """Ascending. A token that sees fewer gets positions past its own as well."""
+    last, context = positions[:, None], torch.arange(scores.shape[1], device=scores.device)
+    ranking = scores.where(last >= top_k, 0).where(context <= last, -torch.inf)
+    return ranking.sort(descending=True, stable=True).indices[:, :top_k].sort().values
+
+
 class IndexerOps(AttentionOps):
+    invariant: bool
+
     def index_store(
         self, parts: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, tokens: Tokens, keys: Rows
     ) -> Tensor:
@@ -71,17 +80,27 @@ class IndexerOps(AttentionOps):
     def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
         """Fill `out`, [tokens, top-k], with the cache slots of each token's best scores up to its own, and then -1.
 
-        A tie goes to the earlier position, and the order depends on nothing but the chosen positions. Each token's last
+        A tie goes to the earlier position, and the order depends on nothing but that token's scores. Each token's last
         segment is made to end where its slots do, since the host may not have known its position.
         """
         top_k, last = out.shape[1], tokens.positions[:, None]
-        context = torch.arange(scores.shape[1], device=self.device)
-        ranking = scores.where(last >= top_k, 0).where(context <= last, -torch.inf)
-        best = ranking.sort(descending=True, stable=True).indices[:, :top_k].sort().values
+        best = _best(scores, tokens.positions, top_k)
         slots = _slots(tokens, tokens.rows[:, None], torch.minimum(best, last)).where(best <= last, -1)
         out.copy_(functional.pad(slots, (0, top_k - best.shape[1]), value=-1))
         attends = segments.of_token.diff() > 0
         segments.spans[segments.of_token[1:][attends] - 1, 3] = (tokens.positions[attends] + 1).clamp(max=top_k)
+
+    def select_mask(self, scores: Tensor, tokens: Tokens, top_k: int, out: Tensor) -> None:
+        """The same choice, as rows of `PrefillHeads.mask`."""
+        best = _best(scores, tokens.positions, top_k)
+        word, bit = mask_place(best)
+        out.copy_(
+            torch.zeros_like(out, dtype=torch.long).scatter_add_(1, word, (best <= tokens.positions[:, None]) << bit)
+        )
+
+    def selected_cost(self, heads: int, sizes: tuple[int, int], cache: Tensor) -> float:
+        """What a multiplication costs in `attend_selected`, if 1 in `attend_prefill` with these key and value sizes."""
+        return 1.0
 
     def selected_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor) -> int:
         """How many workers `attend_selected` wants its segments cut for."""

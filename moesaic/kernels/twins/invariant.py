@@ -216,13 +216,14 @@ class InvariantKernels(Kernels):
         return torch.cat([score(query, own, keys, token, top_k, longest) for query, own, token in each])
 
     def attend_prefill(self, heads: PrefillHeads, context: ContextPass, scale: float, carry: Carry, out: Rows) -> None:
-        for first, count, lead, first_key, keys, resumes, ends, _ in context.tiles.tolist():
+        for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles.tolist():
             for index in range(count):
                 one = slice(first + index, first + index + 1)
                 rotary = None if heads.rotary_queries is None else heads.rotary_queries[one].clone()
-                tile = 0, 1, lead + index, first_key, min(keys, lead + index + 1), resumes, ends, 0
+                tile = 0, 1, lead + index, first_key, min(keys, lead + index + 1), resumes, ends, begin
+                mask = None if heads.mask is None else heads.mask[one]
                 super().attend_prefill(
-                    heads._replace(queries=heads.queries[one].clone(), rotary_queries=rotary),
+                    heads._replace(queries=heads.queries[one].clone(), rotary_queries=rotary, mask=mask),
                     context._replace(tiles=torch.tensor([tile])),
                     scale,
                     Carry(carry.values[one], carry.log_sums[one]),

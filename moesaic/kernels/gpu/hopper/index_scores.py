@@ -21,8 +21,8 @@ from moesaic.kernels.gpu.hopper.pieces import (
     sync_warps,
     tiled,
 )
-from moesaic.kernels.gpu.index_scores import next_span, own_blocks
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, power_of_two, prefetch
+from moesaic.kernels.gpu.index_scores import next_span, own_blocks, token_block
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs, prefetch
 from moesaic.kernels.operands import Rows, Tokens
 
 STAGES = constexpr(4)
@@ -37,10 +37,11 @@ def _first_slot(pages: tensor, start: tensor, end: tensor, PAGE: constexpr) -> t
 
 @gluon.jit
 def _fetch(ring: tensor, sources: tensor, turn: tensor, slot: tensor, wanted: tensor) -> None:
-    stage = stage_of(turn, STAGES)
-    mbarrier.expect(ring[1].index(stage), 64 * 128, pred=wanted)
-    copy_in(sources[0], [slot, 0], ring[1].index(stage), ring[0].index(stage), pred=wanted)
-    prefetch(sources[1] + slot + 32 * gl.arange(0, 2, gl.BlockedLayout([1], [32], [4], [0])), True)
+    if wanted:
+        stage = stage_of(turn, STAGES)
+        mbarrier.expect(ring[1].index(stage), 64 * 128)
+        copy_in(sources[0], [slot, 0], ring[1].index(stage), ring[0].index(stage))
+        prefetch(sources[1] + slot + 32 * gl.arange(0, 2, gl.BlockedLayout([1], [32], [4], [0])), True)
 
 
 @gluon.jit
@@ -93,7 +94,7 @@ def _score_span(
         turn += 1
 
 
-@gluon.jit(do_not_specialize=["tokens"])
+@gluon.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["rows", "positions"])
 def _score_pages(
     queries: tensor, weights: tensor, keys: tensor, scales: tensor, rows: tensor, positions: tensor, page_table: tensor,
     table_stride: tensor, scores: tensor, stride: tensor, tokens: tensor, TOP_K: constexpr, HEADS: constexpr,
@@ -101,7 +102,7 @@ def _score_pages(
 ) -> None:
     TOGETHER: constexpr = 2 * LANES // HEADS
     ring = buffers(keys, STAGES), barriers(STAGES, 1)
-    team_queries, queries_filled = buffers(queries, 1), barriers(1, 1)
+    team_queries, queries_filled = buffers(queries, TOGETHER), barriers(1, 1)
     fence_async_shared()
     every_token = gl.arange(0, BLOCK_T, gl.BlockedLayout([BLOCK_T // 128], [32], [4], [0]))
     ends, block, stop = own_blocks(rows, positions, every_token, tokens, TOP_K, TOGETHER, 64)
@@ -110,11 +111,13 @@ def _score_pages(
     while block < stop:
         token, members, begin, end = next_span(ends, block, stop, rows, positions, tokens, TOGETHER, 64)
         pages = page_table + gl.load(rows + token) * table_stride
-        mbarrier.expect(queries_filled.index(0), 2 * LANES * 128)
-        copy_in(queries, [token * HEADS, 0], queries_filled.index(0), team_queries.index(0))
-        for ahead in gl.static_range(STAGES):
+        for ahead in range(STAGES):
             start = begin + 64 * ahead
             _fetch(ring, sources, turn + ahead, _first_slot(pages, start, end, PAGE), start < end)
+        mbarrier.expect(queries_filled.index(0), 2 * LANES * 128, pred=members > 1)
+        mbarrier.expect(queries_filled.index(0), HEADS * 128, pred=members == 1)
+        for member in range(gl.where(members > 1, TOGETHER, 1)):
+            copy_in(queries, [(token + member) * HEADS, 0], queries_filled.index(0), team_queries.index(member))
         await_turn(queries_filled, spans)
         own_weights, out, span = weights + token * HEADS, scores + token.to(gl.int64) * stride, (members, begin, end)
         if members == 1:
@@ -130,8 +133,8 @@ def score_pages(
 ) -> None:
     count, heads, _ = queries.shape
     launch(
-        _score_pages, (3 * launch.card.cores,), tiled(queries.flatten(0, 1), 2 * LANES.value, 128), weights,
+        _score_pages, (3 * launch.free_cores,), tiled(queries.flatten(0, 1), heads, 128), weights,
         tiled(keys.data, 64, 128), keys.scale, tokens.rows, tokens.positions, tokens.page_table,
         tokens.page_table.stride(0), scores, scores.stride(0), count, TOP_K=top_k, HEADS=heads, PAGE=tokens.page_size,
-        BLOCK_T=power_of_two(count, 1024), num_warps=4, maxnreg=REGISTERS,
+        BLOCK_T=token_block(count), num_warps=4, maxnreg=REGISTERS,
     )

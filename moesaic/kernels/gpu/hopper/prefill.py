@@ -86,6 +86,31 @@ def _start_scores(shared: tensor, block: tensor, HALF: constexpr, ROTARY: conste
 
 
 @gluon.jit
+def _by_word(scores: tensor) -> tensor:
+    """The third axis is the word of the mask, and the others make up the bit; see `mask_place`."""
+    return gl.reshape(scores, [64, 16, 4, 2])
+
+
+@gluon.jit
+def _mask_rows(stride: tensor, tile: tensor, HALF: constexpr) -> tensor:
+    """Where each thread finds its two words for the first block. Rows past the tile's repeat its last."""
+    SCORES: constexpr = _by_word(gl.zeros([64, BLOCK], gl.float32, accumulator_layout(BLOCK, 16))).type.layout
+    WORDS: constexpr = gl.SliceLayout(1, gl.SliceLayout(3, SCORES))
+    rows = gl.load(tile) + gl.minimum(64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, WORDS)), gl.load(tile + 1) - 1)
+    return (rows * stride + gl.load(tile + 7) // 32)[:, None] + gl.arange(0, 4, gl.SliceLayout(0, WORDS))[None, :]
+
+
+@gluon.jit
+def _selected(scores: tensor, words: tensor) -> tensor:
+    by_word = _by_word(scores)
+    BITS: constexpr = gl.SliceLayout(0, gl.SliceLayout(2, by_word.type.layout))
+    bits = 2 * gl.arange(0, 16, gl.SliceLayout(1, BITS))[:, None] + gl.arange(0, 2, gl.SliceLayout(0, BITS))[None, :]
+    seen = gl.expand_dims(gl.expand_dims(words, 1), 3) & gl.expand_dims(gl.expand_dims(1 << bits, 0), 2) != 0
+    kept = gl.reshape(gl.where(seen, by_word, -float("inf")), [64, BLOCK])
+    return gl.convert_layout(kept, scores.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def _soften(
     scores: tensor, peak: tensor, mass: tensor, last_visible: tensor, scale: tensor, MASKED: constexpr
 ) -> tuple[tensor, tensor, tensor, tensor]:
@@ -107,11 +132,13 @@ def _prepare_mix(weights: tensor, decay: tensor, mixed: tensor) -> tuple[tensor,
 @gluon.jit
 def _run_blocks(
     state: tensor, shared: tensor, signals: tensor, first: tensor, end: tensor, last_visible: tensor, scale: tensor,
-    HALF: constexpr, ROTARY: constexpr, MASKED: constexpr,
+    selection: tensor, HALF: constexpr, ROTARY: constexpr, MASKED: constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor, tensor]:
     """Scores of these blocks, each with the mixing of the block before it."""
     weights, decay, mixed, peak, mass = state
     for block in range(first, end):
+        if len(selection) > 0:
+            words = gl.load(selection[0] + (selection[1] + 4 * block))
         await_turn(signals[1], block)
         await_turn(signals[3], block - 1)
         operand, mixed = warpgroup_mma_wait(0, deps=_prepare_mix(weights, decay, mixed))
@@ -119,6 +146,8 @@ def _run_blocks(
         pending_mix = warpgroup_mma(operand, shared[2].index((block - 1) % STAGES), mixed, is_async=True)
         scores = warpgroup_mma_wait(1, deps=(pending_scores,))
         end_turn(signals[2], block)
+        if len(selection) > 0:
+            scores = _selected(scores, words)
         weights, decay, peak, mass = _soften(scores, peak, mass, last_visible - block * BLOCK, scale, MASKED)
         mixed, operand, weights = warpgroup_mma_wait(0, deps=(pending_mix, operand, weights))
         end_turn(signals[4], block - 1)
@@ -127,8 +156,8 @@ def _run_blocks(
 
 @gluon.jit
 def _work(
-    shared: tensor, signals: tensor, tile: tensor, results: tensor, out_scales: tensor, scale: tensor, HALF: constexpr,
-    ROTARY: constexpr, POWER_OF_TWO: constexpr,
+    shared: tensor, signals: tensor, tile: tensor, results: tensor, out_scales: tensor, scale: tensor, mask: tensor,
+    mask_stride: tensor, HALF: constexpr, ROTARY: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:
     carried, log_sums, out = results
     SIZE: constexpr = shared[0].shape[2]
@@ -139,7 +168,7 @@ def _work(
     MIXED: constexpr = accumulator_layout(SIZE, 16)
     rows = 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(BLOCK, 16)))
     peak = gl.load(log_sums + (first_query + rows) * heads + head, (rows < count) & resumes, -1e30)
-    mass = gl.where((rows < count) & resumes, 1.0, 0.0)
+    mass = gl.full_like(peak, 1.0)  # under a peak of -1e30, the first visible key decays it to nothing
     mixed = gl.zeros([64, SIZE], gl.float32, MIXED)
     if resumes:
         own = 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, MIXED))[:, None]
@@ -147,18 +176,25 @@ def _work(
         mixed = gl.load(starts + gl.arange(0, SIZE, gl.SliceLayout(0, MIXED))[None, :], own < count, 0.0).to(gl.float32)
     last_visible, blocks = gl.minimum(lead + rows, key_count - 1), gl.cdiv(key_count, BLOCK)
     unmasked = gl.maximum(gl.minimum(lead + 64 * HALF + 1, key_count) // BLOCK, 1)
+    selection = ()  # type: Any
+    if mask is not None:  # it is causal itself
+        selection, unmasked = (mask, _mask_rows(mask_stride, tile, HALF)), blocks
+        words = gl.load(mask + selection[1])
 
     await_turn(signals[0], 0)
     await_turn(signals[1], 0)
     scores = warpgroup_mma_wait(0, deps=(_start_scores(shared, 0, HALF, ROTARY),))
     end_turn(signals[2], 0)
-    weights, decay, peak, mass = _soften(scores, peak, mass, last_visible, scale, True)
+    if mask is not None:
+        scores = _selected(scores, words)
+    weights, decay, peak, mass = _soften(scores, peak, mass, last_visible, scale, mask is None)
     state = _run_blocks(
-        (weights, decay, mixed, peak, mass), shared, signals, 1, unmasked, last_visible, scale, HALF, ROTARY, False
+        (weights, decay, mixed, peak, mass), shared, signals, 1, unmasked, last_visible, scale, selection, HALF, ROTARY,
+        False,
     )
-    weights, decay, mixed, peak, mass = _run_blocks(
-        state, shared, signals, unmasked, blocks, last_visible, scale, HALF, ROTARY, True
-    )
+    if mask is None:
+        state = _run_blocks(state, shared, signals, unmasked, blocks, last_visible, scale, (), HALF, ROTARY, True)
+    weights, decay, mixed, peak, mass = state
     await_turn(signals[3], blocks - 1)
     operand, mixed = _prepare_mix(weights, decay, mixed)
     mixed = warpgroup_mma(operand, shared[2].index((blocks - 1) % STAGES), mixed)
@@ -185,7 +221,8 @@ def _work(
 def _attend(
     queries: tensor, keys: tensor, values: tensor, rotary_queries: tensor, rotary_keys: tensor, query_stride: tensor,
     key_stride: tensor, tiles: tensor, carried: tensor, log_sums: tensor, out: tensor, out_scales: tensor,
-    scale: tensor, PER_KEY: constexpr, ROTARY: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    scale: tensor, mask: tensor, mask_stride: tensor, PER_KEY: constexpr, ROTARY: constexpr, POWER_OF_TWO: constexpr,
+    CHAINED: constexpr,
 ) -> None:
     query_buffers, key_buffers = buffers(queries, 2), buffers(keys, STAGES)
     if ROTARY > 0:
@@ -201,8 +238,8 @@ def _attend(
     results = carried, log_sums, out
     gl.warp_specialize(
         [
-            (_work, (shared, signals, tile, results, out_scales, scale, 0, ROTARY, POWER_OF_TWO)),
-            (_work, (shared, signals, tile, results, out_scales, scale, 1, ROTARY, POWER_OF_TWO)),
+            (_work, (shared, signals, tile, results, out_scales, scale, mask, mask_stride, 0, ROTARY, POWER_OF_TWO)),
+            (_work, (shared, signals, tile, results, out_scales, scale, mask, mask_stride, 1, ROTARY, POWER_OF_TWO)),
             (_feed, ((queries, keys, values, rotary_queries, rotary_keys), shared, signals, tile, columns, ROTARY)),
         ],
         [4, 1], [240, 24],
