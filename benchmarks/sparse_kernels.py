@@ -81,8 +81,7 @@ def compare(kernels, stopwatch, requests, each, length):
 
 if __name__ == "__main__":
     ours, watch = GpuKernels(torch.bfloat16, DEVICE, Card.of(DEVICE), {}), Stopwatch()
-    print(
-        f"{torch.cuda.get_device_name()}\n| tokens | context | scores / DeepGEMM | top-k / torch | attention / FlashMLA |"
-    )
+    print(torch.cuda.get_device_name())
+    print("| tokens | context | scores / DeepGEMM | top-k / torch | attention / FlashMLA |")
     for step in STEPS:
         compare(ours, watch, *step)

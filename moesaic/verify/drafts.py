@@ -91,7 +91,7 @@ def record_drafts(
     scores: list[TokenLogprobs] = []
     for turn in _turns(capacity, runner.job.settings.drafts):
         plan = _plan(runner, capacity, turn, admission)
-        probe.states.fill_(torch.nan)
+        probe.clear()
         result = runner.run(plan).result(0, dp_rank)
         seen.append([noted[: turn.kept] for noted in probe.collect(runner, plan)])
         own = result.prompt_logprobs.get(0, []) + result.logprobs.get(0, [])

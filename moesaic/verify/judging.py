@@ -30,9 +30,7 @@ class Finding(NamedTuple):
     rounding: float
     excess: float  # the worst error over what rounding allows; above 1 is a fault
     phase: int  # the first with a fault, if any
-    ties: int = (
-        0  # tokens routed, or given a selection, otherwise than in the reference, by a gap that rounding explains
-    )
+    ties: int = 0  # tokens whose experts or selection differ from the reference's by a gap that rounding explains
     misrouted: int = 0
 
     @property

@@ -96,6 +96,10 @@ class Probe:
         noted = self.selections[self._part, first : first + len(slab), self._stage // 2, : slots.shape[1]]
         noted.copy_(slots[: len(noted)])
 
+    def clear(self) -> None:
+        self.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
+        self.selections.fill_(-1)
+
     def collect(self, runner: Runner, plan: StepPlan) -> tuple[Tensor, Tensor, Tensor]:
         """The states, experts and selected slots of the step that has just run, in the order of its plan."""
         built, group = runner.batches.build(plan.header, Runs.of(plan.group), [], None), runner.decoder.groups.attention
@@ -166,8 +170,7 @@ def record(runner: Runner, capacity: Capacity, script: Script, probe: Probe, tex
         all_runs = [timetable[step - each % 2] for each in range(layout.attn_dp_size)]
         runs = all_runs[dp_rank]
         plan = StepPlan(step_header(step, all_runs, capacity, split), _group_plan(runs, script, sequences))
-        probe.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
-        probe.selections.fill_(-1)
+        probe.clear()
         result = runner.run(plan).result(step, dp_rank)
         if not runs:
             continue

@@ -2,9 +2,10 @@
 
 import pytest
 
+from moesaic import LLM
 from tests.checkpoints import tiny_checkpoint
 from tests.gpu.models import as_flags, small_settings, small_v3
-from tests.models.agreement import assert_prefill_and_decode_agree, cramped_llm
+from tests.models.agreement import assert_prefill_and_decode_agree, cramped_llm, greedy, random_tokens
 from tests.models.test_verify import run_command
 
 pytestmark = pytest.mark.gpu
@@ -25,13 +26,31 @@ def test_fp32_matches_transformers(tmp_path, family, settings):
         assert_prefill_and_decode_agree(llm, folder)
 
 
-@pytest.mark.parametrize(
-    ("model", "settings"),
-    [(dict(model_type="deepseek_v32"), {}), (GLM_5, dict(kv_cache_dtype="fp8_e4m3"))],
-    ids=["V3.2", "GLM-5 with an FP8 cache"],
-)
-def test_verify_passes_at_released_sizes(tmp_path, model, settings):
+V32 = dict(model_type="deepseek_v32")
+VERIFIED = {
+    "V3.2": (V32, {}),
+    "V3.2 on two ranks": (V32, dict(tp=2, cuda_graph_max_bs=2)),
+    "V3.2 on FlashMLA": (V32, dict(attention_backend="flashmla")),
+    "GLM-5": (GLM_5, {}),
+    "GLM-5 with an FP8 cache": (GLM_5, dict(kv_cache_dtype="fp8_e4m3")),
+}
+
+
+@pytest.mark.parametrize("case", VERIFIED)
+def test_verify_passes_at_released_sizes(tmp_path, case):
+    if "FlashMLA" in case:
+        pytest.importorskip("flash_mla")
+    model, settings = VERIFIED[case]
     flags = as_flags(small_settings(load_format="dummy", chunked_prefill_size=128, **settings))
     done = run_command(small_v3(tmp_path, **model), *flags, device="cuda")
     print(done.stdout)
     assert done.returncode == 0 and "top-k of 32" in done.stdout, done.stdout + done.stderr
+
+
+def test_deterministic_inference(tmp_path):
+    """With this top-k, prefill is masked up to position 435. The prompts see every way to attend, in other chunks."""
+    settings = small_settings(load_format="dummy", enable_deterministic_inference=True, disable_radix_cache=True)
+    prompts = [random_tokens(length, seed=length) for length in (1500, 1, 126, 700)]
+    with LLM(small_v3(tmp_path, index_topk=128, **V32), skip_tokenizer_init=True, **settings) as llm:
+        together = llm.generate(prompts[::-1], greedy(6))[::-1]
+        assert together == [llm.generate([prompt], greedy(6))[0] for prompt in prompts]

@@ -154,6 +154,12 @@ def test_attend_selected_at_model_sizes(gpu_rig, heads, block, dtype, lengths):
     check_attention(gpu_rig, lengths, heads, 512, 64, gpu_rig.weight(heads * 256, 512, block=block), 128, dtype)
 
 
+@pytest.mark.parametrize(("heads", "top_k"), [(128, 2048), (20, 100)])
+def test_attend_selected_on_flash_mla(gpu_rig, heads, top_k):
+    gpu_rig.kernels.mla_library, gpu_rig.kernels.always_mla_library = pytest.importorskip("flash_mla"), True
+    check_attention(gpu_rig, [1, 64, 65, top_k], heads, 512, 64, gpu_rig.weight(heads * 256, 512), 128)
+
+
 def test_masked_prefill(rig):
     check_prefill(rig, [(0, 20), (250, 20)], 128, 1, 1, 32, 48, 16, None, masked=True)
 

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.kernels.gpu import index_scores
+from moesaic.kernels.gpu import flash_mla_sparse, index_scores
 from moesaic.kernels.gpu.attention import GpuAttentionOps, _paging, _rotary_options
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E
@@ -95,6 +95,11 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows
     ) -> None:
         count, heads, head_size = queries.shape
+        if self.mla_library is not None:
+            compiles = self.launch.only_compiles  # and then the slots are garbage
+            mixed = queries if compiles else flash_mla_sparse.attend_slots(queries, cache, slots, scale)
+            self._project(mixed[..., :512], None, up, count, out)
+            return
         if up.data.shape[1] != 512 or not self._hopper_decodes(head_size, cache, 64):
             # The general kernel reads its rows and lengths from the segments.
             self.attend_paged(queries, cache, Tokens(slots, slots, slots, 1), segments, scale, up, out)
