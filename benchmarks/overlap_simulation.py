@@ -53,7 +53,7 @@ class Link(Dispatchers):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.free_at, self.delayed = (torch.zeros(1, dtype=torch.int64, device="cuda") for _ in range(2))
-        self.held_cores = self.spared_cores = 0
+        self.held_cores = 0  # multiprocessors that an exchange keeps busy
 
     def choose(self, most_tokens, *, fixed_shapes):
         return LowLatency(self) if fixed_shapes else Normal(self)
@@ -110,7 +110,7 @@ class Normal(LowLatency):
         return super().combine(nanoseconds, Sum(self.link.kernels.total(results)[None]))
 
     def drive(self, passes):
-        with self.link.kernels.sparing(self.link.spared_cores if len(passes) > 1 else 0):
+        with self.link.kernels.sparing(self.link.held_cores if len(passes) > 1 else 0):
             return super().drive(passes)
 
 
@@ -134,7 +134,7 @@ def milliseconds(runner, plan, steps):
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
 
 
-def report(runner, link, label, plans, spares):
+def report(runner, link, label, plans):
     tokens, decode = int(unpack(plans[0].header.group_tokens)[0]), plans[0].header.graph_bucket
     exchanges = len(runner.decoder.spec.moe.layers) * tokens * sum(LOW_LATENCY if decode else NORMAL) / 1e6
     times, steps = [], 20 if decode else 3
@@ -148,10 +148,10 @@ def report(runner, link, label, plans, spares):
         print(f"{label:38}{figures}{1 - (on - free) / exchanges:8.0%}{off / on - 1:+8.0%}", flush=True)
 
     show(label, on)
-    for spared in () if decode else spares:
-        link.held_cores, link.spared_cores = NORMAL_CORES, spared
-        show(f"  holding {NORMAL_CORES} cores, {spared} spared", milliseconds(runner, plans[1], steps))
-    link.held_cores = link.spared_cores = 0
+    if not decode:
+        link.held_cores = NORMAL_CORES
+        show(f"  with {NORMAL_CORES} multiprocessors held", milliseconds(runner, plans[1], steps))
+        link.held_cores = 0
 
 
 def main(args):
@@ -178,7 +178,7 @@ def main(args):
     print(f"Simulated on {torch.cuda.get_device_name()}. Milliseconds a step, with overlap off and on.")
     print(f"{'':38}{'exchanges':>10}{'with no delay':>20}{'with the delay':>20}{'hidden':>8}{'gain':>8}")
     for label, pair in cases:
-        report(runner, link, label, pair, args.spare)
+        report(runner, link, label, pair)
 
 
 def _read_every_token(self, header, runs, scored, *rest, build=BatchBuilder.build):
@@ -190,8 +190,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--prefill", nargs="*", default=["4x4096", "2x4096", "1x4096", "1x3072"], metavar="NxL")
     parser.add_argument("--decode", nargs="*", type=int, default=[32, 128, 144, 192, 256], metavar="N")
-    parser.add_argument(
-        "--spare", nargs="*", type=int, default=[NORMAL_CORES], help="cores that the GEMMs leave to an exchange"
-    )
     with torch.inference_mode(), mock.patch.object(BatchBuilder, "build", _read_every_token):
         main(parser.parse_args())
