@@ -104,6 +104,9 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _hopper_decodes(self, head_size: int, cache: Tensor, page_size: int) -> bool:
         return self.hopper and head_size == cache.shape[1] == 576 and cache.dtype == torch.bfloat16 and page_size >= 64
 
+    def _library_wanted(self, tokens: int, heads: int) -> bool:
+        return self.always_mla_library or (heads >= LIBRARY_HEADS and tokens >= LIBRARY_TOKENS)
+
     def paged_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor, page_size: int) -> int:
         cores = self.launch.card.cores
         if self._hopper_decodes(head_size, cache, page_size):
@@ -119,8 +122,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> None:
         count, heads, head_size = queries.shape
         size = head_size if up is None else up.data.shape[1]
-        library_wanted = self.always_mla_library or (heads >= LIBRARY_HEADS and count >= LIBRARY_TOKENS)
-        if self.mla_library is not None and up is not None and library_wanted:
+        if self.mla_library is not None and up is not None and self._library_wanted(count, heads):
             self._project(self.mla_library(queries, cache, tokens, segments, scale), None, up, count, out)
             return
         partials = self._empty(len(segments.spans), heads, size)

@@ -95,7 +95,7 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows
     ) -> None:
         count, heads, head_size = queries.shape
-        if self.mla_library is not None:
+        if self.mla_library is not None and self._library_wanted(count, heads):
             compiles = self.launch.only_compiles  # and then the slots are garbage
             mixed = queries if compiles else flash_mla_sparse.attend_slots(queries, cache, slots, scale)
             self._project(mixed[..., :512], None, up, count, out)
