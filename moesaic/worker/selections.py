@@ -62,7 +62,8 @@ class SelectionPlanner:
         cost = self._kernels.selected_cost(len(self._shard.queries), (mla.nope_dim, mla.v_dim), state.cache[0])
         cost *= (2 * mla.kv_rank + mla.rope.dim) / (mla.nope_dim + mla.rope.dim + mla.v_dim)
         # Up to here, prefill's expanded heads attend to a whole context faster than absorbed ones to the top-k.
-        self.reach = max(min(int(self.top_k * cost), MOST_MASKED), self.top_k)
+        # Masks cost every token before it something, so a short stretch is not worth them.
+        self.reach = max(min(int(self.top_k * cost), MOST_MASKED), self.top_k) if cost > 1.25 else self.top_k
 
     def divide(self, runs: Runs, paged: np.ndarray) -> tuple[Runs, np.ndarray]:
         """The same tokens in the same order, with those from `reach` on paged however long their run."""
