@@ -88,7 +88,9 @@ class Group:
         operation = LOW_LATENCY if low_latency else "DeepEP normal"
         kind = Kind(name, operation, self.first_rank, self.size, "deepep", homeward)
         if self.tracer.capturing:  # counting would add kernels to every replay
-            return self.tracer.exchange(kind, [slots.numel() * row_bytes // self.size] * self.size)
+            tokens, top_k = slots.shape
+            copies = top_k / self.size if low_latency else 1 - (1 - 1 / self.size) ** top_k  # of a token, to one rank
+            return self.tracer.exchange(kind, [round(tokens * copies * row_bytes)] * self.size)
         choices = (slots // slots_per_rank == torch.arange(self.size, device=slots.device)[:, None, None]).sum(2)
         return self.tracer.exchange(kind, (choices if low_latency else choices > 0).sum(1) * row_bytes)
 

@@ -102,7 +102,8 @@ def test_deepep_in_a_replay_flies_from_its_first_kernel_to_its_last():
         ((100, 180), [(100, 110), (160, 180)], 40),
         ((200, 230), [(200, 230)], 0),
     ]
-    assert timing.calls[0].bytes == 16 * 100 * 3 // 4 and all(kind.estimated for kind in timing.kinds)
+    assert [call.bytes for call in timing.calls] == [3 * 400, 3 * 180]  # eight choices miss a rank one time in ten
+    assert all(kind.estimated for kind in timing.kinds)
 
 
 def test_kernels_that_overlap_on_a_stream_get_lines_of_their_own_with_their_flows():
