@@ -1,8 +1,10 @@
 """Copying experts between slots, within and across ranks. Nothing here waits for the device."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from moesaic.parallel.groups import Groups
 
 STAGING_BYTES = 256 << 20  # half for what a rank sends, and half for what it receives
 ALIGNMENT = 256
+WORDS = MappingProxyType({8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8})  # wider ones copy faster
 
 
 def expert_tensors(moe: Moe) -> list[Tensor]:
@@ -48,35 +51,39 @@ class Mover:
 
         ends = Counter((end, slot // self.slots) for move in moves for end, slot in enumerate(move))
         rounds = -(-max(ends.values(), default=0) * self.expert_bytes // (STAGING_BYTES // 2))
-        tensors = expert_tensors(moe)
-        sources = [move.source % self.slots for move in outgoing]
-        targets = [move.target % self.slots for move in incoming]
+        tensors, device = expert_tensors(moe), moe.kernels.device
+        slots = [*(move.source for move in outgoing), *(move.target for move in incoming)]
+        own_slots = torch.tensor(
+            [slot % self.slots for slot in slots], dtype=torch.long, pin_memory=device.type == "cuda"
+        )
+        sources, targets = own_slots.to(device, non_blocking=True).split([len(outgoing), len(incoming)])
+        word = WORDS[math.gcd(8, *(each.shape[1] for each in tensors))]
         for turn in range(rounds):
             spans = (share(each.shape[1], rounds, turn, ALIGNMENT) for each in tensors)
-            pieces = [each[:, span.start : span.stop] for each, span in zip(tensors, spans, strict=True)]
-            arrived = world.all_to_all(
-                _gather(pieces, sources, moe.kernels.device), sent, received, "expert moves"
-            ).wait()
-            _scatter(arrived, pieces, targets)
-            del arrived  # or two rounds' staging would be held at once
+            pieces = [
+                each[:, span.start : span.stop].view(word) for each, span in zip(tensors, spans, strict=True) if span
+            ]
+            staged = world.all_to_all(_gather(pieces, sources), sent, received, "expert moves").wait()
+            _scatter(staged, pieces, targets)
+            del staged  # or two rounds' staging would be held at once
 
 
-def _places(staged: Tensor, pieces: list[Tensor], slots: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Row n of `staged` is the pieces of `slots[n]`, end to end."""
+def _rooms(staged: Tensor, pieces: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each piece with its columns of `staged`, whose rows are whole slots. One launch then copies all of them."""
     start = 0
-    for piece in pieces:
-        for row, slot in enumerate(slots):
-            yield staged[row, start : start + piece.shape[1]], piece[slot]
-        start += piece.shape[1]
+    for piece in pieces if len(staged) else ():
+        end = start + piece.shape[1] * piece.itemsize
+        yield piece, staged[:, start:end].view(piece.dtype)
+        start = end
 
 
-def _gather(pieces: list[Tensor], slots: list[int], device: torch.device) -> Tensor:
-    staged = torch.empty(len(slots), sum(piece.shape[1] for piece in pieces), dtype=torch.uint8, device=device)
-    for room, weights in _places(staged, pieces, slots):
-        room.copy_(weights)
+def _gather(pieces: list[Tensor], slots: Tensor) -> Tensor:
+    staged = slots.new_empty(len(slots), sum(piece.shape[1] * piece.itemsize for piece in pieces), dtype=torch.uint8)
+    for piece, room in _rooms(staged, pieces):
+        torch.index_select(piece, 0, slots, out=room)
     return staged
 
 
-def _scatter(staged: Tensor, pieces: list[Tensor], slots: list[int]) -> None:
-    for room, weights in _places(staged, pieces, slots):
-        weights.copy_(room)
+def _scatter(staged: Tensor, pieces: list[Tensor], slots: Tensor) -> None:
+    for piece, room in _rooms(staged, pieces):
+        piece.index_copy_(0, slots, room)

@@ -8,7 +8,7 @@ import torch
 from torch.distributed import Store
 
 from moesaic.config.job import Job, Seat
-from moesaic.eplb.moves import layer_moves
+from moesaic.eplb.moves import Move, layer_moves
 from moesaic.eplb.placement import Placement
 from moesaic.eplb.replicas import replica_turns
 from moesaic.eplb.seating import Seating
@@ -81,6 +81,9 @@ class ExpertKeeper:
         if self._device.type == "cuda":
             staged = torch.empty(world.size, STAGING_BYTES // 2 // world.size, dtype=torch.uint8, device=self._device)
             world.all_to_all(staged, [1] * world.size, [1] * world.size).wait()
+            in_place = [Move(slot, slot) for slot in range(0, self.placement.slots, self._mover.slots)]
+            for moe in list(layers)[:1]:  # CUDA loads a kernel when it is first used
+                self._mover.move(moe, in_place)
 
     def count(self, _: CountExperts) -> Later:
         """All ranks' tokens since the last count, as [layers with experts, experts] int64."""
