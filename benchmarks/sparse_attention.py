@@ -26,6 +26,7 @@ from tests.checkpoints import edit_config
 def load(model_type, layers, decodes, chunks):
     longest = max(length for _, length in decodes + chunks) + 64
     sizes = dict(
+        attention_backend="triton",
         context_length=longest,
         max_total_tokens=max([longest, *(count * (length + 64) for count, length in decodes)]),
         max_running_requests=max([1, *(count for count, _ in decodes)]),

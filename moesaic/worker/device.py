@@ -13,6 +13,8 @@ from moesaic.kernels.twins.invariant import InvariantKernels
 
 logger = logging.getLogger("moesaic")
 
+MOST_SELECTED = 8192  # sparse attention's top-k holds twice as many candidates in one program
+
 
 def claim_device(job: Job, seat: Seat) -> torch.device:
     # More threads than cores makes every rank wait on the slowest. A GPU's host only launches, and loads weights.
@@ -69,6 +71,10 @@ def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
     if settings.moe_a2a_backend == "deepep" and (capability < (9, 0) or settings.dtype == "float32"):
         raise ConfigError(
             "--moe-a2a-backend deepep needs a Hopper GPU or a later one, and bfloat16 activations. Leave the flag out."
+        )
+    if job.model.indexer is not None and job.model.indexer.top_k > MOST_SELECTED:
+        raise ConfigError(
+            f"config.json has index_topk = {job.model.indexer.top_k}, but a GPU selects at most {MOST_SELECTED} tokens."
         )
     hopper = capability == (9, 0) and activation_dtype(job, on_gpu=True) == torch.bfloat16
     if settings.moe_runner_backend == "deep_gemm" and not (hopper and fp8 and fp8.block == (128, 128)):

@@ -54,3 +54,14 @@ def test_deterministic_inference(tmp_path):
     with LLM(small_v3(tmp_path, index_topk=128, **V32), skip_tokenizer_init=True, **settings) as llm:
         together = llm.generate(prompts[::-1], greedy(6))[::-1]
         assert together == [llm.generate([prompt], greedy(6))[0] for prompt in prompts]
+
+
+def test_a_prompt_of_128k_tokens_has_the_same_bits_after_a_prefix_hit(tmp_path):
+    """The hit ends inside a chunk and a slab of the first run."""
+    sizes = dict(context_length=131_072 + 8, max_total_tokens=2 * 131_072, chunked_prefill_size=2048)
+    settings = small_settings(load_format="dummy", enable_deterministic_inference=True, cuda_graph_max_bs=1, **sizes)
+    prompt, params = random_tokens(131_072, seed=0), greedy(4, score_prompt=False)
+    with LLM(small_v3(tmp_path, num_hidden_layers=2, **V32), skip_tokenizer_init=True, **settings) as llm:
+        first, second = (llm.generate([prompt], params)[0] for _ in range(2))
+    assert (first.cached_tokens, second.cached_tokens) == (0, 131_072 - 64)
+    assert (first.token_ids, first.logprobs) == (second.token_ids, second.logprobs)

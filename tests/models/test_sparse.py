@@ -28,6 +28,7 @@ from tests.models.agreement import (
     greedy,
     random_tokens,
 )
+from tests.models.test_plan import plan  # noqa: F401
 from tests.models.test_verify import report  # noqa: F401
 from tests.speculation.mtp import WithMtp
 
@@ -136,6 +137,19 @@ def test_which_layers_share(saved, tmp_path, change, expected):
             read_model_spec(tmp_path)
     else:
         assert read_model_spec(tmp_path).indexer.shared_layers == expected
+
+
+def test_plan_counts_the_index_keys_and_refuses_a_huge_top_k(plan, tmp_path):  # noqa: F811
+    def tokens_per_gib(**changes):
+        edit_config(tmp_path, **changes)
+        output = plan("--gpu h200 --tp 16 --attn-dp-size 16 --ep 16")
+        tokens, gib = (re.search(each, output)[1] for each in (r"in the cache +([\d,]+)", r"([\d.]+) +ranks 0-15"))
+        return int(tokens.replace(",", "")) / float(gib)
+
+    assert tokens_per_gib(model_type="deepseek_v32") == pytest.approx(2**30 / (61 * (1152 + 132)), rel=1e-3)
+    assert tokens_per_gib(index_topk_pattern="F" + "SF" * 30) == pytest.approx(2**30 / (61 * 1152 + 31 * 132), rel=1e-3)
+    with pytest.raises(ConfigError, match="index_topk = 16384, but a GPU selects at most 8192"):
+        tokens_per_gib(index_topk=16384)
 
 
 @pytest.mark.parametrize("context", [3000, 131_072, 1 << 20])
