@@ -10,8 +10,8 @@ from moesaic.protocol.steps import Capacity
 from moesaic.scheduler.rows import Tokens
 
 SMALL_BATCH = 16  # requests in a group; up to here a step is bound by reading weights, and always drafts in full
-# A step's time, in units of what one more token adds to it. v3-rank takes 4.8 ms and 0.049 ms a token on an H200.
-STEP_COST = 100
+# A step's time, in units of what one more token adds to it. On an H200, v3-rank takes 3 ms and 0.06 ms a token.
+STEP_COST = 50
 MTP_COST = 0.05  # of a plain step, for one layer and the head in a model of DeepSeek-V3's depth
 # Acceptance is estimated from about this many recent drafts. While none are made it drifts back to the hoped-for
 # rate, so that drafting is tried again.

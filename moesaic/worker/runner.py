@@ -57,7 +57,7 @@ class Runner:
             hidden = self.decoder.embedding[:0]
         sampled = self._sampler.sample(hidden, runs, step.places, plan.group.decodes)
         if speculation:
-            speculation.absorb(step, hidden)
+            speculation.absorb(plan, step, hidden)
         return sampled
 
     def capture(self, plan: StepPlan) -> None:
@@ -72,7 +72,7 @@ class Runner:
         graph.capture_end()
         self._graphs[plan.header.graph_bucket, plan.header.split] = graph, hidden
         if self.speculation:
-            self.speculation.capture(plan)
+            self.speculation.capture(plan, step, hidden)
 
     def _forward(self, step: StepInput) -> Tensor:
         passes = [self.decoder.forward(batch, self.state.token_table, self.state.cache) for batch in step.batches]

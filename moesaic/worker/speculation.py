@@ -50,12 +50,12 @@ class Speculation:
             if self.mtp is None and plan.header.drafts and len(tokens.rows):
                 real = (self._token_table[tokens.rows, tokens.positions] != NO_DRAFT).chunk(self._group.size)
                 batch.moe.present.mul_(real[self._group.rank])
-                batch.read.copy_(batch.moe.present)
+                batch.read.copy_(batch.moe.present)  # every position draws, not only a run's last
 
-    def absorb(self, step: StepInput, hidden: Tensor) -> None:
+    def absorb(self, plan: StepPlan, step: StepInput, hidden: Tensor) -> None:
         """Comes after sampling."""
         if self.mtp is not None:
-            self.mtp.absorb(step, hidden)
+            self.mtp.absorb(plan.header, step, hidden)
 
     def rehearse(self, plan: StepPlan) -> None:
         """Draft for a warm-up step, if a drafter could meet its runs."""
@@ -66,12 +66,15 @@ class Speculation:
             else:
                 self.mtp.draft(plan.header, runs, 1)
 
-    def capture(self, plan: StepPlan) -> None:
-        """A request that drafts has two tokens or more in the step's graph, so the larger buckets need no pass."""
+    def capture(self, plan: StepPlan, step: StepInput, hidden: Tensor) -> None:
+        """Comes after the capture of the forward pass, with its input and its result."""
+        if self.mtp is None:
+            return
+        self.mtp.capture_store(plan.header, step, hidden)
+        # A request that drafts has two tokens or more in the step's graph, so the larger buckets need no pass.
         buckets = self._limits.graph_buckets
-        largest = buckets[bisect_left(buckets, min(self._limits.rows, buckets[-1] // 2))]
-        if self.mtp is not None and plan.header.graph_bucket <= largest:
-            self.mtp.capture(plan.header, Runs.of(plan.group))
+        if plan.header.graph_bucket <= buckets[bisect_left(buckets, min(self._limits.rows, buckets[-1] // 2))]:
+            self.mtp.capture_pass(plan.header, Runs.of(plan.group))
 
     def _draft_ngrams(self, runs: Runs, drafts: int) -> None:
         (newest,) = upload([np.stack([runs.rows, runs.starts], 1)], self._kernels.device)

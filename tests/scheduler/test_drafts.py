@@ -16,7 +16,14 @@ def cluster_of(requests, **capacity):
 
 
 def test_larger_batches_draft_less():
-    assert [cluster_of(requests).steps[1][0].header.drafts for requests in (1, 16, 100, 250, 400)] == [3, 3, 2, 1, 0]
+    assert [cluster_of(requests).steps[1][0].header.drafts for requests in (1, 16, 20, 64, 128, 250)] == [
+        3,
+        3,
+        3,
+        2,
+        1,
+        0,
+    ]
 
 
 def test_drafts_never_cost_a_step_its_graph():
@@ -38,7 +45,7 @@ def test_drafts_that_fail_are_given_up_and_later_tried_again():
     for _ in range(1000):
         chosen.append(policy.choose(100, prompts_wait=False))
         policy.observe(np.zeros(100, np.int32), chosen[-1])
-    assert chosen[0] == 2 and 0 < sum(chosen[200:]) < 100
+    assert chosen[0] == 1 and 0 < sum(chosen[200:]) < 100
     assert policy.choose(4, prompts_wait=False) == 3
     for _ in range(300):
         drafts = policy.choose(100, prompts_wait=False)
