@@ -117,7 +117,7 @@ def compiles():
     sparse.run(_plan(sparse, [(5000, 1)]))
     kernels = runner.decoder.kernels.launch.kernels.values()
     assert {"_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= {kernel.name for kernel in kernels}
-    assert len(runner.decoder.kernels.launch.sources) == 2
+    assert len(runner.decoder.kernels.launch.sources) == 4
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 

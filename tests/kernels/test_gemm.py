@@ -164,17 +164,15 @@ def test_deep_gemm_agrees_with_the_twins(gpu_rig):
 
     kernels = gpu_rig.kernels
     kernels.gemm_library, kernels.always_gemm_library = DeepGemm(kernels), True
-    for rows in (100, 300):
+    for rows in (100, 300, 512):
         check_linear(gpu_rig, rows, 24576, 512, FULL)
     check_experts(gpu_rig, 500, 9, 512, 256, FULL, crowded=True)
     check_masked_experts(gpu_rig, [256, 0, 65], 256, 512, 256, FULL)
 
 
-def test_deep_gemms_pieces_cover_the_rows_in_its_few_sizes():
+def test_deep_gemms_pieces_follow_each_other_and_leave_less_than_the_smallest():
     pytest.importorskip("triton")
-    from moesaic.kernels.gpu.deep_gemm import PIECE_SIZES, pieces
+    from moesaic.kernels.gpu.deep_gemm import pieces
 
-    for rows in (128, 129, 383, 16384, 50001):
-        covered = [range(rows)[piece] for piece in pieces(rows)]
-        assert {len(each) for each in covered} <= set(PIECE_SIZES)
-        assert set().union(*covered) == set(range(rows)) and sum(map(len, covered)) < rows + 128
+    assert list(pieces(1200, (128, 256, 512))) == [slice(0, 512), slice(512, 1024), slice(1024, 1152)]
+    assert not list(pieces(100, (128,))) and not list(pieces(100, ()))

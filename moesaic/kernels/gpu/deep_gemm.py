@@ -1,7 +1,7 @@
 """DeepGEMM as a `LargeGemm`. It does not apply the gate, so a kernel here does."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
 from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.pieces import folded_columns, quant_options, silu, store_folded
@@ -18,6 +19,7 @@ from moesaic.kernels.operands import ExpertLoad, Quant, Routing, Rows, Sum, Weig
 TILE = 128
 # DeepGEMM picks and compiles a kernel by the number of rows, so it is only ever given these numbers.
 PIECE_SIZES = tuple(TILE << power for power in range(8))
+LEAST_OF_MANY = 2048  # a dense product of many rows has no smaller piece, which spares compiling those
 EXPECTED_ROWS = 64, 128
 
 
@@ -47,18 +49,17 @@ def activate(ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tenso
     return out
 
 
-def pieces(rows: int) -> Iterator[slice]:
-    """Cover at least TILE rows. The last piece may go over some again."""
+def pieces(rows: int, sizes: Sequence[int]) -> Iterator[slice]:
+    """As many of the rows as the sizes can cover, the largest first."""
     done = 0
-    while done < rows:
-        size = max((size for size in PIECE_SIZES if size <= rows - done), default=TILE)
-        done = min(done + size, rows)
+    while size := max((size for size in sizes if size <= rows - done), default=0):
+        done += size
         yield slice(done - size, done)
 
 
 class DeepGemm:
     def __init__(self, ops: GpuRowOps) -> None:
-        self._ops = ops
+        self._ops, self._own = ops, HopperGemm(ops)
         self._library = importlib.import_module("deep_gemm")
         self._compiled: set[tuple[object, ...]] = set()
 
@@ -66,21 +67,22 @@ class DeepGemm:
         return weight.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
 
     def dense(self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Rows:
+        """Rows that the pieces leave over go to our own kernel."""
         rows = len(x.data)
-        if rows < TILE:
-            padded = self._blank(TILE, weight)
-            assert padded.scale is not None and x.scale is not None
-            padded.data[:rows], padded.scale[:rows] = x.data, x.scale
-            x = padded
-        out = self._product(x, weight, None)[:rows]
+        # With half of the largest, since a warm-up meets only the top of each range of sizes.
+        sizes = [size for size in PIECE_SIZES if min(rows // 2, LEAST_OF_MANY) <= size <= rows]
+        out, done = self._product(x, weight, None, sizes)
+        if done < rows:
+            rest = Rows(x.data[done:], None if x.scale is None else x.scale[done:])
+            self._own.product(rest, weight, False, None, Layout((1, rows - done), rows), out[done:])
         return activate(self._ops, out, quant) if gated else Rows(out)
 
     def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
         row_slots = routing.slots.new_empty(min(load.pairs, len(down.data) + load.pairs // TILE) * TILE)
         rows, index = permute(self._ops, x, routing, len(row_slots), TILE, row_slots)
-        hidden = activate(self._ops, self._product(rows, gate_up, row_slots), down.quant)
+        hidden = activate(self._ops, self._product(rows, gate_up, row_slots, PIECE_SIZES)[0], down.quant)
         del rows
-        return Sum(self._product(hidden, down, row_slots), routing.weights, index)
+        return Sum(self._product(hidden, down, row_slots, PIECE_SIZES)[0], routing.weights, index)
 
     def masked(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
         expected = EXPECTED_ROWS[load.tokens * load.share > EXPECTED_ROWS[0]]
@@ -100,7 +102,8 @@ class DeepGemm:
             run(expected)
         return out
 
-    def _product(self, x: Rows, weight: Weight, row_slots: Tensor | None) -> Tensor:
+    def _product(self, x: Rows, weight: Weight, row_slots: Tensor | None, sizes: Sequence[int]) -> tuple[Tensor, int]:
+        """Also returns how many rows are done."""
         def run(rows: Rows, slots: Tensor | None, out: Tensor) -> None:
             if slots is None:
                 self._library.fp8_gemm_nt(rows[:2], weight[:2], out, compiled_dims="nk")
@@ -112,19 +115,19 @@ class DeepGemm:
             run(self._blank(size, weight), slots, self._ops.empty_rows(size, out.shape[1]).data)
 
         out = self._ops.empty_rows(len(x.data), weight.data.shape[-2]).data
+        done = 0
         if not self._ops.launch.only_compiles:
-            # A warm-up meets a dense product's most rows, but not the most that routing can bring.
-            sizes = tuple(size for size in PIECE_SIZES if size <= len(out) or row_slots is not None)
             self._compile((weight.data.shape,), sizes, rehearse)
             assert x.scale is not None
-            for piece in pieces(len(out)):
+            for piece in pieces(len(out), sizes):
                 run(Rows(x.data[piece], x.scale[piece]), None if row_slots is None else row_slots[piece], out[piece])
-        return out
+                done = piece.stop
+        return out, done
 
     def _blank(self, rows: int, weight: Weight) -> Rows:
         return self._ops.empty_rows(rows, weight.data.shape[-1], weight.quant)
 
-    def _compile(self, shape: tuple[object, ...], sizes: tuple[int, ...], run: Callable[[int], None]) -> None:
+    def _compile(self, shape: tuple[object, ...], sizes: Sequence[int], run: Callable[[int], None]) -> None:
         """Also tells the library how many cores it may use, which its kernels are compiled for too."""
         self._library.set_num_sms(cores := self._ops.launch.free_cores)
         for size in sizes:

@@ -7,6 +7,7 @@ import torch
 
 from moesaic.kernels.gpu.attention import LIBRARY_HEADS, LIBRARY_TOKENS
 from moesaic.kernels.gpu.experts import GpuExpertOps
+from moesaic.kernels.gpu.hopper.gemm import HopperGemm
 from moesaic.kernels.gpu.indexer import GpuIndexerOps
 from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.parcels import GpuParcelOps
@@ -23,12 +24,8 @@ class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuS
         self.tiles = tiles
         self.hopper = card.hopper and dtype == torch.bfloat16
         self.mla_library, self.always_mla_library = None, False
-        self.large = self.gemm_library = None
-        self.always_gemm_library = False
-        if self.hopper:
-            from moesaic.kernels.gpu.hopper.gemm import HopperGemm
-
-            self.large = HopperGemm(self)
+        self.gemm_library, self.always_gemm_library = None, False
+        self.large = HopperGemm(self) if self.hopper else None
 
     def compiling(self) -> AbstractContextManager[None]:
         return self.launch.compiling()

@@ -9,7 +9,8 @@
 // last two rounds are therefore shared out by steps. A block begins with the first steps of a tile that its neighbour
 // ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
 //
-// The compiler is given FP8, GATED and QUANTIZES.
+// The compiler is given FP8, GATED, QUANTIZES and X_BY_MAP. The last has the copy engine fetch the rows too, which
+// leaves more of shared memory's speed to the tensor cores, but less of the engine's to the weights.
 
 struct Problem {
   const char* x;
@@ -25,7 +26,6 @@ struct Problem {
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
   int slot_stride, row_stride, group_stride;  // of `x_scales`
   int power_of_two;
-  int x_by_map;  // through the copy engine, which leaves more to the tensor cores but less to the weights
   int read_once;  // whether the weights should be the first to leave L2
 };
 
@@ -102,14 +102,14 @@ DEVICE void fetch_tiles(
     if (step == 0)
       shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column,
                                   p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
-    arrive_expecting(filled, (2 + p.x_by_map) * TILE_BYTES);
+    arrive_expecting(filled, (2 + X_BY_MAP) * TILE_BYTES);
     if (cluster_size() == 2) {
       copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled);
     } else {
       copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
       copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));
     }
-    if (p.x_by_map) copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
+    if (X_BY_MAP) copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
   }
 }
 
@@ -134,14 +134,19 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
   const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
   const int w_block = at.slot * ceil_div(height, 128) + min(at.column + half * (GATED ? p.outputs : 128), height - 1) / 128;
 
-  ROLLED for (int step = 0; step < at.steps; step += p.x_by_map ? STAGES : 1) {
+  ROLLED for (int step = 0; step < at.steps; step += X_BY_MAP ? STAGES : 1) {
     const int stage = step % STAGES, group = at.first_group + step, byte = group * 128 + chunk * 16;
     phases.await(shared.emptied, stage);
-    if (!p.x_by_map) {
+    if (!X_BY_MAP) {
       const char* start = x + min(byte, p.row_bytes - 16);
+      const auto target = [&](int i) {
+        return shared_address(shared.x[stage]) + swizzled(first + APART * (i % 2), chunk) + i / 2 * 2 * APART * 128;
+      };
       UNROLLED for (int i = 0; i < OWN_ROWS; ++i)
-        copy_chunk(shared_address(shared.x[stage]) + swizzled(first + APART * (i % 2), chunk) + i / 2 * 2 * APART * 128,
-                   start, sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
+        copy_chunk(target(i), start, sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
+      // A full step is bound by power, and multiplying zeros takes less of it than multiplying what was left there.
+      if (step < STAGES) UNROLLED for (int i = 0; i < OWN_ROWS; ++i)
+        if (sources[i] < 0 && first + APART * i < 128) copy_chunk(target(i), start, 0, 0, 0);
     }
     if (FP8 && stage == 0 && group + ahead < groups) {
       if (first == 0) copy_float(&shared.w_scales[half].at[ahead], p.w_scales + (w_block * groups + group + ahead));
@@ -161,7 +166,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
   const int span = 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128), share = ceil_div(groups, p.splits);
   const int columns = ceil_div(p.outputs, GATED ? 128 : 256) * p.splits;
   // A gated grouped product follows the routing that it reads. Any other can fetch weights before its input is there.
-  if (gathers || p.x_by_map || (GATED && p.counts)) await_inputs();
+  if (gathers || X_BY_MAP || (GATED && p.counts)) await_inputs();
 
   int all_row_tiles = ceil_div(p.rows, span);
   if (p.counts) {
@@ -285,7 +290,7 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
       UNROLLED for (int stage = 0; stage < STAGES; ++stage) {
         constexpr int CHUNKS = TILE_BYTES / 16;
         const unsigned x = own_rows + stage * CHUNKS, w = weights + 2 * stage * CHUNKS;
-        if (!p.x_by_map) fence_shared();
+        if (!X_BY_MAP) fence_shared();
         if (FP8) {
           start_product<true>(block, x, w, false);
           finish_products(block);
@@ -330,7 +335,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x < STAGES) {
-    make_barrier(shared_address(shared.filled + threadIdx.x), threadIdx.x && p.x_by_map ? 1 : GATHERERS + 1);
+    make_barrier(shared_address(shared.filled + threadIdx.x), threadIdx.x && X_BY_MAP ? 1 : GATHERERS + 1);
     make_barrier(shared_address(shared.emptied + threadIdx.x), 8 * cluster_size());
   }
   if (threadIdx.x == 32) prefetch_map(x), prefetch_map(w), prefetch_map(out);

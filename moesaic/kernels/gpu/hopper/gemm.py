@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moesaic.kernels.gpu.launcher import ceil_div
+from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.nvrtc import Shape, Source, tensor_map
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -16,9 +16,9 @@ from moesaic.kernels.operands import FP8_MAX, SMALLEST_AMAX, ExpertLoad, Quant, 
 FILES = Path(__file__).with_name("instructions.cuh"), Path(__file__).with_name("gemm.cu")
 SHARED_BYTES = 227 << 10
 # In rows of one weight matrix.
-CLUSTERED_ROWS = 1024  # with fewer, a pair of blocks too often has rows for just one
-ARITHMETIC_ROWS = 256  # from here a product is bound by arithmetic
-PERMUTED_ROWS = 512  # from here it pays to copy the tokens into order, for the copy engine
+CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
+MEMORY_ROWS = 128  # up to here a product is bound by memory, and reads its weights once
+PERMUTED_ROWS = 256  # above this it pays to copy FP8 tokens into order, for the copy engine
 
 
 class _Problem(ctypes.Structure):
@@ -27,7 +27,7 @@ class _Problem(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("handed_sums", "handed")),
         *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes", "splits", "stacked")),
         *((name, ctypes.c_int) for name in ("slot_stride", "row_stride", "group_stride")),
-        *((name, ctypes.c_int) for name in ("power_of_two", "x_by_map", "read_once")),
+        *((name, ctypes.c_int) for name in ("power_of_two", "read_once")),
     )
 
 
@@ -62,8 +62,9 @@ class HopperGemm:
     def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
         assert routing.buckets is not None
         (counts, pairs, _), places = routing.buckets, torch.empty_like(routing.slots)
-        layout = Layout((1, load.pairs + 16 * len(counts)), load.tokens * load.share, counts)
-        if layout.expected >= PERMUTED_ROWS:
+        # Rounded, as are all sizes that choose a kernel, so that a warm-up meets every choice.
+        layout = Layout((1, load.pairs + 16 * len(counts)), power_of_two(load.tokens) * load.share, counts)
+        if layout.expected > PERMUTED_ROWS and x.scale is not None:
             ordered, places = permute(self.ops, x, routing, layout.out[1], 16)
             hidden = self.product(ordered, gate_up, True, down.quant, layout)
             del ordered
@@ -76,11 +77,14 @@ class HopperGemm:
         hidden = self.product(x, gate_up, True, down.quant, layout)
         return self.product(hidden, down, False, None, layout).data.view(x.data.shape)
 
-    def product(self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: Layout) -> Rows:
+    def product(
+        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: Layout, into: Tensor | None = None
+    ) -> Rows:
         (matrices, rows), outputs, launch = layout.out, weight.data.shape[-2] // (1 + gated), self.ops.launch
         fused = quant if quant is not None and quant.group == 128 else None
-        out = self.ops.empty_rows(matrices * rows, outputs, fused)
-        cluster = 2 if layout.expected >= CLUSTERED_ROWS else 1
+        out = self.ops.empty_rows(matrices * rows, outputs, fused) if into is None else Rows(into)
+        pairs_up = layout.counts is None and ceil_div(rows, 128) % 2 == 0
+        cluster = 2 if layout.expected >= CLUSTERED_ROWS or pairs_up else 1
         clusters = launch.free_cores // cluster
         if layout.counts is None:
             clusters = min(clusters, ceil_div(rows, 128 * cluster) * ceil_div(outputs * (1 + gated), 256) * matrices)
@@ -94,13 +98,13 @@ class HopperGemm:
                 1 if layout.counts is None else len(layout.counts),
                 1 if layout.places is None else layout.places.shape[1],
                 outputs, x.data.shape[-1] * x.data.itemsize, matrices if layout.counts is None else 1, layout.stacked,
-                *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two),
-                layout.pairs is None and layout.expected >= ARITHMETIC_ROWS, layout.expected <= 128,
+                *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), layout.expected <= MEMORY_ROWS,
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
             return tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 128), tensor_map(results, 16), problem
 
         switches = {"FP8": weight.scale is not None, "GATED": gated, "QUANTIZES": fused is not None}
+        switches["X_BY_MAP"] = layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS
         macros = {name: int(on) for name, on in switches.items()} | {
             "FP8_MAX": f"{FP8_MAX}f", "SMALLEST_AMAX": f"{SMALLEST_AMAX}f", "SHARED_BYTES": SHARED_BYTES,
         }
