@@ -41,7 +41,6 @@ def _paging(tokens: Tokens) -> tuple[Tensor, int]:
 class GpuAttentionOps(GpuRowOps, AttentionOps):
     invariant: bool
     hopper: bool  # whether the kernels written for Hopper may run
-    invariant: bool
     mla_library: MlaLibrary | None
     always_mla_library: bool
 
