@@ -77,8 +77,13 @@ def cut_segments(rows: Integers, positions: Integers, tokens: int, workers: int)
     return spans, np.searchsorted(begins, worker_starts), np.searchsorted(owners, np.arange(tokens + 1))
 
 
+def fixed_coarseness(heads: int) -> int:
+    """A segment's result grows with the heads, and an MLA context does not. Past 64 it outweighs a unit of context."""
+    return 2 if heads > 64 else 1
+
+
 def cut_fixed_segments(
-    rows: Integers, positions: Integers, tokens: int, workers: int, padded: bool = False
+    rows: Integers, positions: Integers, tokens: int, workers: int, padded: bool = False, coarseness: int = 1
 ) -> tuple[Integers, Integers, Integers]:
     """As `cut_segments`, but a token's cuts depend on its position alone. `padded` leaves room for any position.
 
@@ -86,7 +91,7 @@ def cut_fixed_segments(
     About as many segments as each has units is the best compromise, and a power of two of them shares out evenly.
     """
     units = positions // SEGMENT_UNIT + 1
-    counts = 1 << np.searchsorted(_DOUBLING_UNITS, units, side="right")
+    counts = 1 << np.searchsorted(_DOUBLING_UNITS, units // coarseness, side="right")
     of_token = np.zeros(tokens + 1, np.int32)
     of_token[1 : len(rows) + 1] = counts
     of_token = np.cumsum(of_token)

@@ -11,7 +11,7 @@ SMALLEST_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 
 PREFILL_TILE = 128  # queries in a tile of prefill attention; also the alignment of gathered contexts
 SEGMENT_UNIT = 64  # paged attention cuts contexts at multiples of this
-MOST_FIXED_SEGMENTS = 16  # in deterministic inference, a context of 4**n units or more has 2**n segments, up to this
+MOST_FIXED_SEGMENTS = 16  # in deterministic inference, `coarseness` * 4**n units or more have 2**n segments, up to this
 
 
 class Quant(NamedTuple):
@@ -140,6 +140,7 @@ class Segments(NamedTuple):
     of_worker: Tensor  # [workers + 1] each worker's first segment
     of_token: Tensor  # [tokens + 1] each token's first segment; padding has none
     memo: dict[str, Any]  # starts empty; what a library derives from these in the first layer, kept for the others
+    coarseness: int = 1  # see MOST_FIXED_SEGMENTS
 
 
 class ContextPass(NamedTuple):

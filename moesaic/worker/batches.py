@@ -1,7 +1,7 @@
 """Turning a step's plan into the tensors that the forward pass reads."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from moesaic.attention.work import (
     cut_fixed_segments,
     cut_passes,
     cut_segments,
+    fixed_coarseness,
 )
 from moesaic.kernels.operands import ContextPass, Segments, Tokens
 from moesaic.models.decoder import Batch, Decoder
@@ -100,12 +101,12 @@ class BatchBuilder:
         workers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], state.page_size)
         slabs = sparse.cut(positions[:real], paged, into is not None) if sparse else None
         dense = 0 if sparse else short_tokens
-        cut = (
-            partial(cut_fixed_segments, padded=into is not None or self.limits.speculates)
-            if kernels.invariant
-            else cut_segments
-        )
-        segments = cut(token_rows[:dense], positions[:dense], paged, workers)
+        attending, coarseness = (token_rows[:dense], positions[:dense], paged, workers), 1
+        if kernels.invariant:
+            coarseness = fixed_coarseness(len(shard.queries))
+            segments = cut_fixed_segments(*attending, into is not None or self.limits.speculates, coarseness)
+        else:
+            segments = cut_segments(*attending)
         passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens, self.limits.stretch)
         masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (np.arange(size) < real, wanted)]
 
@@ -114,7 +115,7 @@ class BatchBuilder:
         attention = AttentionWork(
             Tokens(placed[0], placed[1], state.page_table, state.page_size),
             paged,
-            Segments(placed[4], placed[5], placed[6], {}),
+            Segments(placed[4], placed[5], placed[6], {}, coarseness),
             [ContextPass(*placed[at : at + 2]) for at in range(7, len(arrays), 2)],
             carried=any(tiles[:, 5].any() for _, tiles in passes),
             selection=sparse.place(slabs, placed[len(arrays) :]) if sparse and slabs else None,

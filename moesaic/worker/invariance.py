@@ -18,7 +18,7 @@ from moesaic.worker.runner import Runner
 
 logger = logging.getLogger("moesaic")
 
-PROMPT_TOKENS = 300  # enough for several tiles and segments
+PROMPT_TOKENS = 500  # enough for several tiles and segments
 OUTPUT_TOKENS = 8  # rounding to 16 bits hides most differences, so one token would be too few
 _ROW = 0
 

@@ -62,8 +62,8 @@ class Promise:
             "one": (random_tokens(1, 3), greedy | dict(max_new_tokens=4)),
             "talk": (random_tokens(self.page - 5, 4), SAMPLED | dict(max_new_tokens=24)),
             "odd": (random_tokens(2 * self.page + 1, 5), SAMPLED | dict(max_new_tokens=3)),
-            # It repeats itself, so some drafts stand. With pages of 64, its segments double on the way.
-            "loop": (random_tokens(3 * self.page - 9, 6), REPEATING | dict(max_new_tokens=20)),
+            # It repeats itself, so some drafts stand. With the GPU's sizes, its segments double on the way.
+            "loop": (random_tokens(7 * self.page - 9, 6), REPEATING | dict(max_new_tokens=20)),
         }
         for name in [*self.requests, "reply"]:
             if name == "reply":  # its prompt holds a page that "talk" generated

@@ -84,7 +84,7 @@ def test_a_recovery(wide):
 def test_width_with_split_attention_and_experts_and_an_mtp_drafter(tmp_path):
     """Sums over ranks have three terms, since two would give the same bits in either order."""
     model = WithMtp("deepseek_v3", tmp_path / "model").save()
-    promise, common = _learn(tmp_path, model, 40, tp_size=3)
+    promise, common = _learn(tmp_path, model, 48, tp_size=3)
     layout = dict(tp_size=6, attn_dp_size=2, ep_size=2, chunked_prefill_size=2 * 13, speculative_algorithm="NEXTN")
     with serving(tmp_path, model, WITH_BUCKETS, **common, **layout, **OVERLAP) as job:
         promise.in_one_batch(job)

@@ -7,20 +7,27 @@ from moesaic.attention.work import cut_fixed_segments
 from moesaic.kernels.operands import Segments, Tokens
 
 
-@pytest.mark.parametrize(("count", "padding", "workers"), [(9, 3, 20), (0, 2, 3), (30, 0, 7)])
-def test_shifted_tokens_get_the_segments_of_their_true_positions(rig, count, padding, workers):
+@pytest.mark.parametrize(
+    ("count", "padding", "workers", "coarseness"), [(9, 3, 20, 1), (0, 2, 3, 1), (30, 0, 7, 1), (30, 1, 9, 2)]
+)
+def test_shifted_tokens_get_the_segments_of_their_true_positions(rig, count, padding, workers, coarseness):
     from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 
     usual, random = rig.kernels, np.random.default_rng(count)
     kernels = InvariantGpuKernels(usual.dtype, usual.device, usual.launch.card, {})
     rows, shifts = random.permutation(count), np.append(random.integers(0, 30, count), 0)
-    planned = random.choice([20, 63, 192, 960, 4032, 16320, 99_999], count) - random.integers(0, 20, count)
+    planned = random.choice([1, 3, 4, 16, 64, 256, 1500], count) * coarseness * 64 - 64
+    planned = np.maximum(planned - random.integers(0, 20, count), 0)  # just short of where segments double
     padded = np.pad(rows, (0, padding), constant_values=count), np.pad(planned, (0, padding))
     tokens = Tokens(*map(rig.integers, padded), None, 64)
-    segments = Segments(*map(rig.integers, cut_fixed_segments(rows, planned, count + padding, workers, True)), {})
+    segments = Segments(
+        *map(rig.integers, cut_fixed_segments(rows, planned, count + padding, workers, True, coarseness)),
+        {},
+        coarseness,
+    )
     kernels.shift_tokens(tokens, segments, rig.integers(shifts))
 
-    spans, _, of_token = cut_fixed_segments(rows, planned + shifts[rows], count + padding, workers, True)
+    spans, _, of_token = cut_fixed_segments(rows, planned + shifts[rows], count + padding, workers, True, coarseness)
     assert segments.of_token.tolist() == of_token.tolist()
     assert segments.spans[: of_token[-1]].tolist() == spans[: of_token[-1]].tolist()
     of_worker = segments.of_worker.cpu().numpy()

@@ -108,7 +108,7 @@ class InvariantGpuKernels(GpuKernels):
         paged, workers = len(segments.of_token) - 1, len(segments.of_worker) - 1
         self.launch(
             recut, (paged and max(paged, workers) + 1,), tokens.rows, tokens.positions, *segments[:3], paged, workers,
-            len(shifts) - 1,
+            len(shifts) - 1, COARSENESS=segments.coarseness,
         )
 
     def log_softmax(self, logits: Tensor) -> Tensor:

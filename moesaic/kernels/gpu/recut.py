@@ -12,32 +12,34 @@ POWERS, BLOCK = constexpr(operands.MOST_FIXED_SEGMENTS.bit_length()), constexpr(
 
 
 @triton.jit
-def _sizes(rows: tensor, positions: tensor, tokens: tensor, end: tensor, padding_row: tensor) -> tuple[tensor, tensor]:
+def _sizes(
+    rows: tensor, positions: tensor, tokens: tensor, end: tensor, padding_row: tensor, COARSENESS: constexpr
+) -> tuple[tensor, tensor]:
     """Units and segments of these tokens: none for padding, or from `end` on."""
     real = tl.load(rows + tokens, tokens < end, padding_row) != padding_row
     units = tl.where(real, tl.load(positions + tokens, real, 0) // UNIT + 1, 0)
     counts = real.to(tl.int32)
     for power in tl.static_range(1, POWERS):
-        counts = tl.where(units >= 4**power, 2**power, counts)
+        counts = tl.where(units >= COARSENESS * 4**power, 2**power, counts)
     return units, counts
 
 
 @triton.jit(do_not_specialize=["paged", "workers", "padding_row"])
 def recut(
     rows: tensor, positions: tensor, spans: tensor, of_worker: tensor, of_token: tensor, paged: tensor, workers: tensor,
-    padding_row: tensor, CHAINED: constexpr,
+    padding_row: tensor, COARSENESS: constexpr, CHAINED: constexpr,
 ) -> None:
     """Program n writes token n's spans, and finds worker n's first. Bound by latency."""
     own, block = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(CHAINED)
     first, total = 0, 0
     for start in range(0, paged, BLOCK):
-        units, counts = _sizes(rows, positions, start + block, paged, padding_row)
+        units, counts = _sizes(rows, positions, start + block, paged, padding_row, COARSENESS)
         first, total = first + tl.sum(tl.where(start + block < own, counts, 0)), total + tl.sum(units + counts)
     tl.store(of_token + own, first, own <= paged)
 
     index = tl.arange(0, MOST)
-    own_units, count = _sizes(rows, positions, own, paged, padding_row)
+    own_units, count = _sizes(rows, positions, own, paged, padding_row, COARSENESS)
     span, used, parts = spans + 4 * (first + index), index < count, tl.maximum(count, 1)
     end = tl.load(positions + own, count > 0, 0) + 1
     tl.store(span, own, used)
@@ -48,7 +50,7 @@ def recut(
     # Which worker takes a segment changes no result, so a token's are taken to cost the same.
     left, passed = (tl.cast(total, tl.int64) * own // workers).to(tl.int32), 0
     for start in range(0, paged, BLOCK):
-        units, counts = _sizes(rows, positions, start + block, paged, padding_row)
+        units, counts = _sizes(rows, positions, start + block, paged, padding_row, COARSENESS)
         costs = units + counts
         reached = tl.minimum(tl.maximum(left - tl.cumsum(costs, 0) + costs, 0), costs)
         passed, left = passed + tl.sum((reached * counts + costs // 2) // tl.maximum(costs, 1)), left - tl.sum(costs)
