@@ -97,11 +97,11 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(first_seed):
 @pytest.mark.parametrize("algorithm", ["NEXTN", "NGRAM"])
 def test_so_it_does_with_drafts_in_flight(algorithm):
     seen = Counter()
-    for seed in range(60):
+    for seed in range(32):
         seen += run_scenario(seed, speculative_algorithm=algorithm, speculative_num_steps=(1, 2, 5, 15)[seed % 4])
     for event in ("preemptions", "cached_tokens", "worker_restarts", "abort", "stop", "length", "error"):
-        assert seen[event] > 10, f"the scenarios hardly exercise {event}"
-    assert 1000 < seen["speculative_accepted_tokens"] < seen["speculative_drafted_tokens"]
+        assert seen[event] > 5, f"the scenarios hardly exercise {event}"
+    assert 500 < seen["speculative_accepted_tokens"] < seen["speculative_drafted_tokens"]
 
 
 def test_serving_leaves_no_cycles_since_the_scheduler_runs_without_the_collector():

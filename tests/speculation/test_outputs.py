@@ -73,7 +73,7 @@ OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=0)
 @pytest.mark.parametrize(
     ("algorithm", "drafts", "layout", "settings"),
     [
-        ("NEXTN", 3, (4, 2, 4), OVERLAP),
+        ("NEXTN", 3, (2, 1, 2), {}),
         ("NGRAM", 4, (), dict(page_size=2)),
     ],
 )
@@ -86,10 +86,10 @@ def test_on_equals_off(trained, plain, algorithm, drafts, layout, settings):
     assert counters["cached_tokens"]
 
 
-def test_it_lasts_through_rebalances_and_a_dead_worker(trained, plain):
+def test_two_groups_with_overlap_last_through_rebalances_and_a_dead_worker(trained, plain):
     eplb = dict(enable_eplb=True, eplb_rebalance_num_iterations=2, eplb_min_gain=0, ep_num_redundant_experts=2)
     completions, counters = generate(
-        trained, 2, 2, 2, fault=kill_a_worker_in_mid_run, speculative_algorithm="NEXTN", **eplb
+        trained, 2, 2, 2, fault=kill_a_worker_in_mid_run, speculative_algorithm="NEXTN", **eplb, **OVERLAP
     )
     assert_same(completions, plain)
     assert counters["worker_restarts"] == 1 and counters["eplb_experts_moved"]
