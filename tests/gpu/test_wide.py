@@ -14,8 +14,8 @@ from tests.models.agreement import random_tokens
 pytestmark = pytest.mark.gpu
 
 # Of the mean difference in a request's log-probabilities. Both sides round every GEMM's input to FP8, and now and then
-# they round apart.
-TOLERANCE = 0.02
+# they round apart. That gives about 0.013 after a short prompt, and a mean of 19 tokens strays by a fifth of itself.
+TOLERANCE = 0.025
 PROMPTS = [random_tokens(length, seed=length) for length in (700, 1, 9, 90)]
 LAYERS = dict(num_hidden_layers=2, first_k_dense_replace=0)
 DEEPEP = dict(moe_a2a_backend="deepep")

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from moesaic.kernels.operands import Quant, Routing
+from tests.kernels.rig import TWINS
 
 
 @pytest.mark.parametrize("quant", [None, Quant(128)])
@@ -11,7 +12,8 @@ def test_tokens_come_out_of_their_parcels_unchanged(rig, quant, tokens):
     slots = rig.integers([[0, 3, 5], [-1, -1, -1], [7, 6, 2], [4, 8, 1], [5, 4, 3]])
     routing = Routing(slots, rig.random(5, 3, dtype=torch.float32))
     parcels = rig.kernels.pack(rows, routing, None if tokens is None else rig.integers(tokens))
-    (arrived, own), (_, twins), _ = rig.both("unpack", parcels, rows, 3, range(3, 6))
+    arrived, own = rig.kernels.unpack(parcels, rows, 3, range(3, 6))
+    _, twins = TWINS.unpack(parcels.cpu(), rows, 3, range(3, 6))
     sent = slice(None) if tokens is None else rig.integers(tokens)
     here = (slots[sent] >= 3) & (slots[sent] < 6)
     assert own.slots.tolist() == twins.slots.tolist() == torch.where(here, slots[sent] - 3, -1).tolist()
