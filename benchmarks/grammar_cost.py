@@ -25,7 +25,7 @@ PERSON = {"name": {"type": "string", "maxLength": 30}, "age": {"type": "integer"
 ITEM = {"type": "object", "properties": PERSON, "required": list(PERSON), "additionalProperties": False}
 # None of these ends while it is being timed.
 SCHEMA = {"structured_outputs": {"json": {"type": "array", "items": ITEM, "minItems": 1000}}}
-FREE_TEXT = {"regex": r"(?s:.{50000,})"}  # as cheap or dear as the reasoning before an answer
+FREE_TEXT = {"regex": "(?s:.*)</think>7 7 7"}  # as the reasoning before an answer is
 
 
 def huge(salt):

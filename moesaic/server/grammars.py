@@ -12,7 +12,6 @@ from moesaic.server.formats import THINK_CLOSE, THINK_OPEN
 
 # Models can loop on white space for ever, so it is bounded: enough for a new line and a deep indent.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n {0,24})", "whitespace_flexible": True, "coerce_one_of": True}
-_SLOW_SECONDS = 0.02
 _SPACE = r"/[ \n]{1,2}/?"
 ANY_TEXT = "/(?s:.*)/"
 
@@ -75,8 +74,8 @@ def build_grammar(
     return "\n".join([f"start: {reasoning} ({body})", *rules])
 
 
-def check_grammar(grammar: str) -> bool:
-    """Raise unless it can be enforced. True if it is slow to compile, which takes a worker up to three times this."""
+def check_grammar(grammar: str) -> float:
+    """Raise unless it can be enforced. Returns the seconds that this took: a third or more of a worker's compile."""
     from llguidance import LLMatcher
 
     start = time.thread_time()
@@ -84,4 +83,4 @@ def check_grammar(grammar: str) -> bool:
         raise RequestError(f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.")
     if problem := LLMatcher.validate_grammar(grammar):
         raise RequestError(f"The schema or pattern cannot be enforced: {problem[:400]}")
-    return time.thread_time() - start > _SLOW_SECONDS
+    return time.thread_time() - start

@@ -152,8 +152,8 @@ class Intake:
             dp_rank=dp_rank,
         )
         generation = Generation(request, token_ids, stream, prompt_only)
-        if sampling.grammar is not None and self._check_grammar(sampling.grammar):
-            generation.slow_grammar = sampling.grammar
+        if sampling.grammar is not None:
+            generation.grammar_seconds = self._check_grammar(sampling.grammar)
         return generation
 
     def _constrained(self, sampling: SamplingParams, reasoning: tuple[bool, bool]) -> SamplingParams:

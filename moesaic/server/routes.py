@@ -111,8 +111,7 @@ class Api:
         answer = await self._compute(read, large or any(map(fields.get, _COSTLY_FIELDS)))
         if isinstance(answer, Response):
             return answer
-        for grammar in {one.slow_grammar for one in answer.generations if one.slow_grammar}:
-            await self._engine.compile_ahead(grammar, self._job.settings.watchdog_timeout)
+        await self._engine.compile_ahead(answer.generations, self._job.settings.watchdog_timeout)
         batch = Batch(answer.generations, answer.streamed, arrival)
         if answer.streamed:
             return EventStream(self._engine, batch, answer)

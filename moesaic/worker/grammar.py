@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 MASK_THREADS = 4
-KEPT_GRAMMARS, KEPT_CHARACTERS = 256, 2**21
+KEPT_GRAMMARS = 32
 
 
 class _Vocabulary:
@@ -65,6 +65,17 @@ class _Row:
     drafts: _Arriving | None = None  # for the next mask
 
 
+@dataclass
+class _Ahead:
+    """A matcher that has seen no token, for rows to copy."""
+
+    matcher: "Future[LLMatcher]"
+    lent: bool = False
+
+    def renew(self, matcher: "Future[LLMatcher]") -> None:
+        self.matcher, self.lent = matcher, False
+
+
 def _places(draws: Sequence[tuple[int, int]]) -> dict[int, list[int]]:
     """Where each row's draws stand in the list. They are neighbours."""
     places: dict[int, list[int]] = {}
@@ -79,7 +90,7 @@ class Grammars:
         self._rows: dict[int, _Row] = {}
         self._compiler = ThreadPoolExecutor(1, "grammar")  # works while the request's prompt is computed
         self._slow_compiler = ThreadPoolExecutor(1, "slow grammar")  # so that no step waits in line behind it
-        self._compiled: dict[str, Future[LLMatcher]] = {}  # the most recently used last
+        self._ahead: dict[str, _Ahead] = {}  # by grammar, the last asked for last
 
     def prepare(self) -> None:
         """Index the vocabulary in the background, so that the first grammar pauses no step.
@@ -89,14 +100,18 @@ class Grammars:
         self._compiler.submit(lambda: self._tokenizer)
 
     def compile_ahead(self, command: CompileGrammar) -> dict[str, bool]:
-        return {"compiling": not self._blank(command.grammar, self._slow_compiler).done()}
+        kept, grammar = self._ahead, command.grammar
+        ahead = kept.pop(grammar, None) or _Ahead(self._slow_compiler.submit(self._compile, grammar))
+        for stale in [text for text, one in kept.items() if one.matcher.done()][:-KEPT_GRAMMARS]:
+            del kept[stale]
+        kept[grammar] = ahead
+        return {"compiling": not ahead.matcher.done()}
 
     def admit(self, request: Admission) -> None:
         self._rows.pop(request.row, None)
-        if request.sampling.grammar is not None:
+        if (grammar := request.sampling.grammar) is not None:
             produced = unpack(request.token_ids)[request.prompt_length :].tolist()
-            blank = self._blank(request.sampling.grammar, self._compiler)
-            self._rows[request.row] = _Row(self._compiler.submit(self._start, blank, produced))
+            self._rows[request.row] = _Row(self._compiler.submit(self._start, grammar, self._lend(grammar), produced))
 
     def mask(self, logits: Tensor, draws: Sequence[tuple[int, int]]) -> None:
         """In place. Each draw is a row of `logits` and a constrained row. A grammar that fails bars every token."""
@@ -142,21 +157,23 @@ class Grammars:
                     return
                 yield matcher
 
-    def _blank(self, grammar: str, compiler: ThreadPoolExecutor) -> "Future[LLMatcher]":
-        """A matcher that has seen no token, for rows to copy."""
-        kept = self._compiled
-        kept[grammar] = blank = kept.pop(grammar, None) or compiler.submit(self._compile, grammar)
-        while len(kept) > KEPT_GRAMMARS or sum(map(len, kept)) > KEPT_CHARACTERS:
-            del kept[next(iter(kept))]
-        return blank
+    def _lend(self, grammar: str) -> "Future[LLMatcher] | None":
+        """Copies share a lexer, which grows and can fail for them all. So a matcher, once lent, is soon replaced."""
+        if (ahead := self._ahead.get(grammar)) is None:
+            return None
+        lent = ahead.matcher
+        if not ahead.lent:
+            ahead.lent = True
+            self._slow_compiler.submit(self._compile, grammar).add_done_callback(ahead.renew)
+        return lent
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
         return LLMatcher(self._tokenizer, grammar, log_level=0)  # its warnings would quote the request
 
-    def _start(self, blank: "Future[LLMatcher]", produced: list[int]) -> "LLMatcher":
-        matcher = blank.result().deep_copy()
+    def _start(self, grammar: str, lent: "Future[LLMatcher] | None", produced: list[int]) -> "LLMatcher":
+        matcher = lent.result().deep_copy() if lent else self._compile(grammar)
         matcher.consume_tokens(produced)
         return matcher
 

@@ -124,24 +124,32 @@ def test_random_logits_give_valid_text_and_leave_other_rows_alone(grammars, seed
     assert re.fullmatch("[a-cé]{2,9}!", bytes(made[5][:-1]).decode())
 
 
-def test_a_grammar_is_compiled_once_and_holds_up_no_other(grammars, monkeypatch):
-    slow, compiled, release, compile_now = build_grammar('"slow"'), [], threading.Event(), grammars._compile
+def test_a_grammar_compiled_ahead_holds_up_no_step(grammars, monkeypatch):
+    slow, made, permits, compile_now = build_grammar('"slow"'), [], threading.Semaphore(0), grammars._compile
 
     def compile_slowly(grammar):
-        compiled.append(grammar)
-        assert grammar != slow or release.wait(60)
-        return compile_now(grammar)
+        if grammar != slow:
+            return compile_now(grammar)
+        assert permits.acquire(timeout=60)
+        made.append(compile_now(grammar))
+        return made[-1]
 
     monkeypatch.setattr(grammars, "_compile", compile_slowly)
     assert grammars.compile_ahead(CompileGrammar(slow)) == {"compiling": True}
     assert admits(grammars, build_grammar('"quick"'), "quick")
-    release.set()
+    permits.release()
     until(lambda: not grammars.compile_ahead(CompileGrammar(slow))["compiling"])
-    assert admits(grammars, slow, "slow") and admits(grammars, slow, "slow")
-    assert compiled.count(slow) == 1
+    assert admits(grammars, slow, "slow") and admits(grammars, slow, "slow") and len(made) == 1
+
+    # A request that ruins what it was lent must not ruin the grammar for good.
+    assert not made[0].consume_token(0) and not admits(grammars, slow, "slow")
+    permits.release(100)
+    until(lambda: admits(grammars, slow, "slow"))
+
     monkeypatch.setattr("moesaic.worker.grammar.KEPT_GRAMMARS", 1)
-    assert admits(grammars, build_grammar('"other"'), "other") and admits(grammars, slow, "slow")
-    assert compiled.count(slow) == 2
+    for text in "abc":
+        until(lambda text=text: not grammars.compile_ahead(CompileGrammar(build_grammar(f'"{text}"')))["compiling"])
+    assert len(grammars._ahead) == 2 and slow not in grammars._ahead
 
 
 @each_format
