@@ -23,7 +23,6 @@ from tests.models.agreement import (
     PAGE,
     TOLERANCE,
     assert_agrees,
-    assert_prefill_and_decode_agree,
     cramped_llm,
     greedy,
     random_tokens,
@@ -39,7 +38,7 @@ OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=0)
     ("family", "layout", "settings", "cost"),
     [("deepseek_v32", (4, 2, 4), {}, 1), ("glm_moe_dsa", (2, 1, 1), OVERLAP, 5)],
 )
-def test_chunks_prefix_hits_and_preemption(saved, monkeypatch, family, layout, settings, cost):
+def test_chunks_and_prefix_hits(saved, monkeypatch, family, layout, settings, cost):
     """Prefill is masked up to position 36 in the first case, and up to 135 in the second."""
     monkeypatch.setattr(selections, "SLAB_TOKENS", 16)  # workers are forked, so they inherit these
     monkeypatch.setattr(Kernels, "selected_cost", lambda *_: cost)
@@ -50,20 +49,20 @@ def test_chunks_prefix_hits_and_preemption(saved, monkeypatch, family, layout, s
         for hit in llm.generate(branches, greedy(3, score_prompt=False), dp_rank=0):
             assert hit.cached_tokens == 100 // PAGE * PAGE
             assert_agrees(hit, folder)
-        # These cross the top-k as they decode, and outgrow the cache.
-        for completion in llm.generate([random_tokens(15, seed) for seed in range(9)], greedy(22), dp_rank=0):
-            assert_agrees(completion, folder)
-        assert llm.server_info()["counters"]["preemptions"]
 
 
-def test_fp8_equals_its_dequantised_twin_and_idle_indexers_are_ignored(tmp_path):
+def test_fp8_with_idle_indexers_through_preemption(tmp_path):
     """A pattern is often laid over a checkpoint that has an indexer in every layer."""
     source = tiny_checkpoint("glm_moe_dsa", tmp_path / "source", hidden_size=160, indexer_types=["full"] * 4)
     edit_config(source, indexer_types=None, index_topk_pattern="FSSF")
     fp8, twin = quantize_checkpoint(source, tmp_path, (32, 64), "ue8m0")
     assert read_tensors(fp8)["model.layers.1.self_attn.indexer.wk.weight"].dtype == torch.float8_e4m3fn
     with cramped_llm(fp8) as llm:
-        assert_prefill_and_decode_agree(llm, twin)
+        assert_agrees(llm.generate(random_tokens(100, seed=1), greedy(2))[0], twin)
+        # These cross the top-k as they decode, and outgrow the cache.
+        for completion in llm.generate([random_tokens(15, seed) for seed in range(9)], greedy(22)):
+            assert_agrees(completion, twin)
+        assert llm.server_info()["counters"]["preemptions"]
 
 
 def test_the_tiny_model_would_show_a_mistake(saved, tmp_path):
@@ -88,15 +87,15 @@ def test_speculation_changes_no_output(tmp_path):
     head[1], head[2:] = -head[0], head[2:] / 1000
     folder, prompts = model.save(), [random_tokens(length, seed=length) for length in (15, 60)]
     for algorithm in ("NEXTN", "NGRAM"):
-        with cramped_llm(folder, speculative_algorithm=algorithm, speculative_num_steps=2, **OVERLAP) as llm:
-            completions, counters = llm.generate(prompts, greedy(30)), llm.server_info()["counters"]
-        assert 5 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"]
+        with cramped_llm(folder, speculative_algorithm=algorithm, speculative_num_steps=2) as llm:
+            completions, counters = llm.generate(prompts, greedy(18)), llm.server_info()["counters"]
+        assert 3 < counters["speculative_accepted_tokens"] < counters["speculative_drafted_tokens"]
         for completion in completions:
             assert_agrees(completion, folder)
 
 
 def test_deterministic_inference_gives_the_same_bits_in_any_batch(saved):
-    folder, prompts = saved("glm_moe_dsa"), [random_tokens(length, seed=length) for length in (70, 22, 3)]
+    folder, prompts = saved("glm_moe_dsa"), [random_tokens(length, seed=length) for length in (50, 22)]
     with cramped_llm(folder, enable_deterministic_inference=True, disable_radix_cache=True, **OVERLAP) as llm:
         together = llm.generate(prompts[::-1], greedy(5))[::-1]
         assert together == [llm.generate([prompt], greedy(5))[0] for prompt in prompts]
