@@ -10,9 +10,11 @@ import functools
 import runpy
 import statistics
 import time
+from collections import Counter
 
 import torch
 
+from moesaic.eplb.moves import layer_moves
 from moesaic.eplb.placement import Cluster, Placement
 from moesaic.eplb.planner import plan, replan
 from moesaic.eplb.statistics import Statistics
@@ -41,6 +43,17 @@ def peer_plan(rebalance_experts, loads, cluster, _=None):
     return Placement(table.numpy(), loads.shape[1])
 
 
+def busiest_link(old, new, cluster):
+    """The most experts that one rank sends or receives in a step that moves two layers."""
+    ends = Counter()
+    for layer in range(len(old.table)):
+        for move in layer_moves(old, new, layer, cluster):
+            sender, receiver = (slot * cluster.ranks // SLOTS for slot in move)
+            if sender != receiver:
+                ends.update([(layer // 2, sender, "out"), (layer // 2, receiver, "in")])
+    return max(ends.values(), default=0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for workload in ("--prefill", "--decode"):
@@ -53,8 +66,8 @@ def main():
         peer = functools.partial(peer_plan, runpy.run_path(args.peer)["rebalance_experts"])
         planners["EPLB"] = (peer, peer)
 
-    print("| ranks | planner | balance | CPU s | stale | re-planned | moved | between nodes | CPU s |")
-    print("|---" * 9 + "|")
+    print("| ranks | planner | balance | CPU s | stale | re-planned | moved | between nodes | CPU s | busiest link |")
+    print("|---" * 10 + "|")
     for workload, cluster in CASES:
         first, second = (Statistics.read(path).loads for path in getattr(args, workload))
         first, second, ranks = first[first.any(1)], second[first.any(1)], cluster.ranks
@@ -65,7 +78,7 @@ def main():
                 f"| {ranks}, {workload} | {name} | {old.balance(first, ranks):.4f} | {cold_time:.2f} "
                 f"| {old.balance(second, ranks):.3f} | {new.balance(second, ranks):.4f} "
                 f"| {new.moved_from(old, ranks).mean():.1%} | {new.moved_from(old, cluster.nodes).mean():.1%} "
-                f"| {warm_time:.2f} |"
+                f"| {warm_time:.2f} | {busiest_link(old, new, cluster)} |"
             )
 
 
