@@ -30,14 +30,18 @@ def _chunks(tokens: int, size: int) -> list[tuple[int, int]]:
 
 
 def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
-    """Kernels are chosen by sizes rounded up to a power of two, so these steps meet every one."""
+    """Kernels are chosen by sizes rounded up to a power of two, so these steps meet every one.
+
+    None has more tokens than a real step can, since a dispatcher may have no room for more.
+    """
     limits, long_run = runner.limits, PAGED_RUN_TOKENS + 1
+    has_long_runs = min(context, limits.step_tokens) >= long_run
     for tokens in _doublings(limits.step_tokens):
         if tokens <= 2 * limits.rows * PAGED_RUN_TOKENS:
-            short = _chunks(tokens, min(-(-tokens // limits.rows), PAGED_RUN_TOKENS, context))
-            yield _plan(runner, short)
-            if context >= long_run:
-                yield _plan(runner, [*short, (0, long_run)])
+            short = min(-(-tokens // limits.rows), PAGED_RUN_TOKENS, context)
+            yield _plan(runner, _chunks(tokens, short))
+            if has_long_runs:
+                yield _plan(runner, [*_chunks(min(tokens, limits.step_tokens - long_run), short), (0, long_run)])
         yield _plan(runner, _chunks(tokens, context))
         if sparse := runner.batches.selections:
             for start, end in pairwise((sparse.top_k, min(sparse.reach, context), context)):
@@ -46,8 +50,9 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
     # The step that needs the most memory, and the one that reads the most context.
     count = min(limits.step_tokens, context)
     yield _plan(runner, [(min(limits.pass_tokens, context - count), count)])
-    if context >= long_run:
-        yield _plan(runner, [(0, long_run)] * min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows))
+    if has_long_runs:
+        runs = min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows, limits.step_tokens // long_run)
+        yield _plan(runner, [(0, long_run)] * runs)
     if runner.job.settings.splits(limits.step_tokens):
         yield _plan(runner, _chunks(limits.step_tokens, context), split=True)
     yield from _graph_plans(runner)

@@ -12,12 +12,15 @@ from moesaic.kernels.twins import Kernels
 from moesaic.launch.bench_models import write_config
 from moesaic.launch.cli import main
 from moesaic.launch.prepare import prepare_job
+from moesaic.moe import deepep_limits
 from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.deepep_limits import Shape
 from moesaic.parallel.groups import Groups
 from moesaic.verify.dispatch import Suite
+from moesaic.worker import main as worker
 from moesaic.worker.capacity import GIB, Limits, choose_limits, deepep_shape, working_bytes
 from moesaic.worker.dispatchers import check_nodes
+from moesaic.worker.warm_up import rehearse
 from tests.checkpoints import edit_config
 from tests.models import deepep_stand_in
 from tests.models.ranks import on_ranks
@@ -112,5 +115,19 @@ def test_the_suite_passes_on_the_stand_in(tmp_path, tokens, names):
         outcomes = list(Suite(job, dispatchers).run(Limits(8, 20, 8, (8,))))
         assert [outcome for outcome in outcomes if outcome.fault] == []
         assert {outcome.dispatcher for outcome in outcomes} == names
+
+    on_ranks(2, check)
+
+
+def test_the_warm_up_keeps_within_the_low_latency_buffer(saved):
+    flags = dict(deepep_mode="low_latency", chunked_prefill_size=128, max_total_tokens=256, device="cpu")
+    job = make_job(str(saved("deepseek_v3")), 2, enable_two_batch_overlap=True, tbo_min_tokens=30, **flags)
+
+    def check(seat, store):
+        sys.modules["deep_ep"], deepep_limits.low_latency_obstacle = deepep_stand_in, lambda job: None
+        worker.choose_kernels = lambda job, device: Kernels(torch.float32, torch.device("cpu"))
+        runner, _ = worker.load_runner(job, seat, store)
+        assert runner.batches.dispatchers.shape.low_latency_tokens == runner.limits.step_tokens
+        rehearse(runner, 100)
 
     on_ranks(2, check)
