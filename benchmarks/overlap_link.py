@@ -46,7 +46,9 @@ def start(stack, nodes, folder, overlap):
 
 def limit(nodes, megabits):
     for name in nodes.names:
-        shape = f"tbf rate {megabits}mbit burst 32kb latency 500ms" if megabits else "pfifo"
+        shape = f"tbf rate {megabits}mbit burst 64kb latency 500ms" if megabits else "pfifo"
+        # The ranks' own cores move the packets, so small ones would cost them more than the waiting does.
+        subprocess.run(["ip", "-n", name, "link", "set", "wire", "mtu", "60000"], check=True)
         subprocess.run(["tc", "-n", name, "qdisc", "replace", "dev", "wire", "root", *shape.split()], check=True)
 
 
@@ -58,14 +60,15 @@ def seconds(job, prompts):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabits", nargs="+", type=int, default=[0, 1000, 400, 100], help="a second; 0 is no limit")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--megabits", nargs="+", type=int, default=[0, 400, 200, 100], help="a second; 0 is no limit")
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     prompts = [random.Random(group).choices(range(SIZES["vocab_size"]), k=PROMPT_TOKENS) for group in range(2)]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         edit_config(write_config("v2-lite", folder / "model"), **SIZES)
         nodes = stack.enter_context(Nodes(f"moesaic-overlap-{os.getpid()}"))
+        limit(nodes, 0)  # a connection takes its packet size as it opens
         jobs = [start(stack, nodes, folder, overlap) for overlap in (False, True)]
         print(f"Seconds to prefill {PROMPT_TOKENS} tokens on each rank: median (least to most) of {args.repeats}.")
         print(f"{'Mbit/s':>10}{'overlap off':>24}{'overlap on':>24}{'gain':>8}")
