@@ -24,6 +24,7 @@ Integers: TypeAlias = npt.NDArray[np.integer]
 # A run of at most this many tokens attends token by token, straight from the cache. For a longer one it pays to
 # copy the context out (and, with MLA, to expand it) once.
 PAGED_RUN_TOKENS = 16
+WHOLE_CONTEXT_SLACK = 1.05  # cutting contexts and merging them costs about this much of an even share
 START_UP_UNITS = 1  # starting on a segment takes about as long as this many units of it
 _DOUBLING_UNITS = tuple(4**power for power in range(1, MOST_FIXED_SEGMENTS.bit_length()))
 
@@ -65,6 +66,10 @@ def cut_segments(rows: Integers, positions: Integers, tokens: int, workers: int)
     ends = np.cumsum(units + START_UP_UNITS)
     starts, total = ends - units, int(ends[-1])
     worker_starts = np.minimum(np.arange(workers + 1) * -(-total // workers), total)
+    # Contexts of much the same length can be dealt out whole, which leaves nothing to merge.
+    dealt = np.append(0, ends)[np.minimum(np.arange(workers + 1) * -(-len(rows) // workers), len(rows))]
+    if np.diff(dealt).max() <= WHOLE_CONTEXT_SLACK * total / workers:
+        worker_starts = dealt
     cuts = np.union1d(ends, worker_starts)
     owners = np.searchsorted(ends, cuts[:-1], side="right")
     kept = cuts[1:] > starts[owners]

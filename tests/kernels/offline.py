@@ -112,12 +112,12 @@ def compiles():
     runner, _ = _runner("v3-rank")
     runner.run(_plan(runner, [(5000, 1)]))
     runner.run(_plan(runner, [(5000, 1), (100, 8000)]))
-    sparse, _ = _runner("v3-rank", sparse=True)
-    sparse.decoder.kernels.launch = runner.decoder.kernels.launch
-    sparse.run(_plan(sparse, [(5000, 1)]))
+    for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"):
+        other.decoder.kernels.launch = runner.decoder.kernels.launch
+        other.run(_plan(other, [(5000, 1)]))
     kernels = runner.decoder.kernels.launch.kernels.values()
     assert {"_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= {kernel.name for kernel in kernels}
-    assert len(runner.decoder.kernels.launch.sources) == 4
+    assert len(runner.decoder.kernels.launch.sources) == 5
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 

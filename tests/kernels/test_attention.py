@@ -64,7 +64,7 @@ def test_gqa_store(rig, dim, extras):
     check_cache(rig, cache, copies[5])
 
 
-def check_paged(rig, lengths, page_size, heads, size, width, up, value, quant=None, dtype=None):
+def check_paged(rig, lengths, page_size, heads, size, width, up, value, quant=None, dtype=None, sharpness=2):
     """The last request's cache is all NaN, and one more token is padding. Neither may disturb the others."""
     count = len(lengths)
     tokens, cache = paged(rig, [*lengths, 70, 1], page_size, width, dtype)
@@ -72,7 +72,7 @@ def check_paged(rig, lengths, page_size, heads, size, width, up, value, quant=No
     workers = rig.kernels.paged_workers(count + 2, heads, size, cache, page_size)
     cuts = cut_segments(np.arange(count + 1), np.array([*lengths, 70]) - 1, count + 2, workers)
     segments, out = Segments(*map(rig.integers, cuts), {}), rig.kernels.empty_rows(count + 2, heads * value, quant)
-    queries, scale = rig.random(count + 2, heads, size), 2 * size**-0.5
+    queries, scale = rig.random(count + 2, heads, size), sharpness * size**-0.5
     expected = TWINS.empty_rows(count, heads * value, quant)
     TWINS.attend_paged(*for_twin((queries[:count], cache, tokens, segments, scale, up)), expected)
     rig.kernels.attend_paged(queries, cache, tokens, segments, scale, up, out)
@@ -98,6 +98,12 @@ def test_paged_mla(rig, block, quant):
 def test_paged_mla_at_model_sizes(gpu_rig, heads, value, block, page_size, dtype, lengths):
     up = gpu_rig.weight(heads * (128 + value), 512, block=block)
     check_paged(gpu_rig, lengths, page_size, heads, 576, 576, up, value, up.quant, dtype)
+
+
+@pytest.mark.parametrize("heads", [16, 96, 192])
+def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads):
+    up = gpu_rig.weight(heads * 256, 512)
+    check_paged(gpu_rig, [1500] * 40, 64, heads, 576, 576, up, 128, sharpness=12)
 
 
 @pytest.mark.parametrize(("columns", "quant"), [(range(48), Quant(32)), (range(48, 64), None)])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moesaic.attention.work import START_UP_UNITS, cut_fixed_segments, cut_passes, cut_segments
+from moesaic.attention.work import START_UP_UNITS, WHOLE_CONTEXT_SLACK, cut_fixed_segments, cut_passes, cut_segments
 from moesaic.kernels.operands import MOST_FIXED_SEGMENTS, PREFILL_TILE, SEGMENT_UNIT
 
 
@@ -20,8 +20,17 @@ def test_segments_cover_every_context_once_in_equal_shares(seed):
         assert (owners == token).all() and (own_rows == rows[token]).all()
         assert [*begins, length] == [0, *ends] and (begins < ends).all() and not (begins % SEGMENT_UNIT).any()
     units = -(-(spans[:, 3] - spans[:, 2]) // SEGMENT_UNIT)
-    share = -(-(units.sum() + count * START_UP_UNITS) // workers)
+    share = -(-(units.sum() + count * START_UP_UNITS) // workers) * WHOLE_CONTEXT_SLACK
     assert all(units[of_worker[worker] : of_worker[worker + 1]].sum() <= share for worker in range(workers))
+
+
+@pytest.mark.parametrize(("count", "longest", "whole"), [(59, 3000, True), (59, 9000, False), (50, 3000, False)])
+def test_contexts_stay_whole_where_that_shares_them_evenly(count, longest, whole):
+    positions = np.append(np.linspace(2950, 3000, count - 1).astype(int), longest)[::-1]
+    spans, of_worker, of_token = cut_segments(np.arange(count), positions, count, 20)
+    assert (of_token[-1] == count) == whole and of_worker[-1] == of_token[-1]
+    assert (spans[:, 3] - spans[:, 2]).sum() == (positions + 1).sum()
+    assert not whole or np.diff(of_worker).tolist() == [3] * 19 + [2]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels.gpu import absorbed, cache_io, flash
+from moesaic.kernels.gpu.hopper.mla_wide import decode_wide_mla
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -129,7 +130,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         if size == 512 and self._hopper_decodes(head_size, cache, tokens.page_size):
             from moesaic.kernels.gpu.hopper.mla_decode import decode_mla
 
-            decode_mla(self.launch, queries, cache, tokens, segments, partials, log_sums, scale * LOG2_E)
+            decode = decode_wide_mla if heads > 64 else decode_mla
+            decode(self.launch, queries, cache, tokens, segments, partials, log_sums, scale * LOG2_E)
         else:
             kv_heads = cache.shape[1] // (2 * size) if up is None else 1
             row_bytes = power_of_two(size) * self.dtype.itemsize

@@ -83,7 +83,7 @@ class Launcher:
         """Launch a kernel written in CUDA C++. Its arguments are made only if it runs."""
         if source not in self._loaded:
             self._loaded[source] = load(compile_source(source), source.name, shape.shared_bytes)
-        if shape.blocks and not self.only_compiles:
+        if 0 not in shape.grid and not self.only_compiles:
             launch(self._loaded[source], shape, arguments())
 
     @contextmanager

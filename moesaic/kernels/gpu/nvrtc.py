@@ -11,6 +11,8 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
+SHARED_BYTES = 227 << 10  # the most that a block can have
+
 
 class Source(NamedTuple):
     name: str
@@ -19,8 +21,8 @@ class Source(NamedTuple):
 
 
 class Shape(NamedTuple):
-    blocks: int
-    cluster: int
+    grid: tuple[int, int]
+    cluster: int  # along the first axis
     threads: int
     shared_bytes: int
 
@@ -87,7 +89,7 @@ def launch(kernel: Any, shape: Shape, arguments: Sequence[Any]) -> None:
     cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = shape.cluster, 1, 1
     attributes = [chained, cluster] if shape.cluster > 1 else [chained]
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = *shape.grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
     config.sharedMemBytes, config.hStream = shape.shared_bytes, torch.cuda.current_stream().cuda_stream
     config.attrs, config.numAttrs = attributes, len(attributes)

@@ -104,7 +104,7 @@ DEVICE void fetch_tiles(
                                   p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
     arrive_expecting(filled, (2 + X_BY_MAP) * TILE_BYTES);
     if (cluster_size() == 2) {
-      copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled);
+      copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled, cache_policy(false));
     } else {
       copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
       copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
-from moesaic.kernels.gpu.nvrtc import Shape, Source, tensor_map
+from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, tensor_map
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import FP8_MAX, SMALLEST_AMAX, ExpertLoad, Quant, Routing, Rows, Sum, Weight
 
 FILES = Path(__file__).with_name("instructions.cuh"), Path(__file__).with_name("gemm.cu")
-SHARED_BYTES = 227 << 10
 # In rows of one weight matrix.
 CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
 MEMORY_ROWS = 128  # up to here a product is bound by memory, and reads its weights once
@@ -108,6 +107,6 @@ class HopperGemm:
         macros = {name: int(on) for name, on in switches.items()} | {
             "FP8_MAX": f"{FP8_MAX}f", "SMALLEST_AMAX": f"{SMALLEST_AMAX}f", "SHARED_BYTES": SHARED_BYTES,
         }
-        shape = Shape(clusters * cluster, cluster, 384, SHARED_BYTES)
+        shape = Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES)
         launch.cuda(Source("gemm", FILES, tuple(macros.items())), shape, arguments)
         return out if fused == quant else self.ops.quantize(out.data, quant)

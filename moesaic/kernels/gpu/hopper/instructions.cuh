@@ -37,6 +37,8 @@ DEVICE bool phase_passed(unsigned barrier, unsigned parity) {
   return passed;
 }
 
+DEVICE void arrive(unsigned barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
 DEVICE void arrive_expecting(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -81,12 +83,22 @@ DEVICE void copy_tile(
       ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "l"(policy) : "memory");
 }
 
+DEVICE void copy_stacked_tile(unsigned target, const TensorMap& map, int byte, int row, int matrix, unsigned barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+               ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier) : "memory");
+}
+
 // To the same place in both blocks of a cluster.
-DEVICE void copy_tile_to_pair(unsigned target, const TensorMap& map, int byte, int row, unsigned barrier) {
+DEVICE void copy_tile_to_pair(
+    unsigned target, const TensorMap& map, int byte, int row, unsigned barrier, unsigned long long policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;"
-      ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((short)3) : "memory");
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5, %6;"
+      ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((short)3), "l"(policy) : "memory");
+}
+
+DEVICE void prefetch_tile(const TensorMap& map, int byte, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
 }
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -107,6 +119,11 @@ DEVICE void send_tile(const TensorMap& map, int byte, int row, int matrix, unsig
 template <int STILL_PENDING> DEVICE void await_sent_tiles() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STILL_PENDING) : "memory");
   __syncwarp();
+}
+
+DEVICE void load_fragment(unsigned* fragment, unsigned source) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(source) : "memory");
 }
 
 DEVICE unsigned two_bf16(const float* values) {
@@ -136,8 +153,8 @@ using Sums = float[64];
 
 #define EIGHT_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
                       "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define ALL_SUMS EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), \
-                 EIGHT_SUMS(32), EIGHT_SUMS(40), EIGHT_SUMS(48), EIGHT_SUMS(56)
+#define THIRTY_TWO_SUMS(i) EIGHT_SUMS(i), EIGHT_SUMS(i + 8), EIGHT_SUMS(i + 16), EIGHT_SUMS(i + 24)
+#define ALL_SUMS THIRTY_TWO_SUMS(0), THIRTY_TWO_SUMS(32)
 #define WGMMA(TYPES, TAIL) asm volatile( \
     "{ .reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128" TYPES " {" \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
@@ -156,14 +173,17 @@ DEVICE unsigned long long operand(unsigned chunk) {
   return SWIZZLED | EIGHT_ROWS_APART | chunk;
 }
 
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 // Starts 64 rows times 128 weight rows, 128 bytes deep. The tiles are given by `chunk_number`.
 template <bool IN_FP8> DEVICE void start_product(Sums& sums, unsigned x, unsigned w, bool add) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_products();
   UNROLLED for (int k = 0; k < 4; ++k) {
     if (IN_FP8) WGMMA("k32.f32.e4m3.e4m3", "");
     else WGMMA("k16.f32.bf16.bf16", ", 0, 0");
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  end_products();
 }
 
 DEVICE void finish_products(Sums& sums) { asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS :: "memory"); }

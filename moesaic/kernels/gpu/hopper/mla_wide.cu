@@ -1,0 +1,283 @@
+// Paged MLA decoding for more than 64 heads, a latent of 512 and a rotary key of 64. Bound by arithmetic and power.
+//
+// A block has 64 heads, and with 128 the two blocks of a cluster each fetch half of the cache for both. One warp group
+// keeps the queries in registers and turns each 64 tokens into weights. Two more each mix half of the latent's
+// columns, and one of their warps refills the buffers.
+//
+// Everything travels through those buffers: a segment's queries before its first tokens, the weights in place of the
+// spent rotary keys, and the result in place of the last latents.
+
+struct Span { int token, row, begin, end; };
+
+struct Problem {
+  const Span* spans;
+  const int *of_worker, *page_table;
+  float* log_sums;
+  int table_stride, page_bits, heads;
+  float scale;  // for powers of two
+};
+
+// A strip is 64 tokens or heads by 64 columns. Registers hold seven strips of the queries, which is all that fit, and
+// that leaves shared memory for three turns of latents and two of rotary keys.
+constexpr int STAGES = 3, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;
+constexpr float HEADROOM = 8;  // the softmax keeps its peak until a score is this far above it, so it seldom rescales
+constexpr int ANNOUNCING_STEP = 27;  // of the 36 that make 64 tokens' scores
+
+constexpr int NOTHING = -1, QUERIES = -2;  // a load is a first slot of the cache, or QUERIES less a token
+struct Cursor { int segment, last_segment, position, load, passed; };  // position -1 is a segment's queries
+
+struct Shared {
+  char latents[STAGES][8][STRIP_BYTES], rotary[2][STRIP_BYTES], last_queries[2][STRIP_BYTES];
+  float decays[STAGES][64], inverse_masses[STAGES][64];
+  unsigned long long filled[STAGES][2], rotary_filled[2], scored[STAGES], emptied[STAGES];  // filled by halves
+  Cursor cursor;
+};
+
+struct Turn {
+  unsigned number = 0;
+  DEVICE int stage() const { return number % STAGES; }
+  DEVICE int rotary_stage() const { return number % 2; }
+  DEVICE void await(unsigned long long& barrier) const { await_phase(shared_address(&barrier), number / STAGES & 1); }
+  DEVICE void await_rotary(Shared& shared) const {
+    await_phase(shared_address(shared.rotary_filled + rotary_stage()), number / 2 & 1);
+  }
+};
+
+DEVICE int first_head() { return blockIdx.x * 64; }
+
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); }
+
+DEVICE float power_of_two(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }
+
+#define SCORES "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+               "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+
+// These add 16 columns of the queries, from registers or from shared memory, times those of 64 keys.
+DEVICE void add_scores(float (&sums)[32], const unsigned* queries, unsigned keys, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SCORES
+      "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }"
+      : THIRTY_TWO_SUMS(0)
+      : "r"(queries[0]), "r"(queries[1]), "r"(queries[2]), "r"(queries[3]), "l"(operand(keys)), "r"((int)add));
+}
+
+DEVICE void add_scores(float (&sums)[32], unsigned queries, unsigned keys) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SCORES "}, %32, %33, 1, 1, 1, 0, 0;"
+               : THIRTY_TWO_SUMS(0) : "l"(operand(queries)), "l"(operand(keys)));
+}
+
+#define MIXED_SUMS THIRTY_TWO_SUMS(0), THIRTY_TWO_SUMS(32), THIRTY_TWO_SUMS(64), THIRTY_TWO_SUMS(96)
+
+// Adds 16 tokens' weights times their four strips of latents, which are read transposed.
+DEVICE void add_latents(float (&sums)[128], unsigned weights, unsigned latents) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
+      "%23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, "
+      "%44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, "
+      "%65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, "
+      "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, "
+      "%106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, "
+      "%124, %125, %126, %127"
+      "}, %128, %129, 1, 1, 1, 0, 1;"
+      : MIXED_SUMS : "l"(operand(weights)), "l"(operand(latents | STRIP_CHUNKS << 16)));
+}
+
+struct Sources { const TensorMap &cache, &queries; };
+
+// Moves on to the next turn's load.
+DEVICE void advance(Cursor& cursor, const Problem& p) {
+  cursor.passed = cursor.load;
+  cursor.load = NOTHING;
+  if (cursor.segment == cursor.last_segment) return;
+  const Span span = p.spans[cursor.segment];
+  const int position = cursor.position;
+  if (position < 0) {
+    cursor.load = QUERIES - span.token, cursor.position = span.begin;
+  } else {
+    const int page = p.page_table[span.row * p.table_stride + (position >> p.page_bits)];
+    cursor.load = page << p.page_bits | position & (1 << p.page_bits) - 1, cursor.position += 64;
+    if (cursor.position >= span.end) ++cursor.segment, cursor.position = -1;
+  }
+}
+
+// A warp fetches the latent columns of one turn's load, and the rotary columns of the turn before. A lane has a strip.
+DEVICE void fetch(Shared& shared, const Sources& sources, const Problem& p, Turn turn, int own_load, int load_before) {
+  const int strip = threadIdx.x % 32, load = strip < 8 ? own_load : strip == 8 ? load_before : NOTHING;
+  // The rotary keys get their buffer late, so they should be near by then.
+  if (strip == 9 && own_load >= 0 && cluster_rank() == 0) prefetch_tile(sources.cache, 128 * 8, own_load);
+  if (load == NOTHING) return;
+  const int rotary_stage = turn.rotary_stage() ^ 1;
+  const unsigned target = shared_address(strip < 8 ? shared.latents[turn.stage()][strip] : shared.rotary[rotary_stage]);
+  const unsigned filled =
+      shared_address(strip < 8 ? shared.filled[turn.stage()] + strip / 4 : shared.rotary_filled + rotary_stage);
+  if (strip % 4 == 0) arrive_expecting(filled, strip < 8 ? 4 * STRIP_BYTES : STRIP_BYTES);
+  const unsigned long long policy = cache_policy(false);
+  if (load < 0) copy_stacked_tile(target, sources.queries, 128 * strip, first_head(), QUERIES - load, filled);
+  else if (cluster_size() == 1) copy_tile(target, sources.cache, 128 * strip, load, filled, policy);
+  else if (strip % 2 == cluster_rank()) copy_tile_to_pair(target, sources.cache, 128 * strip, load, filled, policy);
+}
+
+DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), own_row = 16 * warp + lane / 4;
+  const unsigned fragments = swizzled(16 * warp + lane % 16, lane / 16);
+  const auto announce = [&](unsigned turn) { if (lane == 0) arrive(shared_address(shared.scored + turn % STAGES)); };
+  Turn turn;
+  ROLLED for (int segment = first; segment < last; ++segment) {
+    const int tokens = uniform(p.spans[segment].end - p.spans[segment].begin);
+    turn.await(shared.filled[turn.stage()][0]), turn.await(shared.filled[turn.stage()][1]), turn.await_rotary(shared);
+    UNROLLED for (int i = 0, chunk = threadIdx.x; i < STRIP_CHUNKS / 128; ++i, chunk += 128) {
+      ((uint4*)shared.last_queries[0])[chunk] = ((uint4*)shared.latents[turn.stage()][7])[chunk];
+      ((uint4*)shared.last_queries[1])[chunk] = ((uint4*)shared.rotary[turn.rotary_stage()])[chunk];
+    }
+    fence_shared();
+    unsigned queries[28][4];
+    UNROLLED for (int k = 0; k < 28; ++k)
+      load_fragment(queries[k], shared_address(shared.latents[turn.stage()][k / 4]) + (fragments ^ k % 4 * 32));
+    sync_group(0);
+    announce(turn.number++);
+
+    float peaks[2] = {-1e30f, -1e30f}, masses[2] = {};  // a lane's masses are those of its own columns
+    ROLLED for (int left = tokens; left > 0; left -= 64, ++turn.number) {
+      float sums[32];
+      const int stage = turn.stage();
+      const unsigned latents = chunk_number(shared.latents[stage]), rotary = chunk_number(shared.rotary[turn.rotary_stage()]);
+      UNROLLED for (int k = 0; k < 36; ++k) {
+        if (k == 32) turn.await_rotary(shared);
+        else if (k % 16 == 0) turn.await(shared.filled[stage][k / 16]);
+        if (k % 16 == 0) begin_products();
+        const unsigned keys = (k < 32 ? latents + k / 4 * STRIP_CHUNKS : rotary) + k % 4 * 2;
+        if (k < 28) add_scores(sums, queries[k % 28], keys, k);
+        else add_scores(sums, chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2, keys);
+        // Weights are announced only now, so that their mixing has the tensor cores during the next softmax.
+        if (k == ANNOUNCING_STEP && left < tokens) announce(turn.number - 1);
+      }
+      end_products();
+      asm volatile("wgmma.wait_group.sync.aligned 0;" : THIRTY_TWO_SUMS(0) :: "memory");
+
+      if (left < 64) UNROLLED for (int i = 0; i < 32; ++i)
+        if (i / 4 * 8 + i % 2 >= left - lane % 4 * 2) sums[i] = -1e30f;
+      UNROLLED for (int lower = 0; lower < 2; ++lower) {
+        float* row = sums + 2 * lower, largest = row[0];
+        UNROLLED for (int j = 1; j < 16; ++j) largest = fmaxf(largest, row[j / 2 * 4 + j % 2]);
+        UNROLLED for (int apart = 1; apart < 4; apart *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
+        largest *= p.scale;
+        const float peak = largest > peaks[lower] + HEADROOM ? largest : peaks[lower];
+        const float decay = power_of_two(peaks[lower] - peak);
+        float mass = masses[lower] * decay;
+        UNROLLED for (int j = 0; j < 16; ++j)
+          mass += row[j / 2 * 4 + j % 2] = power_of_two(fmaf(row[j / 2 * 4 + j % 2], p.scale, -peak));
+        peaks[lower] = peak, masses[lower] = mass;
+        shared.decays[turn.stage()][own_row + 8 * lower] = decay;
+      }
+      sync_group(0);  // all four warps have read the rotary keys
+      UNROLLED for (int k = 0; k < 4; ++k)
+        store_bf16_fragment(shared_address(shared.rotary[turn.rotary_stage()]) + (fragments ^ k * 32), sums + 8 * k);
+
+      if (left <= 64) {
+        UNROLLED for (int lower = 0; lower < 2; ++lower) {
+          const int head = first_head() + own_row + 8 * lower;
+          float mass = masses[lower];
+          UNROLLED for (int apart = 1; apart < 4; apart *= 2) mass += __shfl_xor_sync(~0u, mass, apart);
+          shared.inverse_masses[turn.stage()][own_row + 8 * lower] = divided(1, mass);
+          if (head < p.heads && lane % 4 == 0) p.log_sums[segment * p.heads + head] = peaks[lower] + __log2f(mass);
+        }
+        // The rest of a page may hold NaNs, which a weight of zero would not silence.
+        ROLLED for (int token = left + threadIdx.x / 64; token < 64; token += 2)
+          ((uint4*)shared.latents[turn.stage()][threadIdx.x % 64 / 8])[8 * token + lane % 8] = {};
+      }
+      fence_shared();
+      __syncwarp();
+      if (left <= 64) announce(turn.number);
+    }
+  }
+}
+
+DEVICE void mix(
+    Shared& shared, const Sources& sources, const TensorMap& partials, const Problem& p, int first, int last, int half) {
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32 % 4), own_row = 16 * warp + lane / 4;
+  Turn turn;
+  const auto release = [&] {
+    if (lane < cluster_size()) arrive_in_cluster(in_block(lane, shared_address(shared.emptied + turn.stage())));
+    if (half == 0 && warp == 0) {
+      turn.await(shared.emptied[turn.stage()]);
+      fetch(shared, sources, p, {turn.number + STAGES}, shared.cursor.load, shared.cursor.passed);
+      __syncwarp();
+      if (lane == 0) advance(shared.cursor, p);
+      __syncwarp();
+    }
+    ++turn.number;
+  };
+  ROLLED for (int segment = first; segment < last; ++segment) {
+    const int tokens = uniform(p.spans[segment].end - p.spans[segment].begin);
+    turn.await(shared.scored[turn.stage()]);  // of the queries
+    float sums[128] = {};
+    ROLLED for (int left = tokens; left > 0; left -= 64) {
+      release();
+      turn.await(shared.scored[turn.stage()]);
+      const float upper = shared.decays[turn.stage()][own_row], lower = shared.decays[turn.stage()][own_row + 8];
+      if (__any_sync(~0u, upper != 1 || lower != 1)) UNROLLED for (int i = 0; i < 128; ++i) sums[i] *= i & 2 ? lower : upper;
+      const unsigned weights = uniform(chunk_number(shared.rotary[turn.rotary_stage()]));
+      const unsigned latents = uniform(chunk_number(shared.latents[turn.stage()][4 * half]));
+      asm volatile("" : MIXED_SUMS :: "memory");
+      begin_products();
+      UNROLLED for (int k = 0; k < 4; ++k) add_latents(sums, weights + 2 * k, latents + 128 * k);
+      end_products();
+      asm volatile("wgmma.wait_group.sync.aligned 0;" : MIXED_SUMS :: "memory");
+    }
+    const float upper = shared.inverse_masses[turn.stage()][own_row], lower = shared.inverse_masses[turn.stage()][own_row + 8];
+    UNROLLED for (int i = 0; i < 128; ++i) sums[i] *= i & 2 ? lower : upper;
+    sync_group(1 + half);  // all four warps have read the latents
+    UNROLLED for (int strip = 0; strip < 4; ++strip) {
+      const unsigned box = shared_address(shared.latents[turn.stage()][4 * half + strip]) + 16 * warp * 128;
+      UNROLLED for (int k = 0; k < 4; ++k)
+        store_bf16_fragment(box + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * strip + 8 * k);
+      send_tile(partials, 128 * (4 * half + strip), first_head() + 16 * warp, segment, box);
+    }
+    await_sent_tiles<0>();
+    release();
+  }
+}
+
+extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
+    const __grid_constant__ TensorMap cache, const __grid_constant__ TensorMap queries,
+    const __grid_constant__ TensorMap partials, const __grid_constant__ Problem p) {
+  extern __shared__ __align__(1024) char memory[];
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  Shared& shared = *(Shared*)memory;
+  const int worker = blockIdx.y, first = p.of_worker[worker], last = p.of_worker[worker + 1];
+  if (threadIdx.x < STAGES) {
+    for (int half = 0; half < 2; ++half) make_barrier(shared_address(&shared.filled[threadIdx.x][half]), 1);
+    if (threadIdx.x < 2) make_barrier(shared_address(shared.rotary_filled + threadIdx.x), 1);
+    make_barrier(shared_address(shared.scored + threadIdx.x), 4);
+    make_barrier(shared_address(shared.emptied + threadIdx.x), 8 * cluster_size());
+  }
+  if (threadIdx.x == 32) prefetch_map(cache), prefetch_map(queries), prefetch_map(partials);
+  __syncthreads();
+  publish_barriers();
+  const Sources sources{cache, queries};
+  if (uniform(threadIdx.x / 32) == 4) {
+    Cursor cursor{first, last, -1, NOTHING};
+    advance(cursor, p), advance(cursor, p);
+    const int first_queries = cursor.passed;
+    // The cache was written at least two kernels ago, so its first tokens need not wait for the queries.
+    fetch(shared, sources, p, {1}, cursor.load, NOTHING);
+    advance(cursor, p);
+    await_inputs();
+    fetch(shared, sources, p, {0}, first_queries, NOTHING), fetch(shared, sources, p, {1}, NOTHING, first_queries);
+    fetch(shared, sources, p, {2}, cursor.load, cursor.passed);
+    advance(cursor, p);
+    shared.cursor = cursor;
+    __syncwarp();
+  }
+  const int group = uniform(threadIdx.x / 128);
+  if (group == 0) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+    score(shared, p, uniform(first), uniform(last));
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 160;");
+    mix(shared, sources, partials, p, uniform(first), uniform(last), group - 1);
+  }
+}
