@@ -109,7 +109,8 @@ DEVICE void fetch_tiles(
       copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
       copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));
     }
-    if (X_BY_MAP) copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
+    if (X_BY_MAP)
+      copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
   }
 }
 
@@ -132,7 +133,8 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
   const char* x = p.x + (p.pairs ? 0 : (size_t)at.first_row * p.row_bytes);
   const int x_scales = p.pairs ? 0 : p.stacked ? at.slot * p.slot_stride : at.first_row * p.row_stride;
   const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
-  const int w_block = at.slot * ceil_div(height, 128) + min(at.column + half * (GATED ? p.outputs : 128), height - 1) / 128;
+  const int w_block =
+      at.slot * ceil_div(height, 128) + min(at.column + half * (GATED ? p.outputs : 128), height - 1) / 128;
 
   ROLLED for (int step = 0; step < at.steps; step += X_BY_MAP ? STAGES : 1) {
     const int stage = step % STAGES, group = at.first_group + step, byte = group * 128 + chunk * 16;
@@ -207,7 +209,8 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
 DEVICE void hand_over(const Sums& first, const Sums& second, const Problem& p, int warp) {
   const int own = blockIdx.x * 8 + warp;
   float4* sums = p.handed_sums + own * 1024 + threadIdx.x % 32;
-  UNROLLED for (int i = 0; i < 64; i += 2) __stcg(sums + 16 * i, make_float4(first[i], first[i + 1], second[i], second[i + 1]));
+  UNROLLED for (int i = 0; i < 64; i += 2)
+    __stcg(sums + 16 * i, make_float4(first[i], first[i + 1], second[i], second[i + 1]));
   __threadfence();
   __syncwarp();
   if (threadIdx.x % 32 == 0) *(volatile int*)(p.handed + own) = 1;
@@ -251,7 +254,8 @@ DEVICE void write_fp8(const Sums& sums, const TensorMap& out, const Tile& tile, 
     float scale = divided(largest, FP8_MAX);
     if (p.power_of_two) scale = __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000);
     if (lane % 4 == 0 && row < tile.rows)
-      p.out_scales[(tile.out_matrix * p.rows + tile.out_row + row) * ceil_div(p.outputs, 128) + tile.column / 128] = scale;
+      p.out_scales[(tile.out_matrix * p.rows + tile.out_row + row) * ceil_div(p.outputs, 128) + tile.column / 128] =
+          scale;
     const float inverse = divided(1, scale);
     UNROLLED for (int j = 0; j < 16; ++j)
       store_two_fp8(box + swizzled(row, j / 2) + j % 2 * 8 + lane % 4 * 2, sums[4 * j + 2 * lower] * inverse,
@@ -285,7 +289,8 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
     if (__shfl_sync(~0u, shared.tiles[mailbox].stretch, 0) == LAST_STEPS && rows > 16 * warp)
       take_over(first, second, p, warp);
     for (int left = steps; left > 0;) {
-      const Shared::Lap upper = shared.x_scales[16 * warp + lane / 4], lower = shared.x_scales[16 * warp + lane / 4 + 8];
+      const Shared::Lap upper = shared.x_scales[16 * warp + lane / 4];
+      const Shared::Lap lower = shared.x_scales[16 * warp + lane / 4 + 8];
       const Shared::Lap first_scales = shared.w_scales[0], second_scales = shared.w_scales[1];
       UNROLLED for (int stage = 0; stage < STAGES; ++stage) {
         constexpr int CHUNKS = TILE_BYTES / 16;
@@ -306,7 +311,8 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
         else finish_products(first), pin(second);
         release(stage);
         if (FP8)
-          add_scaled(second, block, upper.at[stage] * second_scales.at[stage], lower.at[stage] * second_scales.at[stage]);
+          add_scaled(second, block, upper.at[stage] * second_scales.at[stage],
+                     lower.at[stage] * second_scales.at[stage]);
         if (!--left) break;
         phases.await(shared.filled, (stage + 1) % STAGES, next_is_there);
       }
@@ -320,7 +326,8 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
       continue;
     }
     const unsigned boxes = shared_address(shared.out[warp]);
-    if (GATED) UNROLLED for (int i = 0; i < 64; ++i) first[i] = divided(first[i], 1 + exponential(-first[i])) * second[i];
+    if (GATED) UNROLLED for (int i = 0; i < 64; ++i)
+      first[i] = divided(first[i], 1 + exponential(-first[i])) * second[i];
     if (QUANTIZES) write_fp8(first, out, tile, p, boxes);
     else write_bf16(first, out, tile, tile.column, boxes);
     if (!GATED) write_bf16(second, out, tile, tile.column + 128, boxes);

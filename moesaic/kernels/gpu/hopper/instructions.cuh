@@ -21,7 +21,8 @@ DEVICE void make_barrier(unsigned barrier, int arrivals) {
 }
 
 DEVICE void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+               ::: "memory");
 }
 
 DEVICE void await_phase(unsigned barrier, unsigned parity) {
@@ -84,7 +85,8 @@ DEVICE void copy_tile(
 }
 
 DEVICE void copy_stacked_tile(unsigned target, const TensorMap& map, int byte, int row, int matrix, unsigned barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];"
                ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier) : "memory");
 }
 

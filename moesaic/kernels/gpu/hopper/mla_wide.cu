@@ -143,7 +143,8 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
     ROLLED for (int left = tokens; left > 0; left -= 64, ++turn.number) {
       float sums[32];
       const int stage = turn.stage();
-      const unsigned latents = chunk_number(shared.latents[stage]), rotary = chunk_number(shared.rotary[turn.rotary_stage()]);
+      const unsigned latents = chunk_number(shared.latents[stage]);
+      const unsigned rotary = chunk_number(shared.rotary[turn.rotary_stage()]);
       UNROLLED for (int k = 0; k < 36; ++k) {
         if (k == 32) turn.await_rotary(shared);
         else if (k % 16 == 0) turn.await(shared.filled[stage][k / 16]);
@@ -162,7 +163,8 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
       UNROLLED for (int lower = 0; lower < 2; ++lower) {
         float* row = sums + 2 * lower, largest = row[0];
         UNROLLED for (int j = 1; j < 16; ++j) largest = fmaxf(largest, row[j / 2 * 4 + j % 2]);
-        UNROLLED for (int apart = 1; apart < 4; apart *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
+        UNROLLED for (int apart = 1; apart < 4; apart *= 2)
+          largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
         largest *= p.scale;
         const float peak = largest > peaks[lower] + HEADROOM ? largest : peaks[lower];
         const float decay = power_of_two(peaks[lower] - peak);
@@ -196,7 +198,8 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
 }
 
 DEVICE void mix(
-    Shared& shared, const Sources& sources, const TensorMap& partials, const Problem& p, int first, int last, int half) {
+    Shared& shared, const Sources& sources, const TensorMap& partials, const Problem& p, int first, int last,
+    int half) {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32 % 4), own_row = 16 * warp + lane / 4;
   Turn turn;
   const auto release = [&] {
@@ -218,7 +221,8 @@ DEVICE void mix(
       release();
       turn.await(shared.scored[turn.stage()]);
       const float upper = shared.decays[turn.stage()][own_row], lower = shared.decays[turn.stage()][own_row + 8];
-      if (__any_sync(~0u, upper != 1 || lower != 1)) UNROLLED for (int i = 0; i < 128; ++i) sums[i] *= i & 2 ? lower : upper;
+      if (__any_sync(~0u, upper != 1 || lower != 1))
+        UNROLLED for (int i = 0; i < 128; ++i) sums[i] *= i & 2 ? lower : upper;
       const unsigned weights = uniform(chunk_number(shared.rotary[turn.rotary_stage()]));
       const unsigned latents = uniform(chunk_number(shared.latents[turn.stage()][4 * half]));
       asm volatile("" : MIXED_SUMS :: "memory");
@@ -227,7 +231,8 @@ DEVICE void mix(
       end_products();
       asm volatile("wgmma.wait_group.sync.aligned 0;" : MIXED_SUMS :: "memory");
     }
-    const float upper = shared.inverse_masses[turn.stage()][own_row], lower = shared.inverse_masses[turn.stage()][own_row + 8];
+    const float upper = shared.inverse_masses[turn.stage()][own_row];
+    const float lower = shared.inverse_masses[turn.stage()][own_row + 8];
     UNROLLED for (int i = 0; i < 128; ++i) sums[i] *= i & 2 ? lower : upper;
     sync_group(1 + half);  // all four warps have read the latents
     UNROLLED for (int strip = 0; strip < 4; ++strip) {
