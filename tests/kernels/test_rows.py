@@ -66,4 +66,5 @@ def test_embed_gives_zeros_outside_the_shard(rig):
 def test_every_twin_has_a_kernel(rig):
     operations = [name for name in dir(TWINS) if not name.startswith("_") and callable(getattr(TWINS, name))]
     inherited = [name for name in operations if getattr(type(rig.kernels), name) is getattr(type(TWINS), name)]
-    assert inherited == ["empty_rows", "fitted"]
+    # The last two are one call of torch each, which only deterministic inference replaces.
+    assert inherited == ["empty_rows", "fitted", "likeliest", "log_softmax"]
