@@ -7,6 +7,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
+from tests.forked_jobs import fork_supervisors
+
 HAS_GPU = torch.cuda.device_count() > 0
 if not HAS_GPU:
     # Triton reads this when it is first imported, and then runs kernels on the CPU.
@@ -22,3 +24,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    # Starting a job is part of what these two folders test.
+    fork_supervisors(not HAS_GPU and item.path.parent.name not in ("launch", "server"))

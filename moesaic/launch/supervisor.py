@@ -4,6 +4,7 @@ A launcher ends every rank when one dies. The launcher sees only supervisors, so
 """
 
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -41,6 +42,16 @@ TURNED_AWAY = f"Rank 0 turns this node away, as it does one with another secret.
 def _on_signals(handler: signal.Handlers | Callable[[int, object], None]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
+
+
+def _import_worker() -> None:
+    """Once for all of the workers, and for every restart. It starts no thread and does not touch the GPU."""
+    gc.disable()  # collections would take a quarter of the time, and find nothing
+    try:
+        importlib.import_module("moesaic.worker.main")
+        gc.freeze()  # or a child's first collection copies every page of it
+    finally:
+        gc.enable()
 
 
 class Supervisor:
@@ -102,8 +113,7 @@ class Supervisor:
         if launch.leads:
             address = self._lead()
             announce_meeting(launch, address, self._secret, timeout)
-        # Once for all of the workers, and for every restart. It starts no thread and does not touch the GPU.
-        importlib.import_module("moesaic.worker.main")
+        _import_worker()
         if launch.leads:  # only now, so that it has torch for its dumps
             fronts = processes.front_address(self._folder)
             self._spawn_helper("balancer", functools.partial(processes.balancer, job, fronts))
