@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from moesaic import SamplingParams
-from tests.checkpoints import reference_model
+from moesaic.protocol.steps import unpack
+from moesaic.worker import main as worker
+from tests.checkpoints import reference_logprobs, reference_model
 from tests.models.agreement import TOLERANCE, random_tokens
 from tests.speculation.in_process import Engine
 from tests.speculation.mtp import SYMBOLS, pattern
@@ -29,6 +31,8 @@ def watch_drafts(engine, reference):
         def checked_sample(logits, draws, *rest):
             depth = next(depths)
             for ours, (row, position, *_) in zip(logits, draws.integers.tolist(), strict=True):
+                if row == engine.runner.state.padding_row:
+                    continue
                 text = table[row, :position].tolist()
                 expected = reference.draft_logits(text[: position - depth], text[position - depth :])
                 torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=0)
@@ -58,6 +62,24 @@ def test_drafts_are_the_references_through_chunks_and_shared_pages(untrained, fa
     engine.generate([([*prompt[:25], 7], greedy(4))])
     assert engine.counters["cached_tokens"] == 16 + 24
     assert positions[-2:] == [27, 28]
+
+
+@pytest.mark.parametrize(
+    ("family", "algorithm"), [("deepseek_v3", "NEXTN"), ("deepseek_v32", "NEXTN"), ("glm_moe_dsa", "NGRAM")]
+)
+def test_prompts_beside_drafts_in_the_padded_steps_of_graphs(untrained, monkeypatch, family, algorithm):
+    usual, (reference, folder) = worker.choose_limits, untrained(family)
+    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(4, 24, 48)))
+    engine = Engine(folder, speculative_algorithm=algorithm, speculative_num_steps=2, chunked_prefill_size=40)
+    run, plans = engine.runner.run, []
+    engine.runner.run = lambda plan: plans.append(plan) or run(plan)
+    positions = watch_drafts(engine, reference) if algorithm == "NEXTN" else None
+    prompts = [random_tokens(length, seed=length) for length in (23, 60, 35)]
+    for prompt, tokens in zip(prompts, engine.generate([(each, greedy(5)) for each in prompts]), strict=True):
+        assert tokens == reference_logprobs(folder, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
+    assert positions != []
+    assert all(plan.header.graph_bucket for plan in plans)
+    assert any(plan.header.drafts and unpack(plan.group.counts).max() > 16 for plan in plans)
 
 
 def test_drafts_stay_right_after_accepted_ones_and_after_steps_without_any(untrained):
