@@ -169,12 +169,34 @@ def _advance(cursor: tensor, segments: tensor, paging: tensor, PAGE: constexpr) 
 
 
 @gluon.jit
+def _mix_turn(
+    shared: tensor, signals: tensor, partials: tensor, mixed: tensor, turn: tensor, segment: tensor, start: tensor,
+    begin: tensor, end: tensor, HALF: constexpr,
+) -> tensor:
+    """Add a block's weighted latents, unless it holds queries. A segment's last block also writes its result."""
+    latents, weights, decays, _ = shared
+    scored, emptied = signals[2], signals[3]
+    await_turn(scored, turn)
+    if start >= begin:
+        own = _columns(latents, stage_of(turn, STAGES), 256 * HALF, 256)
+        mixed *= decays.index(stage_of(turn, STAGES)).load(gl.SliceLayout(1, mixed.type.layout))[:, None]
+        mixed = warpgroup_mma(weights.index(stage_of(turn, ROTARY_STAGES)), own, mixed)
+        if start + 64 >= end:
+            sync_warps()
+            own.store(mixed.to(gl.bfloat16))
+            fence_async_shared()
+            sync_warps()
+            copy_out(partials, [segment, gl.program_id(0) * 64, 256 * HALF], stacked(own, partials))
+            tma.store_wait(0)
+    end_turn(emptied, turn)
+    return mixed
+
+
+@gluon.jit
 def _mix(
     shared: tensor, signals: tensor, segments: tensor, sources: tensor, paging: tensor, cursor: tensor,
     partials: tensor, HALF: constexpr, PAGE: constexpr,
 ) -> None:
-    latents, weights, decays, _ = shared
-    scored, emptied = signals[2], signals[3]
     spans, first_segment, last_segment = segments
     MIXED: constexpr = accumulator_layout(256, 16)
     turn = 0
@@ -184,21 +206,9 @@ def _mix(
         for start in range(begin - 64, end, 64):
             if HALF == 0:
                 earlier, cursor = cursor[2], _advance(cursor, segments, paging, PAGE)
-            await_turn(scored, turn)
-            if start >= begin:
-                own = _columns(latents, stage_of(turn, STAGES), 256 * HALF, 256)
-                mixed *= decays.index(stage_of(turn, STAGES)).load(gl.SliceLayout(1, MIXED))[:, None]
-                mixed = warpgroup_mma(weights.index(stage_of(turn, ROTARY_STAGES)), own, mixed)
-                if start + 64 >= end:
-                    sync_warps()
-                    own.store(mixed.to(gl.bfloat16))
-                    fence_async_shared()
-                    sync_warps()
-                    copy_out(partials, [segment, gl.program_id(0) * 64, 256 * HALF], stacked(own, partials))
-                    tma.store_wait(0)
-            end_turn(emptied, turn)
+            mixed = _mix_turn(shared, signals, partials, mixed, turn, segment, start, begin, end, HALF)
             if HALF == 0:
-                await_turn(emptied, turn)
+                await_turn(signals[3], turn)
                 _refill(shared, signals, sources, turn + STAGES, cursor[2], earlier)
             turn += 1
 

@@ -8,19 +8,16 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from moesaic.kernels.gpu.hopper.mla_decode import ROTARY_STAGES, STAGES, _columns, _score
+from moesaic.kernels.gpu.hopper.mla_decode import ROTARY_STAGES, STAGES, _columns, _mix_turn, _score
 from moesaic.kernels.gpu.hopper.pieces import (
     REGISTERS,
     accumulator_layout,
     await_turn,
     barriers,
     buffer_layout,
-    copy_out,
-    end_turn,
     plain_buffers,
-    stacked,
     stage_of,
     sync_warps,
     tiled,
@@ -78,8 +75,6 @@ def _mix(
     shared: tensor, signals: tensor, segments: tensor, sources: tensor, slots: tensor, partials: tensor,
     HALF: constexpr, HEADS: constexpr, TOP_K: constexpr,
 ) -> None:
-    latents, weights, decays, _ = shared
-    scored, emptied = signals[2], signals[3]
     spans, first_segment, last_segment = segments
     MIXED: constexpr = accumulator_layout(256, 16)
     cursor = first_segment, gl.to_tensor(-1)
@@ -95,21 +90,9 @@ def _mix(
         for start in range(begin - 64, end, 64):
             earlier = block
             cursor, block = _next_block(cursor, segments, slots, HEADS, TOP_K)
-            await_turn(scored, turn)
-            if start >= begin:
-                own = _columns(latents, stage_of(turn, STAGES), 256 * HALF, 256)
-                mixed *= decays.index(stage_of(turn, STAGES)).load(gl.SliceLayout(1, MIXED))[:, None]
-                mixed = warpgroup_mma(weights.index(stage_of(turn, ROTARY_STAGES)), own, mixed)
-                if start + 64 >= end:
-                    sync_warps()
-                    own.store(mixed.to(gl.bfloat16))
-                    fence_async_shared()
-                    sync_warps()
-                    copy_out(partials, [segment, gl.program_id(0) * 64, 256 * HALF], stacked(own, partials))
-                    tma.store_wait(0)
-            end_turn(emptied, turn)
+            mixed = _mix_turn(shared, signals, partials, mixed, turn, segment, start, begin, end, HALF)
             if HALF == 1:
-                await_turn(emptied, turn)
+                await_turn(signals[3], turn)
             _refill(shared, signals, sources, turn + STAGES, block, earlier, HALF)
             turn += 1
 
