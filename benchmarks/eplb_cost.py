@@ -26,6 +26,7 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.moe.moving import expert_tensors
 from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.steps import STEPS_IN_FLIGHT
+from moesaic.worker.graphs import Graphs
 from moesaic.worker.main import load_runner
 from tests.checkpoints import edit_config
 
@@ -66,12 +67,12 @@ def compare_routing(runner, plan):
     with kernels.compiling():
         for arguments in forms.values():
             kernels.route = lambda *given, arguments=arguments: route(*given[:arguments])
-            runner._graphs.clear()
+            runner._graphs = Graphs(runner.tracer)
             runner.run(plan)
     for _ in range(7 if plan.header.graph_bucket else 3):
         for form, arguments in forms.items():
             kernels.route = lambda *given, arguments=arguments: route(*given[:arguments])
-            runner._graphs = graphs.setdefault(form, {})
+            runner._graphs = graphs.setdefault(form, Graphs(runner.tracer))
             if plan.header.graph_bucket and not runner._graphs:
                 runner.run(plan)
                 runner.capture(plan)

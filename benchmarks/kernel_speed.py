@@ -39,9 +39,9 @@ class Comparison:
         self.stopwatch = Stopwatch()
 
     def show(self, name, amount, unit, ours, theirs, operands):
-        """`amount` is FLOPs or bytes. Each side is timed twice in turn, since a hot card slows down."""
+        """`amount` is FLOPs or bytes."""
         sides = [[functools.partial(call, each) for each in operands] for call in (ours, theirs)]
-        times = np.mean([[self.stopwatch.microseconds(calls, replays=5) for calls in sides] for _ in range(2)], axis=0)
+        times = np.array(self.stopwatch.side_by_side(sides, replays=25))
         own, other = amount / times / 1e6
         digits = 0 if unit == "TFLOP/s" else 2
         print(f"| {name} | {own:,.{digits}f} | {other:,.{digits}f} | {unit} | {own / other:.2f} |", flush=True)

@@ -14,13 +14,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from moesaic.config.job import Seat
 from moesaic.config.settings import Settings
 from moesaic.launch.bench_models import BUILT_IN, write_config
 from moesaic.launch.prepare import prepare_job
+from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker.capacity import make_capacity
 from moesaic.worker.main import load_runner
 from moesaic.worker.warm_up import warm_up
 
@@ -50,12 +53,13 @@ def make_plan(runner, prompts, length, decode):
     return StepPlan(StepHeader(step=0, group_tokens=pack([prompts * count]), graph_bucket=bucket), group)
 
 
-def mixed_plan(runner, prompts, length, new):
-    """Decodes, and one new prompt."""
-    bucket = next((size for size in runner.limits.graph_buckets if size >= prompts + new), 0)
-    starts, counts = [length - 1] * prompts + [0], [1] * prompts + [new]
+def mixed_plan(runner, prompts, length, cached, new):
+    """Decodes, and the new tokens of one prompt."""
+    capacity = make_capacity(runner.job, runner.limits, runner.state.cache.shape[1] // runner.state.page_size)
+    bucket, mixed = choose_graph(capacity, prompts + new, [Chunk(prompts, cached, new)])
+    starts, counts = [length - 1] * prompts + [cached], [1] * prompts + [new]
     group = GroupPlan(rows=pack(range(prompts + 1)), starts=pack(starts), counts=pack(counts))
-    return StepPlan(StepHeader(step=0, group_tokens=pack([prompts + new]), graph_bucket=bucket), group)
+    return StepPlan(StepHeader(step=0, group_tokens=pack([prompts + new]), graph_bucket=bucket, mixed=mixed), group)
 
 
 def step_milliseconds(runner, plan, steps):
@@ -104,12 +108,20 @@ def report(runner, size, decode):
     account(runner, plan)
 
 
-def report_mixed(runner, size, news):
+def report_mixed(runner, size, chunks):
     prompts, length = map(int, size.split("x"))
-    admit(runner, prompts + 1, max(length, *news))
-    for new in news:
-        milliseconds = step_milliseconds(runner, mixed_plan(runner, prompts, length, new), 8)
-        print(f"decode {size} with a new prompt of {new}: {milliseconds:.2f} ms a step")
+    admit(runner, prompts + 1, max(length, *map(sum, chunks)))
+    for cached, new in chunks:
+        plan = mixed_plan(runner, prompts, length, cached, new)
+        launched = replace(plan, header=replace(plan.header, graph_bucket=0, mixed=False))
+        served, eager = (step_milliseconds(runner, each, 6) for each in (plan, launched))
+        graph = f"{'mixed ' * plan.header.mixed}graph of {plan.header.graph_bucket}" if plan != launched else "no graph"
+        print(f"decode {size}, {new} new tokens after {cached}: {served:.1f} ms ({graph}); launched, {eager:.1f} ms")
+
+
+def chunk(text):
+    cached, _, new = text.rpartition("+")
+    return int(cached or 0), int(new)
 
 
 if __name__ == "__main__":
@@ -117,7 +129,9 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=BUILT_IN)
     parser.add_argument("--decode", nargs="+", default=[], metavar="NxL")
     parser.add_argument("--prefill", nargs="+", default=[], metavar="NxL")
-    parser.add_argument("--mixed", nargs="+", type=int, default=[], metavar="L", help="prompts to add to each decode")
+    parser.add_argument(
+        "--mixed", nargs="+", type=chunk, default=[], metavar="[CACHED+]NEW", help="prompts to add to each decode"
+    )
     args = parser.parse_args()
     with torch.inference_mode():
         loaded = load(args.model)

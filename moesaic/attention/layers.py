@@ -75,9 +75,10 @@ class Mla(_Attention):
         return Sum(self.kernels.linear_parts(results, self.output))
 
     def _attend_paged(self, queries: Tensor, work: AttentionWork, cache: Tensor, results: Rows) -> None:
-        kernels, tokens = self.kernels, work.tokens
-        absorbed = kernels.mla_absorb(queries[:, : work.paged], self.up, self.rotary, tokens.positions[: work.paged])
-        kernels.attend_paged(absorbed, cache, tokens, work.segments, self.spec.softmax_scale, self.up, results)
+        kernels, tokens, segments, paged = self.kernels, work.tokens, work.segments, slice(work.paged)
+        of_token = segments.of_token if segments.roomy else None
+        absorbed = kernels.mla_absorb(queries[:, paged], self.up, self.rotary, tokens.positions[paged], of_token)
+        kernels.attend_paged(absorbed, cache, tokens, segments, self.spec.softmax_scale, self.up, results)
 
     def _prefill(self, queries: Tensor, work: AttentionWork, cache: Tensor, results: Rows) -> None:
         kernels, spec, tokens = self.kernels, self.spec, work.tokens
@@ -86,7 +87,7 @@ class Mla(_Attention):
         for context in work.passes:
             latents = kernels.gather_context(cache, tokens, context, range(spec.kv_rank), self.up.quant)
             rotary_keys = kernels.gather_context(cache, tokens, context, range(spec.kv_rank, cache.shape[1]), None).data
-            expanded = kernels.linear(latents, self.up).unflatten(1, (self.heads, -1))
+            expanded = kernels.linear_leading(latents, self.up, context.used).unflatten(1, (self.heads, -1))
             keys, values = expanded.split([spec.nope_dim, spec.v_dim], dim=2)
             heads = PrefillHeads(queries[..., : spec.nope_dim], keys, values, rotary_queries, rotary_keys, mask)
             kernels.attend_prefill(heads, context, spec.softmax_scale, carry, results)

@@ -48,7 +48,7 @@ class AttentionWork(NamedTuple):
     """The step's tokens are those of short runs, then those of long runs, then padding."""
 
     tokens: Tokens
-    paged: int  # leading tokens that attend straight from the cache
+    paged: int  # leading tokens that attend straight from the cache, if they have segments
     segments: Segments
     passes: list[ContextPass]
     carried: bool  # whether a context spans passes
@@ -110,6 +110,13 @@ def cut_fixed_segments(
     costs = stops - begins + START_UP_UNITS
     middles = 2 * np.cumsum(costs) - costs
     return spans, np.searchsorted(middles * workers, 2 * costs.sum() * np.arange(workers + 1)), of_token
+
+
+def pad_pass(blocks: Integers, tiles: Integers, most_blocks: int, most_tiles: int) -> tuple[Integers, ...]:
+    """The arrays of a `ContextPass` in shapes that a CUDA graph can hold."""
+    padded = np.zeros((most_blocks, 4), np.int32), np.zeros((most_tiles, 8), np.int32)
+    padded[0][: len(blocks)], padded[1][: len(tiles)] = blocks, tiles
+    return *padded, np.array([len(blocks) * PREFILL_TILE])
 
 
 def cut_passes(

@@ -86,7 +86,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     attention: MlaSpec | GqaSpec
     moe: MoeSpec
     fp8: Fp8Spec | None
-    stored_dtype: str
     eos_token_ids: tuple[int, ...]
     tied_embeddings: bool
     embedding_scale: float = 1.0

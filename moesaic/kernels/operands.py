@@ -141,6 +141,7 @@ class Segments(NamedTuple):
     of_token: Tensor  # [tokens + 1] each token's first segment; padding has none
     memo: dict[str, Any]  # starts empty; what a library derives from these in the first layer, kept for the others
     coarseness: int = 1  # see MOST_FIXED_SEGMENTS
+    roomy: bool = False  # most tokens may have no segment, so kernels pass over those and leave their results unset
 
 
 class ContextPass(NamedTuple):
@@ -150,6 +151,8 @@ class ContextPass(NamedTuple):
     # [tiles, 8] first query, queries, first query's position less the first key's, first key, keys,
     # whether an earlier pass began these queries, whether this one ends them, the first key's position
     tiles: Tensor
+    # [1] Given where a graph keeps room for more: the rows of context in use. Unused blocks and tiles are zeros.
+    used: Tensor | None = None
 
 
 class Carry(NamedTuple):

@@ -14,7 +14,6 @@ from torch.distributed import Store
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, Seat
-from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.dispatch import Dispatcher
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
@@ -86,8 +85,7 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, seat: Seat, store: 
             results.cases += 1
             if outcome.fault:
                 results.faults.append(f"{outcome.dispatcher}, {outcome.case}: {outcome.fault}")
-    if isinstance(suite.dispatchers, DeepEpDispatchers):
-        suite.dispatchers.buffer.destroy()  # or it warns of a leak
+    suite.dispatchers.close()
     return results
 
 

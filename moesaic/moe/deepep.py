@@ -93,6 +93,9 @@ class DeepEpDispatchers(Dispatchers):
             return "deepep"
         return (NormalDispatcher if self.shape.normal else LowLatencyDispatcher).name
 
+    def close(self) -> None:
+        self.buffer.destroy()
+
     def choose(self, most_tokens: int, *, fixed_shapes: bool) -> Dispatcher:
         room = self.shape.low_latency_tokens
         if room and most_tokens <= room:

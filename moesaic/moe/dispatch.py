@@ -146,6 +146,9 @@ class Dispatchers:
     def name(self) -> str:
         return "local" if self.groups.world.size == 1 else "torch"
 
+    def close(self) -> None:
+        """All ranks call this together, where a process goes on after its last exchange."""
+
     def choose(self, most_tokens: int, *, fixed_shapes: bool) -> Dispatcher:
         """For a step in which no rank dispatches more than `most_tokens` at once. All ranks pass the same."""
         layout = self.groups.layout

@@ -11,6 +11,7 @@ from moesaic.protocol.commands import Answer, Command
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 
 Int32s: TypeAlias = bytes
+GraphName: TypeAlias = tuple[int, bool, bool]
 
 STEPS_IN_FLIGHT = 2
 NAN_TOKEN = -1  # sampled in place of a token when the logits hold a NaN
@@ -22,6 +23,15 @@ def pack(values: Sequence[int] | npt.NDArray[np.integer]) -> Int32s:
 
 def unpack(packed: Int32s) -> npt.NDArray[np.int32]:
     return np.frombuffer(packed, dtype=np.int32)
+
+
+class MixedGraph(msgspec.Struct, frozen=True):
+    """What a graph holds whose prompts attend as a prefill does. A tile is up to `Capacity.tile_tokens` of one run."""
+
+    tokens: int
+    paged: int  # tokens in runs of at most `Capacity.graph_row_tokens`
+    query_tiles: int  # of the other runs
+    context_tiles: int  # of all that those attend to
 
 
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +47,8 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     graph_buckets: tuple[int, ...] = ()
     graph_row_tokens: int = 1
     graph_context_tokens: int = 0
+    mixed_graphs: tuple[MixedGraph, ...] = ()  # for steps with more prompt than that; ascending
+    tile_tokens: int = 1
     # Not 0 where output tokens must be recomputed as they were first computed, which is dearer than a prompt's way:
     # the most of them in one step.
     replay_tokens: int = 0
@@ -66,10 +78,15 @@ class StepHeader(msgspec.Struct, frozen=True, kw_only=True):
     step: int
     group_tokens: Int32s  # [DP groups] tokens that each runs
     graph_bucket: int = 0  # 0 runs eagerly
+    mixed: bool = False  # the bucket is that of a `MixedGraph`
     split: bool = False  # into two micro-batches
     command: Command | None = None
     drafts: int = 0  # tokens that are drafted, and then verified, for each request that speculates
     draft_pass: "StepHeader | None" = None  # the MTP layer's, which runs first, once for each draft
+
+    @property
+    def graph(self) -> GraphName:
+        return self.graph_bucket, self.mixed, self.split
 
 
 class Admission(msgspec.Struct, frozen=True, kw_only=True):

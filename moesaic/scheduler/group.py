@@ -3,8 +3,8 @@
 from array import array
 from bisect import bisect_left, insort
 from operator import attrgetter, eq
-from typing import NamedTuple
 
+from moesaic.protocol.graphs import Chunk
 from moesaic.protocol.requests import GroupLoad
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan
 from moesaic.scheduler.prefix_cache import PrefixCache
@@ -12,12 +12,6 @@ from moesaic.scheduler.rows import RowTable
 from moesaic.scheduler.sequence import Sequence, State
 
 by_order = attrgetter("order")
-
-
-class Chunk(NamedTuple):
-    slot: int
-    start: int
-    tokens: int
 
 
 class Group:

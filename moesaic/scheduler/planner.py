@@ -1,7 +1,6 @@
 """Plans each step for all DP groups of one set of workers, and commits the tokens that come back."""
 
-from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -11,9 +10,10 @@ import numpy as np
 
 from moesaic.config.job import Job
 from moesaic.protocol.commands import Command
+from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, StepHeader, StepPlan, StepResult, pack, unpack
 from moesaic.scheduler.drafts import DraftPolicy
-from moesaic.scheduler.group import Chunk, Group
+from moesaic.scheduler.group import Group
 from moesaic.scheduler.policy import PREFILL_GAP, should_prefill
 from moesaic.scheduler.rows import Indices, RowTable, Tokens
 from moesaic.scheduler.sequence import TOKEN_BYTES
@@ -136,10 +136,10 @@ class Planner:
 
     def _header(self, group_tokens: Indices, chunks: Sequence[Chunk] = (), **rest: Any) -> StepHeader:
         busiest = int(group_tokens.max())
-        bucket = self._graph_bucket(busiest, chunks)
+        bucket, mixed = choose_graph(self.capacity, busiest, chunks)
         split = self._settings.splits(busiest, launched=bool(self.capacity.graph_buckets) and not bucket)
         return StepHeader(
-            step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, split=split, **rest
+            step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, mixed=mixed, split=split, **rest
         )
 
     def _plan_decodes(self) -> tuple[Indices, Tokens]:
@@ -179,14 +179,3 @@ class Planner:
             if group.waiting or group.prefilling is not None:
                 chunks += group.prefill(self.capacity.step_tokens - int(decodes[group.index]))
         return chunks
-
-    def _graph_bucket(self, group_tokens: int, chunks: Sequence[Chunk]) -> int:
-        capacity, buckets = self.capacity, self.capacity.graph_buckets
-        if not buckets or not 0 < group_tokens <= buckets[-1]:
-            return 0
-        read = Counter[int]()
-        for slot, start, tokens in chunks:
-            if tokens > capacity.graph_row_tokens:
-                read[slot // capacity.rows] += tokens * start + tokens * (tokens + 1) // 2
-        fits = max(read.values(), default=0) <= capacity.graph_context_tokens
-        return buckets[bisect_left(buckets, group_tokens)] if fits else 0

@@ -47,10 +47,11 @@ def verify_rank(job: Job, seat: Seat, store: Store, text: Sequence[int]) -> list
         script = Script.for_capacity(capacity, job.settings.enable_eplb)
         groups, cache_dtype = runner.decoder.groups, runner.state.cache.dtype
         kernels = runner.decoder.kernels
-        probe = Probe(runner.decoder, CHUNK + 1)
+        probe = Probe(runner.decoder, 2 * CHUNK)  # with room for a graph's padding
         mtp_probe = MtpProbe(runner.decoder) if job.model.mtp else None
         recording = record(runner, capacity, script, probe, text)
         drafts = record_drafts(runner, capacity, (probe, mtp_probe), text) if job.settings.drafts else None
+        runner.batches.dispatchers.close()
         del runner, probe, mtp_probe  # the reference works in the memory that the engine had
         gc.collect()
         _, positions, phases = script.tokens(kernels.device)

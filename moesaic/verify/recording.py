@@ -12,6 +12,7 @@ from moesaic.kernels.operands import Norm, Routing, Rows, Segments, Sum, Tokens
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.overlap import Pausing
 from moesaic.protocol.commands import MoveExperts
+from moesaic.protocol.graphs import Chunk, mixed_bucket
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.script import DECODE, Run, Script
@@ -114,11 +115,16 @@ class Probe:
 
 
 def step_header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
+    """A prompt's first chunk runs as a large step does, and the others in a mixed graph if there is one."""
     tokens = [sum(run.tokens for run in runs) for runs in all_runs]
-    longest = max((run.tokens for runs in all_runs for run in runs if run.phase < DECODE), default=0)
-    buckets = capacity.graph_buckets if longest <= capacity.graph_row_tokens else ()
-    bucket = next((size for size in buckets if size >= max(tokens)), 0)
-    return StepHeader(step=step, group_tokens=pack(tokens), graph_bucket=bucket, split=split)
+    long = [run for runs in all_runs for run in runs if run.phase < DECODE and run.tokens > capacity.graph_row_tokens]
+    if not long:
+        bucket = next((size for size in capacity.graph_buckets if size >= max(tokens)), 0)
+    else:
+        bucket = mixed_bucket(capacity, max(tokens), [Chunk(*run[:3]) for run in long]) if long[0].start else 0
+    return StepHeader(
+        step=step, group_tokens=pack(tokens), graph_bucket=bucket, mixed=bool(long and bucket), split=split
+    )
 
 
 def _shuffle(placement: Placement, layers: Sequence[int]) -> MoveExperts:

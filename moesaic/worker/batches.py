@@ -1,8 +1,9 @@
 """Turning a step's plan into the tensors that the forward pass reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ from moesaic.attention.work import (
     cut_passes,
     cut_segments,
     fixed_coarseness,
+    pad_pass,
 )
-from moesaic.kernels.operands import ContextPass, Segments, Tokens
+from moesaic.kernels.operands import PREFILL_TILE, ContextPass, Segments, Tokens
 from moesaic.models.decoder import Batch, Decoder
 from moesaic.moe.block import MoeWork
 from moesaic.moe.dispatch import Dispatcher, Dispatchers
-from moesaic.protocol.steps import StepHeader, unpack
+from moesaic.protocol.steps import MixedGraph, StepHeader, unpack
 from moesaic.worker.capacity import Limits
 from moesaic.worker.invariant_runs import divide_runs
 from moesaic.worker.runs import Runs
@@ -69,22 +71,23 @@ class BatchBuilder:
         dispatcher = self.dispatchers.choose(room // layout.attn_tp_size, fixed_shapes=fixed_size > 0)
         job_tokens = fixed_size * layout.attn_dp_size or -(-int(group_tokens.sum()) // parts)
         cuts = (0, runs.middle(room), runs.tokens) if header.split else (0, runs.tokens)
+        mixed = next(each for each in self.limits.mixed_graphs if each.tokens == fixed_size) if header.mixed else None
         batches, places, before = [], [], 0
         for part, (first, end) in enumerate(pairwise(cuts)):
             size, into = fixed_size or padded(end - first), None if graph_inputs is None else graph_inputs[part]
             own_runs = runs.between(first, end) if header.split else runs
-            attention, present, wanted, own_places = self._micro_batch(own_runs, read[first:end], size, into)
+            attention, present, wanted, own_places = self._micro_batch(own_runs, read[first:end], size, into, mixed)
             batches.append(Batch(attention, MoeWork(dispatcher, present, job_tokens), wanted))
             places.append(own_places + before)
             before += size
         return StepInput(batches, dispatcher, np.concatenate(places))
 
     def _micro_batch(
-        self, runs: Runs, read: np.ndarray, size: int, into: Tensor | None
+        self, runs: Runs, read: np.ndarray, size: int, into: Tensor | None, mixed: MixedGraph | None
     ) -> tuple[AttentionWork, Tensor, Tensor, Integers]:
         """Returns attention's work, this rank's part of the masks of real and of read tokens, and their places."""
         kernels, group, state = self.decoder.kernels, self.decoder.groups.attention, self.state
-        short = (runs.counts <= PAGED_RUN_TOKENS) | (into is not None)  # a graph holds only the paged path
+        short = (runs.counts <= PAGED_RUN_TOKENS) | (into is not None and mixed is None)
         if kernels.invariant and not self.drafts:
             runs, short = divide_runs(runs, state)
         if sparse := self.selections:
@@ -96,7 +99,7 @@ class BatchBuilder:
         token_rows[places], positions[places], wanted[places] = np.repeat(runs.rows, runs.counts), runs.positions, read
 
         # Padding attends to nothing, and so comes out as zeros, unless long runs stand between.
-        paged = size if short_tokens == real else short_tokens
+        paged = mixed.paged if mixed else size if short_tokens == real else short_tokens
         shard = shard_heads(self.decoder.spec.attention, group)
         workers = kernels.paged_workers(paged, len(shard.queries), shard.query_size, state.cache[0], state.page_size)
         slabs = sparse.cut(positions[:real], paged, into is not None) if sparse else None
@@ -107,17 +110,24 @@ class BatchBuilder:
             segments = cut_fixed_segments(*attending, into is not None or self.limits.speculates, coarseness)
         else:
             segments = cut_segments(*attending)
-        passes = cut_passes(*runs.take(~short), short_tokens, self.limits.pass_tokens, self.limits.stretch)
+        passes: Sequence[tuple[Integers, ...]] = ()
+        if short_tokens < real:
+            limit = mixed.context_tiles * PREFILL_TILE if mixed else self.limits.pass_tokens
+            passes = cut_passes(*runs.take(~short), short_tokens, limit, self.limits.stretch)
+        if mixed:
+            ((blocks, tiles),) = passes
+            passes = [pad_pass(blocks, tiles, mixed.context_tiles, mixed.query_tiles)]
         masks = [mask.reshape(group.size, size // group.size)[group.rank] for mask in (np.arange(size) < real, wanted)]
 
         arrays = [token_rows, positions, *masks, *segments, *(array for each in passes for array in each)]
         placed = upload(arrays + slabs.arrays if slabs else arrays, kernels.device, into)
+        of_passes = iter(placed[7:])
         attention = AttentionWork(
             Tokens(placed[0], placed[1], state.page_table, state.page_size),
             paged,
-            Segments(placed[4], placed[5], placed[6], {}, coarseness),
-            [ContextPass(*placed[at : at + 2]) for at in range(7, len(arrays), 2)],
-            carried=any(tiles[:, 5].any() for _, tiles in passes),
+            Segments(placed[4], placed[5], placed[6], {}, coarseness, roomy=mixed is not None),
+            [ContextPass(*islice(of_passes, len(each))) for each in passes],
+            carried=any(each[1][:, 5].any() for each in passes),
             selection=sparse.place(slabs, placed[len(arrays) :]) if sparse and slabs else None,
         )
         return attention, placed[2], placed[3], places

@@ -12,11 +12,11 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.model import MlaSpec
 from moesaic.config.speculation import VERIFIED_TOKENS
-from moesaic.kernels.operands import FP8, MOST_FIXED_SEGMENTS
+from moesaic.kernels.operands import FP8, MOST_FIXED_SEGMENTS, PREFILL_TILE
 from moesaic.moe.deepep_limits import LOW_LATENCY_STEP, Shape, choose_modes, choose_shape
 from moesaic.moe.moving import STAGING_BYTES
 from moesaic.parallel.groups import Group
-from moesaic.protocol.steps import Capacity
+from moesaic.protocol.steps import Capacity, MixedGraph
 from moesaic.worker.selections import SLAB_TOKENS, selection_bytes
 
 GIB = 1 << 30
@@ -25,6 +25,9 @@ CPU_CACHE_SHARE = 0.3  # of what is left; other programs live there too
 EXPERT_SKEW = 2  # a rank may get this many times its fair share of a step's tokens
 SCORED_ROWS = 256  # prompt log-probabilities are computed this many at a time
 GRAPH_CONTEXT_TOKENS = 1 << 18  # reading this much costs a layer less than launching its kernels from the host
+# Larger steps, and those with more context, keep the GPU busy for longer than the host takes to launch their kernels.
+MIXED_BUCKETS = (64, 128, 192, *range(256, 1024, 128), *range(1024, 4097, 256))
+MIXED_CONTEXT_TOKENS = 16384
 REPLAY_TOKENS = 256  # see `Capacity`
 
 
@@ -44,6 +47,7 @@ class Limits(NamedTuple):
     graph_buckets: tuple[int, ...]
     stretch: int = 0  # see `cut_passes`
     speculates: bool = False
+    mixed_graphs: tuple[MixedGraph, ...] = ()
 
     @property
     def pass_tokens(self) -> int:
@@ -75,7 +79,22 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
         tuple(sorted(buckets)),
         stretch,
         settings.drafts > 0,
+        choose_mixed_graphs(job, step_tokens, max(buckets)) if buckets else (),
     )
+
+
+def choose_mixed_graphs(job: Job, step_tokens: int, paged: int) -> tuple[MixedGraph, ...]:
+    """A graph's exchanges keep room for every token on every rank, which is too dear for prompts on several groups."""
+    settings, ranks = job.settings, job.layout.attn_tp_size
+    wide = job.layout.attn_dp_size > 1 or settings.moe_a2a_backend == "deepep" or settings.enable_two_batch_overlap
+    if wide or job.model.indexer or settings.enable_deterministic_inference:
+        return ()
+    if min(step_tokens, job.context_length) <= PAGED_RUN_TOKENS:
+        return ()
+    sizes = sorted({-(-min(size, step_tokens) // ranks) * ranks for size in MIXED_BUCKETS})
+    context_tiles = -(-min(MIXED_CONTEXT_TOKENS, 2 * step_tokens) // PREFILL_TILE)
+    # An unused tile of queries still costs every head a launch, so there is room for tiles that are half full.
+    return tuple(MixedGraph(size, min(size, paged), 2 * size // PREFILL_TILE + 2, context_tiles) for size in sizes)
 
 
 def deepep_shape(job: Job, limits: Limits) -> Shape | None:
@@ -106,17 +125,17 @@ def cache_bytes_per_token(job: Job, group: Group, dtype: torch.dtype) -> int:
     return slot.nbytes + sum(keys.nbytes for keys in index_keys(job.model, slot, dtype).values())
 
 
-def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) -> int:
-    """A generous estimate of what the largest step and the per-request tables need."""
-    model, layout, spec, tokens = job.model, job.layout, job.model.attention, limits.step_tokens
+def _step_values(job: Job, limits: Limits, tokens: int, pass_tokens: int) -> int:
+    """The most activations that a step holds at once."""
+    model, layout, spec = job.model, job.layout, job.model.attention
     shard = shard_heads(spec, Group(0, layout.attn_tp_size))
     heads, hidden = len(shard.queries), model.hidden_size
     paged = min(tokens, SLAB_TOKENS if model.indexer else limits.rows * PAGED_RUN_TOKENS) * heads * 2 * shard.query_size
     if isinstance(spec, MlaSpec):
         queries = tokens * heads * (spec.nope_dim + 2 * spec.rope.dim + 2 * spec.v_dim)
-        context = limits.pass_tokens * (heads * (spec.nope_dim + spec.v_dim) + shard.cache_width)
+        context = pass_tokens * (heads * (spec.nope_dim + spec.v_dim) + shard.cache_width)
     else:
-        queries, context = tokens * heads * 5 * spec.head_dim, limits.pass_tokens * shard.cache_width
+        queries, context = tokens * heads * 5 * spec.head_dim, pass_tokens * shard.cache_width
     moe, own_tokens = model.moe, -(-tokens // layout.attn_tp_size)
     pairs = tokens * layout.attn_dp_size * (moe.top_k + moe.shared_experts)
     pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
@@ -134,14 +153,26 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     if layout.tp_size > 1:  # exchanges have a stream of their own, and streams share no memory
         copies = own_tokens * min(layout.tp_size, moe.top_k * layout.expert_tp_size)
         largest += 2 * hidden * (copies + min(pairs, tokens * layout.attn_dp_size))
+    return largest
+
+
+def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) -> int:
+    """A generous estimate of what the largest step, the graphs and the per-request tables need."""
+    model, tokens = job.model, limits.step_tokens
+    # Half as much again covers the allocator's fragmentation.
+    values = _step_values(job, limits, tokens, limits.pass_tokens) * 3 // 2
+    if mixed := limits.mixed_graphs:  # they share their working memory, but each keeps its result
+        values += _step_values(job, limits, mixed[-1].tokens, mixed[-1].context_tiles * PREFILL_TILE) * 3 // 2
+        values += sum(graph.tokens for graph in mixed) * model.hidden_size
+        if job.layout.ep_size > 1:  # and room for every token's every expert
+            values += mixed[-1].tokens * model.moe.top_k * (2 * model.hidden_size + model.moe.width)
     logits = 4 * max(limits.rows, SCORED_ROWS) * model.vocab_size * 4
     tables = limits.rows * job.context_length * 5
     if model.indexer:
         tables += 2 * selection_bytes(model.indexer, tokens, job.context_length)  # graphs keep their own
     staging = STAGING_BYTES if job.settings.enable_eplb else 0
     fixed = staging + exchange_bytes(job, limits, dtype) + (GPU_OVERHEAD if on_gpu else 0)
-    # Half as much again covers the allocator's fragmentation.
-    return largest * dtype.itemsize * 3 // 2 + logits + tables + fixed
+    return values * dtype.itemsize + logits + tables + fixed
 
 
 def affordable_pages(
@@ -184,5 +215,7 @@ def make_capacity(job: Job, limits: Limits, pages: int) -> Capacity:
         graph_buckets=limits.graph_buckets,
         graph_row_tokens=0 if deterministic else PAGED_RUN_TOKENS,
         graph_context_tokens=0 if deterministic else GRAPH_CONTEXT_TOKENS,
+        mixed_graphs=limits.mixed_graphs,
+        tile_tokens=PREFILL_TILE,
         replay_tokens=REPLAY_TOKENS if deterministic else 0,
     )

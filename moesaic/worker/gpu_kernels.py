@@ -41,7 +41,7 @@ def gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernel
     free_choice = kernels.hopper and not settings.enable_deterministic_inference
     tuned_for_library = any(tile.library for tile in kernels.tiles.values()) and job.model.fp8 is not None
     if kernels.always_gemm_library or (free_choice and settings.moe_runner_backend == "auto" and tuned_for_library):
-        kernels.gemm_library = _load(DEEP_GEMM, lambda: DeepGemm(kernels), kernels.always_gemm_library)
+        kernels.gemm_library = _load(DEEP_GEMM, lambda: DeepGemm(kernels.large), kernels.always_gemm_library)
     enough_heads = job.model.attention.heads // job.layout.attn_tp_size >= LIBRARY_HEADS
     if kernels.always_mla_library or (
         free_choice and settings.attention_backend == "auto" and suits_flash_mla(job) and enough_heads

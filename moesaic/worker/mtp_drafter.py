@@ -1,7 +1,7 @@
 """Drafting with the checkpoint's MTP layer: one pass for each draft, with one token of each request in it."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from moesaic.models.mtp import Predictor
 from moesaic.protocol.steps import StepHeader
 from moesaic.worker.acceptance import Acceptance
 from moesaic.worker.batches import BatchBuilder, StepInput
+from moesaic.worker.graphs import Graphs
 from moesaic.worker.runs import Runs
 from moesaic.worker.sampler import Sampler
 from moesaic.worker.staging import upload
@@ -27,46 +28,27 @@ class MtpDrafter:
         self._decoder, self._state = batches.decoder, batches.state
         self._tracer = self._decoder.groups.world.tracer
         self._predictor = Predictor(self._decoder, self._state.token_table, self._state.cache)
-        self._passes: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by bucket and split
-        self._stores: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
+        self._graphs = Graphs[None](self._tracer)
         self._graph_inputs, self._graph_draws = graph_inputs, torch.empty_like(graph_inputs[0])
 
     def draft(self, header: StepHeader, runs: Runs, drafts: int) -> None:
         """Each run is the position before its request's newest token. Idle groups take part, for their experts."""
-        graph = self._passes.get((header.graph_bucket, header.split))
         for done in range(drafts):
             step, draws = self._prepare(header, runs._replace(starts=runs.starts + done))
-            if graph is None or self._tracer.eager:
-                self._pass(step, draws)
-            else:
-                self._tracer.replay(graph)
+            self._graphs.run(("pass", header.graph), partial(self._pass, step, draws))
 
     def absorb(self, header: StepHeader, step: StepInput, hidden: Tensor) -> None:
         """Cache every position of a step, now that the token after each is known, whether or not the step drafted."""
-        graph = self._stores.get((header.graph_bucket, header.split))
-        if graph is None or self._tracer.eager:
-            self._store(step, hidden)
-        else:
-            self._tracer.replay(graph)
+        self._graphs.run(("store", header.graph), partial(self._store, step, hidden))
 
     def capture_store(self, header: StepHeader, step: StepInput, hidden: Tensor) -> None:
         """`step` and `hidden` are those of the model's own graph for this header."""
-        self._stores[header.graph_bucket, header.split] = self._captured(lambda: self._store(step, hidden))
+        self._graphs.capture(("store", header.graph), partial(self._store, step, hidden))
 
     def capture_pass(self, header: StepHeader, runs: Runs) -> None:
         self.draft(header, runs, 1)  # whatever is set up on first use must not be met in a capture
-        step, draws = self._prepare(header, runs)
-        self._passes[header.graph_bucket, header.split] = self._captured(lambda: self._pass(step, draws))
+        self._graphs.capture(("pass", header.graph), partial(self._pass, *self._prepare(header, runs)))
         self.draft(header, runs, 1)  # the first replay uploads the graph
-
-    def _captured(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """These graphs leave their results in lasting tensors, so they can share all of their memory."""
-        graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in self._stores.values()), None)
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        with self._tracer.capture(graph):
-            work()
-        graph.capture_end()
-        return graph
 
     def _store(self, step: StepInput, hidden: Tensor) -> None:
         for batch, states in zip(step.batches, _by_batch(step, hidden), strict=True):

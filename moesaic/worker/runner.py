@@ -11,6 +11,7 @@ from moesaic.protocol.steps import StepPlan, unpack
 from moesaic.worker.batches import BatchBuilder, StepInput
 from moesaic.worker.capacity import Limits
 from moesaic.worker.experts import ExpertKeeper
+from moesaic.worker.graphs import Graphs
 from moesaic.worker.runs import Runs
 from moesaic.worker.sampler import Sampled, Sampler
 from moesaic.worker.speculation import Speculation
@@ -30,9 +31,10 @@ class Runner:
         self.experts = ExpertKeeper(decoder)
         self._sampler = Sampler(decoder, state.token_table, job.model_dir)
         self.grammars = self._sampler.grammars
-        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by bucket and split
+        self._graphs = Graphs[Tensor](self.tracer)
         # Room for each token's words and segments, and for the segments of far more workers than a GPU has.
         words = (8 + 4 * MOST_FIXED_SEGMENTS) * max(limits.graph_buckets, default=0) + (1 << 15)
+        words += 8 * max((graph.tokens for graph in limits.mixed_graphs), default=0)
         self._graph_inputs = torch.empty(2, words, dtype=torch.int32, device=decoder.kernels.device)
         self.speculation = Speculation(self.batches, self._sampler, self._graph_inputs) if job.settings.drafts else None
 
@@ -48,11 +50,8 @@ class Runner:
         step = self.batches.build(header, runs, self._sampler.scored_runs(runs), into)
         if speculation:
             speculation.locate(plan, step)
-        if (captured := self._graphs.get((header.graph_bucket, header.split))) and not self.tracer.eager:
-            graph, hidden = captured
-            self.tracer.replay(graph)
-        elif unpack(header.group_tokens).any():
-            hidden = self._forward(step)
+        if header.graph_bucket or unpack(header.group_tokens).any():
+            hidden = self._graphs.run(header.graph, lambda: self._forward(step))
         else:  # the step only carries a command
             hidden = self.decoder.embedding[:0]
         sampled = self._sampler.sample(hidden, runs, step.places, plan.group.decodes)
@@ -61,16 +60,9 @@ class Runner:
         return sampled
 
     def capture(self, plan: StepPlan) -> None:
-        """Record the forward pass of the plan's bucket. Graphs share their memory, so take the largest first."""
+        """Record the forward pass of the plan's bucket. Take the largest first."""
         step = self.batches.build(plan.header, Runs.of(plan.group), [], self._graph_inputs)
-        pool = next((graph.pool() for graph, _ in self._graphs.values()), None)
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread asks CUDA questions meanwhile, which the default mode would count as errors.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        with self.tracer.capture(graph):
-            hidden = self._forward(step)
-        graph.capture_end()
-        self._graphs[plan.header.graph_bucket, plan.header.split] = graph, hidden
+        hidden = self._graphs.capture(plan.header.graph, lambda: self._forward(step))
         if self.speculation:
             self.speculation.capture(plan, step, hidden)
 

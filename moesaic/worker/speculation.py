@@ -73,7 +73,8 @@ class Speculation:
         self.mtp.capture_store(plan.header, step, hidden)
         # A request that drafts has two tokens or more in the step's graph, so the larger buckets need no pass.
         buckets = self._limits.graph_buckets
-        if plan.header.graph_bucket <= buckets[bisect_left(buckets, min(self._limits.rows, buckets[-1] // 2))]:
+        largest = buckets[bisect_left(buckets, min(self._limits.rows, buckets[-1] // 2))]
+        if plan.header.graph_bucket <= largest and not plan.header.mixed:
             self.mtp.capture_pass(plan.header, Runs.of(plan.group))
 
     def _draft_ngrams(self, runs: Runs, drafts: int) -> None:

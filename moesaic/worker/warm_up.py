@@ -1,7 +1,8 @@
 """Readying a GPU, so that nothing compiles or is captured once requests arrive."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any
 
 import torch
 
@@ -17,12 +18,12 @@ def _doublings(largest: int) -> list[int]:
     return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]
 
 
-def _plan(runner: Runner, runs: list[tuple[int, int]], bucket: int = 0, split: bool = False) -> StepPlan:
+def _plan(runner: Runner, runs: list[tuple[int, int]], **header: Any) -> StepPlan:
     """Every group has the same runs of (start, count), on the padding row."""
     starts, counts = zip(*runs, strict=True)
     tokens = [sum(counts)] * runner.decoder.groups.layout.attn_dp_size
     group = GroupPlan(rows=pack([runner.state.padding_row] * len(runs)), starts=pack(starts), counts=pack(counts))
-    return StepPlan(StepHeader(step=0, group_tokens=pack(tokens), graph_bucket=bucket, split=split), group)
+    return StepPlan(StepHeader(step=0, group_tokens=pack(tokens), **header), group)
 
 
 def _chunks(tokens: int, size: int) -> list[tuple[int, int]]:
@@ -55,14 +56,15 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
         yield _plan(runner, [(0, long_run)] * runs)
     if runner.job.settings.splits(limits.step_tokens):
         yield _plan(runner, _chunks(limits.step_tokens, context), split=True)
-    yield from _graph_plans(runner)
 
 
 def _graph_plans(runner: Runner) -> Iterator[StepPlan]:
     """The largest comes first. The bucket that `--tbo-min-tokens` falls in has two graphs."""
+    for graph in reversed(runner.limits.mixed_graphs):
+        yield _plan(runner, [(0, PAGED_RUN_TOKENS + 1)], graph_bucket=graph.tokens, mixed=True)
     for below, bucket in reversed(list(pairwise((0, *runner.limits.graph_buckets)))):
         for split in sorted({runner.job.settings.splits(tokens) for tokens in (below + 1, bucket)}):
-            yield _plan(runner, _chunks(bucket, 1), bucket, split)
+            yield _plan(runner, _chunks(bucket, 1), graph_bucket=bucket, split=split)
 
 
 def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
@@ -87,11 +89,11 @@ def _rehearse_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
         kernels.masked_experts(x, counts, moe.gate_up, moe.down, ExpertLoad(capacity, tokens, moe.router.share))
 
 
-def rehearse(runner: Runner, context: int) -> None:
+def rehearse(runner: Runner, context: int, graphs: bool = True) -> None:
     if (world := runner.decoder.groups.world).size > 1:
         # Ranks load and compile at their own pace, and DeepEP gives up on a peer after 100 seconds.
         world.least(0, runner.decoder.kernels.device)
-    for plan in _sample_plans(runner, context):
+    for plan in chain(_sample_plans(runner, context), _graph_plans(runner) if graphs else ()):
         runner.run(plan)
         if runner.speculation:
             runner.speculation.rehearse(plan)
@@ -108,11 +110,11 @@ def rehearse(runner: Runner, context: int) -> None:
 def warm_up(runner: Runner, context: int) -> None:
     with runner.decoder.kernels.compiling():
         rehearse(runner, context)
-    rehearse(runner, context)
+    rehearse(runner, context, graphs=False)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for plan in _graph_plans(runner):
-            runner.run(plan)  # cuBLAS sets up for a new stream on first use, which a capture forbids
+            runner.run(plan)  # kernels load, and cuBLAS sets up for this stream, which a capture forbids
             runner.capture(plan)
             runner.run(plan)  # the first replay uploads the graph
     torch.cuda.synchronize()

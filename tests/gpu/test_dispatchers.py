@@ -48,8 +48,7 @@ def run_suites(seat, store, folder, backends):
                 if seat.rank == 0:
                     print(f"{time.monotonic() - start:5.1f} s", ranks, job.model.fp8 is not None, *outcome, flush=True)
             assert names == (BACKENDS[backend] if ranks > 1 else {"local", "local, padded"})
-        if backend != "torch":
-            dispatchers.buffer.destroy()
+        dispatchers.close()
     assert not faults
 
 

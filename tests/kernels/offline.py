@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from moesaic.attention.sparse import index_keys
 from moesaic.config.settings import Settings
+from moesaic.kernels.gpu import launcher
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, Launcher
@@ -24,6 +25,7 @@ from moesaic.launch.bench_models import BUILT_IN, write_config
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
+from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker import acceptance, sampler
 from moesaic.worker.capacity import choose_limits, make_capacity
@@ -54,6 +56,9 @@ class Compiler(Launcher):
 
     def __call__(self, kernel, grid, *arguments, **options):
         if 0 not in grid:
+            hash(tuple(launcher.lowered(arguments)[1]))
+            assert all(each.is_constexpr == (at >= len(arguments)) for at, each in enumerate(kernel.params)), kernel
+            assert {*options, "CHAINED"} >= set(kernel.arg_names[len(arguments) :]), kernel
             compiled = kernel.run(*arguments, grid=grid, warmup=True, CHAINED=True, launch_pdl=True, **options)
             if compiled is not None:
                 self.kernels[compiled.hash] = compiled
@@ -92,11 +97,11 @@ def _runner(model, sparse=False, **settings):
 
 def _plan(runner, runs):
     starts, counts = zip(*runs, strict=True)
-    fitting = [size for size in runner.limits.graph_buckets if size >= sum(counts) and max(counts) <= 16]
+    chunks = [Chunk(0, *run) for run in runs if run[1] > 1]
+    bucket, mixed = choose_graph(make_capacity(runner.job, runner.limits, 4096), sum(counts), chunks)
     if runner.decoder.kernels.invariant:  # a run of one token is output, and the others are of prompts
         runner.state.prompt_lengths[: len(runs)] = [start + count * (count > 1) for start, count in runs]
-        fitting *= max(counts) == 1
-    header = StepHeader(step=0, group_tokens=pack([sum(counts)]), graph_bucket=min(fitting, default=0))
+    header = StepHeader(step=0, group_tokens=pack([sum(counts)]), graph_bucket=bucket, mixed=mixed)
     group = GroupPlan(rows=pack(range(len(runs))), starts=pack(starts), counts=pack(counts))
     if runner.speculation and set(counts) == {1} and len(runs) <= 64:
         header = _plan(runner, [(start, 4) for start in starts]).header
@@ -112,12 +117,19 @@ def compiles():
     runner, _ = _runner("v3-rank")
     runner.run(_plan(runner, [(5000, 1)]))
     runner.run(_plan(runner, [(5000, 1), (100, 8000)]))
+    runner.run(_plan(runner, [(5000, 1)] * 128))
     for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"):
         other.decoder.kernels.launch = runner.decoder.kernels.launch
         other.run(_plan(other, [(5000, 1)]))
     kernels = runner.decoder.kernels.launch.kernels.values()
     assert {"_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= {kernel.name for kernel in kernels}
-    assert len(runner.decoder.kernels.launch.sources) == 5
+    sources = runner.decoder.kernels.launch.sources
+    assert {source.name for source in sources} == {"gemm", "mla_wide"}
+    assert {name for source in sources for name, value in source.macros if value == 1} >= {
+        "GATED",
+        "NARROW",
+        "X_BY_MAP",
+    }
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 

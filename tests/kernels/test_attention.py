@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.work import cut_passes, cut_segments
+from moesaic.attention.work import cut_passes, cut_segments, pad_pass
 from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Segments, Tokens, mask_place
 from tests.kernels.rig import TOLERANCES, TWINS, for_twin
 
@@ -106,6 +106,23 @@ def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads):
     check_paged(gpu_rig, [1500] * 40, 64, heads, 576, 576, up, 128, sharpness=12)
 
 
+def test_roomy_segments_pass_over_the_tokens_that_have_none(rig):
+    lengths, room, heads = [70, 1, 9], 140, 2
+    tokens, cache = paged(rig, lengths + [1] * (room - 3), 16, 64)
+    cuts = cut_segments(
+        np.arange(3), np.array(lengths) - 1, room, rig.kernels.paged_workers(room, heads, 64, cache, 16)
+    )
+    segments, up = Segments(*map(rig.integers, cuts), {}, roomy=True), rig.weight(heads * 64, 48)
+    arguments = rig.random(1, room, heads, 48), up, rig.rotary(70, 16, True), tokens.positions, segments.of_token
+    absorbed, expected, _ = rig.both("mla_absorb", *arguments)
+    out, wanted = rig.kernels.empty_rows(room, heads * 32), TWINS.empty_rows(3, heads * 32)
+    out.data.fill_(7)
+    rig.kernels.attend_paged(absorbed, cache, tokens, segments, 0.2, up, out)
+    TWINS.attend_paged(expected[:3], *for_twin((cache, tokens, segments, 0.2, up)), wanted)
+    rig.check(out.data[:3], wanted.data)
+    assert (out.data[64:] == 7).all()
+
+
 @pytest.mark.parametrize(("columns", "quant"), [(range(48), Quant(32)), (range(48, 64), None)])
 def test_gather_context(rig, columns, quant):
     tokens, cache = paged(rig, [130, 20], 16, 64)
@@ -138,7 +155,8 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant,
         operands = PrefillHeads(
             queries[..., :size], *entries.flatten(0, 1).split([size, value], dim=2), *apart, mask=mask
         )
-        rig.kernels.attend_prefill(operands, ContextPass(rig.integers(blocks), rig.integers(tiles)), scale, carry, out)
+        context = ContextPass(*map(rig.integers, pad_pass(blocks, tiles, len(blocks), len(tiles) + 2)))
+        rig.kernels.attend_prefill(operands, context, scale, carry, out)
     expected = []
     for start, own, visible, (entries, rotary_keys) in zip(
         starts, queries.float().split(counts.tolist()), rig.put(seen).split(counts.tolist()), contexts, strict=True

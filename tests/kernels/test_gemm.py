@@ -52,6 +52,19 @@ def test_linear(rig, rows, outputs, depth, block):
     check_linear(rig, rows, outputs, depth, block)
 
 
+def check_leading(rig, room, count, outputs, depth, block):
+    weight = rig.weight(outputs, depth, block=block)
+    x = rig.rows(room, weight)
+    (x.data if block is None else x.scale)[count:] = torch.nan
+    actual, expected, _ = rig.both("linear_leading", x, weight, rig.integers([count]))
+    rig.check(actual[:count], expected[:count], FP8_SUM_TOLERANCE if block else 0)
+
+
+@pytest.mark.parametrize("block", [None, (32, 32)])
+def test_linear_leading(rig, block):
+    check_leading(rig, 384, 128, 80, 64, block)
+
+
 @pytest.mark.parametrize(("rows", "outputs", "block"), [(3, 96, None), (70, 96, (32, 32)), (20, 256, FULL)])
 def test_gated(rig, rows, outputs, block):
     check_gated(rig, rows, outputs, 288, block)
@@ -130,6 +143,21 @@ class TestAtModelSizes:
     def test_linear(self, gpu_rig, rows, outputs, depth, block):
         check_linear(gpu_rig, rows, outputs, depth, block)
 
+    @pytest.mark.parametrize(("room", "count"), [(256, 128), (4096, 384), (4096, 4096)])
+    def test_linear_leading(self, gpu_rig, room, count, block):
+        check_leading(gpu_rig, room, count, 4096, 512, block)
+
+    @pytest.mark.parametrize(("rows", "outputs", "splits"), [(128, 24576, 1), (70, 384, 1), (100, 1536, 4)])
+    def test_one_round_of_narrow_tiles_has_the_bits_of_wide_ones(self, gpu_rig, rows, outputs, splits, block):
+        weight = gpu_rig.weight(outputs, 1536, block=block)
+        x, large = gpu_rig.rows(200, weight), gpu_rig.kernels.large
+        few = Rows(x.data[:rows], None if block is None else x.scale[:rows], x.quant)
+        narrow, wide = (
+            large.dense(each, weight, False, None, splits).data.view(splits, -1, outputs) for each in (few, x)
+        )
+        gpu_rig.check(narrow.float().sum(0), TWINS.linear(*for_twin((few, weight))))
+        assert torch.equal(narrow, wide[:, :rows])
+
     def test_a_split_product(self, gpu_rig, block):
         weight = gpu_rig.weight(544, 1424, block=block)
         x = gpu_rig.rows(150, weight)
@@ -163,7 +191,7 @@ def test_deep_gemm_agrees_with_the_twins(gpu_rig):
     from moesaic.kernels.gpu.deep_gemm import DeepGemm
 
     kernels = gpu_rig.kernels
-    kernels.gemm_library, kernels.always_gemm_library = DeepGemm(kernels), True
+    kernels.gemm_library, kernels.always_gemm_library = DeepGemm(kernels.large), True
     for rows in (100, 300, 512):
         check_linear(gpu_rig, rows, 24576, 512, FULL)
     check_experts(gpu_rig, 500, 9, 512, 256, FULL, crowded=True)

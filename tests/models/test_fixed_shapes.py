@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from moesaic.protocol import graphs
+from moesaic.protocol.steps import MixedGraph
+from moesaic.worker import main as worker
 from tests.checkpoints import reference_logprobs
 from tests.launch.jobs import PYTHON, SMALL, Jobs
-from tests.models.agreement import TOLERANCE, random_tokens
+from tests.models.agreement import TOLERANCE, greedy, random_tokens
+from tests.speculation.in_process import Engine
 
 # Workers are forked, so they inherit this.
 SERVE_WITH_BUCKETS = """
@@ -17,9 +21,13 @@ from moesaic.kernels.twins import Kernels
 from moesaic.launch.cli import main
 from moesaic.moe import deepep_limits
 from moesaic.worker import main as worker
+from moesaic.worker.capacity import choose_mixed_graphs
 from tests.models import deepep_stand_in
 usual = worker.choose_limits
-worker.choose_limits = lambda *arguments: usual(*arguments)._replace(graph_buckets=(2, 8, 24))
+def limits(job, on_gpu):
+    plain = usual(job, on_gpu)
+    return plain._replace(graph_buckets=(2, 8, 24), mixed_graphs=choose_mixed_graphs(job, plain.step_tokens, 24))
+worker.choose_limits = limits
 worker.choose_kernels = lambda job, device: Kernels(torch.float32, device)
 deepep_limits.normal_obstacle = deepep_limits.low_latency_obstacle = lambda job: None
 sys.modules["deep_ep"] = deepep_stand_in
@@ -37,6 +45,7 @@ OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens=2"
             f"--tp-size=4 --attn-dp-size=2 --ep-size=4 --ep-num-redundant-experts=4 --moe-a2a-backend=deepep {OVERLAP}",
             "deepep",
         ),
+        ("--tp-size=3 --ep-size=3", "torch"),
     ],
 )
 def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
@@ -53,8 +62,35 @@ def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
         answers = [ask(prompts[0]), *pool.map(ask, prompts[1:-1]), ask(prompts[-1])]  # alone, a group is idle
         info = job.ask("/server_info")
     assert info["capacity"]["graph_buckets"] == [2, 8, 24] and info["backends"]["dispatcher"] == dispatcher
-    assert 0 < info["counters"]["overlapped_steps"] < info["counters"]["steps"]
+    if OVERLAP in flags:
+        assert 0 < info["counters"]["overlapped_steps"] < info["counters"]["steps"]
+    assert bool(info["capacity"]["mixed_graphs"]) == (OVERLAP not in flags)
     for prompt, answer in zip(prompts, answers, strict=True):
         expected = reference_logprobs(folder, prompt + answer["output_ids"])[len(prompt) - 1 : -1].max(1).values
         ours = torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
         torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_mixed_graphs_have_one_shape_whatever_their_prompts_and_match_transformers(saved, monkeypatch, family):
+    usual, rooms = worker.choose_limits, (MixedGraph(64, 24, 2, 4), MixedGraph(160, 24, 4, 4))
+    changes = dict(graph_buckets=(4, 24), mixed_graphs=rooms)
+    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(**changes))
+    monkeypatch.setattr(graphs, "CHEAP_CONTEXT_TOKENS", 0)
+    engine, layouts = Engine(saved(family), chunked_prefill_size=160, page_size=8), {64: [], 160: []}
+    forward = engine.runner._forward
+
+    def noting_forward(step):
+        work = step.batches[0].attention
+        if work.segments.roomy:
+            tensors = *work.tokens[:2], *work.segments[:3], *work.passes[0], step.batches[0].read
+            layouts[len(work.tokens.rows)].append((work.paged, *((t.data_ptr(), t.shape) for t in tensors)))
+        return forward(step)
+
+    engine.runner._forward = noting_forward
+    prompts = [random_tokens(length, seed=length) for length in (20, 3, 190, 17, 140)]
+    for batch in prompts, [prompts[2] + prompts[0]], [prompts[4] + prompts[3], prompts[1]]:  # then from the cache
+        answers = engine.generate([(prompt, greedy(4, score_prompt=False)) for prompt in batch])
+        for prompt, tokens in zip(batch, answers, strict=True):
+            assert tokens == reference_logprobs(saved(family), prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
+    assert all(len(seen) > 1 and len(set(seen)) == 1 for seen in layouts.values())

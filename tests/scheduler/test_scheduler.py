@@ -1,6 +1,7 @@
 import pytest
 
-from moesaic.protocol.steps import STEPS_IN_FLIGHT, unpack
+from moesaic.protocol.graphs import Chunk, choose_graph
+from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, MixedGraph, unpack
 from moesaic.scheduler.policy import PREFILL_GAP
 from moesaic.scheduler.prefix_cache import PrefixCache
 from moesaic.scheduler.rows import RECENT_TOKENS
@@ -146,6 +147,31 @@ def test_a_prompt_replays_a_graph_while_it_reads_little(length, buckets):
         cluster.submit(list(range(1, length + 1)), max_tokens=1, dp_rank=group)
     cluster.finish()
     assert [plans[0].header.graph_bucket for plans in cluster.steps] == buckets
+
+
+MIXED = dict(graph_buckets=(8, 512), graph_row_tokens=4, graph_context_tokens=1 << 16, tile_tokens=100)
+MIXED["mixed_graphs"] = MixedGraph(300, 6, 3, 12), MixedGraph(600, 10, 7, 12)
+
+
+@pytest.mark.parametrize(
+    ("decodes", "runs", "expected"),
+    [
+        (9, [], (512, False)),
+        (2, [(0, 255)], (512, False)),  # cheap enough token by token
+        (2, [(0, 256)], (300, True)),
+        (6, [(1100, 100)], (300, True)),
+        (6, [(1000, 100), (0, 1)], (600, True)),  # too many paged tokens for the smaller
+        (0, [(0, 250), (500, 5)], (600, True)),  # too many tiles
+        (0, [(0, 600)], (600, True)),
+        (1, [(0, 600)], (0, False)),
+        (11, [(0, 300)], (512, False)),  # dear token by token, but cheaper than launching
+        (0, [(1101, 100)], (0, False)),  # too much context for either
+    ],
+)
+def test_prompts_that_read_much_replay_a_mixed_graph(decodes, runs, expected):
+    capacity = Capacity(page_size=4, pages=9, rows=20, step_tokens=999, context_length=36, **MIXED)
+    tokens = decodes + sum(count for _, count in runs)
+    assert choose_graph(capacity, tokens, [Chunk(row, *run) for row, run in enumerate(runs)]) == expected
 
 
 def test_the_graph_bucket_fits_the_busiest_group():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from moesaic import SamplingParams
-from moesaic.protocol.steps import unpack
+from moesaic.protocol import graphs
+from moesaic.protocol.steps import MixedGraph, unpack
 from moesaic.worker import main as worker
 from tests.checkpoints import reference_logprobs, reference_model
 from tests.models.agreement import TOLERANCE, random_tokens
@@ -65,11 +66,20 @@ def test_drafts_are_the_references_through_chunks_and_shared_pages(untrained, fa
 
 
 @pytest.mark.parametrize(
-    ("family", "algorithm"), [("deepseek_v3", "NEXTN"), ("deepseek_v32", "NEXTN"), ("glm_moe_dsa", "NGRAM")]
+    ("family", "algorithm", "mixed"),
+    [
+        ("deepseek_v3", "NEXTN", False),
+        ("deepseek_v3", "NEXTN", True),
+        ("deepseek_v3", "NGRAM", True),
+        ("deepseek_v32", "NEXTN", False),
+        ("glm_moe_dsa", "NGRAM", False),
+    ],
 )
-def test_prompts_beside_drafts_in_the_padded_steps_of_graphs(untrained, monkeypatch, family, algorithm):
+def test_prompts_beside_drafts_in_the_padded_steps_of_graphs(untrained, monkeypatch, family, algorithm, mixed):
     usual, (reference, folder) = worker.choose_limits, untrained(family)
-    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(4, 24, 48)))
+    changes = dict(graph_buckets=(4, 24, 48), mixed_graphs=(MixedGraph(48, 24, 2, 2),) * mixed)
+    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(**changes))
+    monkeypatch.setattr(graphs, "CHEAP_CONTEXT_TOKENS", 0)
     engine = Engine(folder, speculative_algorithm=algorithm, speculative_num_steps=2, chunked_prefill_size=40)
     run, plans = engine.runner.run, []
     engine.runner.run = lambda plan: plans.append(plan) or run(plan)
@@ -79,7 +89,8 @@ def test_prompts_beside_drafts_in_the_padded_steps_of_graphs(untrained, monkeypa
         assert tokens == reference_logprobs(folder, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
     assert positions != []
     assert all(plan.header.graph_bucket for plan in plans)
-    assert any(plan.header.drafts and unpack(plan.group.counts).max() > 16 for plan in plans)
+    with_prompts = [plan.header for plan in plans if unpack(plan.group.counts).max() > 16]
+    assert any(header.drafts and header.mixed == mixed for header in with_prompts)
 
 
 def test_drafts_stay_right_after_accepted_ones_and_after_steps_without_any(untrained):

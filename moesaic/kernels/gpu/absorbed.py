@@ -15,15 +15,26 @@ def _widened(weight: tensor, DTYPE: constexpr) -> tensor:
     return weight if weight.dtype == DTYPE else weight.to(tl.float32).to(DTYPE)
 
 
+@triton.jit
+def _unattended(of_token: tensor, tokens: tensor, BLOCK_T: constexpr) -> tensor:
+    """Whether none of the program's tokens has a segment."""
+    first = tl.program_id(1) * BLOCK_T
+    return tl.load(of_token + first) == tl.load(of_token + tl.minimum(first + BLOCK_T, tokens))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def absorb_queries(
     parts: tensor, part_stride: tensor, token_stride: tensor, up: tensor, up_scales: tensor, table: tensor,
-    positions: tensor, out: tensor, tokens: tensor, PARTS: constexpr, PLAIN: constexpr, VALUE: constexpr,
-    RANK: constexpr, DIM: constexpr, INTERLEAVED: constexpr, SCALE_N: constexpr, SCALE_K: constexpr,
+    positions: tensor, of_token: tensor, out: tensor, tokens: tensor, PARTS: constexpr, PLAIN: constexpr,
+    VALUE: constexpr, RANK: constexpr, DIM: constexpr, INTERLEAVED: constexpr, SCALE_N: constexpr, SCALE_K: constexpr,
     BLOCK_T: constexpr, BLOCK_R: constexpr, CHAINED: constexpr,
 ) -> None:
     """A program has one head and a slice of the rank, within one block of scales. The first has the rotary part."""
     DTYPE: constexpr = out.dtype.element_ty
+    if of_token is not None:
+        if _unattended(of_token, tokens, BLOCK_T):
+            await_inputs(CHAINED)
+            return
     first, head, heads = (tl.program_id(0) - 1) * BLOCK_R, tl.program_id(2), tl.num_programs(2)
     token = (tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
     present = token < tokens
@@ -49,9 +60,14 @@ def absorb_queries(
 def project_values(
     latents: tensor, of_token: tensor, up: tensor, up_scales: tensor, out: tensor, out_scales: tensor, tokens: tensor,
     RANK: constexpr, VALUE: constexpr, UP_ROWS: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, BLOCK_T: constexpr,
-    BLOCK_V: constexpr, BLOCK_R: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    BLOCK_V: constexpr, BLOCK_R: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, ROOMY: constexpr,
+    CHAINED: constexpr,
 ) -> None:
     """A token's latents are in its first segment, or without `of_token` in its own row."""
+    if ROOMY:
+        if _unattended(of_token, tokens, BLOCK_T):
+            await_inputs(CHAINED)
+            return
     first, head, heads = tl.program_id(0) * BLOCK_V, tl.program_id(2), tl.num_programs(2)
     token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)
     sources, attended = token, token < tokens

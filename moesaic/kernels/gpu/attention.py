@@ -63,7 +63,9 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         )
         return out
 
-    def mla_absorb(self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor) -> Tensor:
+    def mla_absorb(
+        self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
+    ) -> Tensor:
         (parts, count, heads, size), rank = query_parts.shape, up.data.shape[1]
         plain, out = size - rotary.table.shape[1], self._empty(count, heads, rank + rotary.table.shape[1])
         # With an FP8 weight the two tiles round differently.
@@ -72,7 +74,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         self.launch(
             absorbed.absorb_queries, (ceil_div(rank, block) + 1, ceil_div(count, tile), heads), query_parts,
             query_parts.stride(0) if parts > 1 else 0, query_parts.stride(1), up.data, up.scale, rotary.table,
-            positions, out, count, PARTS=parts, PLAIN=plain, VALUE=len(up.data) // heads - plain, RANK=rank,
+            positions, of_token, out, count, PARTS=parts, PLAIN=plain, VALUE=len(up.data) // heads - plain, RANK=rank,
             SCALE_N=up.block[0], SCALE_K=up.block[1], BLOCK_T=tile, BLOCK_R=block, **_rotary_options(rotary),
         )
         return out
@@ -104,8 +106,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _hopper_decodes(self, head_size: int, cache: Tensor, page_size: int) -> bool:
         return self.hopper and head_size == cache.shape[1] == 576 and cache.dtype == torch.bfloat16 and page_size >= 64
 
-    def _library_wanted(self, tokens: int, heads: int) -> bool:
-        return self.always_mla_library or (heads >= LIBRARY_HEADS and tokens >= LIBRARY_TOKENS)
+    def _library_wanted(self, tokens: int, heads: int, segments: Segments) -> bool:
+        return self.always_mla_library or (heads >= LIBRARY_HEADS and tokens >= LIBRARY_TOKENS and not segments.roomy)
 
     def paged_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor, page_size: int) -> int:
         cores = self.launch.card.cores
@@ -122,7 +124,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> None:
         count, heads, head_size = queries.shape
         size = head_size if up is None else up.data.shape[1]
-        if self.mla_library is not None and up is not None and self._library_wanted(count, heads):
+        if self.mla_library is not None and up is not None and self._library_wanted(count, heads, segments):
             self._project(self.mla_library(queries, cache, tokens, segments, scale), None, up, count, out)
             return
         partials = self._empty(len(segments.spans), heads, size)
@@ -143,7 +145,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             )
         self._merge(partials, log_sums, segments, count, out if up is None else None)
         if up is not None:
-            self._project(partials, segments.of_token, up, count, out)
+            self._project(partials, segments, up, count, out)
 
     def _merge(self, partials: Tensor, log_sums: Tensor, segments: Segments, count: int, out: Rows | None) -> None:
         """Few tokens have many segments each, and many have few. Either way a program reads its share in one go."""
@@ -167,8 +169,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             BLOCK_C=columns, BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps,
         )
 
-    def _project(self, latents: Tensor, of_token: Tensor | None, up: Weight, count: int, out: Rows) -> None:
-        _, heads, rank = latents.shape
+    def _project(self, latents: Tensor, segments: Segments | None, up: Weight, count: int, out: Rows) -> None:
+        (_, heads, rank), of_token = latents.shape, None if segments is None else segments.of_token
         value = out.data.shape[1] // heads
         block = out.quant.group if out.quant else min(power_of_two(value, 16), 64)
         tile = 16 if count <= 32 or self.dtype == torch.float32 else 64
@@ -179,7 +181,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             absorbed.project_values, (ceil_div(value, block), ceil_div(count, tile), heads), latents, of_token, *up[:2],
             out.data, out.scale, count, RANK=rank, VALUE=value, UP_ROWS=len(up.data) // heads, SCALE_N=up.block[0],
             SCALE_K=up.block[1], BLOCK_T=tile, BLOCK_V=block, BLOCK_R=step, **quant_options(out.quant),
-            num_warps=8 if block > 64 else 4,
+            ROOMY=segments is not None and segments.roomy, num_warps=8 if block > 64 else 4,
         )
 
     def gather_context(

@@ -141,6 +141,8 @@ def gather_context(
     targets, first = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T), tl.program_id(1) * BLOCK_C
     await_inputs(CHAINED)
     block, offsets = blocks + tl.program_id(0) * BLOCK_T // TILE * 4, targets % TILE
+    if tl.load(block + 2) == 0:
+        return
     present, columns = offsets < tl.load(block + 2), first + tl.arange(0, BLOCK_C)
     slots = cache_slots(page_table, table_stride, tl.load(block), tl.load(block + 1) + offsets, present, PAGE)
     values = tl.load(

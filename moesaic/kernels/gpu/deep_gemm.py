@@ -58,8 +58,9 @@ def pieces(rows: int, sizes: Sequence[int]) -> Iterator[slice]:
 
 
 class DeepGemm:
-    def __init__(self, ops: GpuRowOps) -> None:
-        self._ops, self._own = ops, HopperGemm(ops)
+    def __init__(self, own: HopperGemm | None) -> None:
+        assert own is not None, "DeepGEMM is for Hopper"
+        self._ops, self._own = own.ops, own
         self._library = importlib.import_module("deep_gemm")
         self._compiled: set[tuple[object, ...]] = set()
 

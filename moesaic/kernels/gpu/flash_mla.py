@@ -26,7 +26,8 @@ class FlashMla:
             return torch.empty_like(queries[..., :512]).contiguous()
         if not segments.memo:
             segments.memo["table"] = tokens.page_table.index_select(0, tokens.rows[:count])
-            segments.memo["lengths"] = tokens.positions[:count] + 1
+            lasts = tokens.positions[:count]
+            segments.memo["lengths"] = 1 + (lasts.where(segments.of_token.diff() > 0, 0) if segments.roomy else lasts)
             segments.memo["schedule"] = self._library.get_mla_metadata()[0]
         mixed, _ = self._library.flash_mla_with_kvcache(
             queries[:, None], cache.view(-1, 64, 1, 576), segments.memo["table"], segments.memo["lengths"], 512,

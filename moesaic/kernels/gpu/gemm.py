@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -30,7 +31,7 @@ class LargeGemm(Protocol):
 
 class GpuGemmOps(GpuRowOps, GemmOps):
     tiles: Mapping[str, Tile]
-    large: LargeGemm | None
+    large: HopperGemm | None
     gemm_library: LargeGemm | None  # for the tiles that name it
     always_gemm_library: bool  # for every large product that it can run
 
@@ -62,6 +63,17 @@ class GpuGemmOps(GpuRowOps, GemmOps):
 
     def linear_parts(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         return self._linear("parts", x, weight, dtype or self.dtype)
+
+    def linear_leading(self, x: Rows, weight: Weight, count: Tensor | None) -> Tensor:
+        if count is None:
+            return self.linear(x, weight)
+        x, room = self.fitted(x, weight), len(x.data)
+        if self.large is not None and self.large.takes(weight):  # as a grouped product with one expert
+            return self.large.product(x, weight, False, None, Layout((1, room), room, count)).data
+        product = self.product("dense", weight, room)
+        out = self.empty_rows(room, product.outputs)
+        self.stream(x, weight, out, product, self.choose_tile(product, False), leading=count)
+        return out.data
 
     def _linear(self, kind: Kind, x: Rows, weight: Weight, dtype: torch.dtype) -> Tensor:
         x, count = self.fitted(x, weight), len(x.data)
@@ -98,7 +110,8 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         return out if fused == quant else self.quantize(out.data, quant)
 
     def stream(
-        self, x: Rows, weight: Weight, out: Rows, product: Product, tile: Tile, buckets: Buckets | None = None
+        self, x: Rows, weight: Weight, out: Rows, product: Product, tile: Tile, buckets: Buckets | None = None,
+        leading: Tensor | None = None,
     ) -> None:
         columns = ceil_div(product.outputs, tile.outputs)
         if buckets is None:
@@ -113,7 +126,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         block_k = turn if weight.scale is None else min(scale_k, 128)
         self.launch(
             stream_gemm, grid, x.data, x.scale, weight.data, weight.scale, out.data, out.scale,
-            *((None, None) if buckets is None else buckets[:2]), rows, product.outputs, product.depth,
+            *((leading, None) if buckets is None else buckets[:2]), rows, product.outputs, product.depth,
             SLOTS=slots, PAIRS_PER_ROW=pairs_per_row, GATED=product.gated, SCALE_N=scale_n, SCALE_K=scale_k,
             ONE_SCALE=scale_n % tile.outputs == 0 and not (product.gated and product.outputs % scale_n),
             EVEN=product.depth % turn == 0, BLOCK_M=tile.rows, BLOCK_N=tile.outputs, BLOCK_K=block_k,

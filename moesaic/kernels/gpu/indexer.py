@@ -95,7 +95,7 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows
     ) -> None:
         count, heads, head_size = queries.shape
-        if self.mla_library is not None and self._library_wanted(count, heads):
+        if self.mla_library is not None and self._library_wanted(count, heads, segments):
             compiles = self.launch.only_compiles  # and then the slots are garbage
             mixed = queries if compiles else flash_mla_sparse.attend_slots(queries, cache, slots, scale)
             self._project(mixed[..., :512], None, up, count, out)
@@ -110,4 +110,4 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         log_sums = self._empty(len(segments.spans), heads, dtype=torch.float32)
         attend_slots(self.launch, queries, cache, slots, segments, partials, log_sums, scale * LOG2_E)
         self._merge(partials, log_sums, segments, count, None)
-        self._project(partials, segments.of_token, up, count, out)
+        self._project(partials, segments, up, count, out)

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from moesaic.kernels.gpu.nvrtc import Shape, Source, compile_source, launch, load
+from moesaic.kernels.gpu.nvrtc import Shape, Source, compile_source, current_stream, launch, load
 
 
 class Card(NamedTuple):
@@ -57,6 +57,27 @@ def prefetch(pointers: tl.tensor, CHAINED: constexpr) -> None:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
+def _finished(compiled: Any) -> Any:
+    return compiled.result() if hasattr(compiled, "result") else compiled
+
+
+def lowered(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The arguments with tensors as addresses, and whatever about each could make Triton compile another kernel."""
+    values, traits = list(arguments), list[Any]()
+    for index, argument in enumerate(arguments):
+        kind = type(argument)
+        if kind is torch.Tensor:
+            values[index] = address = argument.data_ptr()
+            traits.append((argument.dtype, not address & 15))
+        elif kind is int:
+            traits.append((argument == 1, not argument & 15, argument >> 31))
+        elif kind is float or argument is None:
+            traits.append(kind)
+        else:  # a tensor descriptor, whose layout follows from these
+            traits.append((argument.base.dtype, *argument.block_shape))
+    return values, traits
+
+
 class Launcher:
     def __init__(self, card: Card) -> None:
         self.card = card
@@ -65,19 +86,29 @@ class Launcher:
         self.chained = card.capability >= (9, 0)
         self._compiled: dict[int, Any] | None = None
         self._loaded: dict[Source, Any] = {}
+        self._met: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}  # compiled kernels, each with its constants
 
     @property
     def only_compiles(self) -> bool:
         return self._compiled is not None
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        """Constants come by name. Triton takes longer to look a kernel up than to launch it, so it is asked once."""
         if 0 in grid:
             return
-        compiled = kernel.run(
-            *arguments, grid=grid, warmup=self.only_compiles, CHAINED=self.chained, launch_pdl=self.chained, **options
-        )
+        values, traits = lowered(arguments)
+        key = id(kernel), *traits, *options, *options.values()
+        if self._compiled is None and (met := self._met.get(key)):
+            compiled, constants = met
+            place = *(*grid, 1, 1)[:3], current_stream(), compiled.function, compiled.packed_metadata
+            compiled.run(*place, None, None, None, *values, *constants)
+            return
+        options["CHAINED"] = self.chained
+        compiled = kernel.run(*arguments, grid=grid, warmup=self.only_compiles, launch_pdl=self.chained, **options)
         if self._compiled is not None:
             self._compiled[id(compiled)] = compiled
+        elif compiled is not None:  # Triton's interpreter compiles nothing
+            self._met[key] = _finished(compiled), [options[name] for name in kernel.arg_names[len(arguments) :]]
 
     def cuda(self, source: Source, shape: Shape, arguments: Callable[[], Sequence[Any]]) -> None:
         """Launch a kernel written in CUDA C++. Its arguments are made only if it runs."""
@@ -102,7 +133,7 @@ class Launcher:
             with ThreadPoolExecutor(threads or min(len(os.sched_getaffinity(0)), 16)) as pool:
                 with triton.AsyncCompileMode(pool):
                     yield
-                kernels = [each.result() if hasattr(each, "result") else each for each in self._compiled.values()]
+                kernels = list(map(_finished, self._compiled.values()))
                 # Each signature also needs a stub from the C compiler, which Triton would build one at a time.
                 stub = triton.runtime.driver.active.launcher_cls
                 list(pool.map(lambda kernel: stub(kernel.src, kernel.metadata), kernels))

@@ -1,6 +1,7 @@
 """Compiling CUDA C++ for Hopper with NVRTC, which comes with torch, and launching it through the driver."""
 
 import ctypes
+import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,13 +66,18 @@ def load(binary: bytes, name: str, shared_bytes: int) -> Any:
 
 def tensor_map(matrices: Tensor, rows: int) -> Any:
     """A matrix or a stack of them for the copy engine, in swizzled tiles of `rows` by 128 bytes."""
-    sizes = matrices.shape[-1] * matrices.itemsize, *matrices.shape[-2::-1]
-    strides = [stride * matrices.itemsize for stride in matrices.stride()[-2::-1]]
+    return _encode_map(matrices.data_ptr(), matrices.shape, matrices.stride(), matrices.itemsize, rows)
+
+
+# Encoding takes longer than a launch. Weights stay put, and a step's layers reuse each other's memory.
+@functools.lru_cache(4096)
+def _encode_map(address: int, shape: tuple[int, ...], stride: tuple[int, ...], itemsize: int, rows: int) -> Any:
+    sizes, strides = (shape[-1] * itemsize, *shape[-2::-1]), [each * itemsize for each in stride[-2::-1]]
     return _checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, matrices.ndim, matrices.data_ptr(),
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, len(shape), address,
             list(map(driver.cuuint64_t, sizes)), list(map(driver.cuuint64_t, strides)),
-            list(map(driver.cuuint32_t, (128, rows, 1)[: matrices.ndim])), [driver.cuuint32_t(1)] * matrices.ndim,
+            list(map(driver.cuuint32_t, (128, rows, 1)[: len(shape)])), [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -80,8 +86,13 @@ def tensor_map(matrices: Tensor, rows: int) -> Any:
     )
 
 
-def launch(kernel: Any, shape: Shape, arguments: Sequence[Any]) -> None:
-    """Chained to the kernel before it. The arguments are tensor maps and ctypes structures."""
+def current_stream() -> int:
+    """Its handle. Making torch's object for it would take as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+
+
+@functools.lru_cache(1024)
+def _configure(shape: Shape, stream: int) -> Any:
     chained, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     chained.value.programmaticStreamSerializationAllowed = 1
@@ -91,8 +102,13 @@ def launch(kernel: Any, shape: Shape, arguments: Sequence[Any]) -> None:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *shape.grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
-    config.sharedMemBytes, config.hStream = shape.shared_bytes, torch.cuda.current_stream().cuda_stream
+    config.sharedMemBytes, config.hStream = shape.shared_bytes, stream
     config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def launch(kernel: Any, shape: Shape, arguments: Sequence[Any]) -> None:
+    """Chained to the kernel before it. The arguments are tensor maps and ctypes structures."""
     places = [ctypes.addressof(each) if isinstance(each, ctypes.Structure) else each.getPtr() for each in arguments]
     table = (ctypes.c_void_p * len(places))(*places)
-    _checked(driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(table), 0))
+    _checked(driver.cuLaunchKernelEx(_configure(shape, current_stream()), kernel, ctypes.addressof(table), 0))

@@ -55,7 +55,11 @@ def stream_gemm(
     LATE: constexpr = counts is not None and GATED
     if LATE:
         await_inputs(CHAINED)
-    if counts is None:
+    if pairs is None:
+        if counts is not None:  # of the leading rows that are wanted
+            if tl.program_id(0) * BLOCK_M >= tl.load(counts):
+                await_inputs(CHAINED)
+                return
         slot, first_output = 0, tl.program_id(1) * BLOCK_N
         targets = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         present, sources = targets < rows, targets

@@ -153,7 +153,7 @@ def tune(
     """Each class of product, with its candidates' microseconds, the fastest first."""
     kernels, stopwatch = _plain_kernels(dtype, "cuda"), Stopwatch()
     if library := kernels.hopper and importlib.util.find_spec("deep_gemm") is not None:
-        kernels.gemm_library = DeepGemm(kernels)
+        kernels.gemm_library = DeepGemm(kernels.large)
     best: dict[str, Tile] = {}
     for site in sites:
         bench = _Bench(kernels, site)

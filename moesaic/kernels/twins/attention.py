@@ -75,8 +75,13 @@ class AttentionOps(RowOps):
         _write(cache, tokens, torch.cat([normalized(latent, latent_norm), key], 1))
         return None if query_norm is None else self.quantize(normalized(query, query_norm), quant)
 
-    def mla_absorb(self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor) -> Tensor:
-        """Take queries, [parts, tokens, heads, size], to the cache's space: [tokens, heads, cache width]."""
+    def mla_absorb(
+        self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
+    ) -> Tensor:
+        """Take queries, [parts, tokens, heads, size], to the cache's space: [tokens, heads, cache width].
+
+        With `Segments.of_token`, only the tokens that have segments are wanted.
+        """
         queries = added(query_parts)
         plain = queries.shape[2] - rotary.table.shape[1]
         key_up = expanded(up, torch.float32).unflatten(0, (queries.shape[1], -1))[:, :plain]
@@ -148,13 +153,15 @@ class AttentionOps(RowOps):
         """Copy some columns of a pass's context out of the cache. Rows that pad a block are zeros."""
         rows, firsts, present, _ = context.blocks[..., None].unbind(1)
         offsets = torch.arange(PREFILL_TILE, device=self.device)
-        slots = _slots(tokens, rows, firsts + torch.minimum(offsets, present - 1))
+        slots = _slots(tokens, rows, firsts + torch.minimum(offsets, present - 1).clamp(min=0))
         entries = _read(cache[:, columns.start : columns.stop], slots)
         return self.quantize(entries.masked_fill((offsets >= present)[..., None], 0).flatten(0, 1), quant)
 
     def attend_prefill(self, heads: PrefillHeads, context: ContextPass, scale: float, carry: Carry, out: Rows) -> None:
         """Causal attention over one pass. Queries that a later pass ends are left in `carry`."""
-        for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles.tolist():
+        for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles[
+            context.tiles[:, 1] > 0
+        ].tolist():
             tile, span = slice(first, first + count), slice(first_key, first_key + keys)
             queries = heads.queries[tile].float().unflatten(1, (heads.keys.shape[1], -1))
             scores = torch.einsum("qhgd,khd->hgqk", queries, heads.keys[span].float())

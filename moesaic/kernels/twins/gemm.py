@@ -44,6 +44,10 @@ class GemmOps(RowOps):
         dtype = dtype or self.dtype
         return product(dequantized(self.fitted(x, weight)).to(dtype), expanded(weight, dtype))
 
+    def linear_leading(self, x: Rows, weight: Weight, count: Tensor | None) -> Tensor:
+        """As `linear`. With `count`, [1], only so many leading rows are wanted."""
+        return self.linear(x, weight)
+
     def linear_parts(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """[parts, rows, outputs] that add up to `linear`. A GPU splits a narrow product to keep all its cores busy."""
         return self.linear(x, weight, dtype)[None]

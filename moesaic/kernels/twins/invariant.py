@@ -175,7 +175,9 @@ class InvariantKernels(Kernels):
 
         return _in_tiles(store_tile, parts[0], tokens.rows + 1, tokens.positions)[0]
 
-    def mla_absorb(self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor) -> Tensor:
+    def mla_absorb(
+        self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
+    ) -> Tensor:
         absorb, up = super().mla_absorb, Weight(expanded(up, torch.float32))
         tokens = zip(query_parts.split(1, 1), positions.split(1), strict=True)
         return torch.cat([absorb(query.clone(), up, rotary, position) for query, position in tokens])

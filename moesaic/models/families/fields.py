@@ -178,7 +178,6 @@ class Fields:
             attention=attention,
             moe=moe,
             fp8=self._fp8(),
-            stored_dtype=self.get("dtype", "") or self.get("torch_dtype", "bfloat16"),
             eos_token_ids=self._eos_token_ids(),
             tied_embeddings=self.get("tie_word_embeddings", False),
             has_mtp=moe.scoring == "sigmoid"

@@ -1,6 +1,7 @@
 """Launching `gemm.cu`."""
 
 import ctypes
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,12 @@ class Layout(NamedTuple):
     pairs: Tensor | None = None
     places: Tensor | None = None
     stacked: bool = False
+
+
+@functools.cache
+def _source(**switches: bool) -> Source:
+    constants = {"FP8_MAX": f"{FP8_MAX}f", "SMALLEST_AMAX": f"{SMALLEST_AMAX}f", "SHARED_BYTES": SHARED_BYTES}
+    return Source("gemm", FILES, (*((name, int(on)) for name, on in switches.items()), *constants.items()))
 
 
 class HopperGemm:
@@ -85,8 +92,12 @@ class HopperGemm:
         pairs_up = layout.counts is None and ceil_div(rows, 128) % 2 == 0
         cluster = 2 if layout.expected >= CLUSTERED_ROWS or pairs_up else 1
         clusters = launch.free_cores // cluster
+        fp8, narrow = weight.scale is not None, False
         if layout.counts is None:
-            clusters = min(clusters, ceil_div(rows, 128 * cluster) * ceil_div(outputs * (1 + gated), 256) * matrices)
+            row_tiles = ceil_div(rows, 128 * cluster) * matrices
+            plain = fp8 and not gated and rows <= 128 and layout.expected <= MEMORY_ROWS
+            narrow = plain and outputs % 384 == 0 and row_tiles * outputs // 192 <= clusters
+            clusters = min(clusters, row_tiles * ceil_div(outputs * (1 + gated), 192 if narrow else 256))
 
         def arguments() -> tuple[Any, ...]:
             strides = (0, 0) if x.scale is None else x.scale.stride()
@@ -100,13 +111,10 @@ class HopperGemm:
                 *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), layout.expected <= MEMORY_ROWS,
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
-            return tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 128), tensor_map(results, 16), problem
+            inputs = tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 64 if narrow else 128)
+            return *inputs, tensor_map(results, 16), problem
 
-        switches = {"FP8": weight.scale is not None, "GATED": gated, "QUANTIZES": fused is not None}
-        switches["X_BY_MAP"] = layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS
-        macros = {name: int(on) for name, on in switches.items()} | {
-            "FP8_MAX": f"{FP8_MAX}f", "SMALLEST_AMAX": f"{SMALLEST_AMAX}f", "SHARED_BYTES": SHARED_BYTES,
-        }
-        shape = Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES)
-        launch.cuda(Source("gemm", FILES, tuple(macros.items())), shape, arguments)
+        by_map = layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS
+        source = _source(FP8=fp8, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map, NARROW=narrow)
+        launch.cuda(source, Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES), arguments)
         return out if fused == quant else self.ops.quantize(out.data, quant)

@@ -188,4 +188,16 @@ template <bool IN_FP8> DEVICE void start_product(Sums& sums, unsigned x, unsigne
   end_products();
 }
 
+// The same in FP8 with 64 weight rows, which overwrite the first half of `sums`.
+DEVICE void start_half_product(Sums& sums, unsigned x, unsigned w) {
+  begin_products();
+  UNROLLED for (int k = 0; k < 4; ++k)
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
+        "%23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, add, 1, 1; }"
+        : THIRTY_TWO_SUMS(0) : "l"(operand(x + 2 * k)), "l"(operand(w + 2 * k)), "r"(k));
+  end_products();
+}
+
 DEVICE void finish_products(Sums& sums) { asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS :: "memory"); }

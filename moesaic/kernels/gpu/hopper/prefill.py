@@ -234,6 +234,8 @@ def _attend(
     fence_async_shared()
     await_inputs(CHAINED)
     tile, head = tiles + 8 * gl.program_id(0), gl.program_id(1)
+    if gl.load(tile + 1) == 0:
+        return
     columns = head * query_stride, head // PER_KEY * key_stride
     results = carried, log_sums, out
     gl.warp_specialize(
