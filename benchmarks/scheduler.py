@@ -6,6 +6,7 @@ python benchmarks/scheduler.py routing    # a simulated multi-turn workload, bes
 
 import argparse
 import contextlib
+import gc
 import heapq
 import itertools
 import multiprocessing
@@ -86,6 +87,7 @@ def time_planning(args):
     scheduler.submit(0, requests)
     encode, decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(FromWorker).decode
     in_flight, seconds = deque([scheduler.plan(), scheduler.plan()]), []
+    gc.disable()  # as the scheduler's process does
     for _ in range(args.steps):
         results = [encode(worker.run(plan)) for worker, plan in zip(workers, in_flight.popleft(), strict=True)]
         start = time.thread_time()

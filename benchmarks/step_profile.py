@@ -111,6 +111,7 @@ def report(runner, size, decode):
 def report_mixed(runner, size, chunks):
     prompts, length = map(int, size.split("x"))
     admit(runner, prompts + 1, max(length, *map(sum, chunks)))
+    admit(runner, prompts, length)  # so that these draw tokens
     for cached, new in chunks:
         plan = mixed_plan(runner, prompts, length, cached, new)
         launched = replace(plan, header=replace(plan.header, graph_bucket=0, mixed=False))

@@ -56,14 +56,15 @@ class Mla(_Attention):
     def _store(self, x: Rows, work: AttentionWork, cache: Tensor) -> tuple[Tensor, Rows | None]:
         kernels, spec, tokens = self.kernels, self.spec, work.tokens
 
-        def linear(rows: Rows, weight: Weight) -> Tensor:
+        def make_queries(rows: Rows, weight: Weight) -> Tensor:
+            """Prefill attention cannot add up parts."""
             return kernels.linear(rows, weight)[None] if work.passes else kernels.linear_parts(rows, weight)
 
-        projected = linear(x, self.project)
+        projected = (make_queries if self.query_up is None else kernels.linear_parts)(x, self.project)
         quant = None if self.query_up is None else self.query_up.quant
         latent = kernels.mla_store(projected, self.query_norm, self.latent_norm, self.rotary, tokens, cache, quant)
         if latent is not None and self.query_up is not None:
-            projected = linear(latent, self.query_up)
+            projected = make_queries(latent, self.query_up)
         return projected[..., : self.heads * (spec.nope_dim + spec.rope.dim)].unflatten(2, (self.heads, -1)), latent
 
     def attend(self, queries: Tensor, work: AttentionWork, cache: Tensor) -> Sum:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moesaic.protocol.steps import Capacity
 
 # Prompts that read up to this much, token by token, cost a layer less than the extra kernels of a mixed graph.
-CHEAP_CONTEXT_TOKENS = 1 << 15
+CHEAP_CONTEXT_TOKENS = 1 << 16
 
 
 class Chunk(NamedTuple):

@@ -72,7 +72,7 @@ class WorkerReady(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     nodes: int = 1  # that the expert-parallel ranks are on
 
 
-class StepHeader(msgspec.Struct, frozen=True, kw_only=True):
+class StepHeader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The same for all ranks. Whatever changes the order or shape of collectives is here."""
 
     step: int
@@ -99,7 +99,7 @@ class Admission(msgspec.Struct, frozen=True, kw_only=True):
     stop_token_ids: list[int]  # all that end the request, EOS included; barred until `min_tokens`
 
 
-class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One DP group's part of a step; empty for an idle group.
 
     Run i computes positions `starts[i]` to `starts[i] + counts[i] - 1` of row `rows[i]`. A run that reaches the end of
@@ -118,12 +118,12 @@ class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     decodes: int = 0
 
 
-class StepPlan(msgspec.Struct, frozen=True, tag=True):
+class StepPlan(msgspec.Struct, frozen=True, tag=True, gc=False):
     header: StepHeader
     group: GroupPlan
 
 
-class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True, gc=False):
     """Sent for every step by the first rank of every DP group, idle or not."""
 
     step: int

@@ -1,6 +1,6 @@
 """One DP group's planner: its queue, its rows and its pages."""
 
-from array import array
+import struct
 from bisect import bisect_left, insort
 from operator import attrgetter, eq
 
@@ -12,6 +12,7 @@ from moesaic.scheduler.rows import RowTable
 from moesaic.scheduler.sequence import Sequence, State
 
 by_order = attrgetter("order")
+_GRANT = struct.Struct("=3i").pack  # see `GroupPlan.page_grants`
 
 
 class Group:
@@ -34,7 +35,7 @@ class Group:
         self._first_slot = index * capacity.rows
         self._share_prefixes = share_prefixes
         self._admitted: list[Admission] = []
-        self._grants = array("i")
+        self._grants = b""
 
     @property
     def can_admit(self) -> bool:
@@ -73,14 +74,13 @@ class Group:
 
     def grow(self, slots: list[int], reported: int) -> list[int]:
         """Give a decoding row a page each time that it is listed, preempting if need be. Returns those served."""
-        sequences = self._table.sequences
         if len(slots) > self.cache.available:
-            needy = self._make_room([sequences[slot] for slot in slots], reported)
+            needy = self._make_room([self._table.sequences[slot] for slot in slots], reported)
             slots = [sequence.slot for sequence in needy[: self.cache.available]]
             self.out_of_pages = True
         for slot in slots:
-            pages, page = sequences[slot].lease.pages, self.cache.take()
-            self._grants.extend((slot - self._first_slot, len(pages), page))
+            pages, page = self._table.pages[slot], self.cache.take()
+            self._grants += _GRANT(slot - self._first_slot, len(pages), page)
             pages.append(page)
         return slots
 
@@ -102,9 +102,8 @@ class Group:
         return chunks
 
     def plan(self, rows: bytes, starts: bytes, counts: bytes, decodes: int) -> GroupPlan:
-        admitted, grants = self._admitted, self._grants.tobytes()
-        self._admitted = []
-        del self._grants[:]
+        admitted, grants = self._admitted, self._grants
+        self._admitted, self._grants = [], b""
         return GroupPlan(
             admitted=admitted, page_grants=grants, rows=rows, starts=starts, counts=counts, decodes=decodes
         )
@@ -162,8 +161,7 @@ class Group:
         self.running.add(sequence)
         self._table.occupy(sequence, cached, len(lease.pages) * page_size)
         self._admitted.append(sequence.admission(row))
-        for index, page in enumerate(lease.pages):
-            self._grants.extend((row, index, page))
+        self._grants += b"".join([_GRANT(row, index, page) for index, page in enumerate(lease.pages)])
         return sequence
 
     def _make_room(self, needy: list[Sequence], reported: int) -> list[Sequence]:

@@ -59,8 +59,8 @@ class Planner:
     def plan(self, command: Command | None = None) -> list[StepPlan] | None:
         """The next step, by group: every decode, then prompts up to the step's tokens. None if nothing can run."""
         table = self.table
-        slots, counts = self._plan_decodes()
-        starts, run_edges = table.planned[slots], slots.searchsorted(self._first_slots)
+        slots, starts, counts = self._plan_decodes()
+        run_edges = slots.searchsorted(self._first_slots)
         group_tokens = run_edges[1:] - run_edges[:-1]
         decodes, drafting, drafts, draft_pass = [0] * len(self.groups), slots[:0], 0, None
         if self.policy is not None:
@@ -142,13 +142,14 @@ class Planner:
             step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, mixed=mixed, split=split, **rest
         )
 
-    def _plan_decodes(self) -> tuple[Indices, Tokens]:
-        """The slots that decode, and how many tokens each runs. They have pages for wherever those turn out to be."""
+    def _plan_decodes(self) -> tuple[Indices, Tokens, Tokens]:
+        """The slots that decode, and their runs' starts and counts. They have pages for wherever those turn out."""
         table, page_size = self.table, self.capacity.page_size
         slots = table.decoding()
-        counts, latest_starts = np.ones(len(slots), np.int32), table.planned[slots]
+        starts, counts = table.planned[slots], np.ones(len(slots), np.int32)
+        latest_starts = starts
         if self.policy is not None and len(slots):
-            latest_starts += table.unsettled[slots]
+            latest_starts = starts + table.unsettled[slots]
             room = table.decode_until[slots] - latest_starts - 1
             requests = int(np.diff(slots.searchsorted(self._first_slots)).max())
             prompts_wait = any(group.can_admit or group.prefilling is not None for group in self.groups)
@@ -157,7 +158,7 @@ class Planner:
         ends = latest_starts + counts
         lacking = ends - table.covered[slots]
         if not len(short := (lacking > 0).nonzero()[0]):
-            return slots, counts
+            return slots, starts, counts
         wanting = slots[short].repeat(-(-lacking[short] // page_size))
         needy, edges = wanting.tolist(), wanting.searchsorted(self._first_slots).tolist()
         served, reported = [], self.reported
@@ -166,9 +167,9 @@ class Planner:
                 served += group.grow(needy[first:end], reported)
         np.add.at(table.covered, np.array(served, np.intp), np.int32(page_size))
         if not any(group.out_of_pages for group in self.groups):
-            return slots, counts
+            return slots, starts, counts
         runs = (table.planned[slots] < table.decode_until[slots]) & (ends <= table.covered[slots])
-        return slots[runs], counts[runs]
+        return slots[runs], starts[runs], counts[runs]
 
     def _prefills_now(self, decodes: int) -> bool:
         return not decodes or should_prefill(self.groups, self._next_step - self._last_prefill - 1)

@@ -9,7 +9,7 @@ from moesaic.scheduler.sequence import Sequence
 Indices = npt.NDArray[np.intp]
 Tokens = npt.NDArray[np.int32]
 
-RECENT_TOKENS = 256
+RECENT_TOKENS = 256  # a power of two
 
 
 class RowTable:
@@ -17,6 +17,7 @@ class RowTable:
 
     def __init__(self, slots: int, vocab_size: int) -> None:
         self.sequences: dict[int, Sequence] = {}
+        self.pages: list[list[int]] = [[]] * slots  # each request's `lease.pages`
         self.planned = np.zeros(slots, np.int32)  # positions that have been given to a step
         self.unsettled = np.zeros(slots, np.int32)  # drafts in flight; those accepted will be added to `planned`
         self.decode_until = np.zeros(slots, np.int32)  # the row decodes while `planned` is below this
@@ -27,14 +28,13 @@ class RowTable:
         self.detailed = np.zeros(slots, np.bool_)  # its next output is more than a token
         self.request_id = np.zeros(slots, np.int64)
         self.client = np.zeros(slots, np.int32)
-        self._recent = np.zeros(slots * RECENT_TOKENS, np.int32)
-        self._recent_count = np.zeros(slots, np.intp)
+        self._recent = np.zeros(slots * RECENT_TOKENS, np.int32)  # rings, in which `remaining` gives the next place
         self._watchers = np.zeros(vocab_size + 1, np.int32)  # for each token, the rows that it may stop
         self._watchers[NAN_TOKEN] = 1
 
     def occupy(self, sequence: Sequence, cached: int, covered: int) -> None:
         slot = sequence.slot
-        self.sequences[slot] = sequence
+        self.sequences[slot], self.pages[slot] = sequence, sequence.lease.pages
         self.planned[slot], self.covered[slot] = cached, covered
         self.live[slot] = self.detailed[slot] = True
         self.remaining[slot] = sequence.max_length - len(sequence)
@@ -50,17 +50,16 @@ class RowTable:
 
     def append(self, slots: Indices, tokens: Tokens) -> npt.NDArray[np.bool_]:
         """Commit one token to each slot. Returns which of them may end a request or need a detailed output."""
-        counts = self._recent_count[slots]
-        self._recent[slots * RECENT_TOKENS + counts] = tokens
-        self._recent_count[slots] = counts + 1
-        for slot in slots[counts == RECENT_TOKENS - 1].tolist():
+        remaining = self.remaining[slots]
+        places = -remaining & RECENT_TOKENS - 1
+        self._recent[slots * RECENT_TOKENS + places] = tokens
+        self.remaining[slots] = remaining - 1
+        for slot in slots[places == RECENT_TOKENS - 1].tolist():
             self.sync(self.sequences[slot])
-        remaining = self.remaining[slots] - 1
-        self.remaining[slots] = remaining
-        return (remaining == 0) | self.detailed[slots] | (self._watchers.take(tokens) > 0)
+        return (remaining == 1) | self.detailed[slots] | (self._watchers.take(tokens) > 0)
 
     def sync(self, sequence: Sequence) -> None:
         """Bring `sequence.tokens` up to date."""
-        start = sequence.slot * RECENT_TOKENS
-        sequence.tokens += self._recent[start : start + self._recent_count[sequence.slot]].tobytes()
-        self._recent_count[sequence.slot] = 0
+        remained = sequence.max_length - len(sequence)
+        start = sequence.slot * RECENT_TOKENS + -remained % RECENT_TOKENS
+        sequence.tokens += self._recent[start : start + remained - int(self.remaining[sequence.slot])].tobytes()

@@ -216,10 +216,12 @@ class Scheduler:
             self._outbox[sequence.client].detailed.append(output)
 
     def _post_tokens(self, table: RowTable, slots: Indices, tokens: Tokens) -> None:
+        if not len(slots):
+            return
         clients, ids = table.client[slots], table.request_id[slots]
-        present = np.bincount(clients).nonzero()[0].tolist()
-        for client in present:
-            own = clients == client if len(present) > 1 else slice(None)
+        several = (clients != clients[0]).any()
+        for client in np.bincount(clients).nonzero()[0].tolist() if several else [int(clients[0])]:
+            own = clients == client if several else slice(None)
             self._outbox[client].plain_ids += ids[own].tobytes()
             self._outbox[client].plain_tokens += tokens[own].tobytes()
 

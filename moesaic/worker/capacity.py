@@ -26,8 +26,8 @@ EXPERT_SKEW = 2  # a rank may get this many times its fair share of a step's tok
 SCORED_ROWS = 256  # prompt log-probabilities are computed this many at a time
 GRAPH_CONTEXT_TOKENS = 1 << 18  # reading this much costs a layer less than launching its kernels from the host
 # Larger steps, and those with more context, keep the GPU busy for longer than the host takes to launch their kernels.
-MIXED_BUCKETS = (64, 128, 192, *range(256, 1024, 128), *range(1024, 4097, 256))
-MIXED_CONTEXT_TOKENS = 16384
+MIXED_BUCKETS = (64, 128, 192, *range(256, 1024, 128), *range(1024, 3073, 256))
+MIXED_CONTEXT = 16384 * 128  # tokens times heads
 REPLAY_TOKENS = 256  # see `Capacity`
 
 
@@ -92,7 +92,7 @@ def choose_mixed_graphs(job: Job, step_tokens: int, paged: int) -> tuple[MixedGr
     if min(step_tokens, job.context_length) <= PAGED_RUN_TOKENS:
         return ()
     sizes = sorted({-(-min(size, step_tokens) // ranks) * ranks for size in MIXED_BUCKETS})
-    context_tiles = -(-min(MIXED_CONTEXT_TOKENS, 2 * step_tokens) // PREFILL_TILE)
+    context_tiles = -(-min(MIXED_CONTEXT * ranks // job.model.attention.heads, 2 * step_tokens) // PREFILL_TILE)
     # An unused tile of queries still costs every head a launch, so there is room for tiles that are half full.
     return tuple(MixedGraph(size, min(size, paged), 2 * size // PREFILL_TILE + 2, context_tiles) for size in sizes)
 

@@ -29,9 +29,9 @@ class Runner:
         self.batches = BatchBuilder(decoder, state, limits, dispatchers)
         self.tracer = decoder.groups.world.tracer
         self.experts = ExpertKeeper(decoder)
-        self._sampler = Sampler(decoder, state.token_table, job.model_dir)
-        self.grammars = self._sampler.grammars
         self._graphs = Graphs[Tensor](self.tracer)
+        self._sampler = Sampler(decoder, state.token_table, job.model_dir, self._graphs)
+        self.grammars = self._sampler.grammars
         # Room for each token's words and segments, and for the segments of far more workers than a GPU has.
         words = (8 + 4 * MOST_FIXED_SEGMENTS) * max(limits.graph_buckets, default=0) + (1 << 15)
         words += 8 * max((graph.tokens for graph in limits.mixed_graphs), default=0)
@@ -54,7 +54,7 @@ class Runner:
             hidden = self._graphs.run(header.graph, lambda: self._forward(step))
         else:  # the step only carries a command
             hidden = self.decoder.embedding[:0]
-        sampled = self._sampler.sample(hidden, runs, step.places, plan.group.decodes)
+        sampled = self._sampler.sample(header, hidden, runs, step.places, plan.group.decodes)
         if speculation:
             speculation.absorb(plan, step, hidden)
         return sampled
@@ -63,6 +63,7 @@ class Runner:
         """Record the forward pass of the plan's bucket. Take the largest first."""
         step = self.batches.build(plan.header, Runs.of(plan.group), [], self._graph_inputs)
         hidden = self._graphs.capture(plan.header.graph, lambda: self._forward(step))
+        self._sampler.capture(plan.header, hidden)
         if self.speculation:
             self.speculation.capture(plan, step, hidden)
 

@@ -1,5 +1,6 @@
 """From a step's hidden states to its tokens. Every rank of a group draws the same ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,16 +10,18 @@ from torch import Tensor
 from moesaic.attention.work import Integers
 from moesaic.kernels.operands import Draws
 from moesaic.models.decoder import Decoder
-from moesaic.protocol.steps import Admission, StepResult, pack, unpack
+from moesaic.protocol.steps import Admission, StepHeader, StepResult, pack, unpack
 from moesaic.worker.acceptance import Acceptance, Verdict
 from moesaic.worker.capacity import SCORED_ROWS
 from moesaic.worker.grammar import Grammars
+from moesaic.worker.graphs import Graphs
 from moesaic.worker.logprobs import Scores, by_row
 from moesaic.worker.penalties import adjust_logits, adjusts_logits
 from moesaic.worker.runs import Runs
 from moesaic.worker.staging import download, upload
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+MOST_REPLAYED_DRAWS = 16  # a larger step is so long that the host's launches hide behind it
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,13 @@ def _event_after(tensor: Tensor) -> torch.cuda.Event | None:
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str) -> None:
+    def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str, graphs: Graphs[Tensor]) -> None:
         self._decoder, self._kernels = decoder, decoder.kernels
         self.grammars = Grammars(model_dir, decoder.spec)
         if token_table.is_cuda:  # a GPU's warm-up hides the work
             self.grammars.prepare()
-        self._token_table = token_table
+        self._token_table, self._graphs = token_table, graphs
+        self._graph_draws = token_table.new_empty(8 * MOST_REPLAYED_DRAWS)
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)
         self._integers = np.zeros((rows, 5), np.int32)  # as in `Draws`
@@ -108,12 +112,24 @@ class Sampler:
                 drafts = download(self.acceptance.drafts_of(runs))
                 self.grammars.expect(drafts, runs.rows.tolist(), _event_after(self._token_table))
 
-    def sample(self, hidden: Tensor, runs: Runs, places: Integers, decodes: int = 0) -> Sampled:
+    def capture(self, header: StepHeader, hidden: Tensor) -> None:
+        """`hidden` is the result of the model's own graph for this header."""
+        if self._may_replay(header, hidden):
+            draw = self._plain_draw(hidden, np.zeros(0, np.int32), np.zeros(0, np.int32))
+            draw()  # kernels load, which a capture forbids
+            self._graphs.capture(("draw", header.graph), draw)
+
+    def sample(self, header: StepHeader, hidden: Tensor, runs: Runs, places: Integers, decodes: int) -> Sampled:
         """`places` says which row of `hidden` each of the runs' tokens has. See `GroupPlan` for `decodes`."""
         ends = runs.starts + runs.counts
         draws = ends >= self._admitted_lengths[runs.rows]
         tokens, logprobs, verdict = torch.empty(0, dtype=torch.int32), list[Scores](), None
-        if draws.any():
+        # A graph can draw once from each of its leading rows, for requests that ask nothing more.
+        plain = self._may_replay(header, hidden) and not any(row in self._special for row in runs.rows.tolist())
+        if plain and draws.any() and draws.all() and places.tolist() == list(range(len(draws))):
+            drawn = self._graphs.run(("draw", header.graph), self._plain_draw(hidden, runs.rows, ends))
+            tokens = download(drawn[: len(ends)])
+        elif draws.any():
             numbers, lengths, counts = (runs.firsts + runs.counts - 1)[draws], ends[draws], None
             if self.acceptance is not None:  # a decode draws after its drafts too
                 counts = np.where(np.arange(len(draws)) < decodes, runs.counts, 1)[draws]
@@ -123,6 +139,18 @@ class Sampler:
         prompt_logprobs = self._score_prompts(hidden, runs, places)
         arrived, speculates = _event_after(hidden), self.acceptance is not None
         return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, arrived, speculates, verdict)
+
+    def _may_replay(self, header: StepHeader, hidden: Tensor) -> bool:
+        return header.graph_bucket > 0 and len(hidden) <= MOST_REPLAYED_DRAWS and self.acceptance is None
+
+    def _plain_draw(self, hidden: Tensor, rows: Integers, lengths: Integers) -> Callable[[], Tensor]:
+        """Uploads the rules for a draw from every row of `hidden`, of which the last may be padding."""
+        padded = np.full(len(hidden), len(self._integers) - 1)
+        padded[: len(rows)] = rows
+        integers, floats = self.rules(padded)
+        integers[: len(rows), 1] = lengths
+        draws = Draws(*upload([integers, floats], hidden.device, self._graph_draws))
+        return lambda: self._kernels.sample(self._decoder.logits(hidden), draws, self._token_table)
 
     def _draw(
         self, hidden: Tensor, places: Integers, run_rows: Integers, counts: Integers | None, lengths: Integers

@@ -11,7 +11,7 @@ from moesaic.worker.staging import upload
 class DeviceState:
     def __init__(self, capacity: Capacity, layers: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.page_size = capacity.page_size
-        self.padding_row = capacity.rows  # its tokens are zeros, and its pages are all page 0
+        self.padding_row = capacity.rows  # its tokens mean nothing, and its pages are all page 0
         # Rounded up so that Triton sees the same alignment whatever the context length.
         positions = -(-(capacity.context_length + STEPS_IN_FLIGHT) // 16) * 16
         pages = -(-positions // (16 * self.page_size)) * 16

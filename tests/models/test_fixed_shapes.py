@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from moesaic import SamplingParams
 from moesaic.protocol import graphs
 from moesaic.protocol.steps import MixedGraph
 from moesaic.worker import main as worker
@@ -94,3 +95,17 @@ def test_mixed_graphs_have_one_shape_whatever_their_prompts_and_match_transforme
         for prompt, tokens in zip(batch, answers, strict=True):
             assert tokens == reference_logprobs(saved(family), prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
     assert all(len(seen) > 1 and len(set(seen)) == 1 for seen in layouts.values())
+
+
+def test_draws_in_a_graphs_shape_are_those_of_any_other_step(saved, monkeypatch):
+    asked = dict(max_tokens=3, logit_bias={7: 100}), dict(max_tokens=5, top_k=40), dict(max_tokens=7, top_p=0.9)
+    requests = [
+        (random_tokens(length, seed=length), SamplingParams(seed=length, ignore_eos=True, **each))
+        for length, each in zip((1, 9, 30), asked, strict=True)
+    ]
+    expected, usual = Engine(saved("deepseek_v3")).generate(requests), worker.choose_limits
+    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(4, 24)))
+    engine, names = Engine(saved("deepseek_v3")), []
+    engine.runner._graphs.run = lambda name, work: names.append(name[0]) or work()
+    assert engine.generate(requests) == expected and expected[0] == [7] * 3
+    assert names.count("draw") == 4  # the steps after the biased request has ended

@@ -149,7 +149,7 @@ def test_a_prompt_replays_a_graph_while_it_reads_little(length, buckets):
     assert [plans[0].header.graph_bucket for plans in cluster.steps] == buckets
 
 
-MIXED = dict(graph_buckets=(8, 512), graph_row_tokens=4, graph_context_tokens=1 << 16, tile_tokens=100)
+MIXED = dict(graph_buckets=(8, 512), graph_row_tokens=4, graph_context_tokens=100_000, tile_tokens=100)
 MIXED["mixed_graphs"] = MixedGraph(300, 6, 3, 12), MixedGraph(600, 10, 7, 12)
 
 
@@ -157,14 +157,14 @@ MIXED["mixed_graphs"] = MixedGraph(300, 6, 3, 12), MixedGraph(600, 10, 7, 12)
     ("decodes", "runs", "expected"),
     [
         (9, [], (512, False)),
-        (2, [(0, 255)], (512, False)),  # cheap enough token by token
-        (2, [(0, 256)], (300, True)),
+        (2, [(0, 361)], (512, False)),  # cheap enough token by token
+        (2, [(0, 362)], (600, True)),
         (6, [(1100, 100)], (300, True)),
         (6, [(1000, 100), (0, 1)], (600, True)),  # too many paged tokens for the smaller
-        (0, [(0, 250), (500, 5)], (600, True)),  # too many tiles
+        (0, [(200, 250), (500, 5)], (600, True)),  # too many tiles
         (0, [(0, 600)], (600, True)),
         (1, [(0, 600)], (0, False)),
-        (11, [(0, 300)], (512, False)),  # dear token by token, but cheaper than launching
+        (11, [(0, 400)], (512, False)),  # dear token by token, but cheaper than launching
         (0, [(1101, 100)], (0, False)),  # too much context for either
     ],
 )

@@ -181,7 +181,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             absorbed.project_values, (ceil_div(value, block), ceil_div(count, tile), heads), latents, of_token, *up[:2],
             out.data, out.scale, count, RANK=rank, VALUE=value, UP_ROWS=len(up.data) // heads, SCALE_N=up.block[0],
             SCALE_K=up.block[1], BLOCK_T=tile, BLOCK_V=block, BLOCK_R=step, **quant_options(out.quant),
-            ROOMY=segments is not None and segments.roomy, num_warps=8 if block > 64 else 4,
+            ROOMY=segments is not None and segments.roomy, num_warps=8 if block > 64 and tile == 16 else 4,
         )
 
     def gather_context(
