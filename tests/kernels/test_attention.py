@@ -92,7 +92,14 @@ def test_paged_mla(rig, block, quant):
 
 @pytest.mark.parametrize(
     ("heads", "value", "block", "page_size", "dtype"),
-    [(16, 128, None, 64, None), (128, 128, (128, 128), 128, None), (20, 256, None, 16, None), (16, 128, None, 64, FP8)],
+    [
+        (16, 128, None, 64, None),
+        (128, 128, (128, 128), 128, None),
+        (20, 256, None, 16, None),
+        (16, 128, None, 64, FP8),
+        (128, 128, (128, 128), 64, FP8),
+        (16, 128, None, 16, FP8),
+    ],
 )
 @pytest.mark.parametrize("lengths", [[9000], [1, 63, 64, 65, 2500, *range(100, 1500, 20)]], ids=["one", "many"])
 def test_paged_mla_at_model_sizes(gpu_rig, heads, value, block, page_size, dtype, lengths):

@@ -104,7 +104,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         return out
 
     def _hopper_decodes(self, head_size: int, cache: Tensor, page_size: int) -> bool:
-        return self.hopper and head_size == cache.shape[1] == 576 and cache.dtype == torch.bfloat16 and page_size >= 64
+        return self.hopper and head_size == cache.shape[1] == 576 and page_size >= 64
 
     def _library_wanted(self, tokens: int, heads: int, segments: Segments) -> bool:
         return self.always_mla_library or (heads >= LIBRARY_HEADS and tokens >= LIBRARY_TOKENS and not segments.roomy)
@@ -132,7 +132,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         if size == 512 and self._hopper_decodes(head_size, cache, tokens.page_size):
             from moesaic.kernels.gpu.hopper.mla_decode import decode_mla
 
-            decode = decode_wide_mla if heads > 64 else decode_mla
+            decode = decode_wide_mla if heads > 64 or cache.itemsize == 1 else decode_mla
             decode(self.launch, queries, cache, tokens, segments, partials, log_sums, scale * LOG2_E)
         else:
             kv_heads = cache.shape[1] // (2 * size) if up is None else 1

@@ -82,14 +82,17 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
             tokens.positions, out, WORDS=out.shape[1], **_top_k_options(top_k),
         )
 
+    def _hopper_gathers(self, head_size: int, cache: Tensor) -> bool:
+        return self._hopper_decodes(head_size, cache, 64) and cache.dtype == torch.bfloat16
+
     def selected_cost(self, heads: int, sizes: tuple[int, int], cache: Tensor) -> float:
         # Heads are padded to a tile, and a general kernel has about half the speed of one written for Hopper.
-        gathers = self._hopper_decodes(cache.shape[1], cache, 64)
+        gathers = self._hopper_gathers(cache.shape[1], cache)
         tile, prefills = 64 if gathers else 16, self.hopper and sizes == (128, 128)
         return ceil_div(heads, tile) * tile / heads * (1 + prefills) / (1 + gathers)
 
     def selected_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor) -> int:
-        return self.paged_workers(tokens, heads, head_size, cache, 64)
+        return self.paged_workers(tokens, heads, head_size, cache, 64 if self._hopper_gathers(head_size, cache) else 1)
 
     def attend_selected(
         self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows
@@ -100,7 +103,7 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
             mixed = queries if compiles else flash_mla_sparse.attend_slots(queries, cache, slots, scale)
             self._project(mixed[..., :512], None, up, count, out)
             return
-        if up.data.shape[1] != 512 or not self._hopper_decodes(head_size, cache, 64):
+        if up.data.shape[1] != 512 or not self._hopper_gathers(head_size, cache):
             # The general kernel reads its rows and lengths from the segments.
             self.attend_paged(queries, cache, Tokens(slots, slots, slots, 1), segments, scale, up, out)
             return

@@ -134,6 +134,19 @@ DEVICE unsigned two_bf16(const float* values) {
   return packed;
 }
 
+// From the FP8 values in the low 16 bits.
+DEVICE unsigned widened_pair(unsigned narrow) {
+  float values[2];
+  asm("{ .reg .b32 both; .reg .f16 low, high; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {low, high}, both;"
+      " cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values[0]), "=f"(values[1]) : "h"((unsigned short)narrow));
+  return two_bf16(values);
+}
+
+DEVICE uint4 eight_bf16(unsigned first, unsigned second) {
+  return {widened_pair(first), widened_pair(first >> 16), widened_pair(second), widened_pair(second >> 16)};
+}
+
 DEVICE void store_bf16_fragment(unsigned target, const float* values) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(target), "r"(two_bf16(values)), "r"(two_bf16(values + 2)), "r"(two_bf16(values + 4)),

@@ -1,4 +1,4 @@
-// Paged MLA decoding for more than 64 heads, a latent of 512 and a rotary key of 64. Bound by arithmetic and power.
+// Paged MLA decoding for many heads, a latent of 512 and a rotary key of 64. Bound by arithmetic and power.
 //
 // A block has 64 heads, and with 128 the two blocks of a cluster each fetch half of the cache for both. One warp group
 // keeps the queries in registers and turns each 64 tokens into weights. Two more each mix half of the latent's
@@ -6,6 +6,8 @@
 //
 // Everything travels through those buffers: a segment's queries before its first tokens, the weights in place of the
 // spent rotary keys, and the result in place of the last latents.
+//
+// With FP8 the cache lands in some of its stage's strips, and the mixing groups widen it in place two turns ahead.
 
 struct Span { int token, row, begin, end; };
 
@@ -31,6 +33,8 @@ struct Shared {
   float decays[STAGES][64], inverse_masses[STAGES][64];
   unsigned long long filled[STAGES][2], rotary_filled[2], scored[STAGES], emptied[STAGES];  // filled by halves
   Cursor cursor;
+  unsigned long long landed[STAGES];  // with FP8: in every turn, once `narrow` and any such entries are there
+  bool narrow[STAGES];
 };
 
 struct Turn {
@@ -103,12 +107,50 @@ DEVICE void advance(Cursor& cursor, const Problem& p) {
   }
 }
 
+// Each 128 columns of FP8 land in the second of the two strips that they will fill, and the rotary keys in a spare one.
+constexpr int NARROW_ROTARY = 6;
+
+DEVICE void fetch_narrow(Shared& shared, const Sources& sources, Turn turn, int load) {
+  const int part = threadIdx.x % 32;
+  const unsigned landed = shared_address(shared.landed + turn.stage());
+  if (part == 0) shared.narrow[turn.stage()] = load >= 0, arrive_expecting(landed, load >= 0 ? 5 * STRIP_BYTES : 0);
+  if (load < 0 || part > 4) return;
+  const unsigned target = shared_address(shared.latents[turn.stage()][part < 4 ? 2 * part + 1 : NARROW_ROTARY]);
+  const unsigned long long policy = cache_policy(false);
+  if (cluster_size() == 1) copy_tile(target, sources.cache, 128 * part, load, landed, policy);
+  else if (part % 2 == cluster_rank()) copy_tile_to_pair(target, sources.cache, 128 * part, load, landed, policy);
+}
+
+// A mixing warp has eight tokens. This takes the first or second 64 columns of a narrow strip to a whole wide one.
+DEVICE void widen_strip(char* target, const char* source, int second) {
+  const int row = threadIdx.x / 32 % 8 * 8 + threadIdx.x % 8, chunk = threadIdx.x % 32 / 8;
+  const uint4 narrow = *(const uint4*)(source + swizzled(row, 4 * second + chunk));
+  __syncwarp();
+  *(uint4*)(target + swizzled(row, 2 * chunk)) = eight_bf16(narrow.x, narrow.y);
+  *(uint4*)(target + swizzled(row, 2 * chunk + 1)) = eight_bf16(narrow.z, narrow.w);
+}
+
+// The second half includes the rotary keys, so their buffer must be free by then.
+DEVICE void widen(Shared& shared, Turn turn, int half) {
+  if (half == 0) turn.await(shared.landed[turn.stage()]);
+  if (!shared.narrow[turn.stage()]) return;
+  auto* strips = shared.latents[turn.stage()];
+  if (half == 1) widen_strip(shared.rotary[turn.rotary_stage()], strips[NARROW_ROTARY], 0);
+  UNROLLED for (int strip = 4 * half; strip < 4 * half + 4; ++strip)
+    widen_strip(strips[strip], strips[strip | 1], strip % 2);
+  fence_shared();
+  asm volatile("bar.sync 4, 256;" ::: "memory");
+  if (threadIdx.x != 256) return;
+  arrive(shared_address(&shared.filled[turn.stage()][half]));
+  if (half == 1) arrive(shared_address(shared.rotary_filled + turn.rotary_stage()));
+}
+
 // A warp fetches the latent columns of one turn's load, and the rotary columns of the turn before. A lane has a strip.
 DEVICE void fetch(Shared& shared, const Sources& sources, const Problem& p, Turn turn, int own_load, int load_before) {
   const int strip = threadIdx.x % 32, load = strip < 8 ? own_load : strip == 8 ? load_before : NOTHING;
   // The rotary keys get their buffer late, so they should be near by then.
-  if (strip == 9 && own_load >= 0 && cluster_rank() == 0) prefetch_tile(sources.cache, 128 * 8, own_load);
-  if (load == NOTHING) return;
+  if (!FP8 && strip == 9 && own_load >= 0 && cluster_rank() == 0) prefetch_tile(sources.cache, 128 * 8, own_load);
+  if (load == NOTHING || (FP8 && load >= 0)) return;
   const int rotary_stage = turn.rotary_stage() ^ 1;
   const unsigned target = shared_address(strip < 8 ? shared.latents[turn.stage()][strip] : shared.rotary[rotary_stage]);
   const unsigned filled =
@@ -204,15 +246,19 @@ DEVICE void mix(
   Turn turn;
   const auto release = [&] {
     if (lane < cluster_size()) arrive_in_cluster(in_block(lane, shared_address(shared.emptied + turn.stage())));
+    if (FP8) widen(shared, {turn.number + 2}, 0);
+    if (FP8 || (half == 0 && warp == 0)) turn.await(shared.emptied[turn.stage()]);
     if (half == 0 && warp == 0) {
-      turn.await(shared.emptied[turn.stage()]);
+      if (FP8) fetch_narrow(shared, sources, {turn.number + STAGES}, shared.cursor.load);
       fetch(shared, sources, p, {turn.number + STAGES}, shared.cursor.load, shared.cursor.passed);
       __syncwarp();
       if (lane == 0) advance(shared.cursor, p);
       __syncwarp();
     }
+    if (FP8) widen(shared, {turn.number + 2}, 1);
     ++turn.number;
   };
+  if (FP8) widen(shared, {1}, 0), widen(shared, {1}, 1);
   ROLLED for (int segment = first; segment < last; ++segment) {
     const int tokens = uniform(p.spans[segment].end - p.spans[segment].begin);
     turn.await(shared.scored[turn.stage()]);  // of the queries
@@ -257,6 +303,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
     for (int half = 0; half < 2; ++half) make_barrier(shared_address(&shared.filled[threadIdx.x][half]), 1);
     if (threadIdx.x < 2) make_barrier(shared_address(shared.rotary_filled + threadIdx.x), 1);
     make_barrier(shared_address(shared.scored + threadIdx.x), 4);
+    make_barrier(shared_address(shared.landed + threadIdx.x), 1);
     make_barrier(shared_address(shared.emptied + threadIdx.x), 8 * cluster_size());
   }
   if (threadIdx.x == 32) prefetch_map(cache), prefetch_map(queries), prefetch_map(partials);
@@ -268,10 +315,12 @@ extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
     advance(cursor, p), advance(cursor, p);
     const int first_queries = cursor.passed;
     // The cache was written at least two kernels ago, so its first tokens need not wait for the queries.
+    if (FP8) fetch_narrow(shared, sources, {0}, NOTHING), fetch_narrow(shared, sources, {1}, cursor.load);
     fetch(shared, sources, p, {1}, cursor.load, NOTHING);
     advance(cursor, p);
     await_inputs();
     fetch(shared, sources, p, {0}, first_queries, NOTHING), fetch(shared, sources, p, {1}, NOTHING, first_queries);
+    if (FP8) fetch_narrow(shared, sources, {2}, cursor.load);
     fetch(shared, sources, p, {2}, cursor.load, cursor.passed);
     advance(cursor, p);
     shared.cursor = cursor;

@@ -34,4 +34,5 @@ def decode_wide_mla(
 
     grid = ceil_div(heads, 64), len(segments.of_worker) - 1
     shape = Shape(grid, 2 if grid[0] == 2 else 1, 384, SHARED_BYTES)
-    launch.cuda(Source("mla_wide", FILES, (("SHARED_BYTES", SHARED_BYTES),)), shape, arguments)
+    macros = ("FP8", int(cache.itemsize == 1)), ("SHARED_BYTES", SHARED_BYTES)
+    launch.cuda(Source("mla_wide", FILES, macros), shape, arguments)
