@@ -127,7 +127,7 @@ def compiles():
     assert {source.name for source in sources} == {"gemm", "mla_wide"}
     assert {name for source in sources for name, value in source.macros if value == 1} >= {
         "GATED",
-        "NARROW",
+        "QUANTIZES",
         "X_BY_MAP",
     }
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory

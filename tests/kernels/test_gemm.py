@@ -147,17 +147,6 @@ class TestAtModelSizes:
     def test_linear_leading(self, gpu_rig, room, count, block):
         check_leading(gpu_rig, room, count, 4096, 512, block)
 
-    @pytest.mark.parametrize(("rows", "outputs", "splits"), [(128, 24576, 1), (70, 384, 1), (100, 1536, 4)])
-    def test_one_round_of_narrow_tiles_has_the_bits_of_wide_ones(self, gpu_rig, rows, outputs, splits, block):
-        weight = gpu_rig.weight(outputs, 1536, block=block)
-        x, large = gpu_rig.rows(200, weight), gpu_rig.kernels.large
-        few = Rows(x.data[:rows], None if block is None else x.scale[:rows], x.quant)
-        narrow, wide = (
-            large.dense(each, weight, False, None, splits).data.view(splits, -1, outputs) for each in (few, x)
-        )
-        gpu_rig.check(narrow.float().sum(0), TWINS.linear(*for_twin((few, weight))))
-        assert torch.equal(narrow, wide[:, :rows])
-
     def test_a_split_product(self, gpu_rig, block):
         weight = gpu_rig.weight(544, 1424, block=block)
         x = gpu_rig.rows(150, weight)
@@ -173,6 +162,13 @@ class TestAtModelSizes:
         shared = [large.dense(x, weight, False, None).data for _ in range(2)]  # a little more than a round of tiles
         gpu_rig.check(shared[0], TWINS.linear(*for_twin((x, weight))))
         assert torch.equal(*shared) and torch.equal(shared[0][:, :1024], large.dense(x, narrow, False, None).data)
+
+    def test_shared_tiles_pass_on_a_nan_with_every_bit_set(self, gpu_rig, block):
+        weight = gpu_rig.weight(34560, 1664, block=block)
+        x = gpu_rig.rows(70, weight)
+        (x.data if block is None else x.scale)[3].view(torch.int32).fill_(-1)
+        rows = gpu_rig.kernels.large.dense(x, weight, False, None).data.isnan()
+        assert rows[3].all() and int(rows.sum()) == 34560
 
     def test_gated(self, gpu_rig, block):
         check_gated(gpu_rig, 2001, 1408 if block else 1440, 2048, block)

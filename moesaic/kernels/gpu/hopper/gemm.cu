@@ -9,9 +9,8 @@
 // last two rounds are therefore shared out by steps. A block begins with the first steps of a tile that its neighbour
 // ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
 //
-// The compiler is given FP8, GATED, QUANTIZES, X_BY_MAP and NARROW. X_BY_MAP has the copy engine fetch the rows too,
-// which leaves more of shared memory's speed to the tensor cores, but less of the engine's to the weights. NARROW tiles
-// have 192 weight rows, so that a single round of them fills more cores. Two of them share three blocks of scales.
+// The compiler is given FP8, GATED, QUANTIZES and X_BY_MAP. The last has the copy engine fetch the rows too, which
+// leaves more of shared memory's speed to the tensor cores, but less of the engine's to the weights.
 
 struct Problem {
   const char* x;
@@ -20,8 +19,7 @@ struct Problem {
   const int* counts;  // of each slot's rows; null for a dense product
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
-  float4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes]
-  int* handed;  // [blocks, 8 warps] zeros between launches
+  uint4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes] all UNSENT between launches
   int rows;  // of a dense product, or the most that a slot can have
   int slots, choices, outputs, row_bytes, splits;
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
@@ -33,6 +31,7 @@ struct Problem {
 constexpr int STAGES = 4, GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
 constexpr int BAND = 16;  // row tiles that pass over the weights together, so that both operands stay in L2
 constexpr int HANDOVER = 10;  // the steps that sharing tiles must save to pay
+constexpr unsigned UNSENT = ~0u;  // a NaN
 
 enum Stretch { WHOLE, FIRST_STEPS, LAST_STEPS };
 struct Tile { int steps, rows, stretch, column, out_row, out_matrix; };  // no steps ends the kernel
@@ -46,11 +45,6 @@ struct Shared {
 };
 
 DEVICE int ceil_div(int count, int size) { return (unsigned)(count + size - 1) / size; }
-
-// A tile's weight rows are a first part of 128, from `column`, and a second part.
-constexpr int SECOND_ROWS = NARROW ? 64 : 128;
-DEVICE int first_column(int tile) { return NARROW ? (tile + (tile + 1) / 2) * 128 : tile * (GATED ? 128 : 256); }
-DEVICE int to_second(int column, const Problem& p) { return GATED ? p.outputs : NARROW && column % 384 ? -64 : 128; }
 
 struct Phases {
   unsigned bits;
@@ -100,7 +94,7 @@ struct Place {
 // One lane does this, and nothing else: it stalls while the copy engine is busy.
 DEVICE void fetch_tiles(
     Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p, const Place& at) {
-  const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = to_second(at.column, p);
+  const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = GATED ? p.outputs : 128;
   ROLLED for (int step = 0; step < at.steps; ++step) {
     const int stage = step % STAGES, byte = (at.first_group + step) * 128, rank = cluster_rank();
     const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
@@ -108,12 +102,11 @@ DEVICE void fetch_tiles(
     if (step == 0)
       shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column,
                                   p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
-    arrive_expecting(filled, (1 + X_BY_MAP) * TILE_BYTES + SECOND_ROWS * 128);
+    arrive_expecting(filled, (2 + X_BY_MAP) * TILE_BYTES);
     if (cluster_size() == 2) {
       copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled, cache_policy(false));
     } else {
       copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
-      if (NARROW) copy_tile(halves + TILE_BYTES / 2, w, byte, w_row + 64, filled, cache_policy(p.read_once));
       copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));
     }
     if (X_BY_MAP)
@@ -141,7 +134,7 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
   const int x_scales = p.pairs ? 0 : p.stacked ? at.slot * p.slot_stride : at.first_row * p.row_stride;
   const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
   const int w_block =
-      at.slot * ceil_div(height, 128) + min(at.column + half * to_second(at.column, p), height - 1) / 128;
+      at.slot * ceil_div(height, 128) + min(at.column + half * (GATED ? p.outputs : 128), height - 1) / 128;
 
   ROLLED for (int step = 0; step < at.steps; step += X_BY_MAP ? STAGES : 1) {
     const int stage = step % STAGES, group = at.first_group + step, byte = group * 128 + chunk * 16;
@@ -173,7 +166,7 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
 DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p) {
   const bool gathers = __shfl_sync(~0u, threadIdx.x, 0) >= 32;
   const int span = 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128), share = ceil_div(groups, p.splits);
-  const int columns = ceil_div(p.outputs, GATED ? 128 : 128 + SECOND_ROWS) * p.splits;
+  const int columns = ceil_div(p.outputs, GATED ? 128 : 256) * p.splits;
   // A gated grouped product follows the routing that it reads. Any other can fetch weights before its input is there.
   if (gathers || X_BY_MAP || (GATED && p.counts)) await_inputs();
 
@@ -200,7 +193,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
     const int band_size = BAND / cluster_size(), band = (index - at.first_index) / (band_size * columns) * band_size;
     const int within = index - at.first_index - band * columns, band_height = min(row_tiles - band, band_size);
     at.row = (band + within % band_height) * span + cluster_rank() * 128;
-    at.part = within / band_height % p.splits, at.column = first_column(within / band_height / p.splits);
+    at.part = within / band_height % p.splits, at.column = within / band_height / p.splits * (GATED ? 128 : 256);
     at.first_group = at.stretch == LAST_STEPS ? groups - at.steps : at.part * share;
     at.steps = min(at.steps, groups - at.first_group);
     if (gathers) gather_rows(shared, phases, p, at);
@@ -213,37 +206,36 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// The sums are their own signal. A flag would need fences, each as slow as a trip to the busy memory.
 DEVICE void hand_over(const Sums& first, const Sums& second, const Problem& p, int warp) {
-  const int own = blockIdx.x * 8 + warp;
-  float4* sums = p.handed_sums + own * 1024 + threadIdx.x % 32;
+  uint4* sums = p.handed_sums + (blockIdx.x * 8 + warp) * 1024 + threadIdx.x % 32;
+  const auto sent = [](float sum) { return min(__float_as_uint(sum), UNSENT - 1); };
   UNROLLED for (int i = 0; i < 64; i += 2)
-    __stcg(sums + 16 * i, make_float4(first[i], first[i + 1], second[i], second[i + 1]));
-  __threadfence();
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) *(volatile int*)(p.handed + own) = 1;
+    store_for_all(sums + 16 * i, {sent(first[i]), sent(first[i + 1]), sent(second[i]), sent(second[i + 1])});
 }
 
 DEVICE void take_over(Sums& first, Sums& second, const Problem& p, int warp) {
-  const int giver = (blockIdx.x - cluster_size()) * 8 + warp;
-  while (!__all_sync(~0u, *(volatile int*)(p.handed + giver))) {}
-  __threadfence();
-  if (threadIdx.x % 32 == 0) p.handed[giver] = 0;
-  UNROLLED for (int i = 0; i < 64; i += 2) {
-    const float4 sums = __ldcg(p.handed_sums + giver * 1024 + threadIdx.x % 32 + 16 * i);
-    first[i] = sums.x, first[i + 1] = sums.y, second[i] = sums.z, second[i + 1] = sums.w;
-  }
+  uint4* sums = p.handed_sums + ((blockIdx.x - cluster_size()) * 8 + warp) * 1024 + threadIdx.x % 32;
+  unsigned largest;
+  do {
+    UNROLLED for (int i = 0; i < 64; i += 2)
+      load_afresh(sums + 16 * i, first[i], first[i + 1], second[i], second[i + 1]);
+    largest = 0;
+    UNROLLED for (int i = 0; i < 64; ++i)
+      largest = max(largest, max(__float_as_uint(first[i]), __float_as_uint(second[i])));
+  } while (__any_sync(~0u, largest == UNSENT));
+  UNROLLED for (int i = 0; i < 64; i += 2) store_for_all(sums + 16 * i, {UNSENT, UNSENT, UNSENT, UNSENT});
 }
 
-template <int COLUMNS> DEVICE void add_scaled(Sums& total, const Sums& block, float upper, float lower) {
-  UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) total[i] = fmaf(block[i], i & 2 ? lower : upper, total[i]);
+DEVICE void add_scaled(Sums& total, const Sums& block, float upper, float lower) {
+  UNROLLED for (int i = 0; i < 64; ++i) total[i] = fmaf(block[i], i & 2 ? lower : upper, total[i]);
   pin(total);
 }
 
 // Each warp writes its 16 rows through two boxes of its own.
-template <int COLUMNS>
 DEVICE void write_bf16(const Sums& sums, const TensorMap& out, const Tile& tile, int column, unsigned boxes) {
   const int lane = threadIdx.x % 32;
-  UNROLLED for (int box = 0; box < COLUMNS / 64; ++box) {
+  UNROLLED for (int box = 0; box < 2; ++box) {
     await_sent_tiles<1>();
     UNROLLED for (int k = 0; k < 4; ++k)
       store_bf16_fragment(boxes + box * BOX_BYTES + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * box + 8 * k);
@@ -307,10 +299,8 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
         if (FP8) {
           start_product<true>(block, x, w, false);
           finish_products(block);
-          add_scaled<128>(first, block, upper.at[stage] * first_scales.at[stage],
-                          lower.at[stage] * first_scales.at[stage]);
-          if (NARROW) start_half_product(block, x, w + CHUNKS);
-          else start_product<true>(block, x, w + CHUNKS, false);
+          add_scaled(first, block, upper.at[stage] * first_scales.at[stage], lower.at[stage] * first_scales.at[stage]);
+          start_product<true>(block, x, w + CHUNKS, false);
         } else {
           pin(first), pin(second);
           start_product<false>(first, x, w, true);
@@ -321,8 +311,8 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
         else finish_products(first), pin(second);
         release(stage);
         if (FP8)
-          add_scaled<SECOND_ROWS>(second, block, upper.at[stage] * second_scales.at[stage],
-                                  lower.at[stage] * second_scales.at[stage]);
+          add_scaled(second, block, upper.at[stage] * second_scales.at[stage],
+                     lower.at[stage] * second_scales.at[stage]);
         if (!--left) break;
         phases.await(shared.filled, (stage + 1) % STAGES, next_is_there);
       }
@@ -339,8 +329,8 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
     if (GATED) UNROLLED for (int i = 0; i < 64; ++i)
       first[i] = divided(first[i], 1 + exponential(-first[i])) * second[i];
     if (QUANTIZES) write_fp8(first, out, tile, p, boxes);
-    else write_bf16<128>(first, out, tile, tile.column, boxes);
-    if (!GATED) write_bf16<SECOND_ROWS>(second, out, tile, tile.column + to_second(tile.column, p), boxes);
+    else write_bf16(first, out, tile, tile.column, boxes);
+    if (!GATED) write_bf16(second, out, tile, tile.column + 128, boxes);
   }
   await_sent_tiles<0>();
 }

@@ -24,7 +24,7 @@ PERMUTED_ROWS = 256  # above this it pays to copy FP8 tokens into order, for the
 class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "x_scales", "w_scales", "out_scales", "counts", "pairs", "places")),
-        *((name, ctypes.c_void_p) for name in ("handed_sums", "handed")),
+        ("handed_sums", ctypes.c_void_p),
         *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes", "splits", "stacked")),
         *((name, ctypes.c_int) for name in ("slot_stride", "row_stride", "group_stride")),
         *((name, ctypes.c_int) for name in ("power_of_two", "read_once")),
@@ -53,8 +53,7 @@ class HopperGemm:
 
     def __init__(self, ops: GpuRowOps) -> None:
         self.ops, cores = ops, ops.launch.card.cores
-        self._handed_sums = torch.empty(cores, 128, 256, dtype=torch.float32, device=ops.device)
-        self._handed = torch.zeros(cores, 8, dtype=torch.int32, device=ops.device)
+        self._handed_sums = torch.full((cores, 128, 256), -1, dtype=torch.int32, device=ops.device)  # UNSENT
 
     def takes(self, weight: Weight) -> bool:
         aligned = weight.data.shape[-1] % 16 == 0 and weight.data.shape[-2] % 32 == 0
@@ -92,18 +91,14 @@ class HopperGemm:
         pairs_up = layout.counts is None and ceil_div(rows, 128) % 2 == 0
         cluster = 2 if layout.expected >= CLUSTERED_ROWS or pairs_up else 1
         clusters = launch.free_cores // cluster
-        fp8, narrow = weight.scale is not None, False
         if layout.counts is None:
-            row_tiles = ceil_div(rows, 128 * cluster) * matrices
-            plain = fp8 and not gated and rows <= 128 and layout.expected <= MEMORY_ROWS
-            narrow = plain and outputs % 384 == 0 and row_tiles * outputs // 192 <= clusters
-            clusters = min(clusters, row_tiles * ceil_div(outputs * (1 + gated), 192 if narrow else 256))
+            clusters = min(clusters, ceil_div(rows, 128 * cluster) * ceil_div(outputs * (1 + gated), 256) * matrices)
 
         def arguments() -> tuple[Any, ...]:
             strides = (0, 0) if x.scale is None else x.scale.stride()
             tensors = x.data, x.scale, weight.scale, out.scale, layout.counts, layout.pairs, layout.places
             problem = _Problem(
-                *(None if each is None else each.data_ptr() for each in (*tensors, self._handed_sums, self._handed)),
+                *(None if each is None else each.data_ptr() for each in (*tensors, self._handed_sums)),
                 rows if layout.pairs is None else layout.pairs.shape[1],
                 1 if layout.counts is None else len(layout.counts),
                 1 if layout.places is None else layout.places.shape[1],
@@ -111,10 +106,9 @@ class HopperGemm:
                 *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), layout.expected <= MEMORY_ROWS,
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
-            inputs = tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 64 if narrow else 128)
-            return *inputs, tensor_map(results, 16), problem
+            return tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 128), tensor_map(results, 16), problem
 
         by_map = layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS
-        source = _source(FP8=fp8, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map, NARROW=narrow)
+        source = _source(FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map)
         launch.cuda(source, Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES), arguments)
         return out if fused == quant else self.ops.quantize(out.data, quant)

@@ -25,9 +25,10 @@ DEVICE void publish_barriers() {
                ::: "memory");
 }
 
+// The long time limit lets a warp sleep instead of polling.
 DEVICE void await_phase(unsigned barrier, unsigned parity) {
   asm volatile(
-      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra AGAIN; }"
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1, 10000000; @!done bra AGAIN; }"
       ::"r"(barrier), "r"(parity) : "memory");
 }
 
@@ -67,6 +68,17 @@ DEVICE void copy_chunk(unsigned target, const char* start, int row, int row_byte
 
 DEVICE void copy_float(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+// These two pass words between cores, with no order among them.
+DEVICE void store_for_all(uint4* target, uint4 words) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
+DEVICE void load_afresh(const uint4* source, float& x, float& y, float& z, float& w) {
+  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(source));
 }
 
 DEVICE unsigned long long cache_policy(bool read_once) {
@@ -198,18 +210,6 @@ template <bool IN_FP8> DEVICE void start_product(Sums& sums, unsigned x, unsigne
     if (IN_FP8) WGMMA("k32.f32.e4m3.e4m3", "");
     else WGMMA("k16.f32.bf16.bf16", ", 0, 0");
   }
-  end_products();
-}
-
-// The same in FP8 with 64 weight rows, which overwrite the first half of `sums`.
-DEVICE void start_half_product(Sums& sums, unsigned x, unsigned w) {
-  begin_products();
-  UNROLLED for (int k = 0; k < 4; ++k)
-    asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
-        "%23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, add, 1, 1; }"
-        : THIRTY_TWO_SUMS(0) : "l"(operand(x + 2 * k)), "l"(operand(w + 2 * k)), "r"(k));
   end_products();
 }
 
