@@ -211,10 +211,11 @@ class Supervisor:
         return autopsies
 
     def _check_children(self) -> None:
-        if self._task and 0 in self._workers and self._workers[0].exit_code == 0:
+        codes = {rank: worker.exit_code for rank, worker in self._workers.items()}  # once, since they can change
+        if self._task and codes.get(0) == 0:
             self._stalled = True
             self._request_end(End())
-        elif any(worker.exit_code is not None for worker in self._workers.values()):
+        elif any(code is not None for code in codes.values()):
             self._report_stall()
         for name, helper in list(self._helpers.items()):
             if helper.exit_code is None:

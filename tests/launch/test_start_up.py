@@ -1,11 +1,13 @@
 """A job that cannot start says why, once, and leaves nothing running."""
 
+import itertools
 import json
 import os
 import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +17,8 @@ from moesaic.launch.cli import main
 from moesaic.launch.job_secret import standing_secret
 from moesaic.launch.launchers import Launch
 from moesaic.launch.rendezvous import choose_meeting, find_meeting
-from moesaic.protocol.control import Heartbeat
+from moesaic.launch.supervisor import Supervisor
+from moesaic.protocol.control import End, Heartbeat
 from moesaic.protocol.transport import Hub, Link
 from tests.launch.jobs import PYTHON, SERVE, SMALL, TORCHRUN, free_port
 
@@ -146,3 +149,15 @@ def test_a_local_job_dies_with_its_program(jobs, model):
     jobs.start(PYTHON, "-c", script, model)
     assert jobs.wait_for_exit() == [-9]
     assert "Ready." in jobs.log
+
+
+def test_a_task_that_ends_between_two_looks_is_not_taken_for_a_death():
+    class EndingWorker:
+        codes = itertools.chain([None], itertools.repeat(0))
+        exit_code = property(lambda self: next(self.codes))
+
+    supervisor, sent = Supervisor(None, None, "", None, None, task=print), []
+    supervisor._workers, supervisor._link = {0: EndingWorker()}, SimpleNamespace(send=sent.append)
+    for _ in range(2):
+        supervisor._check_children()
+    assert sent == [End()]
