@@ -76,6 +76,8 @@ def test_rebalancing_changes_no_log_probability(tmp_path, case):
             before = scored(job, random_tokens(300, seed=0), 1)  # one step, so nothing has moved
             job.ask("/start_expert_distribution_record")
             during = list(threads.map(lambda n: scored(job, random_tokens(n, seed=n), 24), (3, 9, 16, 40, 90, 300)))
+            while counters(job)["eplb_rebalances"] < 3 and len(during) < 30:  # on a busy host, plans take many steps
+                during.append(scored(job, random_tokens(40, seed=len(during)), 24))
             counts = Statistics.read(job.ask("/dump_expert_distribution_record")["path"]).loads.sum(1).tolist()
             info = job.ask("/server_info")
             note((counts, info["counters"], info["gauges"]))

@@ -182,12 +182,19 @@ class TestAtModelSizes:
         check_masked_experts(gpu_rig, counts, capacity, 2048, 1408, block)
 
 
-def test_deep_gemm_agrees_with_the_twins(gpu_rig):
+def test_deep_gemm_agrees_with_the_twins(gpu_rig, caplog):
     pytest.importorskip("deep_gemm")
-    from moesaic.kernels.gpu.deep_gemm import DeepGemm
+    from moesaic.kernels.gpu.deep_gemm import PIECE_SIZES, DeepGemm
 
     kernels = gpu_rig.kernels
     kernels.gemm_library, kernels.always_gemm_library = DeepGemm(kernels.large), True
+    with kernels.compiling():
+        dense = gpu_rig.weight(24576, 512, block=FULL)
+        for rows in (300, 512):
+            kernels.linear(gpu_rig.rows(rows, dense), dense)
+        for experts in gpu_rig.weight(9, 512, 512, block=FULL), gpu_rig.weight(9, 512, 256, block=FULL):
+            kernels.gemm_library._prepare("contiguous", experts, PIECE_SIZES)
+    assert "one shape at a time" not in caplog.text
     for rows in (100, 300, 512):
         check_linear(gpu_rig, rows, 24576, 512, FULL)
     check_experts(gpu_rig, 500, 9, 512, 256, FULL, crowded=True)

@@ -1,7 +1,7 @@
 """DeepGEMM as a `LargeGemm`. It does not apply the gate, so a kernel here does."""
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from moesaic.kernels.gpu.deep_gemm_builds import Build, Kind, build_in_parallel, rehearse
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
 from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
 from moesaic.kernels.gpu.permute import permute
@@ -62,7 +63,7 @@ class DeepGemm:
         assert own is not None, "DeepGEMM is for Hopper"
         self._ops, self._own = own.ops, own
         self._library = importlib.import_module("deep_gemm")
-        self._compiled: set[tuple[object, ...]] = set()
+        self._wanted, self._built = set[Build](), set[Build]()
 
     def takes(self, weight: Weight) -> bool:
         return weight.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
@@ -92,46 +93,38 @@ class DeepGemm:
         stacked = Rows(hidden.data.unflatten(0, x.data.shape[:2]), hidden.scale.unflatten(0, x.data.shape[:2]))
         return self._masked(stacked, counts, down, expected)
 
+    def build_wanted(self) -> None:
+        """Compile what was asked for while launches only compiled."""
+        build_in_parallel(self._library, self._wanted - self._built, self._ops.device)
+
     def _masked(self, x: Rows, counts: Tensor, weight: Weight, expected: int) -> Tensor:
         out = torch.empty(*x.data.shape[:2], weight.data.shape[1], dtype=self._ops.dtype, device=self._ops.device)
-
-        def run(rows: int) -> None:
-            self._library.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, rows)
-
-        if not self._ops.launch.only_compiles:  # or the counts would be garbage
-            self._compile(("masked", weight.data.shape), EXPECTED_ROWS, run)
-            run(expected)
+        if self._prepare("masked", weight, EXPECTED_ROWS):
+            self._library.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, expected)
         return out
 
     def _product(self, x: Rows, weight: Weight, row_slots: Tensor | None, sizes: Sequence[int]) -> tuple[Tensor, int]:
         """Also returns how many rows are done."""
-        def run(rows: Rows, slots: Tensor | None, out: Tensor) -> None:
-            if slots is None:
-                self._library.fp8_gemm_nt(rows[:2], weight[:2], out, compiled_dims="nk")
-            else:
-                self._library.m_grouped_fp8_gemm_nt_contiguous(rows[:2], weight[:2], out, slots)
-
-        def rehearse(size: int) -> None:
-            slots = None if row_slots is None else row_slots.new_full((size,), -1)
-            run(self._blank(size, weight), slots, self._ops.empty_rows(size, out.shape[1]).data)
-
-        out = self._ops.empty_rows(len(x.data), weight.data.shape[-2]).data
-        done = 0
-        if not self._ops.launch.only_compiles:
-            self._compile((weight.data.shape,), sizes, rehearse)
+        out, done = self._ops.empty_rows(len(x.data), weight.data.shape[-2]).data, 0
+        if self._prepare("dense" if row_slots is None else "contiguous", weight, sizes):
             assert x.scale is not None
             for piece in pieces(len(out), sizes):
-                run(Rows(x.data[piece], x.scale[piece]), None if row_slots is None else row_slots[piece], out[piece])
-                done = piece.stop
+                operands, done = ((x.data[piece], x.scale[piece]), weight[:2], out[piece]), piece.stop
+                if row_slots is None:
+                    self._library.fp8_gemm_nt(*operands, compiled_dims="nk")
+                else:
+                    self._library.m_grouped_fp8_gemm_nt_contiguous(*operands, row_slots[piece])
         return out, done
 
-    def _blank(self, rows: int, weight: Weight) -> Rows:
-        return self._ops.empty_rows(rows, weight.data.shape[-1], weight.quant)
-
-    def _compile(self, shape: tuple[object, ...], sizes: Sequence[int], run: Callable[[int], None]) -> None:
-        """Also tells the library how many cores it may use, which its kernels are compiled for too."""
-        self._library.set_num_sms(cores := self._ops.launch.free_cores)
-        for size in sizes:
-            if (*shape, size, cores) not in self._compiled:
-                run(size)
-                self._compiled.add((*shape, size, cores))
+    def _prepare(self, kind: Kind, weight: Weight, sizes: Sequence[int]) -> bool:
+        """Readies the kernels for all of these sizes, on the cores that are free. Returns whether to launch."""
+        launch = self._ops.launch
+        builds = {Build(kind, tuple(weight.data.shape), size, launch.free_cores) for size in sizes}
+        if launch.only_compiles:
+            self._wanted |= builds
+            return False
+        for build in builds - self._built:
+            rehearse(self._library, build, self._ops.device, weight[:2])
+            self._built.add(build)
+        self._library.set_num_sms(launch.free_cores)
+        return True

@@ -1,11 +1,12 @@
 """The GPU's implementation of every operation."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 from moesaic.kernels.gpu.attention import LIBRARY_HEADS, LIBRARY_TOKENS
+from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm
 from moesaic.kernels.gpu.indexer import GpuIndexerOps
@@ -27,8 +28,12 @@ class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuS
         self.gemm_library, self.always_gemm_library = None, False
         self.large = HopperGemm(self) if self.hopper else None
 
-    def compiling(self) -> AbstractContextManager[None]:
-        return self.launch.compiling()
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with self.launch.compiling():
+            yield
+            if isinstance(self.gemm_library, DeepGemm):  # while Triton's threads are at work
+                self.gemm_library.build_wanted()
 
     @property
     def only_compiles(self) -> bool:
