@@ -19,7 +19,7 @@ from moesaic.kernels.gpu.launcher import Card
 from moesaic.kernels.gpu.timing import Stopwatch
 from moesaic.kernels.gpu.tuner import random_weight
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
-from moesaic.kernels.operands import Carry, ContextPass, PrefillHeads, Quant, Rows, Segments, Sum, Tokens
+from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Rows, Segments, Sum, Tokens
 
 BLOCK, QUANT = (128, 128), Quant(128)
 
@@ -102,8 +102,8 @@ class Comparison:
         self.dense(16, 2112, 7168)
         self.dense(128, 24576, 1536)
 
-    def mla(self, batch, length, heads):
-        """Both sides include our merge and value projection."""
+    def mla(self, batch, length, heads, fp8=False):
+        """Both sides include our merge and value projection. The library's cache is always BF16, as are the bytes."""
         kernels, pages = self.kernels, batch * length // 64
         caches = [random(pages * 64, 576) for _ in range(int(np.clip(5e8 // (pages * 73728), 2, 8)))]
         table = integers(np.random.default_rng(0).permutation(pages).reshape(batch, -1))
@@ -115,17 +115,21 @@ class Comparison:
         queries, up = random(batch, heads, 576), random_weight((heads * 256, 512), None, kernels)
         out = kernels.empty_rows(batch, heads * 128)
 
-        def attend(library, cache):
+        def attend(library, both):
+            cache = both[library is None]
             kernels.mla_library, kernels.always_mla_library = library, True
             kernels.attend_paged(queries, cache, tokens, segments, 0.07, up, out)
 
         amount, unit = (batch * length * heads * 2176, "TFLOP/s") if heads > 64 else (batch * length * 1152, "TB/s")
         sides = functools.partial(attend, None), functools.partial(attend, FlashMla(kernels.launch))
-        self.show(f"MLA decode, {batch} x {length} tokens, {heads} heads", amount, unit, *sides, caches)
+        name = f"MLA decode, {batch} x {length} tokens, {heads} heads{', FP8 cache' * fp8}"
+        self.show(name, amount, unit, *sides, [(cache, cache.to(FP8) if fp8 else cache) for cache in caches])
 
     def decode(self):
         for case in (128, 4096, 128), (128, 4096, 16), (256, 1024, 16), (16, 4096, 128), (1, 4096, 128), (1, 1024, 16):
             self.mla(*case)
+        for case in (128, 4096, 128), (256, 1024, 16):
+            self.mla(*case, fp8=True)
 
     def prefill(self, prompts=4, length=4096, heads=128):
         count = prompts * length

@@ -56,7 +56,7 @@ class DeepEpDispatchers(Dispatchers):
                 f"--moe-a2a-backend deepep cannot load its library ({error}). "
                 "Install it with: pip install 'moesaic[deepep]'"
             ) from None
-        self.shape = shape
+        self.shape, self.spared_cores = shape, NORMAL_CORES * shape.normal
         self.slot_capacity = shape.ranks * shape.low_latency_tokens
         self.experts = shape.ranks * shape.slots
         self._index_dtype = library.topk_idx_t

@@ -135,6 +135,7 @@ class Dispatchers:
     """A job's dispatchers. These need only torch."""
 
     slot_capacity = 0  # the rows of a slot in `SlotArrivals`, where those occur
+    spared_cores = NCCL_CORES  # by GEMMs, while the other micro-batch's tokens travel outside a graph
 
     def __init__(self, kernels: Kernels, groups: Groups, slots: int) -> None:
         self.kernels = kernels

@@ -38,12 +38,14 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
     limits, long_run = runner.limits, PAGED_RUN_TOKENS + 1
     has_long_runs = min(context, limits.step_tokens) >= long_run
     for tokens in _doublings(limits.step_tokens):
-        if tokens <= 2 * limits.rows * PAGED_RUN_TOKENS:
+        if tokens < 2 * limits.rows * PAGED_RUN_TOKENS:
             short = min(-(-tokens // limits.rows), PAGED_RUN_TOKENS, context)
             yield _plan(runner, _chunks(tokens, short))
             if has_long_runs:
                 yield _plan(runner, [*_chunks(min(tokens, limits.step_tokens - long_run), short), (0, long_run)])
         yield _plan(runner, _chunks(tokens, context))
+        if runner.job.settings.splits(tokens, launched=bool(limits.graph_buckets)):
+            yield _plan(runner, _chunks(tokens, context), split=True)  # its GEMMs may have fewer cores
         if sparse := runner.batches.selections:
             for start, end in pairwise((sparse.top_k, min(sparse.reach, context), context)):
                 if start < end:
@@ -54,8 +56,6 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
     if has_long_runs:
         runs = min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows, limits.step_tokens // long_run)
         yield _plan(runner, [(0, long_run)] * runs)
-    if runner.job.settings.splits(limits.step_tokens):
-        yield _plan(runner, _chunks(limits.step_tokens, context), split=True)
 
 
 def _graph_plans(runner: Runner) -> Iterator[StepPlan]:
@@ -100,7 +100,10 @@ def rehearse(runner: Runner, context: int, graphs: bool = True) -> None:
     decoder, layout = runner.decoder, runner.decoder.groups.layout
     moe = next((layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Moe)), None)
     if moe is not None and layout.tp_size > 1:
-        _rehearse_experts(moe, max(runner.limits.step_tokens, *runner.limits.graph_buckets, 1) * layout.attn_dp_size)
+        job_tokens = max(runner.limits.step_tokens, *runner.limits.graph_buckets, 1) * layout.attn_dp_size
+        for cores in {0, runner.batches.dispatchers.spared_cores * runner.job.settings.enable_two_batch_overlap}:
+            with decoder.kernels.sparing(cores):
+                _rehearse_experts(moe, job_tokens)
         if capacity := runner.batches.dispatchers.slot_capacity:
             _rehearse_masked_experts(moe, capacity, layout.attn_dp_size)
     for rows in _doublings(max(SCORED_ROWS, runner.limits.rows)):

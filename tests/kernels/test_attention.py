@@ -107,6 +107,15 @@ def test_paged_mla_at_model_sizes(gpu_rig, heads, value, block, page_size, dtype
     check_paged(gpu_rig, lengths, page_size, heads, 576, 576, up, value, up.quant, dtype)
 
 
+def test_flash_mla_takes_a_large_step_in_slabs(gpu_rig):
+    pytest.importorskip("flash_mla")
+    from moesaic.kernels.gpu.flash_mla import SLAB_TOKENS, FlashMla
+
+    kernels, lengths = gpu_rig.kernels, [1 + 7 * row % 100 for row in range(SLAB_TOKENS + 50)]
+    kernels.mla_library, kernels.always_mla_library = FlashMla(kernels.launch), True
+    check_paged(gpu_rig, lengths, 64, 16, 576, 576, gpu_rig.weight(16 * 256, 512), 128)
+
+
 @pytest.mark.parametrize("heads", [16, 96, 192])
 def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads):
     up = gpu_rig.weight(heads * 256, 512)

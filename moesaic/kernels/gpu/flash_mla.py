@@ -3,11 +3,12 @@
 import importlib
 import inspect
 
-import torch
 from torch import Tensor
 
 from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.operands import Segments, Tokens
+
+SLAB_TOKENS = 1024  # the library keeps an fp32 result for every token, which would be gigabytes in a large step
 
 
 class FlashMla:
@@ -21,17 +22,26 @@ class FlashMla:
         self._options = {"use_legacy": True} if legacy else {}
 
     def __call__(self, queries: Tensor, cache: Tensor, tokens: Tokens, segments: Segments, scale: float) -> Tensor:
-        count = len(queries)
+        count, heads, _ = queries.shape
         if self._launch.only_compiles:
-            return torch.empty_like(queries[..., :512]).contiguous()
-        if not segments.memo:
-            segments.memo["table"] = tokens.page_table.index_select(0, tokens.rows[:count])
+            return queries.new_empty(count, heads, 512)
+        slabs = [slice(first, first + SLAB_TOKENS) for first in range(0, count, SLAB_TOKENS)]
+        if not (memo := segments.memo):
             lasts = tokens.positions[:count]
-            segments.memo["lengths"] = 1 + (lasts.where(segments.of_token.diff() > 0, 0) if segments.roomy else lasts)
-            segments.memo["schedule"] = self._library.get_mla_metadata()[0]
-        mixed, _ = self._library.flash_mla_with_kvcache(
-            queries[:, None], cache.view(-1, 64, 1, 576), segments.memo["table"], segments.memo["lengths"], 512,
-            segments.memo["schedule"], softmax_scale=scale, **self._options,
-        )
-        result: Tensor = mixed[:, 0].contiguous()
-        return result
+            memo["table"] = tokens.page_table.index_select(0, tokens.rows[:count])
+            memo["lengths"] = 1 + (lasts.where(segments.of_token.diff() > 0, 0) if segments.roomy else lasts)
+            memo["schedules"] = [self._library.get_mla_metadata()[0] for _ in slabs]
+
+        def attend(slab: slice, schedule: object) -> Tensor:
+            mixed: Tensor = self._library.flash_mla_with_kvcache(
+                queries[slab, None], cache.view(-1, 64, 1, 576), memo["table"][slab], memo["lengths"][slab], 512,
+                schedule, softmax_scale=scale, **self._options,
+            )[0]
+            return mixed[:, 0]
+
+        if len(slabs) == 1:
+            return attend(slabs[0], memo["schedules"][0]).contiguous()
+        out = queries.new_empty(count, heads, 512)
+        for slab, schedule in zip(slabs, memo["schedules"], strict=True):
+            out[slab] = attend(slab, schedule)
+        return out
