@@ -33,16 +33,16 @@ def _chunks(tokens: int, size: int) -> list[tuple[int, int]]:
 def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
     """Kernels are chosen by sizes rounded up to a power of two, so these steps meet every one.
 
-    None has more tokens than a real step can, since a dispatcher may have no room for more.
+    None has more tokens than a real step can, in all or in short runs, since no room is kept for more.
     """
     limits, long_run = runner.limits, PAGED_RUN_TOKENS + 1
     has_long_runs = min(context, limits.step_tokens) >= long_run
     for tokens in _doublings(limits.step_tokens):
-        if tokens < 2 * limits.rows * PAGED_RUN_TOKENS:
-            short = min(-(-tokens // limits.rows), PAGED_RUN_TOKENS, context)
-            yield _plan(runner, _chunks(tokens, short))
+        if tokens < 2 * (paged := min(tokens, limits.rows * PAGED_RUN_TOKENS)):
+            short = min(-(-paged // limits.rows), context)
+            yield _plan(runner, _chunks(paged, short))
             if has_long_runs:
-                yield _plan(runner, [*_chunks(min(tokens, limits.step_tokens - long_run), short), (0, long_run)])
+                yield _plan(runner, [*_chunks(min(paged, limits.step_tokens - long_run), short), (0, long_run)])
         yield _plan(runner, _chunks(tokens, context))
         if runner.job.settings.splits(tokens, launched=bool(limits.graph_buckets)):
             yield _plan(runner, _chunks(tokens, context), split=True)  # its GEMMs may have fewer cores

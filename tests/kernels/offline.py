@@ -6,14 +6,18 @@ Triton must not be interpreting, so tests run this in a process of its own: pyth
 import random
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import torch
 import triton
 from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from moesaic.attention.sparse import index_keys
+from moesaic.attention.work import PAGED_RUN_TOKENS
 from moesaic.config.settings import Settings
 from moesaic.kernels.gpu import launcher
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
@@ -28,11 +32,11 @@ from moesaic.parallel.groups import Groups
 from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker import acceptance, sampler
-from moesaic.worker.capacity import choose_limits, make_capacity
+from moesaic.worker.capacity import choose_limits, make_capacity, working_bytes
 from moesaic.worker.loading import load_decoder, open_source
 from moesaic.worker.runner import Runner
 from moesaic.worker.state import DeviceState
-from moesaic.worker.warm_up import rehearse
+from moesaic.worker.warm_up import _graph_plans, _sample_plans, rehearse
 from tests.checkpoints import edit_config
 
 HOPPER = Card((9, 0), 132, 232_448)
@@ -156,6 +160,58 @@ def warm_up_covers_every_step():
             runner.run(_plan(runner, runs))
             assert wanted == warmed, (model, runs, wanted - warmed)
         assert set(sources) == warmed_sources
+
+
+class _Memory(TorchDispatchMode):
+    """The most bytes that new tensors on the device hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.held, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        def storages(tree):
+            return {each.untyped_storage() for each in tree_leaves(tree) if getattr(each, "is_meta", False)}
+
+        result = operation(*arguments, **options or {})
+        for storage in storages(result) - storages((arguments, options)):
+            self.held[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self.held.pop, id(storage))
+        self.peak = max(self.peak, sum(self.held.values()))
+        return result
+
+
+def _peak_bytes(runner, plans):
+    with _Memory() as memory:
+        for plan in plans:
+            runner.run(plan)
+    return memory.peak
+
+
+def steps_fit_their_memory():
+    """This counts tensors, so it leaves a quarter as much again for what the allocator wastes."""
+    triton.knobs.runtime.jit_cache_hook = lambda **_: True  # skips compiling
+    cases = [(model, {}) for model in BUILT_IN] + [
+        ("v3-rank", dict(max_running_requests=130, chunked_prefill_size=4096)),
+        ("v3-rank", dict(max_running_requests=1024, enable_deterministic_inference=True)),
+        ("v3-rank", dict(sparse=True, speculative_algorithm="NEXTN")),
+    ]
+    for model, settings in cases:
+        runner, context = _runner(model, **settings)
+        limits, short = runner.limits, (300, PAGED_RUN_TOKENS)
+        shorts = min(limits.rows, limits.step_tokens // PAGED_RUN_TOKENS)
+        rest = limits.step_tokens - (shorts - 2) * PAGED_RUN_TOKENS
+        steps = [(100_000, limits.step_tokens)], [short] * shorts, [short] * (shorts - 2) + [(100_000, rest)]
+        served = _peak_bytes(runner, (_plan(runner, runs) for runs in steps))
+        warm_up = _peak_bytes(runner, _sample_plans(runner, context))
+        # Each graph keeps its result, and they share the rest.
+        graphs = list(_graph_plans(runner))
+        kept = sum(plan.header.graph_bucket for plan in graphs) * runner.decoder.embedding[0].nbytes
+        needed = max(served, warm_up) + _peak_bytes(runner, graphs) + kept
+        allowed = working_bytes(runner.job, limits, torch.bfloat16, on_gpu=False)
+        assert allowed / 4 < needed < allowed / 1.25, (model, settings, needed, allowed)
+        if not (runner.job.model.indexer or runner.decoder.kernels.invariant):  # whose runs attend in further ways
+            assert warm_up < 1.01 * served, (model, settings, warm_up, served)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("check", ["compiles", "warm_up_covers_every_step"])
+@pytest.mark.parametrize("check", ["compiles", "warm_up_covers_every_step", "steps_fit_their_memory"])
 def test_the_hopper_path(check):
     pytest.importorskip("triton")
     done = subprocess.run(
