@@ -1,12 +1,14 @@
 """A real server with default settings, at its limits.
 
-python -m benchmarks.limits streams    # 256 streams over HTTP, detokenised, on v2-lite
+python -m benchmarks.limits streams    # 256 streams over HTTP, detokenised, beside the same work offline, on v2-lite
 python -m benchmarks.limits memory     # a prompt of 128K tokens among other requests, on v3-rank
 python -m benchmarks.limits loading    # host memory while v3-rank loads from disk
 """
 
 import argparse
+import json
 import os
+import statistics
 import subprocess
 import tempfile
 import time
@@ -17,6 +19,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from moesaic import LLM, SamplingParams
 from moesaic.config.settings import Settings
 from moesaic.kernels.twins import Kernels
 from moesaic.launch.bench_models import write_config
@@ -28,6 +31,7 @@ from tests.checkpoints import edit_config, read_config
 from tests.launch.jobs import PYTHON, SERVE, Jobs
 
 GIB = 1 << 30
+STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 256, 1024, (8, 264), 3
 
 
 def start(job, folder, *flags):
@@ -37,14 +41,42 @@ def start(job, folder, *flags):
     print(f"{job.log}Ready after {time.monotonic() - began:.1f} s.", flush=True)
 
 
+def offline_seconds(llm, prompts, tokens):
+    began = time.perf_counter()
+    llm.generate(prompts, SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False))
+    return time.perf_counter() - began
+
+
+def http_seconds(job, report, tokens):
+    load = f"--num-prompts {STREAMS} --input-len {PROMPT_TOKENS} --output-len {tokens} --cached-prompts --seed 0"
+    command = PYTHON, "-m", "moesaic", "bench", "serve", "--url", job.url, "--json", report
+    subprocess.run([*command, *load.split()], check=True)
+    return json.loads(report.read_text())["seconds"]
+
+
+def rates(seconds):
+    """Tokens a second in steady decoding, as `moesaic bench engine` gives them, and from the first request on."""
+    runs = [[seconds(tokens) for tokens in OUTPUT_TOKENS] for _ in range(REPEATS)]
+    few, many = OUTPUT_TOKENS
+    steady = statistics.median(STREAMS * (many - few) / (long - short) for short, long in runs)
+    return steady, statistics.median(STREAMS * many / long for _, long in runs)
+
+
 def streams(job, folder):
     words = {f"Ġw{number}": number for number in range(read_config(folder)["vocab_size"])}
     tokenizer = Tokenizer(models.BPE(words, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
+    prompts = torch.randint(len(words), (STREAMS, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)).tolist()
+    began = time.monotonic()
+    with LLM(folder, load_format="dummy", skip_tokenizer_init=True) as llm:
+        print(f"Offline, ready after {time.monotonic() - began:.1f} s.", flush=True)
+        offline_seconds(llm, prompts, 1)
+        offline = rates(lambda tokens: offline_seconds(llm, prompts, tokens))
     start(job, folder, "--load-format", "dummy")
-    load = ["--num-prompts", "256", "--input-len", "1024", "--output-len", "264", "--cached-prompts"]
-    subprocess.run([PYTHON, "-m", "moesaic", "bench", "serve", "--url", job.url, *load], check=True)
+    served = rates(lambda tokens: http_seconds(job, folder / "report.json", tokens))
+    for name, over_http, direct in zip(("steady", "whole run"), served, offline, strict=True):
+        print(f"{name}: {over_http:,.0f} tokens/s over HTTP and {direct:,.0f} offline, or {over_http / direct:.1%}")
 
 
 def memory(job, folder):

@@ -45,10 +45,6 @@ def _plan(runner, starts, drafts):
     return StepPlan(header, GroupPlan(**runs, decodes=0 if drafts is None else batch))
 
 
-def _switch(runner, speculation):
-    runner.speculation, runner._sampler.acceptance = speculation, speculation and speculation.acceptance
-
-
 def step_milliseconds(runner, batch, length, drafts):
     """Decodes as a worker does, with a step planned ahead. Returns the host's share too, and the plan that is next."""
     admit(runner, batch, length)
@@ -75,16 +71,16 @@ def break_even(cost, drafts):
 
 def cost(args):
     limits = dict(max_running_requests=128, chunked_prefill_size=512, context_length=8192, max_total_tokens=600_000)
-    runner = load("v3-rank", speculative_algorithm="NEXTN", speculative_num_steps=3, **limits)
-    speculation = runner.speculation
+    drafting = load("v3-rank", speculative_algorithm="NEXTN", speculative_num_steps=3, **limits)
+    usual = load("v3-rank", **limits)
     print(f"v3-rank on {torch.cuda.get_device_name()}, {args.length} tokens of context")
     print("batch  drafts   ms a step  on the host  plain steps  breaks even at")
     for batch in args.batches:
         plain = None
         for drafts in (None, 0, 1, 2, 3):
+            runner = usual if drafts is None else drafting
             if batch * (1 + (drafts or 0)) > runner.limits.graph_buckets[-1]:
                 break
-            _switch(runner, None if drafts is None else speculation)
             runs = [step_milliseconds(runner, batch, args.length, drafts) for _ in range(REPEATS)]
             step, host = (statistics.median(run[column] for run in runs) for column in range(2))
             plain = plain or step
