@@ -31,6 +31,7 @@ from moesaic.worker.batches import BatchBuilder
 # moves 58 and 57 GB/s, counting a token once for each of the 4 nodes that holds one of its 8 experts: 3.61 on average.
 LOW_LATENCY = 155_000 / 128, 273_000 / 128
 NORMAL = 3.61 * (7168 + 224) / 58, 3.61 * 2 * 7168 / 57
+PREFILLS = "4x4096", "2x4096", "1x4096", "1x3072", "1x2048"
 
 
 @triton.jit(do_not_specialize=["nanoseconds"])
@@ -188,7 +189,7 @@ def _read_every_token(self, header, runs, scored, *rest, build=BatchBuilder.buil
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--prefill", nargs="*", default=["4x4096", "2x4096", "1x4096", "1x3072"], metavar="NxL")
-    parser.add_argument("--decode", nargs="*", type=int, default=[32, 128, 144, 192, 256], metavar="N")
+    parser.add_argument("--prefill", nargs="*", default=PREFILLS, metavar="NxL")
+    parser.add_argument("--decode", nargs="*", type=int, default=[32, 96, 128, 144, 192, 256], metavar="N")
     with torch.inference_mode(), mock.patch.object(BatchBuilder, "build", _read_every_token):
         main(parser.parse_args())
