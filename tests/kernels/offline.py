@@ -8,6 +8,7 @@ import sys
 import tempfile
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -157,6 +158,22 @@ def warm_up_covers_every_step():
             runner.run(_plan(runner, runs))
             assert wanted == warmed, (model, runs, wanted - warmed)
         assert set(sources) == warmed_sources
+
+
+def asks_triton_once_for_a_kernel():
+    """A warm-up launches tens of thousands of times, and a look-up for each would take longer than the rest of it."""
+    asked = []
+    triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: asked.append((fn.name, key)) or True  # skips compiling
+    runner, _ = _runner("v2-lite")
+    kernels, plans = runner.decoder.kernels, [_plan(runner, runs) for runs in ([(5000, 1)], [(100, 8000)])]
+    for plan in plans:
+        runner.run(plan)
+    every_launch, kernels.launch = list(asked), Launcher(HOPPER)
+    asked.clear()
+    with mock.patch.object(Launcher, "cuda"), mock.patch.object(launcher, "_build_stub"), kernels.compiling():
+        for plan in plans * 3:
+            runner.run(plan)
+    assert set(asked) == set(every_launch) and len(asked) < len(every_launch)
 
 
 class _Memory(TorchDispatchMode):

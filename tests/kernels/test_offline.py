@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("check", ["compiles", "warm_up_covers_every_step", "steps_fit_their_memory"])
+@pytest.mark.parametrize(
+    "check", ["compiles", "warm_up_covers_every_step", "asks_triton_once_for_a_kernel", "steps_fit_their_memory"]
+)
 def test_the_hopper_path(check):
     pytest.importorskip("triton")
     done = subprocess.run(

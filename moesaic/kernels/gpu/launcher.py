@@ -61,6 +61,11 @@ def _finished(compiled: Any) -> Any:
     return compiled.result() if hasattr(compiled, "result") else compiled
 
 
+def _build_stub(compiled: Any) -> None:
+    """Each signature also needs a stub from the C compiler, which Triton would build one at a time."""
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def lowered(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The arguments with tensors as addresses, and whatever about each could make Triton compile another kernel."""
     values, traits = list(arguments), list[Any]()
@@ -84,7 +89,7 @@ class Launcher:
         self.free_cores = card.cores
         # Programmatic dependent launch came with Hopper.
         self.chained = card.capability >= (9, 0)
-        self._compiled: dict[int, Any] | None = None
+        self._compiled: dict[tuple[Any, ...], Any] | None = None
         self._loaded: dict[Source, Any] = {}
         self._met: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}  # compiled kernels, each with its constants
 
@@ -98,17 +103,20 @@ class Launcher:
             return
         values, traits = lowered(arguments)
         key = id(kernel), *traits, *options, *options.values()
-        if self._compiled is None and (met := self._met.get(key)):
+        if self._compiled is not None:
+            if key not in self._compiled:
+                self._compiled[key] = self._ask(kernel, grid, arguments, options)
+        elif met := self._met.get(key):
             compiled, constants = met
             place = *(*grid, 1, 1)[:3], current_stream(), compiled.function, compiled.packed_metadata
             compiled.run(*place, None, None, None, *values, *constants)
-            return
-        options["CHAINED"] = self.chained
-        compiled = kernel.run(*arguments, grid=grid, warmup=self.only_compiles, launch_pdl=self.chained, **options)
-        if self._compiled is not None:
-            self._compiled[id(compiled)] = compiled
-        elif compiled is not None:  # Triton's interpreter compiles nothing
-            self._met[key] = _finished(compiled), [options[name] for name in kernel.arg_names[len(arguments) :]]
+        elif (compiled := self._ask(kernel, grid, arguments, options)) is not None:  # the interpreter compiles nothing
+            named = options | {"CHAINED": self.chained}
+            self._met[key] = _finished(compiled), [named[name] for name in kernel.arg_names[len(arguments) :]]
+
+    def _ask(self, kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        chaining = {"CHAINED": self.chained, "launch_pdl": self.chained}
+        return kernel.run(*arguments, grid=grid, warmup=self.only_compiles, **chaining, **options)
 
     def cuda(self, source: Source, shape: Shape, arguments: Callable[[], Sequence[Any]]) -> None:
         """Launch a kernel written in CUDA C++. Its arguments are made only if it runs."""
@@ -133,9 +141,6 @@ class Launcher:
             with ThreadPoolExecutor(threads or min(len(os.sched_getaffinity(0)), 16)) as pool:
                 with triton.AsyncCompileMode(pool):
                     yield
-                kernels = list(map(_finished, self._compiled.values()))
-                # Each signature also needs a stub from the C compiler, which Triton would build one at a time.
-                stub = triton.runtime.driver.active.launcher_cls
-                list(pool.map(lambda kernel: stub(kernel.src, kernel.metadata), kernels))
+                list(pool.map(_build_stub, set(map(_finished, self._compiled.values()))))
         finally:
             self._compiled = None
