@@ -30,6 +30,12 @@ def _chunks(tokens: int, size: int) -> list[tuple[int, int]]:
     return [(0, min(size, tokens - done)) for done in range(0, tokens, size)]
 
 
+def _heaviest_plan(runner: Runner, context: int) -> StepPlan:
+    """The step that needs the most memory."""
+    count = min(runner.limits.step_tokens, context)
+    return _plan(runner, [(min(runner.limits.pass_tokens, context - count), count)])
+
+
 def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
     """Kernels are chosen by sizes rounded up to a power of two, so these steps meet every one.
 
@@ -50,10 +56,8 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
             for start, end in pairwise((sparse.top_k, min(sparse.reach, context), context)):
                 if start < end:
                     yield _plan(runner, [(start, count) for _, count in _chunks(tokens, end - start)])
-    # The step that needs the most memory, and the one that reads the most context.
-    count = min(limits.step_tokens, context)
-    yield _plan(runner, [(min(limits.pass_tokens, context - count), count)])
-    if has_long_runs:
+    yield _heaviest_plan(runner, context)
+    if has_long_runs:  # the step that reads the most context
         runs = min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows, limits.step_tokens // long_run)
         yield _plan(runner, [(0, long_run)] * runs)
 
@@ -110,14 +114,23 @@ def rehearse(runner: Runner, context: int, graphs: bool = True) -> None:
         decoder.logits(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
 
 
+def _release_spare_memory() -> None:
+    """torch keeps what it frees for the same stream's next request, and cannot give that up during a capture."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
 def warm_up(runner: Runner, context: int) -> None:
     with runner.decoder.kernels.compiling():
         rehearse(runner, context)
     rehearse(runner, context, graphs=False)
-    torch.cuda.synchronize()
+    _release_spare_memory()
     with torch.cuda.stream(torch.cuda.Stream()):
         for plan in _graph_plans(runner):
             runner.run(plan)  # kernels load, and cuBLAS sets up for this stream, which a capture forbids
             runner.capture(plan)
             runner.run(plan)  # the first replay uploads the graph
+    _release_spare_memory()
+    # This proves that it fits beside the graphs, and leaves blocks that are large enough for later steps.
+    runner.run(_heaviest_plan(runner, context))
     torch.cuda.synchronize()
