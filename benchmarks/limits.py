@@ -28,7 +28,7 @@ from moesaic.models.random_weights import RandomWeights
 from moesaic.parallel.groups import Groups
 from moesaic.worker.loading import weigh
 from tests.checkpoints import edit_config, read_config
-from tests.launch.jobs import PYTHON, SERVE, Jobs
+from tests.launch.jobs import PYTHON, SERVE, Jobs, Stream
 
 GIB = 1 << 30
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 256, 1024, (8, 264), 3
@@ -86,11 +86,14 @@ def memory(job, folder):
     lengths = [128 << 10, *torch.randint(1, 3000, (63,), generator=random).tolist()]
     prompts = [torch.randint(1000, (length,), generator=random).tolist() for length in lengths]
     with ThreadPoolExecutor(len(prompts)) as pool:
-        answers = list(pool.map(lambda prompt: job.stream(prompt, 32).read(), prompts))
+        opened = list(pool.map(lambda prompt: job.stream(prompt, 32), prompts))
+        answers = list(pool.map(Stream.read, opened))
     free, total = torch.cuda.mem_get_info()
     print(f"{sum(len(tokens) == 32 for tokens in answers)} of {len(prompts)} answered in {time.time() - ready:.1f} s.")
     print(f"{free / GIB:.1f} of {total / GIB:.1f} GiB of GPU memory were never used.")
     print(sum(each.stat().st_mtime > ready for each in cache.iterdir()), "kernels were compiled once it was ready.")
+    if errors := [stream.error for stream in opened if len(stream.tokens) != 32]:
+        raise SystemExit(f"{job.log}The first failure: {errors[0]}")
 
 
 def write_weights(folder):

@@ -116,6 +116,39 @@ def test_flash_mla_takes_a_large_step_in_slabs(gpu_rig):
     check_paged(gpu_rig, lengths, 64, 16, 576, 576, gpu_rig.weight(16 * 256, 512), 128)
 
 
+@pytest.mark.parametrize("library", [False, True])
+@pytest.mark.parametrize("count", [8, 64, 256])
+def test_paged_mla_waits_for_its_queries_in_a_graph(gpu_rig, library, count):
+    """Layers follow each other with no gap, and their queries land on NaNs."""
+    kernels, heads, lengths = gpu_rig.kernels, 128, [1 + 37 * row % 200 for row in range(count)]
+    if library:
+        pytest.importorskip("flash_mla")
+        from moesaic.kernels.gpu.flash_mla import FlashMla
+
+        kernels.mla_library, kernels.always_mla_library = FlashMla(kernels.launch), True
+    tokens, cache = paged(gpu_rig, lengths, 64, 576)
+    up, rotary = gpu_rig.weight(heads * 256, 512, block=(128, 128)), gpu_rig.rotary(200, 64, True)
+    workers, queries = kernels.paged_workers(count, heads, 576, cache, 64), gpu_rig.random(4, 1, count, heads, 192)
+    cuts = [gpu_rig.integers(each) for each in cut_segments(np.arange(count), np.array(lengths) - 1, count, workers)]
+
+    def layers(between):
+        segments, results = Segments(*cuts, {}), [kernels.empty_rows(count, heads * 128) for _ in queries]
+        for parts, out in zip(queries, results, strict=True):
+            absorbed = kernels.mla_absorb(parts, up, rotary, tokens.positions)
+            between()
+            kernels.attend_paged(absorbed, cache, tokens, segments, 0.07, up, out)
+            absorbed.fill_(torch.nan)
+            del absorbed
+        return torch.stack([out.data for out in results])
+
+    expected, graph = layers(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = layers(lambda: None)
+    for _ in range(5):
+        graph.replay()
+        assert torch.equal(actual, expected)
+
+
 @pytest.mark.parametrize("heads", [16, 96, 192])
 def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads):
     up = gpu_rig.weight(heads * 256, 512)

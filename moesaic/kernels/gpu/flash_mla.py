@@ -11,6 +11,11 @@ from moesaic.kernels.operands import Segments, Tokens
 SLAB_TOKENS = 1024  # the library keeps an fp32 result for every token, which would be gigabytes in a large step
 
 
+def _break_chain(beside: Tensor) -> None:
+    """A kernel that is not chained: it starts when all before it have ended, and ends before the next starts."""
+    beside.new_ones(1)
+
+
 class FlashMla:
     """Dense MLA decoding over a BF16 cache with pages of 64."""
 
@@ -39,8 +44,12 @@ class FlashMla:
             )[0]
             return mixed[:, 0]
 
+        # The library's first kernel is chained, but reads the queries without waiting for ours to write them.
+        _break_chain(queries)
         if len(slabs) == 1:
-            return attend(slabs[0], memo["schedules"][0]).contiguous()
+            out = attend(slabs[0], memo["schedules"][0]).contiguous()
+            _break_chain(out)  # its second may end without waiting for the first
+            return out
         out = queries.new_empty(count, heads, 512)
         for slab, schedule in zip(slabs, memo["schedules"], strict=True):
             out[slab] = attend(slab, schedule)
