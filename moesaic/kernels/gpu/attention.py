@@ -28,7 +28,8 @@ from moesaic.kernels.twins.attention import AttentionOps
 
 # From absorbed queries, the cache, tokens, segments and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, Segments, float], Tensor]
-LIBRARY_HEADS, LIBRARY_TOKENS = 128, 64  # from these up FlashMLA measured the faster
+# From these up FlashMLA is the faster. A choice may change only above a power of two, or the warm-up misses a kernel.
+LIBRARY_HEADS, LIBRARY_TOKENS = 128, 65
 
 
 def _rotary_options(rotary: Rotary) -> dict[str, int]:
