@@ -19,19 +19,20 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from moesaic import LLM, SamplingParams
+from moesaic import LLM
 from moesaic.config.settings import Settings
 from moesaic.kernels.twins import Kernels
 from moesaic.launch.bench_models import write_config
+from moesaic.launch.commands.bench_engine import FIRST_TOKENS, generation_seconds
 from moesaic.launch.prepare import prepare_job
 from moesaic.models.random_weights import RandomWeights
 from moesaic.parallel.groups import Groups
+from moesaic.worker.capacity import GIB
 from moesaic.worker.loading import weigh
 from tests.checkpoints import edit_config, read_config
 from tests.launch.jobs import PYTHON, SERVE, Jobs, Stream
 
-GIB = 1 << 30
-STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 256, 1024, (8, 264), 3
+STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 256, 1024, (FIRST_TOKENS, FIRST_TOKENS + 256), 3
 
 
 def start(job, folder, *flags):
@@ -39,12 +40,6 @@ def start(job, folder, *flags):
     job.start(*SERVE, folder, "--port", "0", "--max-restarts", "0", *flags)
     job.wait_until_ready()
     print(f"{job.log}Ready after {time.monotonic() - began:.1f} s.", flush=True)
-
-
-def offline_seconds(llm, prompts, tokens):
-    began = time.perf_counter()
-    llm.generate(prompts, SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False))
-    return time.perf_counter() - began
 
 
 def http_seconds(job, report, tokens):
@@ -71,8 +66,8 @@ def streams(job, folder):
     began = time.monotonic()
     with LLM(folder, load_format="dummy", skip_tokenizer_init=True) as llm:
         print(f"Offline, ready after {time.monotonic() - began:.1f} s.", flush=True)
-        offline_seconds(llm, prompts, 1)
-        offline = rates(lambda tokens: offline_seconds(llm, prompts, tokens))
+        generation_seconds(llm, prompts, 1)
+        offline = rates(lambda tokens: generation_seconds(llm, prompts, tokens))
     start(job, folder, "--load-format", "dummy")
     served = rates(lambda tokens: http_seconds(job, folder / "report.json", tokens))
     for name, over_http, direct in zip(("steady", "whole run"), served, offline, strict=True):

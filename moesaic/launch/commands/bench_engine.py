@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
-def _seconds(llm: LLM, prompts: list[list[int]], tokens: int) -> float:
+def generation_seconds(llm: LLM, prompts: list[list[int]], tokens: int) -> float:
     params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
     start = time.perf_counter()
     completions = llm.generate(prompts, params)
@@ -65,12 +65,14 @@ def _rates(llm: LLM, workload: Workload, vocabulary: int, args: argparse.Namespa
 
     llm.flush_cache()
     prompts = new_prompts()
-    _seconds(llm, prompts, FIRST_TOKENS if workload.decode else 1)
+    generation_seconds(llm, prompts, FIRST_TOKENS if workload.decode else 1)
     if not workload.decode:
-        return [workload.prompts * workload.length / _seconds(llm, new_prompts(), 1) for _ in range(args.repeats)]
+        return [
+            workload.prompts * workload.length / generation_seconds(llm, new_prompts(), 1) for _ in range(args.repeats)
+        ]
     rates = []
     for _ in range(args.repeats):
-        short, long = (_seconds(llm, prompts, FIRST_TOKENS + extra) for extra in (0, args.decode_tokens))
+        short, long = (generation_seconds(llm, prompts, FIRST_TOKENS + extra) for extra in (0, args.decode_tokens))
         rates.append(workload.prompts * args.decode_tokens / (long - short))
     return rates
 
