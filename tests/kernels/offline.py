@@ -130,9 +130,9 @@ def compiles():
     kernels = runner.decoder.kernels.launch.kernels.values()
     assert {"_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= {kernel.name for kernel in kernels}
     sources = runner.decoder.kernels.launch.sources
-    assert len(sources) == 5 and {source.name for source in sources} == {"gemm", "mla_wide"}
+    assert len(sources) == 8 and {source.name for source in sources} == {"gemm", "mla_wide", "absorb", "project"}
     switches = {name for source in sources for name, value in source.macros if value == 1}
-    assert switches >= {"GATED", "QUANTIZES", "X_BY_MAP"}
+    assert switches >= {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW"}
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 

@@ -48,6 +48,19 @@ def test_mla_absorb(rig, count, plain, rank, block):
     rig.check(*rig.both("mla_absorb", queries, up, rig.rotary(50, 16, True), positions)[:2])
 
 
+@pytest.mark.parametrize(
+    ("count", "heads", "parts", "dtype", "interleaved"),
+    [(1, 128, 1, None, True), (300, 128, 2, None, False), (77, 128, 1, None, True), (150, 16, 4, torch.float32, True)],
+)
+def test_mla_absorb_at_model_sizes(gpu_rig, count, heads, parts, dtype, interleaved):
+    rig = gpu_rig
+    queries = rig.random(parts, count + 1, heads * 192 + 576, dtype=dtype)[:, :count, :-576].unflatten(2, (heads, -1))
+    up, positions = rig.weight(heads * 256, 512, block=(128, 128)), rig.integers(torch.randint(50, (count,)))
+    actual, expected, _ = rig.both("mla_absorb", queries, up, rig.rotary(50, 64, interleaved), positions)
+    for columns in slice(512), slice(512, None):
+        rig.check(actual[..., columns], expected[..., columns])
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rotate(rig, interleaved):
     heads = rig.random(4, 5, 80)[..., 32:]
@@ -107,6 +120,12 @@ def test_paged_mla_at_model_sizes(gpu_rig, heads, value, block, page_size, dtype
     check_paged(gpu_rig, lengths, page_size, heads, 576, 576, up, value, up.quant, dtype)
 
 
+@pytest.mark.parametrize(("heads", "quant"), [(128, None), (16, Quant(128, power_of_two=True)), (128, Quant(64))])
+def test_paged_mla_with_many_tokens_and_an_fp8_weight(gpu_rig, heads, quant):
+    up = gpu_rig.weight(heads * 256, 512, block=(128, 128))
+    check_paged(gpu_rig, [1 + 7 * row % 150 for row in range(330)], 64, heads, 576, 576, up, 128, quant)
+
+
 def test_flash_mla_takes_a_large_step_in_slabs(gpu_rig):
     pytest.importorskip("flash_mla")
     from moesaic.kernels.gpu.flash_mla import SLAB_TOKENS, FlashMla
@@ -155,21 +174,28 @@ def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads):
     check_paged(gpu_rig, [1500] * 40, 64, heads, 576, 576, up, 128, sharpness=12)
 
 
-def test_roomy_segments_pass_over_the_tokens_that_have_none(rig):
-    lengths, room, heads = [70, 1, 9], 140, 2
-    tokens, cache = paged(rig, lengths + [1] * (room - 3), 16, 64)
-    cuts = cut_segments(
-        np.arange(3), np.array(lengths) - 1, room, rig.kernels.paged_workers(room, heads, 64, cache, 16)
-    )
-    segments, up = Segments(*map(rig.integers, cuts), {}, roomy=True), rig.weight(heads * 64, 48)
-    arguments = rig.random(1, room, heads, 48), up, rig.rotary(70, 16, True), tokens.positions, segments.of_token
-    absorbed, expected, _ = rig.both("mla_absorb", *arguments)
-    out, wanted = rig.kernels.empty_rows(room, heads * 32), TWINS.empty_rows(3, heads * 32)
+def check_roomy(rig, room, heads, plain, rank, dim, page_size, block=None):
+    lengths, width = [70, 1, 9], rank + dim
+    tokens, cache = paged(rig, lengths + [1] * (room - 3), page_size, width)
+    workers = rig.kernels.paged_workers(room, heads, width, cache, page_size)
+    cuts = cut_segments(np.arange(3), np.array(lengths) - 1, room, workers)
+    segments, up = Segments(*map(rig.integers, cuts), {}, roomy=True), rig.weight(heads * 2 * plain, rank, block=block)
+    queries, rotary, scale = rig.random(1, room, heads, plain + dim), rig.rotary(70, dim, True), 1.6 * width**-0.5
+    absorbed, expected, _ = rig.both("mla_absorb", queries, up, rotary, tokens.positions, segments.of_token)
+    out, wanted = rig.kernels.empty_rows(room, heads * plain), TWINS.empty_rows(3, heads * plain)
     out.data.fill_(7)
-    rig.kernels.attend_paged(absorbed, cache, tokens, segments, 0.2, up, out)
-    TWINS.attend_paged(expected[:3], *for_twin((cache, tokens, segments, 0.2, up)), wanted)
+    rig.kernels.attend_paged(absorbed, cache, tokens, segments, scale, up, out)
+    TWINS.attend_paged(expected[:3], *for_twin((cache, tokens, segments, scale, up)), wanted)
     rig.check(out.data[:3], wanted.data)
-    assert (out.data[64:] == 7).all()
+    assert (out.data[room // 2 :] == 7).all()
+
+
+def test_roomy_segments_pass_over_the_tokens_that_have_none(rig):
+    check_roomy(rig, 140, 2, 32, 48, 16, 16)
+
+
+def test_roomy_segments_at_model_sizes(gpu_rig):
+    check_roomy(gpu_rig, 600, 128, 128, 512, 64, 64, (128, 128))
 
 
 @pytest.mark.parametrize(("columns", "quant"), [(range(48), Quant(32)), (range(48, 64), None)])

@@ -154,6 +154,16 @@ class TestAtModelSizes:
         assert len(parts) == 4
         gpu_rig.check(parts.float().sum(0), TWINS.linear(*for_twin((x, weight))))
 
+    @pytest.mark.parametrize(("rows", "outputs", "splits"), [(128, 24576, 1), (65, 2112, 4), (7, 544, 1), (99, 672, 2)])
+    def test_narrow_tiles_have_the_bits_of_wide_ones(self, gpu_rig, rows, outputs, splits, block):
+        weight, large = gpu_rig.weight(outputs, 1424, block=block), gpu_rig.kernels.large
+        more = gpu_rig.rows(200, weight)
+        x = more._replace(data=more.data[:rows], scale=block and more.scale[:rows])
+        narrow = large.dense(x, weight, False, None, splits).data.view(splits, rows, outputs)
+        wide = large.dense(more, weight, False, None, splits).data.view(splits, 200, outputs)
+        gpu_rig.check(narrow.float().sum(0), TWINS.linear(*for_twin((x, weight))))
+        assert torch.equal(narrow, wide[:, :rows])
+
     @pytest.mark.parametrize(("rows", "outputs"), [(70, 34560), (1100, 7168)])
     def test_tiles_shared_between_cores_have_the_bits_of_whole_ones(self, gpu_rig, rows, outputs, block):
         weight = gpu_rig.weight(outputs, 1664, block=block)

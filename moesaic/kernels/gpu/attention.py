@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels.gpu import absorbed, cache_io, flash
+from moesaic.kernels.gpu.hopper import latents as hopper_latents
 from moesaic.kernels.gpu.hopper.mla_wide import decode_wide_mla
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
@@ -69,6 +70,9 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> Tensor:
         (parts, count, heads, size), rank = query_parts.shape, up.data.shape[1]
         plain, out = size - rotary.table.shape[1], self._empty(count, heads, rank + rotary.table.shape[1])
+        if self.hopper and size == 192 and query_parts.stride(1) % 8 == 0 and hopper_latents.takes(up, heads, plain):
+            hopper_latents.absorb(self.launch, query_parts, up, rotary, positions, of_token, out)
+            return out
         # With an FP8 weight the two tiles round differently.
         tile = 16 if (count <= 32 and not self.invariant) or self.dtype == torch.float32 else 64
         block = min(power_of_two(rank, 16), 128 if tile > 16 else 64, 128 if up.scale is None else up.block[1])
@@ -126,7 +130,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         count, heads, head_size = queries.shape
         size = head_size if up is None else up.data.shape[1]
         if self.mla_library is not None and up is not None and self._library_wanted(count, heads, segments):
-            self._project(self.mla_library(queries, cache, tokens, segments, scale), None, up, count, out)
+            self._project(self.mla_library(queries, cache, tokens, segments, scale), None, None, up, count, out)
             return
         partials = self._empty(len(segments.spans), heads, size)
         log_sums = self._empty(len(segments.spans), heads, dtype=torch.float32)
@@ -144,9 +148,10 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
                 scale * LOG2_E, HEADS=heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=head_size - size,
                 PAGE=tokens.page_size, BLOCK_H=16, BLOCK_N=min(max(32768 // row_bytes, 16), 64), num_stages=3,
             )
-        self._merge(partials, log_sums, segments, count, out if up is None else None)
-        if up is not None:
-            self._project(partials, segments, up, count, out)
+        if up is None:
+            self._merge(partials, log_sums, segments, count, out)
+        else:
+            self._project(partials, log_sums, segments, up, count, out)
 
     def _merge(self, partials: Tensor, log_sums: Tensor, segments: Segments, count: int, out: Rows | None) -> None:
         """Few tokens have many segments each, and many have few. Either way a program reads its share in one go."""
@@ -170,9 +175,17 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             BLOCK_C=columns, BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps,
         )
 
-    def _project(self, latents: Tensor, segments: Segments | None, up: Weight, count: int, out: Rows) -> None:
+    def _project(
+        self, latents: Tensor, log_sums: Tensor | None, segments: Segments | None, up: Weight, count: int, out: Rows
+    ) -> None:
+        """The latents are of segments, which are merged here, or else of tokens."""
         (_, heads, rank), of_token = latents.shape, None if segments is None else segments.of_token
         value = out.data.shape[1] // heads
+        if self.hopper and hopper_latents.takes(up, heads, value) and (out.quant is None or out.quant.group == value):
+            hopper_latents.project(self.launch, latents, log_sums, segments, up, count, out)
+            return
+        if segments is not None and log_sums is not None:
+            self._merge(latents, log_sums, segments, count, None)
         block = out.quant.group if out.quant else min(power_of_two(value, 16), 64)
         tile = 16 if count <= 32 or self.dtype == torch.float32 else 64
         # Where the depth is cut decides how it rounds.

@@ -101,7 +101,7 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         if self.mla_library is not None and self._library_wanted(count, heads, segments):
             compiles = self.launch.only_compiles  # and then the slots are garbage
             mixed = queries if compiles else flash_mla_sparse.attend_slots(queries, cache, slots, scale)
-            self._project(mixed[..., :512], None, up, count, out)
+            self._project(mixed[..., :512], None, None, up, count, out)
             return
         if up.data.shape[1] != 512 or not self._hopper_gathers(head_size, cache):
             # The general kernel reads its rows and lengths from the segments.
@@ -112,5 +112,4 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         partials = self._empty(len(segments.spans), heads, 512)
         log_sums = self._empty(len(segments.spans), heads, dtype=torch.float32)
         attend_slots(self.launch, queries, cache, slots, segments, partials, log_sums, scale * LOG2_E)
-        self._merge(partials, log_sums, segments, count, None)
-        self._project(partials, segments, up, count, out)
+        self._project(partials, log_sums, segments, up, count, out)

@@ -91,6 +91,7 @@ class Launcher:
         self.chained = card.capability >= (9, 0)
         self._compiled: dict[tuple[Any, ...], Any] | None = None
         self._loaded: dict[Source, Any] = {}
+        self._wanted: set[Source] = set()
         self._met: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}  # compiled kernels, each with its constants
 
     @property
@@ -120,9 +121,11 @@ class Launcher:
 
     def cuda(self, source: Source, shape: Shape, arguments: Callable[[], Sequence[Any]]) -> None:
         """Launch a kernel written in CUDA C++. Its arguments are made only if it runs."""
-        if source not in self._loaded:
-            self._loaded[source] = load(compile_source(source), source.name, shape.shared_bytes)
-        if 0 not in shape.grid and not self.only_compiles:
+        if self.only_compiles:
+            self._wanted.add(source)
+        elif 0 not in shape.grid:
+            if source not in self._loaded:
+                self._loaded[source] = load(compile_source(source), source.name)
             launch(self._loaded[source], shape, arguments())
 
     @contextmanager
@@ -141,6 +144,9 @@ class Launcher:
             with ThreadPoolExecutor(threads or min(len(os.sched_getaffinity(0)), 16)) as pool:
                 with triton.AsyncCompileMode(pool):
                     yield
+                    sources = list(self._wanted - self._loaded.keys())
+                    for source, binary in zip(sources, pool.map(compile_source, sources), strict=True):
+                        self._loaded[source] = load(binary, source.name)
                 list(pool.map(_build_stub, set(map(_finished, self._compiled.values()))))
         finally:
             self._compiled = None

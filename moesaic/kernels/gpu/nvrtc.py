@@ -56,12 +56,16 @@ def compile_source(source: Source) -> bytes:
     return binary
 
 
-def load(binary: bytes, name: str, shared_bytes: int) -> Any:
+def load(binary: bytes, name: str) -> Any:
     torch.cuda.synchronize()  # makes the device's context current in this thread
     kernel = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _checked(driver.cuFuncSetAttribute(kernel, limit, shared_bytes))
+    _checked(driver.cuFuncSetAttribute(kernel, limit, SHARED_BYTES))
     return kernel
+
+
+def addresses(*tensors: Tensor | None) -> list[int | None]:
+    return [None if each is None else each.data_ptr() for each in tensors]
 
 
 def tensor_map(matrices: Tensor, rows: int) -> Any:

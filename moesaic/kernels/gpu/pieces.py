@@ -69,7 +69,7 @@ def store_folded(
         tl.store(scales + row * tl.cdiv(WIDTH, GROUP) + groups, scale, groups * GROUP < WIDTH)
         values *= (1.0 / scale)[:, None]
     # Eight to a thread, as 16-bit values are loaded. A wider FP8 store would send the row through shared memory.
-    tl.store(data + row * WIDTH + tl.max_contiguous(columns, [1, 8]), values, columns < WIDTH)
+    tl.store(tl.max_contiguous(data + row * WIDTH + columns, [1, 8]), values, columns < WIDTH)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from moesaic.kernels.operands import Norm, Quant, Rows, Sum, Tokens
 from moesaic.kernels.twins.rows import RowOps
 
 CHUNK = 1024  # columns for each program, where a row need not be seen whole
+LONE_ROWS = 128  # up to here a row has a core to itself, and may take the registers to load all its terms at once
 
 
 @triton.jit
@@ -129,6 +130,6 @@ class GpuRowOps(RowOps):
         self.launch(
             _add_norm, (count,), *_sum_arguments(update), residual, float(update_scale), *norm, plain, out.data,
             out.scale, WIDTH=width, TERMS=0 if update is None else update.terms, BLOCK=block, **quant_options(quant),
-            num_warps=min(max(block // 256, 1), 16),
+            num_warps=min(max(block // 256, 1), 16), maxnreg=128 if count <= LONE_ROWS else None,
         )
         return plain, out

@@ -9,8 +9,11 @@
 // last two rounds are therefore shared out by steps. A block begins with the first steps of a tile that its neighbour
 // ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
 //
-// The compiler is given FP8, GATED, QUANTIZES and X_BY_MAP. The last has the copy engine fetch the rows too, which
-// leaves more of shared memory's speed to the tensor cores, but less of the engine's to the weights.
+// The compiler is given FP8, GATED, QUANTIZES and these:
+// - X_BY_MAP has the copy engine fetch the rows too, which leaves more of shared memory's speed to the tensor cores,
+//   but less of the engine's to the weights.
+// - NARROW fills more cores where one tile holds all the rows. A cluster shares those, and takes three times 128 weight
+//   rows: each block has one end and half of the middle. Such a product is dense, ungated, in FP8 and of one round.
 
 struct Problem {
   const char* x;
@@ -29,12 +32,14 @@ struct Problem {
 };
 
 constexpr int STAGES = 4, GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
+constexpr int SECOND_ROWS = NARROW ? 64 : 128;  // of the weights, in a tile's second half
+constexpr int WIDTH = GATED ? 128 : NARROW ? 384 : 256;  // a cluster's outputs
 constexpr int BAND = 16;  // row tiles that pass over the weights together, so that both operands stay in L2
 constexpr int HANDOVER = 10;  // the steps that sharing tiles must save to pay
 constexpr unsigned UNSENT = ~0u;  // a NaN
 
 enum Stretch { WHOLE, FIRST_STEPS, LAST_STEPS };
-struct Tile { int steps, rows, stretch, column, out_row, out_matrix; };  // no steps ends the kernel
+struct Tile { int steps, rows, stretch, column, second_column, out_row, out_matrix; };  // no steps ends the kernel
 
 // A step takes 128 bytes of depth, and every tile starts at stage 0.
 struct Shared {
@@ -87,30 +92,32 @@ struct Schedule {
 // Where a tile's operands are.
 struct Place {
   int slot = 0, first_index = 0, first_row = 0;  // the slot, its first tile's number and its first row
-  int count, row, column, part, first_group, steps, stretch;
+  int count, row, column, second_column, part, first_group, steps, stretch;
   int mailbox = 0;
 };
 
 // One lane does this, and nothing else: it stalls while the copy engine is busy.
 DEVICE void fetch_tiles(
     Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p, const Place& at) {
-  const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = GATED ? p.outputs : 128;
+  const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = at.second_column - at.column;
   ROLLED for (int step = 0; step < at.steps; ++step) {
     const int stage = step % STAGES, byte = (at.first_group + step) * 128, rank = cluster_rank();
     const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
     phases.await(shared.emptied, stage);
     if (step == 0)
-      shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column,
+      shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column, at.second_column,
                                   p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
-    arrive_expecting(filled, (2 + X_BY_MAP) * TILE_BYTES);
-    if (cluster_size() == 2) {
+    arrive_expecting(filled, (1 + X_BY_MAP) * TILE_BYTES + SECOND_ROWS * 128);
+    if (cluster_size() == 2 && !NARROW) {
       copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled, cache_policy(false));
     } else {
       copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
+      if (NARROW) copy_tile(halves + TILE_BYTES / 2, w, byte, w_row + 64, filled, cache_policy(p.read_once));
       copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));
     }
-    if (X_BY_MAP)
-      copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
+    const unsigned rows = shared_address(shared.x[stage]);
+    if (NARROW) copy_tile_to_pair(rows + rank * TILE_BYTES / 2, x, byte, 64 * rank, filled, cache_policy(false));
+    else if (X_BY_MAP) copy_tile(rows, x, byte, at.first_row + at.row, filled, cache_policy(false));
   }
 }
 
@@ -133,8 +140,7 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
   const char* x = p.x + (p.pairs ? 0 : (size_t)at.first_row * p.row_bytes);
   const int x_scales = p.pairs ? 0 : p.stacked ? at.slot * p.slot_stride : at.first_row * p.row_stride;
   const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
-  const int w_block =
-      at.slot * ceil_div(height, 128) + min(at.column + half * (GATED ? p.outputs : 128), height - 1) / 128;
+  const int w_block = at.slot * ceil_div(height, 128) + min(half ? at.second_column : at.column, height - 1) / 128;
 
   ROLLED for (int step = 0; step < at.steps; step += X_BY_MAP ? STAGES : 1) {
     const int stage = step % STAGES, group = at.first_group + step, byte = group * 128 + chunk * 16;
@@ -164,9 +170,9 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
 }
 
 DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p) {
-  const bool gathers = __shfl_sync(~0u, threadIdx.x, 0) >= 32;
-  const int span = 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128), share = ceil_div(groups, p.splits);
-  const int columns = ceil_div(p.outputs, GATED ? 128 : 256) * p.splits;
+  const bool gathers = uniform(threadIdx.x) >= 32;
+  const int span = NARROW ? 128 : 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128);
+  const int share = ceil_div(groups, p.splits), columns = ceil_div(p.outputs, WIDTH) * p.splits;
   // A gated grouped product follows the routing that it reads. Any other can fetch weights before its input is there.
   if (gathers || X_BY_MAP || (GATED && p.counts)) await_inputs();
 
@@ -192,8 +198,11 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
     }
     const int band_size = BAND / cluster_size(), band = (index - at.first_index) / (band_size * columns) * band_size;
     const int within = index - at.first_index - band * columns, band_height = min(row_tiles - band, band_size);
-    at.row = (band + within % band_height) * span + cluster_rank() * 128;
-    at.part = within / band_height % p.splits, at.column = within / band_height / p.splits * (GATED ? 128 : 256);
+    at.row = (band + within % band_height) * span + (NARROW ? 0 : cluster_rank() * 128);
+    at.part = within / band_height % p.splits;
+    const int leftmost = within / band_height / p.splits * WIDTH;
+    at.column = leftmost + (NARROW ? cluster_rank() * 256 : 0);
+    at.second_column = NARROW ? leftmost + 128 + cluster_rank() * 64 : at.column + (GATED ? p.outputs : 128);
     at.first_group = at.stretch == LAST_STEPS ? groups - at.steps : at.part * share;
     at.steps = min(at.steps, groups - at.first_group);
     if (gathers) gather_rows(shared, phases, p, at);
@@ -207,14 +216,14 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
 }
 
 // The sums are their own signal. A flag would need fences, each as slow as a trip to the busy memory.
-DEVICE void hand_over(const Sums& first, const Sums& second, const Problem& p, int warp) {
+DEVICE void hand_over(float (&first)[64], float (&second)[64], const Problem& p, int warp) {
   uint4* sums = p.handed_sums + (blockIdx.x * 8 + warp) * 1024 + threadIdx.x % 32;
   const auto sent = [](float sum) { return min(__float_as_uint(sum), UNSENT - 1); };
   UNROLLED for (int i = 0; i < 64; i += 2)
     store_for_all(sums + 16 * i, {sent(first[i]), sent(first[i + 1]), sent(second[i]), sent(second[i + 1])});
 }
 
-DEVICE void take_over(Sums& first, Sums& second, const Problem& p, int warp) {
+DEVICE void take_over(float (&first)[64], float (&second)[64], const Problem& p, int warp) {
   uint4* sums = p.handed_sums + ((blockIdx.x - cluster_size()) * 8 + warp) * 1024 + threadIdx.x % 32;
   unsigned largest;
   do {
@@ -227,15 +236,17 @@ DEVICE void take_over(Sums& first, Sums& second, const Problem& p, int warp) {
   UNROLLED for (int i = 0; i < 64; i += 2) store_for_all(sums + 16 * i, {UNSENT, UNSENT, UNSENT, UNSENT});
 }
 
-DEVICE void add_scaled(Sums& total, const Sums& block, float upper, float lower) {
-  UNROLLED for (int i = 0; i < 64; ++i) total[i] = fmaf(block[i], i & 2 ? lower : upper, total[i]);
+template <int COUNT>
+DEVICE void add_scaled(float (&total)[COUNT], const float (&block)[COUNT], float upper, float lower) {
+  UNROLLED for (int i = 0; i < COUNT; ++i) total[i] = fmaf(block[i], i & 2 ? lower : upper, total[i]);
   pin(total);
 }
 
 // Each warp writes its 16 rows through two boxes of its own.
-DEVICE void write_bf16(const Sums& sums, const TensorMap& out, const Tile& tile, int column, unsigned boxes) {
+template <int COUNT>
+DEVICE void write_bf16(const float (&sums)[COUNT], const TensorMap& out, const Tile& tile, int column, unsigned boxes) {
   const int lane = threadIdx.x % 32;
-  UNROLLED for (int box = 0; box < 2; ++box) {
+  UNROLLED for (int box = 0; box < COUNT / 32; ++box) {
     await_sent_tiles<1>();
     UNROLLED for (int k = 0; k < 4; ++k)
       store_bf16_fragment(boxes + box * BOX_BYTES + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * box + 8 * k);
@@ -243,7 +254,7 @@ DEVICE void write_bf16(const Sums& sums, const TensorMap& out, const Tile& tile,
   }
 }
 
-DEVICE void write_fp8(const Sums& sums, const TensorMap& out, const Tile& tile, const Problem& p, unsigned box) {
+DEVICE void write_fp8(const float (&sums)[64], const TensorMap& out, const Tile& tile, const Problem& p, unsigned box) {
   const int lane = threadIdx.x % 32;
   await_sent_tiles<0>();
   UNROLLED for (int lower = 0; lower < 2; ++lower) {
@@ -251,8 +262,7 @@ DEVICE void write_fp8(const Sums& sums, const TensorMap& out, const Tile& tile, 
     float largest = SMALLEST_AMAX;
     UNROLLED for (int j = 0; j < 32; ++j) largest = fmaxf(largest, fabsf(sums[j / 2 * 4 + 2 * lower + j % 2]));
     UNROLLED for (int apart = 1; apart < 4; apart *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-    float scale = divided(largest, FP8_MAX);
-    if (p.power_of_two) scale = __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000);
+    const float scale = fp8_scale(largest, p.power_of_two);
     if (lane % 4 == 0 && row < tile.rows)
       p.out_scales[(tile.out_matrix * p.rows + tile.out_row + row) * ceil_div(p.outputs, 128) + tile.column / 128] =
           scale;
@@ -265,7 +275,7 @@ DEVICE void write_fp8(const Sums& sums, const TensorMap& out, const Tile& tile, 
 }
 
 DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0);
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32 - 4);
   const auto release = [&](int stage) {
     if (lane < cluster_size()) arrive_in_cluster(in_block(lane, shared_address(shared.emptied + stage)));
   };
@@ -273,9 +283,9 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
   Phases phases{0};
   for (int mailbox = 0;; mailbox ^= 1) {
     phases.await(shared.filled, 0);
-    const int steps = __shfl_sync(~0u, shared.tiles[mailbox].steps, 0);
+    const int steps = uniform(shared.tiles[mailbox].steps);
     if (!steps) break;
-    const int rows = __shfl_sync(~0u, shared.tiles[mailbox].rows, 0);
+    const int rows = uniform(shared.tiles[mailbox].rows);
     if (rows <= warp / 4 * 64) {
       for (int step = 0; step < steps; ++step) {
         if (step) phases.await(shared.filled, step % STAGES);
@@ -285,9 +295,13 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
       continue;
     }
 
-    Sums first = {}, second = {}, block;
-    if (__shfl_sync(~0u, shared.tiles[mailbox].stretch, 0) == LAST_STEPS && rows > 16 * warp)
-      take_over(first, second, p, warp);
+    float first[64] = {}, second[SECOND_ROWS / 2] = {}, block[64];
+#if NARROW
+    float second_block[32];
+#else
+    auto& second_block = block;
+    if (uniform(shared.tiles[mailbox].stretch) == LAST_STEPS && rows > 16 * warp) take_over(first, second, p, warp);
+#endif
     for (int left = steps; left > 0;) {
       const Shared::Lap upper = shared.x_scales[16 * warp + lane / 4];
       const Shared::Lap lower = shared.x_scales[16 * warp + lane / 4 + 8];
@@ -300,18 +314,18 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
           start_product<true>(block, x, w, false);
           finish_products(block);
           add_scaled(first, block, upper.at[stage] * first_scales.at[stage], lower.at[stage] * first_scales.at[stage]);
-          start_product<true>(block, x, w + CHUNKS, false);
+          start_product<true>(second_block, x, w + CHUNKS, false);
         } else {
           pin(first), pin(second);
           start_product<false>(first, x, w, true);
           start_product<false>(second, x, w + CHUNKS, true);
         }
         const bool next_is_there = phases.passed(shared.filled, (stage + 1) % STAGES);
-        if (FP8) finish_products(block);
+        if (FP8) finish_products(second_block);
         else finish_products(first), pin(second);
         release(stage);
         if (FP8)
-          add_scaled(second, block, upper.at[stage] * second_scales.at[stage],
+          add_scaled(second, second_block, upper.at[stage] * second_scales.at[stage],
                      lower.at[stage] * second_scales.at[stage]);
         if (!--left) break;
         phases.await(shared.filled, (stage + 1) % STAGES, next_is_there);
@@ -321,16 +335,18 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
     Tile tile = shared.tiles[mailbox];
     tile.rows -= 16 * warp, tile.out_row += 16 * warp;
     if (tile.rows <= 0) continue;
+#if !NARROW
     if (tile.stretch == FIRST_STEPS) {
       hand_over(first, second, p, warp);
       continue;
     }
-    const unsigned boxes = shared_address(shared.out[warp]);
     if (GATED) UNROLLED for (int i = 0; i < 64; ++i)
       first[i] = divided(first[i], 1 + exponential(-first[i])) * second[i];
+#endif
+    const unsigned boxes = shared_address(shared.out[warp]);
     if (QUANTIZES) write_fp8(first, out, tile, p, boxes);
     else write_bf16(first, out, tile, tile.column, boxes);
-    if (!GATED) write_bf16(second, out, tile, tile.column + 128, boxes);
+    if (!GATED) write_bf16(second, out, tile, tile.second_column, boxes);
   }
   await_sent_tiles<0>();
 }
@@ -348,7 +364,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(
   if (threadIdx.x == 32) prefetch_map(x), prefetch_map(w), prefetch_map(out);
   __syncthreads();
   publish_barriers();
-  if (__shfl_sync(~0u, threadIdx.x / 128, 0) == 0) {
+  if (uniform(threadIdx.x / 128) == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     feed(shared, x, w, p);
   } else {

@@ -1,24 +1,24 @@
 """Launching `gemm.cu`."""
 
 import ctypes
-import functools
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moesaic.kernels.gpu.hopper.sources import cuda_source
 from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
-from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, tensor_map
+from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.rows import GpuRowOps
-from moesaic.kernels.operands import FP8_MAX, SMALLEST_AMAX, ExpertLoad, Quant, Routing, Rows, Sum, Weight
+from moesaic.kernels.operands import ExpertLoad, Quant, Routing, Rows, Sum, Weight
 
-FILES = Path(__file__).with_name("instructions.cuh"), Path(__file__).with_name("gemm.cu")
 # In rows of one weight matrix.
 CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
 MEMORY_ROWS = 128  # up to here a product is bound by memory, and reads its weights once
 PERMUTED_ROWS = 256  # above this it pays to copy FP8 tokens into order, for the copy engine
+
+NARROW_OUTPUTS = 384  # of a cluster
 
 
 class _Problem(ctypes.Structure):
@@ -40,12 +40,6 @@ class Layout(NamedTuple):
     pairs: Tensor | None = None
     places: Tensor | None = None
     stacked: bool = False
-
-
-@functools.cache
-def _source(**switches: bool) -> Source:
-    constants = {"FP8_MAX": f"{FP8_MAX}f", "SMALLEST_AMAX": f"{SMALLEST_AMAX}f", "SHARED_BYTES": SHARED_BYTES}
-    return Source("gemm", FILES, (*((name, int(on)) for name, on in switches.items()), *constants.items()))
 
 
 class HopperGemm:
@@ -78,7 +72,7 @@ class HopperGemm:
         return Sum(self.product(hidden, down, False, None, layout).data, routing.weights, places)
 
     def masked(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
-        layout = Layout((len(counts), x.data.shape[1]), load.tokens * load.share, counts, stacked=True)
+        layout = Layout((len(counts), x.data.shape[1]), power_of_two(load.tokens) * load.share, counts, stacked=True)
         hidden = self.product(x, gate_up, True, down.quant, layout)
         return self.product(hidden, down, False, None, layout).data.view(x.data.shape)
 
@@ -89,16 +83,19 @@ class HopperGemm:
         fused = quant if quant is not None and quant.group == 128 else None
         out = self.ops.empty_rows(matrices * rows, outputs, fused) if into is None else Rows(into)
         pairs_up = layout.counts is None and ceil_div(rows, 128) % 2 == 0
-        cluster = 2 if layout.expected >= CLUSTERED_ROWS or pairs_up else 1
+        narrow = layout.counts is None and layout.expected <= MEMORY_ROWS and weight.scale is not None and not gated
+        narrow = narrow and ceil_div(outputs, NARROW_OUTPUTS) * matrices <= launch.free_cores // 2  # in one round
+        cluster = 2 if layout.expected >= CLUSTERED_ROWS or pairs_up or narrow else 1
         clusters = launch.free_cores // cluster
         if layout.counts is None:
-            clusters = min(clusters, ceil_div(rows, 128 * cluster) * ceil_div(outputs * (1 + gated), 256) * matrices)
+            width = NARROW_OUTPUTS if narrow else 256
+            clusters = min(clusters, ceil_div(rows, 128 * cluster) * ceil_div(outputs * (1 + gated), width) * matrices)
 
         def arguments() -> tuple[Any, ...]:
             strides = (0, 0) if x.scale is None else x.scale.stride()
             tensors = x.data, x.scale, weight.scale, out.scale, layout.counts, layout.pairs, layout.places
             problem = _Problem(
-                *(None if each is None else each.data_ptr() for each in (*tensors, self._handed_sums)),
+                *addresses(*tensors, self._handed_sums),
                 rows if layout.pairs is None else layout.pairs.shape[1],
                 1 if layout.counts is None else len(layout.counts),
                 1 if layout.places is None else layout.places.shape[1],
@@ -106,9 +103,13 @@ class HopperGemm:
                 *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), layout.expected <= MEMORY_ROWS,
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
-            return tensor_map(x.data.flatten(0, -2), 128), tensor_map(weights, 128), tensor_map(results, 16), problem
+            inputs = tensor_map(x.data.flatten(0, -2), 64 if narrow else 128)
+            return inputs, tensor_map(weights, 64 if narrow else 128), tensor_map(results, 16), problem
 
-        by_map = layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS
-        source = _source(FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map)
+        by_map = narrow or (layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS)
+        source = cuda_source(
+            "gemm", FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map,
+            NARROW=narrow,
+        )
         launch.cuda(source, Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES), arguments)
         return out if fused == quant else self.ops.quantize(out.data, quant)

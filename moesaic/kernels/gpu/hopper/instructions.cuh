@@ -13,6 +13,18 @@ DEVICE unsigned swizzled(int row, int chunk) { return row * 128 + ((chunk ^ row 
 
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// Tells the compiler that a warp's lanes agree.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// True in one lane of a whole warp. Unlike a test of the lane's number, this keeps the compiler's scalars scalar.
+DEVICE bool elected() {
+  int chosen;
+  asm volatile("{ .reg .pred one; elect.sync _|one, ~0; selp.b32 %0, 1, 0, one; }" : "=r"(chosen));
+  return chosen;
+}
+
+DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); }
+
 DEVICE int cluster_size() { int size; asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size)); return size; }
 DEVICE int cluster_rank() { int rank; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank)); return rank; }
 
@@ -140,10 +152,19 @@ DEVICE void load_fragment(unsigned* fragment, unsigned source) {
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(source) : "memory");
 }
 
+DEVICE void load_transposed_fragment(unsigned* fragment, unsigned source) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(source) : "memory");
+}
+
 DEVICE unsigned two_bf16(const float* values) {
   unsigned packed;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(values[1]), "f"(values[0]));
   return packed;
+}
+
+DEVICE uint4 packed_bf16(const float* values) {
+  return {two_bf16(values), two_bf16(values + 2), two_bf16(values + 4), two_bf16(values + 6)};
 }
 
 // From the FP8 values in the low 16 bits.
@@ -165,52 +186,23 @@ DEVICE void store_bf16_fragment(unsigned target, const float* values) {
                "r"(two_bf16(values + 6)) : "memory");
 }
 
-DEVICE void store_two_fp8(unsigned target, float first, float second) {
-  asm volatile("{ .reg .b16 both; cvt.rn.satfinite.e4m3x2.f32 both, %2, %1; st.shared.b16 [%0], both; }"
-               ::"r"(target), "f"(first), "f"(second) : "memory");
+DEVICE unsigned short two_fp8(float first, float second) {
+  unsigned short both;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(both) : "f"(first), "f"(second));
+  return both;
 }
+
+DEVICE void store_two_fp8(unsigned target, float first, float second) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(target), "h"(two_fp8(first, second)) : "memory");
+}
+
+DEVICE float power_of_two(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }
 
 // These two round as Triton's do, so that a row's result does not depend on which kernel made it.
 DEVICE float divided(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 DEVICE float exponential(float a) { a *= 1.4426950408889634f; asm("ex2.approx.f32 %0, %0;" : "+f"(a)); return a; }
 
-// A warp group's sums for 64 rows by 128 columns. Entries 4j to 4j + 3 of a thread are two neighbouring columns of the
-// j-th eight, first in its upper row and then in the one 8 below.
-using Sums = float[64];
-
-#define EIGHT_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                      "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define THIRTY_TWO_SUMS(i) EIGHT_SUMS(i), EIGHT_SUMS(i + 8), EIGHT_SUMS(i + 16), EIGHT_SUMS(i + 24)
-#define ALL_SUMS THIRTY_TWO_SUMS(0), THIRTY_TWO_SUMS(32)
-#define WGMMA(TYPES, TAIL) asm volatile( \
-    "{ .reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128" TYPES " {" \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
-    "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
-    "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
-    "}, %64, %65, add, 1, 1" TAIL "; }" \
-    : ALL_SUMS : "l"(operand(x + 2 * k)), "l"(operand(w + 2 * k)), "r"((int)(add || k)))
-
-// Keeps the compiler from moving arithmetic on `sums` past this point.
-DEVICE void pin(Sums& sums) { asm volatile("" : ALL_SUMS :: "memory"); }
-
-DEVICE unsigned chunk_number(const void* place) { return (shared_address(place) & 0x3FFFF) >> 4; }
-
-DEVICE unsigned long long operand(unsigned chunk) {
-  constexpr unsigned long long SWIZZLED = 1ull << 62, EIGHT_ROWS_APART = (1024ull >> 4) << 32;
-  return SWIZZLED | EIGHT_ROWS_APART | chunk;
+DEVICE float fp8_scale(float largest, bool rounded_up) {
+  const float scale = divided(largest, FP8_MAX);
+  return rounded_up ? __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000) : scale;
 }
-
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Starts 64 rows times 128 weight rows, 128 bytes deep. The tiles are given by `chunk_number`.
-template <bool IN_FP8> DEVICE void start_product(Sums& sums, unsigned x, unsigned w, bool add) {
-  begin_products();
-  UNROLLED for (int k = 0; k < 4; ++k) {
-    if (IN_FP8) WGMMA("k32.f32.e4m3.e4m3", "");
-    else WGMMA("k16.f32.bf16.bf16", ", 0, 0");
-  }
-  end_products();
-}
-
-DEVICE void finish_products(Sums& sums) { asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS :: "memory"); }

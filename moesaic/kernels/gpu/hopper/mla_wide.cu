@@ -2,7 +2,8 @@
 //
 // A block has 64 heads, and with 128 the two blocks of a cluster each fetch half of the cache for both. One warp group
 // keeps the queries in registers and turns each 64 tokens into weights. Two more each mix half of the latent's
-// columns, and one of their warps refills the buffers.
+// columns, and between turns refill the buffers. Each of their warps has a small part in that, since any one that did
+// it all would hold up its group.
 //
 // Everything travels through those buffers: a segment's queries before its first tokens, the weights in place of the
 // spent rotary keys, and the result in place of the last latents.
@@ -23,16 +24,18 @@ struct Problem {
 // that leaves shared memory for three turns of latents and two of rotary keys.
 constexpr int STAGES = 3, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;
 constexpr float HEADROOM = 8;  // the softmax keeps its peak until a score is this far above it, so it seldom rescales
-constexpr int ANNOUNCING_STEP = 27;  // of the 36 that make 64 tokens' scores
 
 constexpr int NOTHING = -1, QUERIES = -2;  // a load is a first slot of the cache, or QUERIES less a token
-struct Cursor { int segment, last_segment, position, load, passed; };  // position -1 is a segment's queries
+constexpr int ROTARY = 8;  // its strip
+constexpr int LEAD = 5;  // the turns by which loads are looked up ahead
+struct alignas(16) Cursor { int segment, position, end, table_row; };  // the next segment, and what is left of this one
 
 struct Shared {
   char latents[STAGES][8][STRIP_BYTES], rotary[2][STRIP_BYTES], last_queries[2][STRIP_BYTES];
   float decays[STAGES][64], inverse_masses[STAGES][64];
-  unsigned long long filled[STAGES][2], rotary_filled[2], scored[STAGES], emptied[STAGES];  // filled by halves
+  unsigned long long filled[STAGES], rotary_filled[2], scored[STAGES], emptied[STAGES];
   Cursor cursor;
+  int loads[8];  // a ring, by turn
   unsigned long long landed[STAGES];  // with FP8: in every turn, once `narrow` and any such entries are there
   bool narrow[STAGES];
 };
@@ -49,28 +52,7 @@ struct Turn {
 
 DEVICE int first_head() { return blockIdx.x * 64; }
 
-DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); }
-
-DEVICE float power_of_two(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }
-
-#define SCORES "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-               "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-
-// These add 16 columns of the queries, from registers or from shared memory, times those of 64 keys.
-DEVICE void add_scores(float (&sums)[32], const unsigned* queries, unsigned keys, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SCORES
-      "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }"
-      : THIRTY_TWO_SUMS(0)
-      : "r"(queries[0]), "r"(queries[1]), "r"(queries[2]), "r"(queries[3]), "l"(operand(keys)), "r"((int)add));
-}
-
-DEVICE void add_scores(float (&sums)[32], unsigned queries, unsigned keys) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SCORES "}, %32, %33, 1, 1, 1, 0, 0;"
-               : THIRTY_TWO_SUMS(0) : "l"(operand(queries)), "l"(operand(keys)));
-}
+DEVICE void sync_mixers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
 
 #define MIXED_SUMS THIRTY_TWO_SUMS(0), THIRTY_TWO_SUMS(32), THIRTY_TWO_SUMS(64), THIRTY_TWO_SUMS(96)
 
@@ -91,20 +73,16 @@ DEVICE void add_latents(float (&sums)[128], unsigned weights, unsigned latents) 
 
 struct Sources { const TensorMap &cache, &queries; };
 
-// Moves on to the next turn's load.
-DEVICE void advance(Cursor& cursor, const Problem& p) {
-  cursor.passed = cursor.load;
-  cursor.load = NOTHING;
-  if (cursor.segment == cursor.last_segment) return;
-  const Span span = p.spans[cursor.segment];
-  const int position = cursor.position;
-  if (position < 0) {
-    cursor.load = QUERIES - span.token, cursor.position = span.begin;
-  } else {
-    const int page = p.page_table[span.row * p.table_stride + (position >> p.page_bits)];
-    cursor.load = page << p.page_bits | position & (1 << p.page_bits) - 1, cursor.position += 64;
-    if (cursor.position >= span.end) ++cursor.segment, cursor.position = -1;
+DEVICE int next_load(Cursor& cursor, const Problem& p, int last_segment) {
+  if (cursor.position >= cursor.end) {
+    if (cursor.segment == last_segment) return NOTHING;
+    const Span span = p.spans[cursor.segment];
+    cursor = {cursor.segment + 1, span.begin, span.end, span.row * p.table_stride};
+    return QUERIES - span.token;
   }
+  const int position = cursor.position, page = p.page_table[cursor.table_row + (position >> p.page_bits)];
+  cursor.position += 64;
+  return page << p.page_bits | position & (1 << p.page_bits) - 1;
 }
 
 // Each 128 columns of FP8 land in the second of the two strips that they will fill, and the rotary keys in a spare one.
@@ -138,28 +116,78 @@ DEVICE void widen(Shared& shared, Turn turn, int half) {
   if (half == 1) widen_strip(shared.rotary[turn.rotary_stage()], strips[NARROW_ROTARY], 0);
   UNROLLED for (int strip = 4 * half; strip < 4 * half + 4; ++strip)
     widen_strip(strips[strip], strips[strip | 1], strip % 2);
+  if (half == 0) return;
   fence_shared();
-  asm volatile("bar.sync 4, 256;" ::: "memory");
+  sync_mixers();
   if (threadIdx.x != 256) return;
-  arrive(shared_address(&shared.filled[turn.stage()][half]));
-  if (half == 1) arrive(shared_address(shared.rotary_filled + turn.rotary_stage()));
+  arrive(shared_address(shared.filled + turn.stage()));
+  arrive(shared_address(shared.rotary_filled + turn.rotary_stage()));
 }
 
-// A warp fetches the latent columns of one turn's load, and the rotary columns of the turn before. A lane has a strip.
-DEVICE void fetch(Shared& shared, const Sources& sources, const Problem& p, Turn turn, int own_load, int load_before) {
-  const int strip = threadIdx.x % 32, load = strip < 8 ? own_load : strip == 8 ? load_before : NOTHING;
-  // The rotary keys get their buffer late, so they should be near by then.
-  if (!FP8 && strip == 9 && own_load >= 0 && cluster_rank() == 0) prefetch_tile(sources.cache, 128 * 8, own_load);
+// A warp does this.
+DEVICE void fetch(Shared& shared, const Sources& sources, Turn turn, int strip, int load) {
   if (load == NOTHING || (FP8 && load >= 0)) return;
-  const int rotary_stage = turn.rotary_stage() ^ 1;
-  const unsigned target = shared_address(strip < 8 ? shared.latents[turn.stage()][strip] : shared.rotary[rotary_stage]);
+  const bool latent = strip < ROTARY;
+  const unsigned target =
+      shared_address(latent ? shared.latents[turn.stage()][strip] : shared.rotary[turn.rotary_stage()]);
   const unsigned filled =
-      shared_address(strip < 8 ? shared.filled[turn.stage()] + strip / 4 : shared.rotary_filled + rotary_stage);
-  if (strip % 4 == 0) arrive_expecting(filled, strip < 8 ? 4 * STRIP_BYTES : STRIP_BYTES);
+      shared_address(latent ? shared.filled + turn.stage() : shared.rotary_filled + turn.rotary_stage());
   const unsigned long long policy = cache_policy(false);
+  if (!elected()) return;
   if (load < 0) copy_stacked_tile(target, sources.queries, 128 * strip, first_head(), QUERIES - load, filled);
   else if (cluster_size() == 1) copy_tile(target, sources.cache, 128 * strip, load, filled, policy);
   else if (strip % 2 == cluster_rank()) copy_tile_to_pair(target, sources.cache, 128 * strip, load, filled, policy);
+  if (strip % 8 == 0) arrive_expecting(filled, latent ? 8 * STRIP_BYTES : STRIP_BYTES);
+}
+
+// A mixing warp is done with a turn. Once all are, its buffers get the loads of later turns.
+DEVICE void release(Shared& shared, const Sources& sources, const Problem& p, Turn turn, int warp, int last_segment) {
+  const Turn second{turn.number + 2}, third{turn.number + STAGES};
+  const unsigned emptied = shared_address(shared.emptied + turn.stage());
+  if (elected()) {
+    if (cluster_size() == 2) arrive_in_cluster(in_block(cluster_rank() ^ 1, emptied));
+    arrive(emptied);
+  }
+  const int second_load = uniform(shared.loads[second.number % 8]), load = uniform(shared.loads[third.number % 8]);
+  if (warp == 7) {
+    Cursor cursor = shared.cursor;
+    shared.loads[(turn.number + LEAD) % 8] = next_load(cursor, p, last_segment);
+    __syncwarp();
+    shared.cursor = cursor;
+  }
+  __syncwarp();
+  // The rotary keys get their buffer late, so they should be near by then.
+  if (!FP8 && warp == 3 && load >= 0 && cluster_rank() == 0 && elected())
+    prefetch_tile(sources.cache, 128 * ROTARY, load);
+  if (FP8) widen(shared, second, 0);
+  turn.await(shared.emptied[turn.stage()]);
+  if (FP8 && warp == 0) fetch_narrow(shared, sources, third, load);
+  if (warp == 1) fetch(shared, sources, second, ROTARY, second_load);
+  fetch(shared, sources, third, warp, load);
+  if (FP8) widen(shared, second, 1);
+}
+
+// The mixing warps fill the buffers for the first turns.
+DEVICE void start_fetching(Shared& shared, const Sources& sources, const Problem& p, int warp, int first, int last) {
+  const auto fetch_all = [&](Turn turn, int load) {
+    if (FP8 && warp == 0) fetch_narrow(shared, sources, turn, load);
+    fetch(shared, sources, turn, warp, uniform(load));
+    if (warp == 1 && turn.number < 2) fetch(shared, sources, turn, ROTARY, uniform(load));  // they have two buffers
+  };
+  Cursor cursor{first};
+  const int queries = next_load(cursor, p, last);
+  // The cache was written at least two kernels ago, so its first tokens need not wait for the queries.
+  fetch_all({1}, next_load(cursor, p, last));
+  await_inputs();
+  fetch_all({0}, queries);
+  const int third = next_load(cursor, p, last);
+  fetch_all({2}, third);
+  if (warp == 7) {
+    shared.loads[2] = third;
+    ROLLED for (int turn = STAGES; turn < LEAD; ++turn) shared.loads[turn] = next_load(cursor, p, last);
+    shared.cursor = cursor;
+  }
+  sync_mixers();
 }
 
 DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
@@ -169,7 +197,7 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
   Turn turn;
   ROLLED for (int segment = first; segment < last; ++segment) {
     const int tokens = uniform(p.spans[segment].end - p.spans[segment].begin);
-    turn.await(shared.filled[turn.stage()][0]), turn.await(shared.filled[turn.stage()][1]), turn.await_rotary(shared);
+    turn.await(shared.filled[turn.stage()]), turn.await_rotary(shared);
     UNROLLED for (int i = 0, chunk = threadIdx.x; i < STRIP_CHUNKS / 128; ++i, chunk += 128) {
       ((uint4*)shared.last_queries[0])[chunk] = ((uint4*)shared.latents[turn.stage()][7])[chunk];
       ((uint4*)shared.last_queries[1])[chunk] = ((uint4*)shared.rotary[turn.rotary_stage()])[chunk];
@@ -188,17 +216,16 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
       const unsigned latents = chunk_number(shared.latents[stage]);
       const unsigned rotary = chunk_number(shared.rotary[turn.rotary_stage()]);
       UNROLLED for (int k = 0; k < 36; ++k) {
-        if (k == 32) turn.await_rotary(shared);
-        else if (k % 16 == 0) turn.await(shared.filled[stage][k / 16]);
-        if (k % 16 == 0) begin_products();
+        if (k == 0) turn.await(shared.filled[stage]), begin_products();
+        if (k == 32) turn.await_rotary(shared), begin_products();
         const unsigned keys = (k < 32 ? latents + k / 4 * STRIP_CHUNKS : rotary) + k % 4 * 2;
-        if (k < 28) add_scores(sums, queries[k % 28], keys, k);
-        else add_scores(sums, chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2, keys);
-        // Weights are announced only now, so that their mixing has the tensor cores during the next softmax.
-        if (k == ANNOUNCING_STEP && left < tokens) announce(turn.number - 1);
+        if (k < 28) add_held(sums, queries[k % 28], keys, k);
+        else add_product<false>(sums, chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2, keys, true);
       }
       end_products();
-      asm volatile("wgmma.wait_group.sync.aligned 0;" : THIRTY_TWO_SUMS(0) :: "memory");
+      // The turn before is announced only now, so that its mixing has the tensor cores during this softmax.
+      if (left < tokens) announce(turn.number - 1);
+      finish_products(sums);
 
       if (left < 64) UNROLLED for (int i = 0; i < 32; ++i)
         if (i / 4 * 8 + i % 2 >= left - lane % 4 * 2) sums[i] = -1e30f;
@@ -244,27 +271,15 @@ DEVICE void mix(
     int half) {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32 % 4), own_row = 16 * warp + lane / 4;
   Turn turn;
-  const auto release = [&] {
-    if (lane < cluster_size()) arrive_in_cluster(in_block(lane, shared_address(shared.emptied + turn.stage())));
-    if (FP8) widen(shared, {turn.number + 2}, 0);
-    if (FP8 || (half == 0 && warp == 0)) turn.await(shared.emptied[turn.stage()]);
-    if (half == 0 && warp == 0) {
-      if (FP8) fetch_narrow(shared, sources, {turn.number + STAGES}, shared.cursor.load);
-      fetch(shared, sources, p, {turn.number + STAGES}, shared.cursor.load, shared.cursor.passed);
-      __syncwarp();
-      if (lane == 0) advance(shared.cursor, p);
-      __syncwarp();
-    }
-    if (FP8) widen(shared, {turn.number + 2}, 1);
-    ++turn.number;
-  };
+  const auto end_turn = [&] { release(shared, sources, p, {turn.number++}, 4 * half + warp, last); };
+  start_fetching(shared, sources, p, 4 * half + warp, first, last);
   if (FP8) widen(shared, {1}, 0), widen(shared, {1}, 1);
   ROLLED for (int segment = first; segment < last; ++segment) {
     const int tokens = uniform(p.spans[segment].end - p.spans[segment].begin);
     turn.await(shared.scored[turn.stage()]);  // of the queries
     float sums[128] = {};
     ROLLED for (int left = tokens; left > 0; left -= 64) {
-      release();
+      end_turn();
       turn.await(shared.scored[turn.stage()]);
       const float upper = shared.decays[turn.stage()][own_row], lower = shared.decays[turn.stage()][own_row + 8];
       if (__any_sync(~0u, upper != 1 || lower != 1))
@@ -288,7 +303,7 @@ DEVICE void mix(
       send_tile(partials, 128 * (4 * half + strip), first_head() + 16 * warp, segment, box);
     }
     await_sent_tiles<0>();
-    release();
+    end_turn();
   }
 }
 
@@ -300,7 +315,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
   Shared& shared = *(Shared*)memory;
   const int worker = blockIdx.y, first = p.of_worker[worker], last = p.of_worker[worker + 1];
   if (threadIdx.x < STAGES) {
-    for (int half = 0; half < 2; ++half) make_barrier(shared_address(&shared.filled[threadIdx.x][half]), 1);
+    make_barrier(shared_address(shared.filled + threadIdx.x), 1);
     if (threadIdx.x < 2) make_barrier(shared_address(shared.rotary_filled + threadIdx.x), 1);
     make_barrier(shared_address(shared.scored + threadIdx.x), 4);
     make_barrier(shared_address(shared.landed + threadIdx.x), 1);
@@ -310,22 +325,6 @@ extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
   __syncthreads();
   publish_barriers();
   const Sources sources{cache, queries};
-  if (uniform(threadIdx.x / 32) == 4) {
-    Cursor cursor{first, last, -1, NOTHING};
-    advance(cursor, p), advance(cursor, p);
-    const int first_queries = cursor.passed;
-    // The cache was written at least two kernels ago, so its first tokens need not wait for the queries.
-    if (FP8) fetch_narrow(shared, sources, {0}, NOTHING), fetch_narrow(shared, sources, {1}, cursor.load);
-    fetch(shared, sources, p, {1}, cursor.load, NOTHING);
-    advance(cursor, p);
-    await_inputs();
-    fetch(shared, sources, p, {0}, first_queries, NOTHING), fetch(shared, sources, p, {1}, NOTHING, first_queries);
-    if (FP8) fetch_narrow(shared, sources, {2}, cursor.load);
-    fetch(shared, sources, p, {2}, cursor.load, cursor.passed);
-    advance(cursor, p);
-    shared.cursor = cursor;
-    __syncwarp();
-  }
   const int group = uniform(threadIdx.x / 128);
   if (group == 0) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");

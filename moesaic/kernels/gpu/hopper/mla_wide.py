@@ -1,16 +1,14 @@
 """Launching `mla_wide.cu`."""
 
 import ctypes
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from moesaic.kernels.gpu.hopper.sources import cuda_source
 from moesaic.kernels.gpu.launcher import Launcher, ceil_div
-from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, tensor_map
+from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.operands import Segments, Tokens
-
-FILES = Path(__file__).with_name("instructions.cuh"), Path(__file__).with_name("mla_wide.cu")
 
 
 class _Problem(ctypes.Structure):
@@ -28,11 +26,10 @@ def decode_wide_mla(
     heads, table = queries.shape[1], tokens.page_table
 
     def arguments() -> tuple[Any, ...]:
-        places = (each.data_ptr() for each in (segments.spans, segments.of_worker, table, log_sums))
+        places = addresses(segments.spans, segments.of_worker, table, log_sums)
         problem = _Problem(*places, table.stride(0), tokens.page_size.bit_length() - 1, heads, scale)
         return tensor_map(cache, 64), tensor_map(queries, 64), tensor_map(partials, 16), problem
 
     grid = ceil_div(heads, 64), len(segments.of_worker) - 1
     shape = Shape(grid, 2 if grid[0] == 2 else 1, 384, SHARED_BYTES)
-    macros = ("FP8", int(cache.itemsize == 1)), ("SHARED_BYTES", SHARED_BYTES)
-    launch.cuda(Source("mla_wide", FILES, macros), shape, arguments)
+    launch.cuda(cuda_source("mla_wide", FP8=cache.itemsize == 1), shape, arguments)

@@ -1,0 +1,79 @@
+// The tensor cores' products. A warp group multiplies 64 rows on the left by 2 * COUNT on the right.
+//
+// Each thread has COUNT of the sums. Entries 4j to 4j + 3 are two neighbouring columns of the j-th eight, first in its
+// upper row and then in the one 8 below. Operands in shared memory are given by `chunk_number`.
+
+#define EIGHT_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
+                      "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define THIRTY_TWO_SUMS(i) EIGHT_SUMS(i), EIGHT_SUMS(i + 8), EIGHT_SUMS(i + 16), EIGHT_SUMS(i + 24)
+
+// By the columns of a product: its sums as the instruction lists them, and as operands.
+#define LIST_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, " \
+                "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LIST_128 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+                         "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_64 THIRTY_TWO_SUMS(0)
+#define SUMS_128 SUMS_64, THIRTY_TWO_SUMS(32)
+
+// Keeps the compiler from moving arithmetic on `sums` past this point.
+template <int COUNT> DEVICE void pin(float (&sums)[COUNT]) {
+  UNROLLED for (int i = 0; i < COUNT; i += 8) asm volatile("" : EIGHT_SUMS(i) :: "memory");
+}
+
+DEVICE unsigned chunk_number(const void* place) { return (shared_address(place) & 0x3FFFF) >> 4; }
+
+DEVICE unsigned long long operand(unsigned chunk) {
+  constexpr unsigned long long SWIZZLED = 1ull << 62, EIGHT_ROWS_APART = (1024ull >> 4) << 32;
+  return SWIZZLED | EIGHT_ROWS_APART | chunk;
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int COUNT> DEVICE void finish_products(float (&sums)[COUNT]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
+}
+
+#define WGMMA(COLUMNS, TYPES, TAIL, LEFT, RIGHT, ADD) asm volatile( \
+    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS TYPES \
+    " {" LIST_##COLUMNS "}, %" #LEFT ", %" #RIGHT ", add, 1, 1" TAIL "; }" \
+    : SUMS_##COLUMNS : "l"(operand(left)), "l"(operand(right)), "r"((int)add))
+#define WGMMA_FOR(COLUMNS, ...) \
+  if constexpr (2 * COUNT == COLUMNS) { \
+    if (IN_FP8) WGMMA(COLUMNS, "k32.f32.e4m3.e4m3", "", __VA_ARGS__); \
+    else WGMMA(COLUMNS, "k16.f32.bf16.bf16", ", 0, 0", __VA_ARGS__); \
+  }
+
+// 32 bytes deep.
+template <bool IN_FP8, int COUNT>
+DEVICE void add_product(float (&sums)[COUNT], unsigned left, unsigned right, bool add) {
+  static_assert(COUNT == 32 || COUNT == 64);
+  WGMMA_FOR(64, 32, 33, 34)
+  WGMMA_FOR(128, 64, 65, 66)
+}
+
+// 128 bytes deep.
+template <bool IN_FP8, int COUNT>
+DEVICE void start_product(float (&sums)[COUNT], unsigned left, unsigned right, bool add) {
+  begin_products();
+  UNROLLED for (int k = 0; k < 4; ++k) add_product<IN_FP8>(sums, left + 2 * k, right + 2 * k, add || k);
+  end_products();
+}
+
+// With the left side in registers, and 16 BF16 values deep.
+DEVICE void add_held(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LIST_64
+      "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }"
+      : SUMS_64 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(operand(right)), "r"((int)add));
+}
+
+// The same, 128 deep and to the end. The right side's second 64 values are `apart` chunks after its first.
+DEVICE void multiply_held(float (&sums)[32], uint4 (&left)[8], unsigned right, int apart) {
+  UNROLLED for (uint4& each : left) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));
+  begin_products();
+  UNROLLED for (int k = 0; k < 8; ++k) add_held(sums, &left[k].x, right + k / 4 * apart + k % 4 * 2, k);
+  end_products();
+  finish_products(sums);
+}

@@ -1,0 +1,15 @@
+"""The kernels in CUDA C++, each with what all of them share."""
+
+import functools
+from pathlib import Path
+
+from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Source
+from moesaic.kernels.operands import FP8_MAX, SMALLEST_AMAX
+
+_CONSTANTS = ("FP8_MAX", f"{FP8_MAX}f"), ("SMALLEST_AMAX", f"{SMALLEST_AMAX}f"), ("SHARED_BYTES", SHARED_BYTES)
+
+
+@functools.cache
+def cuda_source(name: str, **macros: int) -> Source:
+    files = map(Path(__file__).with_name, ("instructions.cuh", "products.cuh", f"{name}.cu"))
+    return Source(name, tuple(files), (*((macro, int(value)) for macro, value in macros.items()), *_CONSTANTS))
