@@ -105,6 +105,7 @@ class Comparison:
     def mla(self, batch, length, heads, fp8=False):
         """Both sides include our merge and value projection. The library's cache is always BF16, as are the bytes."""
         kernels, pages = self.kernels, batch * length // 64
+        up_block = BLOCK if heads > 64 else None  # as in DeepSeek-V3 and V2-Lite
         caches = [random(pages * 64, 576) for _ in range(int(np.clip(5e8 // (pages * 73728), 2, 8)))]
         table = integers(np.random.default_rng(0).permutation(pages).reshape(batch, -1))
         tokens = Tokens(integers(range(batch)), integers([length - 1] * batch), table, 64)
@@ -112,7 +113,7 @@ class Comparison:
         segments = Segments(
             *map(integers, cut_segments(np.arange(batch), np.full(batch, length - 1), batch, workers)), {}
         )
-        queries, up = random(batch, heads, 576), random_weight((heads * 256, 512), None, kernels)
+        queries, up = random(batch, heads, 576), random_weight((heads * 256, 512), up_block, kernels)
         out = kernels.empty_rows(batch, heads * 128)
 
         def attend(library, both):
@@ -126,8 +127,10 @@ class Comparison:
         self.show(name, amount, unit, *sides, [(cache, cache.to(FP8) if fp8 else cache) for cache in caches])
 
     def decode(self):
-        for case in (128, 4096, 128), (128, 4096, 16), (256, 1024, 16), (16, 4096, 128), (1, 4096, 128), (1, 1024, 16):
-            self.mla(*case)
+        for batch, length in (512, 256), (256, 1024), (256, 4096), (128, 4096), (96, 16384), (16, 4096), (1, 4096):
+            self.mla(batch, length, 128)
+        for batch, length in (128, 4096), (256, 1024), (1, 1024):
+            self.mla(batch, length, 16)
         for case in (128, 4096, 128), (256, 1024, 16):
             self.mla(*case, fp8=True)
 

@@ -28,7 +28,7 @@ struct Problem {
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
   int slot_stride, row_stride, group_stride;  // of `x_scales`
   int power_of_two;
-  int read_once;  // whether the weights should be the first to leave L2
+  int read_once;  // whether the product is bound by memory, and its weights should be the first to leave L2
 };
 
 constexpr int STAGES = 4, GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
@@ -93,16 +93,21 @@ struct Schedule {
 struct Place {
   int slot = 0, first_index = 0, first_row = 0;  // the slot, its first tile's number and its first row
   int count, row, column, second_column, part, first_group, steps, stretch;
-  int mailbox = 0;
+  int mailbox = 0, last_stage = STAGES - 1, stage_before = STAGES - 1;
 };
 
 // One lane does this, and nothing else: it stalls while the copy engine is busy.
 DEVICE void fetch_tiles(
-    Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p, const Place& at) {
+    Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p, Place& at) {
   const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = at.second_column - at.column;
   ROLLED for (int step = 0; step < at.steps; ++step) {
     const int stage = step % STAGES, byte = (at.first_group + step) * 128, rank = cluster_rank();
     const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
+    // Busy memory serves each core by what it has asked for. Two steps at a time from every core are enough to keep it
+    // busy, and then a core whose tiles take long to multiply gets the same share as the others.
+    if (p.read_once && !NARROW)
+      await_phase(shared_address(shared.filled + at.stage_before), phases.bits >> at.stage_before & 1);
+    at.stage_before = at.last_stage, at.last_stage = stage;
     phases.await(shared.emptied, stage);
     if (step == 0)
       shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column, at.second_column,
@@ -115,14 +120,13 @@ DEVICE void fetch_tiles(
       if (NARROW) copy_tile(halves + TILE_BYTES / 2, w, byte, w_row + 64, filled, cache_policy(p.read_once));
       copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));
     }
-    const unsigned rows = shared_address(shared.x[stage]);
-    if (NARROW) copy_tile_to_pair(rows + rank * TILE_BYTES / 2, x, byte, 64 * rank, filled, cache_policy(false));
-    else if (X_BY_MAP) copy_tile(rows, x, byte, at.first_row + at.row, filled, cache_policy(false));
+    if (X_BY_MAP && !NARROW)
+      copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
   }
 }
 
 // Three warps bring the scales, and the rows unless the copy engine does. A thread has one chunk of every twelfth row.
-DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const Place& at) {
+DEVICE void gather_rows(Shared& shared, Phases& phases, const TensorMap& x_map, const Problem& p, const Place& at) {
   constexpr int APART = GATHERERS / 8, OWN_ROWS = (128 + APART - 1) / APART;
   const int first = threadIdx.x / 8 - 4, chunk = threadIdx.x % 8, groups = ceil_div(p.row_bytes, 128);
   int sources[OWN_ROWS];
@@ -142,9 +146,15 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
   const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
   const int w_block = at.slot * ceil_div(height, 128) + min(half ? at.second_column : at.column, height - 1) / 128;
 
-  ROLLED for (int step = 0; step < at.steps; step += X_BY_MAP ? STAGES : 1) {
+  // A narrow product's rows are asked for here, so that its weights need not wait for the input.
+  const bool fetches_rows = NARROW && uniform(threadIdx.x / 32) == 1;
+  ROLLED for (int step = 0; step < at.steps; step += X_BY_MAP && !fetches_rows ? STAGES : 1) {
     const int stage = step % STAGES, group = at.first_group + step, byte = group * 128 + chunk * 16;
     phases.await(shared.emptied, stage);
+    const unsigned filled = shared_address(shared.filled + stage);
+    if (fetches_rows && elected())
+      copy_tile_to_pair(shared_address(shared.x[stage]) + cluster_rank() * TILE_BYTES / 2, x_map, group * 128,
+                        64 * cluster_rank(), filled, cache_policy(false));
     if (!X_BY_MAP) {
       const char* start = x + min(byte, p.row_bytes - 16);
       const auto target = [&](int i) {
@@ -165,7 +175,7 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const Problem& p, const 
                      p.x_scales + (x_scales + source * p.row_stride + (group + ahead) * p.group_stride));
       }
     }
-    arrive_after_copies(shared_address(shared.filled + stage));
+    if (!X_BY_MAP || stage == 0) arrive_after_copies(filled);
   }
 }
 
@@ -174,7 +184,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
   const int span = NARROW ? 128 : 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128);
   const int share = ceil_div(groups, p.splits), columns = ceil_div(p.outputs, WIDTH) * p.splits;
   // A gated grouped product follows the routing that it reads. Any other can fetch weights before its input is there.
-  if (gathers || X_BY_MAP || (GATED && p.counts)) await_inputs();
+  if (gathers || (X_BY_MAP && !NARROW) || (GATED && p.counts)) await_inputs();
 
   int all_row_tiles = ceil_div(p.rows, span);
   if (p.counts) {
@@ -205,7 +215,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
     at.second_column = NARROW ? leftmost + 128 + cluster_rank() * 64 : at.column + (GATED ? p.outputs : 128);
     at.first_group = at.stretch == LAST_STEPS ? groups - at.steps : at.part * share;
     at.steps = min(at.steps, groups - at.first_group);
-    if (gathers) gather_rows(shared, phases, p, at);
+    if (gathers) gather_rows(shared, phases, x, p, at);
     else fetch_tiles(shared, phases, x, w, p, at);
   }
   // The other block of a cluster signals into this one until it has emptied every stage.
