@@ -9,9 +9,9 @@ import torch
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
-from moesaic.kernels.gpu.attention import LIBRARY_HEADS
 from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.flash_mla import FlashMla
+from moesaic.kernels.gpu.indexer import LIBRARY_HEADS
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card
@@ -42,9 +42,10 @@ def gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernel
     tuned_for_library = any(tile.library for tile in kernels.tiles.values()) and job.model.fp8 is not None
     if kernels.always_gemm_library or (free_choice and settings.moe_runner_backend == "auto" and tuned_for_library):
         kernels.gemm_library = _load(DEEP_GEMM, lambda: DeepGemm(kernels.large), kernels.always_gemm_library)
-    enough_heads = job.model.attention.heads // job.layout.attn_tp_size >= LIBRARY_HEADS
+    heads = job.model.attention.heads // job.layout.attn_tp_size
+    faster_somewhere = job.model.indexer is not None and heads >= LIBRARY_HEADS
     if kernels.always_mla_library or (
-        free_choice and settings.attention_backend == "auto" and suits_flash_mla(job) and enough_heads
+        free_choice and settings.attention_backend == "auto" and suits_flash_mla(job) and faster_somewhere
     ):
         kernels.mla_library = _load(FLASH_MLA, lambda: FlashMla(kernels.launch), kernels.always_mla_library)
     return kernels

@@ -82,7 +82,7 @@ def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
     return kernels
 
 
-def _runner(model, sparse=False, mla_library=None, **settings):
+def _runner(model, sparse=False, mla_library=None, always_mla_library=False, **settings):
     sampler.download = acceptance.download = lambda tensor: tensor  # a meta tensor has nothing to copy
     with tempfile.TemporaryDirectory() as folder:
         edit_config(write_config(model, Path(folder)), num_hidden_layers=3)
@@ -93,7 +93,7 @@ def _runner(model, sparse=False, mla_library=None, **settings):
         offline_kernels(invariant=job.settings.enable_deterministic_inference),
         choose_limits(job, on_gpu=True),
     )
-    kernels.mla_library = mla_library
+    kernels.mla_library, kernels.always_mla_library = mla_library, always_mla_library
     decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
     state = DeviceState(make_capacity(job, limits, 4096), 3 + job.model.mtp, 576, kernels.dtype, kernels.device)
     state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
@@ -136,14 +136,19 @@ def compiles():
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 
+def _not_asked_for(*_):
+    raise AssertionError("dense decoding went to a library that is slower at it")
+
+
 def warm_up_covers_every_step():
     wanted = set()
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
     small = dict(chunked_prefill_size=3000, max_running_requests=100)
-    cases = [*zip(BUILT_IN, ({}, small), strict=True), ("v3-rank", small | dict(enable_deterministic_inference=True))]
+    cases = [*zip(BUILT_IN, ({}, small | dict(mla_library=_not_asked_for)), strict=True)]
+    cases.append(("v3-rank", small | dict(enable_deterministic_inference=True)))
     cases.append(("v3-rank", small | dict(speculative_algorithm="NEXTN", speculative_num_steps=3)))
     library = dict(mla_library=lambda queries, *_: queries.new_empty(*queries.shape[:2], 512), cuda_graph_max_bs=8)
-    cases.append(("v3-rank", small | library))
+    cases.append(("v3-rank", small | library | dict(always_mla_library=True)))
     for model, settings in [*cases, ("v3-rank", small | dict(sparse=True))]:
         wanted.clear()
         runner, context = _runner(model, **settings)

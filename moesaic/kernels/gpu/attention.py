@@ -29,8 +29,6 @@ from moesaic.kernels.twins.attention import AttentionOps
 
 # From absorbed queries, the cache, tokens, segments and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, Segments, float], Tensor]
-# From these up FlashMLA is the faster. A choice may change only above a power of two, or the warm-up misses a kernel.
-LIBRARY_HEADS, LIBRARY_TOKENS = 128, 65
 
 
 def _rotary_options(rotary: Rotary) -> dict[str, int]:
@@ -45,7 +43,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     invariant: bool
     hopper: bool  # whether the kernels written for Hopper may run
     mla_library: MlaLibrary | None
-    always_mla_library: bool
+    always_mla_library: bool  # without it the library gets only sparse attention, the one place where it is faster
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -111,9 +109,6 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _hopper_decodes(self, head_size: int, cache: Tensor, page_size: int) -> bool:
         return self.hopper and head_size == cache.shape[1] == 576 and page_size >= 64
 
-    def _library_wanted(self, tokens: int, heads: int, segments: Segments) -> bool:
-        return self.always_mla_library or (heads >= LIBRARY_HEADS and tokens >= LIBRARY_TOKENS and not segments.roomy)
-
     def paged_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor, page_size: int) -> int:
         cores = self.launch.card.cores
         if self._hopper_decodes(head_size, cache, page_size):
@@ -129,7 +124,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> None:
         count, heads, head_size = queries.shape
         size = head_size if up is None else up.data.shape[1]
-        if self.mla_library is not None and up is not None and self._library_wanted(count, heads, segments):
+        if self.mla_library is not None and up is not None and self.always_mla_library:
             self._project(self.mla_library(queries, cache, tokens, segments, scale), None, None, up, count, out)
             return
         partials = self._empty(len(segments.spans), heads, size)

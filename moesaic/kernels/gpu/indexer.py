@@ -12,6 +12,9 @@ from moesaic.kernels.gpu.top_k import select_bits, select_slots
 from moesaic.kernels.operands import Norm, Rotary, Rows, Segments, Tokens, Weight
 from moesaic.kernels.twins.indexer import IndexerOps
 
+# From these up FlashMLA is the faster. A choice may change only above a power of two, or the warm-up misses a kernel.
+LIBRARY_HEADS, LIBRARY_TOKENS = 128, 65
+
 
 def _top_k_options(top_k: int) -> dict[str, int]:
     columns = power_of_two(2 * top_k, 32)
@@ -98,7 +101,8 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows
     ) -> None:
         count, heads, head_size = queries.shape
-        if self.mla_library is not None and self._library_wanted(count, heads, segments):
+        library_is_faster = heads >= LIBRARY_HEADS and count >= LIBRARY_TOKENS and not segments.roomy
+        if self.mla_library is not None and (self.always_mla_library or library_is_faster):
             compiles = self.launch.only_compiles  # and then the slots are garbage
             mixed = queries if compiles else flash_mla_sparse.attend_slots(queries, cache, slots, scale)
             self._project(mixed[..., :512], None, None, up, count, out)

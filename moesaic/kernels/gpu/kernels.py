@@ -5,11 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from moesaic.kernels.gpu.attention import LIBRARY_HEADS, LIBRARY_TOKENS
 from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm
-from moesaic.kernels.gpu.indexer import GpuIndexerOps
+from moesaic.kernels.gpu.indexer import LIBRARY_HEADS, LIBRARY_TOKENS, GpuIndexerOps
 from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.parcels import GpuParcelOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
@@ -48,6 +47,6 @@ class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuS
             chosen = f"deep_gemm for {sum(tile.library for tile in self.tiles.values())} tuned shapes, else triton"
             large_gemm = "deep_gemm" if self.always_gemm_library else chosen
         if self.mla_library is not None:
-            chosen = f"flashmla from {LIBRARY_HEADS} heads and {LIBRARY_TOKENS} tokens, else triton"
-            attention = "flashmla" if self.always_mla_library else chosen
+            chosen = f"flashmla for sparse attention from {LIBRARY_HEADS} heads and {LIBRARY_TOKENS} tokens"
+            attention = "flashmla" if self.always_mla_library else f"{chosen}, else triton"
         return {"gemm": "triton", "large_gemm": large_gemm, "attention": attention}
