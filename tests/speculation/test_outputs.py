@@ -17,6 +17,7 @@ def sampled(seed, **options):
 
 
 # Together these overflow the cache. The hotter draws stray from the pattern, and so reject drafts.
+# Training rounds differently on each processor, so a stop is either forced or only a few tokens into the pattern.
 REQUESTS = [
     (pattern(0, 1, 50), greedy(20)),
     (pattern(0, 1, 50) + random_tokens(5, seed=1), greedy(13, score_prompt=False)),
@@ -24,8 +25,9 @@ REQUESTS = [
     (pattern(2, 1, 9), SamplingParams(max_tokens=21, temperature=0)),
     (pattern(1, 1, 12), sampled(1, top_k=6, top_p=0.99, logprobs=None)),
     (pattern(1, 3, 12), sampled(2, repetition_penalty=1.3, frequency_penalty=0.3, presence_penalty=0.2)),
-    (pattern(0, 1, 9), sampled(3, temperature=0, stop_token_ids=[2], min_tokens=9, logit_bias={2: 0.5})),
-    (pattern(4, 4, 12), sampled(4, temperature=0, stop="\x02\x00")),
+    (pattern(0, 1, 9), sampled(3, temperature=0, stop_token_ids=[2], min_tokens=9, logit_bias={2: 100})),
+    (pattern(2, 1, 9), sampled(3, temperature=0, stop_token_ids=[4])),
+    (pattern(4, 4, 12), sampled(4, temperature=0, stop="\x00\x03")),
     (pattern(2, 3, 12), sampled(5, temperature=0.5, regex=r"[\x00-\x04]{7}ab[\x00-\x03]{9}", ignore_eos=False)),
     *((pattern(3, seed % 4 + 1, 15), sampled(seed)) for seed in range(6, 9)),
 ]
@@ -62,7 +64,8 @@ def assert_same(completions, expected):
 def plain(trained):
     completions, counters = generate(trained)
     assert counters["speculative_drafted_tokens"] == 0
-    assert [each.finish_reason for each in completions[6:9]] == ["stop"] * 3
+    assert [each.finish_reason for each in completions[6:10]] == ["stop"] * 4
+    assert len(completions[6].token_ids) == 10
     assert_agrees(completions[0], trained)
     return completions
 
