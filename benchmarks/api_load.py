@@ -22,7 +22,7 @@ import aiohttp
 import numpy as np
 import psutil
 
-from moesaic.launch import cli
+from moesaic.cli import main as cli
 from moesaic.protocol.commands import Answer
 from moesaic.protocol.steps import Capacity, StepPlan, StepResult, WorkerReady, pack, unpack
 
@@ -30,7 +30,7 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"  # for its tokenizer
 
 
 def serve(step_seconds, port):
-    def run_worker(job, seat, store, link):
+    def run_worker(job, this_rank, store, link):
         capacity = Capacity(page_size=16, pages=2**17, rows=2048, step_tokens=16384, context_length=2**17)
         link.send(WorkerReady(rank=0, host="localhost", pid=os.getpid(), capacity=capacity, backends={}))
         lengths, rng, due = np.zeros(capacity.rows, np.int32), np.random.default_rng(0), 0.0

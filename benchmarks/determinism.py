@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.step_profile import account, admit, make_plan, step_milliseconds
-from moesaic.config.job import Seat
+from moesaic.cli.bench.models import write_config
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
-from moesaic.launch.bench_models import write_config
 from moesaic.launch.prepare import prepare_job
 from moesaic.worker.main import load_runner
 
@@ -36,7 +36,7 @@ def load(model, layers, deterministic):
             path.write_text(json.dumps(config | dict(num_hidden_layers=layers)))
         sizes = dict(max_total_tokens=600_000, context_length=8192, enable_deterministic_inference=deterministic)
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **sizes))
-    return load_runner(job, Seat(), torch.distributed.HashStore())[0]
+    return load_runner(job, RankPlacement(), torch.distributed.HashStore())[0]
 
 
 def begin(runner, prompts, length, decode):

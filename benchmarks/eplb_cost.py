@@ -15,13 +15,13 @@ import numpy as np
 import torch
 
 from benchmarks.step_profile import admit, make_plan
-from moesaic.config.job import Seat
+from moesaic.cli.bench.models import BUILT_IN, standard_workloads, write_config
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 from moesaic.eplb.placement import Cluster
 from moesaic.eplb.replicas import replica_turns
 from moesaic.kernels.gpu.timing import Stopwatch
 from moesaic.kernels.operands import Replicas, RouterRule
-from moesaic.launch.bench_models import BUILT_IN, standard_workloads, write_config
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe.moving import expert_tensors
 from moesaic.protocol.commands import MoveExperts
@@ -40,7 +40,7 @@ def load(model, layers):
             edit_config(folder, num_hidden_layers=layers)
         sizes = dict(max_total_tokens=550_000, context_length=8192)
         settings = Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, enable_eplb=True, **sizes)
-        runner, _ = load_runner(prepare_job(settings), Seat(), None)
+        runner, _ = load_runner(prepare_job(settings), RankPlacement(), None)
     runner.experts.prepare(moves=True)
     return runner
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import aiohttp
 
-from moesaic.launch.bench_models import BUILT_IN, write_config
+from moesaic.cli.bench.models import BUILT_IN, write_config
 
 WARM_TOKENS, TIMED_TOKENS = 16, 96
 PERSON = {"name": {"type": "string", "maxLength": 30}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}

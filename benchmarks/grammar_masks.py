@@ -11,9 +11,9 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from benchmarks.grammar_cost import SCHEMA
 from moesaic.config.vocabulary import Pieces, load_vocabulary
-from moesaic.server.call_grammars import constrain_calls
-from moesaic.server.formats import TOOL_FORMATS
-from moesaic.server.grammars import build_grammar, json_rule, regex_rule
+from moesaic.frontend.call_grammars import constrain_calls
+from moesaic.frontend.formats import TOOL_FORMATS
+from moesaic.frontend.grammars import build_grammar, json_rule, regex_rule
 
 TOKENS, END = 1000, 1
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from moesaic.attention.work import cut_passes, cut_segments
+from moesaic.attention.metadata import cut_passes, cut_segments
 from moesaic.kernels.gpu.flash_mla import FlashMla
 from moesaic.kernels.gpu.hopper.gemm import Layout
 from moesaic.kernels.gpu.kernels import GpuKernels

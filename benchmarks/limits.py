@@ -20,15 +20,15 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from moesaic import LLM
+from moesaic.cli.bench.engine import FIRST_TOKENS, generation_seconds
+from moesaic.cli.bench.models import write_config
 from moesaic.config.settings import Settings
-from moesaic.kernels.twins import Kernels
-from moesaic.launch.bench_models import write_config
-from moesaic.launch.commands.bench_engine import FIRST_TOKENS, generation_seconds
+from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
-from moesaic.models.random_weights import RandomWeights
 from moesaic.parallel.groups import Groups
-from moesaic.worker.capacity import GIB
-from moesaic.worker.loading import weigh
+from moesaic.weights.dummy import RandomWeights
+from moesaic.worker.startup.capacity import GIB
+from moesaic.worker.startup.loading import weigh
 from tests.checkpoints import edit_config, read_config
 from tests.launch.jobs import PYTHON, SERVE, Jobs, Stream
 

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from moesaic.launch.bench_models import write_config
+from moesaic.cli.bench.models import write_config
 from tests.checkpoints import edit_config
 from tests.launch.jobs import SERVE, Jobs, Nodes
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from moesaic import LLM, SamplingParams
-from moesaic.launch.bench_models import BUILT_IN, write_config
-from moesaic.launch.flags import add_settings_flags, settings_from_args
+from moesaic.cli.bench.models import BUILT_IN, write_config
+from moesaic.cli.flags import add_settings_flags, settings_from_args
 
 DECODE_STEPS, PROMPT_TOKENS, PREFILLS = 64, 512, 8
 

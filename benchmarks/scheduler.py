@@ -22,10 +22,10 @@ import msgspec
 import numpy as np
 import psutil
 
+from moesaic.cli.bench.models import write_config
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
-from moesaic.launch.bench_models import write_config
 from moesaic.models.families import read_model_spec
 from moesaic.protocol.control import ToDirector, worker_name
 from moesaic.protocol.requests import FromScheduler, Outputs, Request, Submit

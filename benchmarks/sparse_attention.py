@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.step_profile import account, admit, make_plan, step_milliseconds
-from moesaic.config.job import Seat
+from moesaic.cli.bench.models import write_config
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
-from moesaic.launch.bench_models import write_config
 from moesaic.launch.prepare import prepare_job
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.main import load_runner
@@ -35,7 +35,7 @@ def load(model_type, layers, decodes, chunks):
     with tempfile.TemporaryDirectory() as folder:
         edit_config(write_config("v3-rank", Path(folder)), model_type=model_type, num_hidden_layers=layers)
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **sizes))
-    runner, _ = load_runner(job, Seat(), torch.distributed.HashStore())
+    runner, _ = load_runner(job, RankPlacement(), torch.distributed.HashStore())
     for keys in runner.state.index_keys.values():
         keys.data.copy_(torch.randn_like(keys.data, dtype=torch.bfloat16) * 100)
         keys.scale.fill_(0.01)

@@ -10,7 +10,7 @@ import flash_mla
 import numpy as np
 import torch
 
-from moesaic.attention.work import cut_segments
+from moesaic.attention.metadata import cut_segments
 from moesaic.kernels.gpu.hopper.mla_gather import attend_slots
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card

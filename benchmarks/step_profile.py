@@ -16,16 +16,16 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from moesaic.config.job import Seat
+from moesaic.cli.bench.models import BUILT_IN, write_config
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
-from moesaic.launch.bench_models import BUILT_IN, write_config
 from moesaic.launch.prepare import prepare_job
 from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
-from moesaic.worker.capacity import make_capacity
 from moesaic.worker.main import load_runner
-from moesaic.worker.warm_up import warm_up
+from moesaic.worker.startup.capacity import make_capacity
+from moesaic.worker.startup.warm_up import warm_up
 
 
 def admit(runner, prompts, length):
@@ -93,7 +93,7 @@ def load(model, **settings):
     with tempfile.TemporaryDirectory() as folder:
         path = str(write_config(model, Path(folder)))
         job = prepare_job(Settings(model=path, load_format="dummy", skip_tokenizer_init=True, **settings))
-    runner, capacity = load_runner(job, Seat(), torch.distributed.HashStore())
+    runner, capacity = load_runner(job, RankPlacement(), torch.distributed.HashStore())
     warm_up(runner, capacity.context_length)
     return runner
 

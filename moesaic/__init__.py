@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moesaic.launch.llm import LLM, Completion
+    from moesaic.llm import LLM, Completion
     from moesaic.protocol.sampling import SamplingParams
 
 __version__ = "0.1.0"
@@ -15,5 +15,5 @@ def __getattr__(name: str) -> Any:
     # Every process of a job imports this package, so the exports load on first use.
     if name not in __all__:
         raise AttributeError(f"module 'moesaic' has no attribute {name!r}")
-    module = "moesaic.protocol.sampling" if name == "SamplingParams" else "moesaic.launch.llm"
+    module = "moesaic.protocol.sampling" if name == "SamplingParams" else "moesaic.llm"
     return getattr(importlib.import_module(module), name)

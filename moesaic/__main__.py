@@ -1,5 +1,5 @@
 import sys
 
-from moesaic.launch.cli import main
+from moesaic.cli.main import main
 
 sys.exit(main())

@@ -14,10 +14,10 @@ import numpy as np
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
+from moesaic.eplb.expert_layout import cluster_of
 from moesaic.eplb.placement import Placement
 from moesaic.eplb.planner import plan, replan
 from moesaic.eplb.report import render_report
-from moesaic.eplb.seating import cluster_of
 from moesaic.eplb.statistics import Statistics
 from moesaic.protocol.commands import Answer
 from moesaic.protocol.experts import Task

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moesaic.attention.work import AttentionWork
+from moesaic.attention.metadata import AttentionWork
 from moesaic.config.model import GqaSpec, MlaSpec
 from moesaic.kernels.operands import Carry, Norm, PrefillHeads, Quant, Rotary, Rows, Sum, Weight
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 
 
 @dataclass(frozen=True)

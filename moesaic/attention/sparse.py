@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from moesaic.attention.layers import Mla
-from moesaic.attention.work import AttentionWork, Selection
+from moesaic.attention.metadata import AttentionWork, Selection
 from moesaic.config.model import IndexerSpec, ModelSpec
 from moesaic.kernels.operands import Norm, Quant, Rotary, Rows, Sum, Tokens, Weight
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 
 
 def index_keys(model: ModelSpec, cache: Tensor, dtype: torch.dtype) -> dict[int, Rows]:

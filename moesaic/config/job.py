@@ -24,7 +24,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return -(-(self.model.moe.experts + self.settings.ep_num_redundant_experts) // ranks) * ranks
 
 
-class Seat(msgspec.Struct, frozen=True, kw_only=True):
+class RankPlacement(msgspec.Struct, frozen=True, kw_only=True):
     """One rank's place in the job and on its node."""
 
     rank: int = 0

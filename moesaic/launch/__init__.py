@@ -1,1 +1,1 @@
-"""Starting and connecting processes, and the command line."""
+"""Starting, connecting and supervising a job's processes."""

@@ -20,7 +20,7 @@ import psutil
 
 from moesaic.config.errors import ConfigError
 from moesaic.launch.logs import set_up_logging
-from moesaic.protocol.control import Autopsy
+from moesaic.protocol.control import ExitReport
 
 _FRAME = re.compile(rf'File "{re.escape(str(Path(__file__).parents[1]))}/(.+)", line (\d+) in (\S+)')
 _PR_SET_PDEATHSIG = 1
@@ -73,16 +73,16 @@ class Child:
             return "the wait for a plan"
         return ", from ".join(f"{function} ({file}:{line})" for file, line, function in frames[:3])
 
-    def autopsy(self) -> Autopsy:
+    def exit_report(self) -> ExitReport:
         code = self.exit_code
         with contextlib.suppress(msgspec.DecodeError):  # there is no verdict, or only the start of one
-            return msgspec.msgpack.decode(_read(self._verdict), type=Autopsy)
+            return msgspec.msgpack.decode(_read(self._verdict), type=ExitReport)
         if code is None:
-            return Autopsy(state="stopped" if self.stopped else "running")
+            return ExitReport(state="stopped" if self.stopped else "running")
         cause = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
         if code == -signal.SIGKILL:
             cause += " (which the kernel also sends when memory runs out)"
-        return Autopsy(state="killed", cause=cause, place=self.place())
+        return ExitReport(state="killed", cause=cause, place=self.place())
 
     def kill(self) -> None:
         """With whatever it started, such as compilers."""
@@ -113,10 +113,10 @@ class Child:
                 body()
             status = 0
         except ConfigError as error:
-            self._verdict.write(msgspec.msgpack.encode(Autopsy(state="refused", cause=str(error))))
+            self._verdict.write(msgspec.msgpack.encode(ExitReport(state="refused", cause=str(error))))
         except BaseException as error:
             cause = f"raised {type(error).__name__}: {error}".strip()
-            verdict = Autopsy(state="raised", cause=cause, traceback=traceback.format_exc(), time=time.time())
+            verdict = ExitReport(state="raised", cause=cause, traceback=traceback.format_exc(), time=time.time())
             self._verdict.write(msgspec.msgpack.encode(verdict))
         finally:
             sys.stderr.flush()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby
 
-from moesaic.protocol.control import Autopsy, End
+from moesaic.protocol.control import End, ExitReport
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -15,10 +15,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
 
 
-def diagnose(workers: list[Autopsy], hosts: dict[int, str], overdue: str) -> tuple[End, str]:
+def diagnose(workers: list[ExitReport], hosts: dict[int, str], overdue: str) -> tuple[End, str]:
     """The error, and the traceback behind it. `overdue` says which deadline passed, if that is what ended the epoch."""
 
-    def who(worker: Autopsy) -> str:
+    def who(worker: ExitReport) -> str:
         return f"Rank {worker.rank} on {hosts[worker.rank]}"
 
     places = Counter(worker.place for worker in workers if worker.state == "running" and worker.place)
@@ -29,7 +29,7 @@ def diagnose(workers: list[Autopsy], hosts: dict[int, str], overdue: str) -> tup
         if found := [worker for worker in workers if worker.state == state]:
             first = min(found, key=lambda worker: (worker.time, worker.rank))
             if state == "refused":
-                return End(first.cause if first.rank == 0 else f"{who(first)}: {first.cause}", mendable=True), ""
+                return End(first.cause if first.rank == 0 else f"{who(first)}: {first.cause}", is_user_error=True), ""
             cause, place = first.cause or "was frozen", f" in {first.place}" if first.place else ""
             return End(f"{who(first)} {cause.rstrip('.')}{place}.{peers}"), first.traceback
 

@@ -137,11 +137,13 @@ class Director:
         for name, member in self._members.items():
             if key := next((key for key in facts if member.facts.get(key) != facts[key]), None):
                 theirs = f"{member.facts.get(key)} for {self._describe([name])}"
-                self._end(f"{key} is {facts[key]} for rank 0, but {theirs}. Make all nodes agree.", mendable=True)
+                self._end(f"{key} is {facts[key]} for rank 0, but {theirs}. Make all nodes agree.", is_user_error=True)
             elif checkpoint and self._checkpoints.get(name, checkpoint) != checkpoint:
-                self._end(f"The checkpoint of {self._describe([name])} is not rank 0's. Copy it again.", mendable=True)
+                self._end(
+                    f"The checkpoint of {self._describe([name])} is not rank 0's. Copy it again.", is_user_error=True
+                )
         if len(self._hosts()) < sum(len(member.ranks) for member in self._members.values()):
-            self._end("Two nodes claim the same ranks. Give each a --node-rank of its own.", mendable=True)
+            self._end("Two nodes claim the same ranks. Give each a --node-rank of its own.", is_user_error=True)
         everyone = len(self._hosts()) == self._world_size and len(self._checkpoints) == len(self._members)
         if everyone and self._worker_address and not self.outcome:
             self._start()
@@ -168,7 +170,7 @@ class Director:
         now, limit = time.monotonic(), self._settings.max_restarts
         self._restarts = [then for then in self._restarts if now - then < RESTART_WINDOW_SECONDS]
         if not self._has_served or self._draining or not limit:
-            self._end(end.error, mendable=end.mendable)
+            self._end(end.error, is_user_error=end.is_user_error)
         elif len(self._restarts) >= limit:
             self._end(f"{end.error} The workers have restarted {limit} time(s) within an hour (--max-restarts).")
         else:
@@ -181,8 +183,8 @@ class Director:
     def _enter(self, phase: Phase) -> None:
         self._phase, self._since = phase, time.monotonic()
 
-    def _end(self, error: str | None, *, mendable: bool = False) -> None:
-        self.outcome = self.outcome or End(error, mendable)
+    def _end(self, error: str | None, *, is_user_error: bool = False) -> None:
+        self.outcome = self.outcome or End(error, is_user_error)
 
     def dismiss_scheduler(self, end: End) -> None:
         self.hub.send(SCHEDULER, end)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moesaic.config.errors import ConfigError
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 
 Launcher = Literal["none", "torchrun", "mpi", "slurm"]
@@ -24,20 +24,22 @@ _VARIABLES: tuple[tuple[Launcher, str, str, str, str], ...] = (
 class Launch:
     launcher: Launcher
     world_size: int
-    seats: tuple[Seat, ...]  # one under a launcher; otherwise all of this node's
+    local_ranks: tuple[RankPlacement, ...]  # one under a launcher; otherwise all of this node's
     master: tuple[str, int] | None = None  # where rank 0 is, if that is known
 
     @property
     def leads(self) -> bool:
-        return self.seats[0].rank == 0
+        return self.local_ranks[0].rank == 0
 
     @property
     def one_node(self) -> bool:
-        return self.seats[0].local_size == self.world_size
+        return self.local_ranks[0].local_size == self.world_size
 
 
 def on_this_node(ranks: int) -> Launch:
-    return Launch("none", ranks, tuple(Seat(rank=rank, local_rank=rank, local_size=ranks) for rank in range(ranks)))
+    return Launch(
+        "none", ranks, tuple(RankPlacement(rank=rank, local_rank=rank, local_size=ranks) for rank in range(ranks))
+    )
 
 
 def is_follower() -> bool:
@@ -57,8 +59,10 @@ def detect_launch(settings: Settings) -> Launch:
         if not world or world % settings.nnodes:
             raise ConfigError(f"--nnodes {settings.nnodes} needs a --tp-size that it divides: the ranks of all nodes.")
         size = world // settings.nnodes
-        seats = tuple(Seat(rank=settings.node_rank * size + i, local_rank=i, local_size=size) for i in range(size))
-        return Launch("none", world, seats, master)
+        local_ranks = tuple(
+            RankPlacement(rank=settings.node_rank * size + i, local_rank=i, local_size=size) for i in range(size)
+        )
+        return Launch("none", world, local_ranks, master)
     if found is None:
         return on_this_node(settings.tp_size or 1)
     launcher, rank, world, local_rank = found[0], _integer(found[1]), _integer(found[2]), _integer(found[3])
@@ -67,7 +71,7 @@ def detect_launch(settings: Settings) -> Launch:
         master = os.environ["MASTER_ADDR"], _integer("MASTER_PORT")
     if master is None and launcher != "mpi":
         master = _slurm_master(local_size == world)
-    return Launch(launcher, world, (Seat(rank=rank, local_rank=local_rank, local_size=local_size),), master)
+    return Launch(launcher, world, (RankPlacement(rank=rank, local_rank=local_rank, local_size=local_size),), master)
 
 
 def widen_affinity() -> None:

@@ -52,7 +52,7 @@ class LocalJob:
         status = self._process.poll()
         if self._outcome.exists():
             end = msgspec.msgpack.decode(self._outcome.read_bytes(), type=End)
-            raise (ConfigError if end.mendable else RuntimeError)(end.error or "The job was stopped.")
+            raise (ConfigError if end.is_user_error else RuntimeError)(end.error or "The job was stopped.")
         if status is not None:
             raise RuntimeError(f"The job's supervisor exited with status {status}.")
 

@@ -12,9 +12,9 @@ from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
 from moesaic.config.speculation import speculating
 from moesaic.config.vocabulary import find_vocabulary
-from moesaic.eplb.seating import Seating
+from moesaic.eplb.expert_layout import ExpertLayout
+from moesaic.frontend.tool_preamble import ENCODER
 from moesaic.models.families import read_model_spec
-from moesaic.server.tool_preamble import ENCODER
 
 SMALL_FILES = (
     "*config.json",
@@ -45,7 +45,7 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
             f"--context-length {settings.context_length} is more than the model's {model.max_context}. Lower it."
         )
     job = Job(settings=settings, model=model, layout=layout, model_dir=str(folder))
-    Seating.of(job)
+    ExpertLayout.of(job)
     if weights:
         check_files(job)
         if needs_download(job):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from moesaic import __version__
-from moesaic.config.job import Job, Seat
+from moesaic.config.job import Job, RankPlacement
 from moesaic.config.settings import flag_name
 from moesaic.protocol.control import Start, worker_name
 from moesaic.protocol.experts import balancer_address
@@ -21,7 +21,7 @@ from moesaic.protocol.transport import Link
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-Task = Callable[[Job, Seat, "Store"], None]
+Task = Callable[[Job, RankPlacement, "Store"], None]
 
 # These matter on rank 0 alone or differ by node, so they need not agree. They include the keys, which never travel.
 LOCAL_SETTINGS = (
@@ -79,15 +79,25 @@ def api(job: Job, fronts: str, listener: socket.socket) -> None:
 
 
 def worker(
-    job: Job, seat: Seat, start: Start, secret: str, store_listener: socket.socket | None, task: Task | None
+    job: Job,
+    this_rank: RankPlacement,
+    start: Start,
+    secret: str,
+    store_listener: socket.socket | None,
+    task: Task | None,
 ) -> None:
     from moesaic.worker.main import run_worker
 
-    store = open_store(start, job.settings.load_timeout, store_listener if seat.rank == 0 else None)
+    store = open_store(start, job.settings.load_timeout, store_listener if this_rank.rank == 0 else None)
     if task:
-        task(job, seat, store)
+        task(job, this_rank, store)
     else:
-        run_worker(job, seat, store, Link(start.worker_address, worker_name(start.epoch, seat.rank), ToWorker, secret))
+        run_worker(
+            job,
+            this_rank,
+            store,
+            Link(start.worker_address, worker_name(start.epoch, this_rank.rank), ToWorker, secret),
+        )
 
 
 def open_store(start: Start, seconds: float, listener: socket.socket | None) -> "Store":

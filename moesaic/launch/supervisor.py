@@ -92,10 +92,10 @@ class Supervisor:
             self._open()
             end = self._loop()
         except ConfigError as error:
-            end = End(str(error), mendable=True)
+            end = End(str(error), is_user_error=True)
         except Exception as error:
             logger.exception("The supervisor failed.")
-            end = End(f"The supervisor of rank {self._launch.seats[0].rank} raised {error!r}.")
+            end = End(f"The supervisor of rank {self._launch.local_ranks[0].rank} raised {error!r}.")
         finally:
             _on_signals(signal.SIG_IGN)
             report(end)
@@ -109,7 +109,9 @@ class Supervisor:
             address, self._secret = find_meeting(launch, timeout)
         _on_signals(lambda number, _: self._signals.append(number))
         if needs_download(job):
-            self._spawn_helper("download", functools.partial(download_weights, job, launch.seats[0].local_rank == 0))
+            self._spawn_helper(
+                "download", functools.partial(download_weights, job, launch.local_ranks[0].local_rank == 0)
+            )
         if launch.leads:
             address = self._lead()
             announce_meeting(launch, address, self._secret, timeout)
@@ -118,7 +120,7 @@ class Supervisor:
             fronts = processes.front_address(self._folder)
             self._spawn_helper("balancer", functools.partial(processes.balancer, job, fronts))
         self._link = Link(address, secrets.token_hex(8).encode(), FromDirector, self._secret)
-        ranks, local_size = [seat.rank for seat in launch.seats], launch.seats[0].local_size
+        ranks, local_size = [this_rank.rank for this_rank in launch.local_ranks], launch.local_ranks[0].local_size
         self._link.send(control.Join(ranks, local_size, socket.gethostname(), processes.shared_facts(job)))
         if "download" not in self._helpers:
             self._report_prepared()
@@ -168,7 +170,7 @@ class Supervisor:
                 return self._own_end or End("Rank 0's supervisor is gone.")
             if not director and time.monotonic() > self._give_up:
                 if watch.refused and not answered:
-                    return self._own_end or End(TURNED_AWAY, mendable=True)
+                    return self._own_end or End(TURNED_AWAY, is_user_error=True)
                 return self._own_end or End("Rank 0 does not answer (--dist-timeout). Check its log and its address.")
 
     def _obey(self, order: FromDirector) -> None:
@@ -190,13 +192,13 @@ class Supervisor:
         self._epoch, self._stalled, self._awake = start.epoch, False, time.monotonic()
         choose_interface("127.0.0.1" if self._launch.one_node else processes.store_endpoint(start)[0])
         listener = self._director.store_listener if self._director else None
-        for seat in self._launch.seats:
-            body = functools.partial(processes.worker, self._job, seat, start, self._secret, listener, self._task)
-            self._workers[seat.rank] = Child(f"rank {seat.rank}", body, self._job.settings.log_level)
+        for this_rank in self._launch.local_ranks:
+            body = functools.partial(processes.worker, self._job, this_rank, start, self._secret, listener, self._task)
+            self._workers[this_rank.rank] = Child(f"rank {this_rank.rank}", body, self._job.settings.log_level)
 
-    def _halt_workers(self) -> list[control.Autopsy]:
+    def _halt_workers(self) -> list[control.ExitReport]:
         workers, self._workers = self._workers, {}
-        found = {rank: worker.autopsy() for rank, worker in workers.items()}
+        found = {rank: worker.exit_report() for rank, worker in workers.items()}
         alive = [worker for rank, worker in workers.items() if found[rank].state in ("running", "stopped")]
         for worker in alive:
             worker.ask_for_stack()
@@ -205,10 +207,10 @@ class Supervisor:
             worker.wait_for_stack(deadline)
         for worker in workers.values():
             worker.kill()
-        autopsies = [msgspec.structs.replace(found[rank], rank=rank, place=w.place()) for rank, w in workers.items()]
+        exit_reports = [msgspec.structs.replace(found[rank], rank=rank, place=w.place()) for rank, w in workers.items()]
         for worker in workers.values():
             worker.close()
-        return autopsies
+        return exit_reports
 
     def _check_children(self) -> None:
         codes = {rank: worker.exit_code for rank, worker in self._workers.items()}  # once, since they can change
@@ -225,11 +227,11 @@ class Supervisor:
                 self._report_prepared()
             elif helper.exit_code == 0:
                 self._request_end(End())
-            elif (autopsy := helper.autopsy()).state == "refused":
-                self._request_end(End(autopsy.cause, mendable=True))
+            elif (exit_report := helper.exit_report()).state == "refused":
+                self._request_end(End(exit_report.cause, is_user_error=True))
             else:
                 self._request_end(
-                    End(f"The {name} on {socket.gethostname()} {autopsy.cause}\n{autopsy.traceback}".strip())
+                    End(f"The {name} on {socket.gethostname()} {exit_report.cause}\n{exit_report.traceback}".strip())
                 )
             helper.close()
 
@@ -244,7 +246,7 @@ class Supervisor:
     def _tick(self) -> None:
         self._link.send(control.Heartbeat())
         if self._parent is not None and os.getppid() != self._parent:
-            self._request_end(End(f"The process that started rank {self._launch.seats[0].rank} is gone."))
+            self._request_end(End(f"The process that started rank {self._launch.local_ranks[0].rank} is gone."))
         # With no step in flight, no deadline would show a frozen worker.
         if not any(worker.stopped for worker in self._workers.values()):
             self._awake = time.monotonic()

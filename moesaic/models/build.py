@@ -6,18 +6,18 @@ from moesaic.attention.rope import fill_rotary_table
 from moesaic.config.errors import ConfigError
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
-from moesaic.eplb.seating import Seating
+from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.kernels.operands import Norm, Rotary, Weight
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.models.build_attention import AttentionBuilder
 from moesaic.models.build_mlp import MlpBuilder
 from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Layer, Mtp
-from moesaic.models.shards import Piece, ShardReader
 from moesaic.parallel.groups import Groups
+from moesaic.weights.shards import Piece, ShardReader
 
 
 def build_decoder(
-    spec: ModelSpec, context: int, groups: Groups, kernels: Kernels, reader: ShardReader, seating: Seating
+    spec: ModelSpec, context: int, groups: Groups, kernels: Kernels, reader: ShardReader, expert_layout: ExpertLayout
 ) -> Decoder:
     group, rope = groups.attention, spec.attention.rope
     if spec.vocab_size <= (group.size - 1) * VOCABULARY_UNIT:
@@ -27,7 +27,7 @@ def build_decoder(
     if reader.device.type != "meta":
         fill_rotary_table(rotary.table, rope)
     attention = AttentionBuilder(spec, groups, kernels, reader, rotary)
-    mlp = MlpBuilder(spec, groups, kernels, reader, seating)
+    mlp = MlpBuilder(spec, groups, kernels, reader, expert_layout)
 
     def by_token(module: str) -> Weight:
         return reader.matrix(Piece.of(module, spec.vocab_size, spec.hidden_size, vocabulary), quantizable=False)
@@ -61,6 +61,6 @@ def build_decoder(
         norm=norm("model.norm"),
         head=embedding if spec.tied_embeddings else by_token("lm_head"),
         expert_slots=mlp.slots,
-        seating=seating,
+        expert_layout=expert_layout,
         mtp=mtp(f"model.layers.{spec.layers}") if spec.mtp else None,
     )

@@ -9,10 +9,10 @@ from moesaic.attention.layers import Gqa, Mla
 from moesaic.attention.sparse import Indexer, SparseMla
 from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec
 from moesaic.kernels.operands import Norm, Rotary, Weight
-from moesaic.kernels.twins import Kernels
-from moesaic.kernels.twins.gemm import expanded
-from moesaic.models.shards import Piece, ShardReader
+from moesaic.kernels.reference import Kernels
+from moesaic.kernels.reference.gemm import expanded
 from moesaic.parallel.groups import Groups
+from moesaic.weights.shards import Piece, ShardReader
 
 INDEX_KEY_EPS = 1e-6  # whatever rms_norm_eps is
 

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
+from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.eplb.replicas import replica_turns
-from moesaic.eplb.seating import Seating
 from moesaic.kernels.operands import Replicas, RouterRule
-from moesaic.kernels.twins import Kernels
-from moesaic.models.shards import Piece, ShardReader
+from moesaic.kernels.reference import Kernels
 from moesaic.moe.block import Mlp, Moe
 from moesaic.moe.router import Router
 from moesaic.moe.shared_terms import MoeWithSharedTerms
 from moesaic.parallel.groups import Groups
+from moesaic.weights.shards import Piece, ShardReader
 
 
 def _shifted(span: range, by: int) -> range:
@@ -30,7 +30,7 @@ class MlpBuilder:
     groups: Groups
     kernels: Kernels
     reader: ShardReader
-    seating: Seating
+    expert_layout: ExpertLayout
 
     @property
     def slots(self) -> int:
@@ -39,7 +39,7 @@ class MlpBuilder:
 
     def build(self, index: int) -> Mlp | Moe:
         """A layer past the model's own drafts tokens. No placement has a row for it, so its experts stay in order."""
-        layer, placement = f"model.layers.{index}", self.seating.placement
+        layer, placement = f"model.layers.{index}", self.expert_layout.placement
         if index >= self.spec.layers:
             return self._moe(layer, np.arange(placement.slots) % placement.experts)
         if index in self.spec.moe.layers:
@@ -73,7 +73,7 @@ class MlpBuilder:
 
     @property
     def _routed_slots(self) -> int:
-        return self.seating.placement.slots // self.groups.layout.ep_size
+        return self.expert_layout.placement.slots // self.groups.layout.ep_size
 
     @property
     def _shared_slots(self) -> int:
@@ -130,10 +130,12 @@ class MlpBuilder:
             moe.top_k, sigmoid, moe.groups, moe.top_groups, moe.normalize, moe.routed_scale, self._shared_slots
         )
         tally = reader.allocate((moe.experts,), torch.int64)
-        if self.seating.direct:
+        if self.expert_layout.direct:
             return Router(self.kernels, weight, bias, rule, tally, None)
         starts, slots = (reader.allocate(shape, torch.int32) for shape in ((moe.experts + 1,), (2, len(row))))
         router = Router(self.kernels, weight, bias, rule, tally, Replicas(starts, slots, self._near))
         if reader.device.type != "meta":
-            router.follow(replica_turns(row, self.seating.cluster, self.groups.layout.ep_rank(self.groups.world.rank)))
+            router.follow(
+                replica_turns(row, self.expert_layout.cluster, self.groups.layout.ep_rank(self.groups.world.rank))
+            )
         return router

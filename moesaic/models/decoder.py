@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.attention.layers import Gqa, Mla
-from moesaic.attention.work import AttentionWork
+from moesaic.attention.metadata import AttentionWork
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
-from moesaic.eplb.seating import Seating
+from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.kernels.operands import Norm, Rows, Sum, Weight
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.moe.block import Mlp, Moe, MoeWork
 from moesaic.parallel.groups import Groups
 from moesaic.parallel.overlap import Pause, Pausing
@@ -63,7 +63,7 @@ class Decoder:
     norm: Norm
     head: Weight
     expert_slots: int  # on this rank, in each MoE layer
-    seating: Seating  # of the experts, as they were loaded
+    expert_layout: ExpertLayout  # of the experts, as they were loaded
     mtp: Mtp | None = None
 
     def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Pausing[Tensor]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moesaic.attention.work import AttentionWork
+from moesaic.attention.metadata import AttentionWork
 from moesaic.kernels.operands import Rows, Sum
 from moesaic.models.decoder import Batch, Decoder
 from moesaic.parallel.overlap import Pausing

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moesaic.kernels.operands import ExpertLoad, Rows, Sum, Weight
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.moe.dispatch import Dispatcher, LocalDispatcher, SlotArrivals
 from moesaic.moe.router import Router
 from moesaic.parallel.overlap import Pause, Pausing

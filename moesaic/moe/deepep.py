@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moesaic.config.errors import ConfigError
 from moesaic.kernels.operands import Quant, Routing, Rows, Sum
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.moe.deepep_limits import NORMAL_CORES, Shape
 from moesaic.moe.dispatch import Arrivals, Dispatcher, Dispatchers, SlotArrivals
 from moesaic.parallel.groups import Group, Groups

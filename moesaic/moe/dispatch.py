@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels.operands import Routing, Rows, Sum
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.parallel.groups import Groups
 from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE, Pausing, Result, interleave
 from moesaic.parallel.side_stream import SideStream

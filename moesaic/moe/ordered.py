@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moesaic.config.layout import Layout
 from moesaic.kernels.operands import Routing, Rows, Sum
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.moe.dispatch import AllToAllDispatcher, Arrivals, Dispatcher, Dispatchers, FixedDispatcher
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moesaic.eplb.replicas import Turns
 from moesaic.kernels.operands import Replicas, RouterRule, Routing, Rows, Weight
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Stalled(msgspec.Struct, frozen=True, tag=True):
     epoch: int
 
 
-class Autopsy(msgspec.Struct, frozen=True, kw_only=True):
+class ExitReport(msgspec.Struct, frozen=True, kw_only=True):
     """What a worker was doing when its epoch ended."""
 
     rank: int = 0
@@ -53,7 +53,7 @@ class Autopsy(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Halted(msgspec.Struct, frozen=True, tag=True):
-    workers: list[Autopsy]
+    workers: list[ExitReport]
 
 
 class Listening(msgspec.Struct, frozen=True, tag=True):
@@ -84,7 +84,7 @@ class Halt(msgspec.Struct, frozen=True, tag=True):
 
 class End(msgspec.Struct, frozen=True, tag=True):
     error: str | None = None
-    mendable: bool = False  # the error is a ConfigError
+    is_user_error: bool = False  # the error is a ConfigError
 
 
 ToDirector: TypeAlias = Join | Prepared | Heartbeat | Stalled | Halted | Listening | Serving | Drain | End

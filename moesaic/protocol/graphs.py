@@ -14,7 +14,7 @@ CHEAP_CONTEXT_TOKENS = 1 << 16
 class Chunk(NamedTuple):
     """A run of prompt tokens."""
 
-    slot: int  # group * rows + row
+    job_row: int  # group * rows + row
     start: int
     tokens: int
 
@@ -23,8 +23,8 @@ def choose_graph(capacity: Capacity, tokens: int, chunks: Sequence[Chunk]) -> tu
     """The bucket, or 0, and whether it is a mixed graph's. `tokens` are the busiest group's."""
     long = [chunk for chunk in chunks if chunk.tokens > capacity.graph_row_tokens]
     by_group = Counter[int]()
-    for slot, start, count in long:
-        by_group[slot // capacity.rows] += count * start + count * (count + 1) // 2
+    for job_row, start, count in long:
+        by_group[job_row // capacity.rows] += count * start + count * (count + 1) // 2
     buckets, read = capacity.graph_buckets, max(by_group.values(), default=0)
     fits = 0 < tokens <= max(buckets, default=0) and read <= capacity.graph_context_tokens
     if long and (read > CHEAP_CONTEXT_TOKENS or not fits) and (bucket := mixed_bucket(capacity, tokens, long)):

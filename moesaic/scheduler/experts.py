@@ -24,7 +24,7 @@ MEMORY = 0.5  # the weight of a period's loads against the next one's
 COUNTERS = ("eplb_rebalances", "eplb_skipped_rebalances", "eplb_experts_moved", "eplb_pause_seconds")
 
 
-class ExpertDesk:
+class EplbController:
     def __init__(self, job: Job, commands: CommandQueue, ask_balancer: Callable[[Task], None]) -> None:
         self.counters: dict[str, float] = dict.fromkeys(COUNTERS, 0)
         self.gauges = {"eplb_longest_pause_seconds": 0.0}
@@ -48,7 +48,7 @@ class ExpertDesk:
         """Empty until the first workers have loaded."""
         return pack(self._table)
 
-    def seat(self, table: Int32s, nodes: int) -> None:
+    def adopt(self, table: Int32s, nodes: int) -> None:
         self._table = unpack(table).reshape(len(self._table), -1).copy()
         self._first_table, self._nodes = self._first_table or table, nodes
 

@@ -32,7 +32,7 @@ class Group:
         self._table = table
         self._page_size = capacity.page_size
         self._replay_tokens = capacity.replay_tokens or capacity.step_tokens
-        self._first_slot = index * capacity.rows
+        self._first_job_row = index * capacity.rows
         self._share_prefixes = share_prefixes
         self._admitted: list[Admission] = []
         self._grants = b""
@@ -72,33 +72,33 @@ class Group:
         self.backlog -= sequence.backlog
         self.out_of_pages = False
 
-    def grow(self, slots: list[int], reported: int) -> list[int]:
+    def grow(self, job_rows: list[int], reported: int) -> list[int]:
         """Give a decoding row a page each time that it is listed, preempting if need be. Returns those served."""
-        if len(slots) > self.cache.available:
-            needy = self._make_room([self._table.sequences[slot] for slot in slots], reported)
-            slots = [sequence.slot for sequence in needy[: self.cache.available]]
+        if len(job_rows) > self.cache.available:
+            needy = self._make_room([self._table.sequences[job_row] for job_row in job_rows], reported)
+            job_rows = [sequence.job_row for sequence in needy[: self.cache.available]]
             self.out_of_pages = True
-        for slot in slots:
-            pages, page = self._table.pages[slot], self.cache.take()
-            self._grants += _GRANT(slot - self._first_slot, len(pages), page)
+        for job_row in job_rows:
+            pages, page = self._table.pages[job_row], self.cache.take()
+            self._grants += _GRANT(job_row - self._first_job_row, len(pages), page)
             pages.append(page)
-        return slots
+        return job_rows
 
     def prefill(self, budget: int) -> list[Chunk]:
         """Spend up to `budget` tokens on prompts. A chunk comes after those that compute the pages it shares."""
         chunks, replay = [], self._replay_tokens
         while budget and replay and (sequence := self.prefilling or self._admit()) is not None:
-            slot, start = sequence.slot, int(self._table.planned[sequence.slot])
+            job_row, start = sequence.job_row, int(self._table.planned[sequence.job_row])
             first_output = max(start, sequence.prompt_length)
             end = min(sequence.admitted_length, start + budget, first_output + replay)
             replay -= max(end - first_output, 0)
-            chunks.append(Chunk(slot, start, end - start))
+            chunks.append(Chunk(job_row, start, end - start))
             budget -= end - start
             if self._share_prefixes:
-                self.cache.share(sequence.lease, sequence.page_keys(end, self._page_size), sound=False)
+                self.cache.share(sequence.lease, sequence.page_keys(end, self._page_size), verified=False)
             self.prefilling = sequence if end < sequence.admitted_length else None
             if self.prefilling is None:
-                self._table.decode_until[slot] = sequence.max_length - 1
+                self._table.decode_until[job_row] = sequence.max_length - 1
         return chunks
 
     def plan(self, rows: bytes, starts: bytes, counts: bytes, decodes: int) -> GroupPlan:
@@ -108,16 +108,16 @@ class Group:
             admitted=admitted, page_grants=grants, rows=rows, starts=starts, counts=counts, decodes=decodes
         )
 
-    def finish(self, sequence: Sequence, *, sound: bool) -> None:
-        """End a waiting, running or preempted request. It is not `sound` if its logits held a NaN."""
+    def finish(self, sequence: Sequence, *, verified: bool) -> None:
+        """End a waiting, running or preempted request. Its KV is not `verified` if its logits held a NaN."""
         if sequence.state is State.WAITING:
             self.dequeue(sequence)
         else:
             if sequence.state is State.RUNNING:
                 self._stop(sequence)
-            self._table.live[sequence.slot] = False
+            self._table.live[sequence.job_row] = False
             self._table.sync(sequence)
-            if sound:
+            if verified:
                 self._keep_prefix(sequence)
             else:
                 self.cache.withdraw(sequence.lease)
@@ -127,7 +127,7 @@ class Group:
         """Free the rows and pages that no step after `reported` names."""
         leaving, self.leaving = self.leaving, []
         for sequence in leaving:
-            if self._table.last_step[sequence.slot] > reported:
+            if self._table.last_step[sequence.job_row] > reported:
                 self.leaving.append(sequence)
                 continue
             if sequence.state is State.PREEMPTED:
@@ -135,7 +135,7 @@ class Group:
                 self._keep_prefix(sequence)
             self.cache.release(sequence.lease)
             self._table.vacate(sequence)
-            self.free_rows.append(sequence.slot - self._first_slot)
+            self.free_rows.append(sequence.job_row - self._first_job_row)
             self.out_of_pages = False
             if sequence.state is State.PREEMPTED:
                 self.enqueue(sequence)
@@ -153,7 +153,7 @@ class Group:
             return None
         self.dequeue(sequence)
         row = self.free_rows.pop()
-        sequence.state, sequence.slot, sequence.lease = State.RUNNING, self._first_slot + row, lease
+        sequence.state, sequence.job_row, sequence.lease = State.RUNNING, self._first_job_row + row, lease
         sequence.admitted_length = len(sequence)
         sequence.prompt_logprobs = []
         if sequence.cached_tokens is None:
@@ -180,11 +180,11 @@ class Group:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.leaving.append(sequence)
-        self._table.decode_until[sequence.slot] = 0
+        self._table.decode_until[sequence.job_row] = 0
         if self.prefilling is sequence:
             self.prefilling = None
 
     def _keep_prefix(self, sequence: Sequence) -> None:
         """A sampled token vouches for all the positions before it."""
         if self._share_prefixes and len(sequence) > sequence.admitted_length:
-            self.cache.share(sequence.lease, sequence.page_keys(len(sequence) - 1, self._page_size), sound=True)
+            self.cache.share(sequence.lease, sequence.page_keys(len(sequence) - 1, self._page_size), verified=True)

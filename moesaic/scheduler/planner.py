@@ -22,10 +22,10 @@ from moesaic.scheduler.sequence import TOKEN_BYTES
 @dataclass(slots=True)
 class Step:
     number: int
-    slots: Indices  # of its runs, group by group
+    job_rows: Indices  # of its runs, group by group
     split: bool
     drafts: int  # for each run that has any
-    drafting: Indices  # the slots of those runs
+    drafting: Indices  # the job rows of those runs
     results: dict[int, StepResult] = field(default_factory=dict)
 
     def joined(self, name: str) -> Tokens:
@@ -44,8 +44,8 @@ class Planner:
         self.policy = DraftPolicy(job.settings, capacity) if job.settings.drafts else None
         self._next_step = 0
         self._last_prefill = -PREFILL_GAP - 1
-        self._first_slots = np.arange(count + 1) * capacity.rows
-        self._row_of_slot = np.tile(np.arange(capacity.rows, dtype=np.int32), count)
+        self._first_job_rows = np.arange(count + 1) * capacity.rows
+        self._group_rows = np.tile(np.arange(capacity.rows, dtype=np.int32), count)
 
     @property
     def reported(self) -> int:
@@ -59,39 +59,39 @@ class Planner:
     def plan(self, command: Command | None = None) -> list[StepPlan] | None:
         """The next step, by group: every decode, then prompts up to the step's tokens. None if nothing can run."""
         table = self.table
-        slots, starts, counts = self._plan_decodes()
-        run_edges = slots.searchsorted(self._first_slots)
+        job_rows, starts, counts = self._plan_decodes()
+        run_edges = job_rows.searchsorted(self._first_job_rows)
         group_tokens = run_edges[1:] - run_edges[:-1]
-        decodes, drafting, drafts, draft_pass = [0] * len(self.groups), slots[:0], 0, None
+        decodes, drafting, drafts, draft_pass = [0] * len(self.groups), job_rows[:0], 0, None
         if self.policy is not None:
-            decodes, drafting, drafts = group_tokens.tolist(), slots[counts > 1], int(counts.max(initial=1)) - 1
-            requests = np.diff(drafting.searchsorted(self._first_slots))
+            decodes, drafting, drafts = group_tokens.tolist(), job_rows[counts > 1], int(counts.max(initial=1)) - 1
+            requests = np.diff(drafting.searchsorted(self._first_job_rows))
             group_tokens += drafts * requests
             draft_pass = self._header(requests) if drafts and self._mtp else None
-        chunks = self._plan_prefills(group_tokens) if self._prefills_now(len(slots)) else []
+        chunks = self._plan_prefills(group_tokens) if self._prefills_now(len(job_rows)) else []
         if chunks:
             self._last_prefill = self._next_step
-            chunk_slots, chunk_starts, chunk_counts = np.array(chunks, np.int32).T
-            chunk_groups = chunk_slots // self.capacity.rows
+            chunk_job_rows, chunk_starts, chunk_counts = np.array(chunks, np.int32).T
+            chunk_groups = chunk_job_rows // self.capacity.rows
             after_decodes = run_edges[chunk_groups + 1]
-            slots = np.insert(slots, after_decodes, chunk_slots)
+            job_rows = np.insert(job_rows, after_decodes, chunk_job_rows)
             starts = np.insert(starts, after_decodes, chunk_starts)
             counts = np.insert(counts, after_decodes, chunk_counts)
             run_edges += chunk_groups.searchsorted(np.arange(len(run_edges)))
             np.add.at(group_tokens, chunk_groups, chunk_counts)
-        if not len(slots) and command is None:
+        if not len(job_rows) and command is None:
             return None
 
         header = self._header(group_tokens, chunks, command=command, drafts=drafts, draft_pass=draft_pass)
-        step = Step(self._next_step, slots, header.split, drafts, drafting)
+        step = Step(self._next_step, job_rows, header.split, drafts, drafting)
         self._next_step += 1
         self.in_flight.append(step)
-        table.planned[slots] = starts + counts
-        table.last_step[slots] = step.number
+        table.planned[job_rows] = starts + counts
+        table.last_step[job_rows] = step.number
         if drafts:
             table.planned[drafting] -= drafts
             table.unsettled[drafting] += drafts
-        all_rows, all_starts, all_counts = self._row_of_slot[slots].tobytes(), starts.tobytes(), counts.tobytes()
+        all_rows, all_starts, all_counts = self._group_rows[job_rows].tobytes(), starts.tobytes(), counts.tobytes()
         spans = pairwise((run_edges * TOKEN_BYTES).tolist())
         return [
             StepPlan(header, group.plan(all_rows[first:end], all_starts[first:end], all_counts[first:end], leading))
@@ -107,27 +107,27 @@ class Planner:
     def settle(self, step: Step) -> int:
         """Move rows on by the drafts that a reported step accepted. Returns how many it verified for open requests."""
         assert self.policy is not None
-        runs, live = np.isin(step.slots, step.drafting), self.table.live[step.slots]
+        runs, live = np.isin(step.job_rows, step.drafting), self.table.live[step.job_rows]
         accepted = step.joined("token_counts") - 1
-        self.table.planned[step.slots[runs]] += accepted[runs]
+        self.table.planned[step.job_rows[runs]] += accepted[runs]
         self.table.unsettled[step.drafting] -= step.drafts
         self.policy.observe(accepted[runs & live], step.drafts)
         return int(step.joined("draft_counts")[live].sum())
 
     def sampled(self, step: Step) -> Iterator[tuple[Indices, Tokens]]:
         """The first new token of each request, then the second, and so on, but for requests that have ended by then."""
-        slots, tokens = step.slots, step.joined("token_ids")
+        job_rows, tokens = step.job_rows, step.joined("token_ids")
         if step.drafts:
             counts = step.joined("token_counts")
             firsts = np.cumsum(counts) - counts
             for index in range(int(counts.max())):
-                wanted = (counts > index) & self.table.live[slots]
-                yield slots[wanted], tokens[firsts[wanted] + index]
+                wanted = (counts > index) & self.table.live[job_rows]
+                yield job_rows[wanted], tokens[firsts[wanted] + index]
             return
-        if len(tokens) != len(slots):
-            slots = slots[step.joined("token_counts") > 0]
-        live = self.table.live[slots]
-        yield (slots, tokens) if live.all() else (slots[live], tokens[live])
+        if len(tokens) != len(job_rows):
+            job_rows = job_rows[step.joined("token_counts") > 0]
+        live = self.table.live[job_rows]
+        yield (job_rows, tokens) if live.all() else (job_rows[live], tokens[live])
 
     def reclaim(self) -> None:
         for group in self.groups:
@@ -143,33 +143,33 @@ class Planner:
         )
 
     def _plan_decodes(self) -> tuple[Indices, Tokens, Tokens]:
-        """The slots that decode, and their runs' starts and counts. They have pages for wherever those turn out."""
+        """The job rows that decode, and their runs' starts and counts. They have pages for wherever those turn out."""
         table, page_size = self.table, self.capacity.page_size
-        slots = table.decoding()
-        starts, counts = table.planned[slots], np.ones(len(slots), np.int32)
+        job_rows = table.decoding()
+        starts, counts = table.planned[job_rows], np.ones(len(job_rows), np.int32)
         latest_starts = starts
-        if self.policy is not None and len(slots):
-            latest_starts = starts + table.unsettled[slots]
-            room = table.decode_until[slots] - latest_starts - 1
-            requests = int(np.diff(slots.searchsorted(self._first_slots)).max())
+        if self.policy is not None and len(job_rows):
+            latest_starts = starts + table.unsettled[job_rows]
+            room = table.decode_until[job_rows] - latest_starts - 1
+            requests = int(np.diff(job_rows.searchsorted(self._first_job_rows)).max())
             prompts_wait = any(group.can_admit or group.prefilling is not None for group in self.groups)
             drafts = min(self.policy.choose(requests, prompts_wait), max(int(room.max()), 0))
             counts[room >= drafts] += drafts
         ends = latest_starts + counts
-        lacking = ends - table.covered[slots]
+        lacking = ends - table.covered[job_rows]
         if not len(short := (lacking > 0).nonzero()[0]):
-            return slots, starts, counts
-        wanting = slots[short].repeat(-(-lacking[short] // page_size))
-        needy, edges = wanting.tolist(), wanting.searchsorted(self._first_slots).tolist()
+            return job_rows, starts, counts
+        wanting = job_rows[short].repeat(-(-lacking[short] // page_size))
+        needy, edges = wanting.tolist(), wanting.searchsorted(self._first_job_rows).tolist()
         served, reported = [], self.reported
         for group, (first, end) in zip(self.groups, pairwise(edges), strict=True):
             if first < end:
                 served += group.grow(needy[first:end], reported)
         np.add.at(table.covered, np.array(served, np.intp), np.int32(page_size))
         if not any(group.out_of_pages for group in self.groups):
-            return slots, starts, counts
-        runs = (table.planned[slots] < table.decode_until[slots]) & (ends <= table.covered[slots])
-        return slots[runs], starts[runs], counts[runs]
+            return job_rows, starts, counts
+        runs = (table.planned[job_rows] < table.decode_until[job_rows]) & (ends <= table.covered[job_rows])
+        return job_rows[runs], starts[runs], counts[runs]
 
     def _prefills_now(self, decodes: int) -> bool:
         return not decodes or should_prefill(self.groups, self._next_step - self._last_prefill - 1)

@@ -12,9 +12,9 @@ class Node:
     key: bytes
     siblings: dict[bytes, "Node"]
     children: dict[bytes, "Node"] = field(default_factory=dict)
-    holders: int = 0
-    # A page is shared from the moment it is planned, but outlives its holders only if finite logits came of it.
-    sound: bool = False
+    ref_count: int = 0
+    # A page is shared from the moment it is planned, but outlives its requests only if finite logits came of it.
+    verified: bool = False
 
     @property
     def linked(self) -> bool:
@@ -63,7 +63,7 @@ class PrefixCache:
 
     def lease(self, prefix: list[Node], pages: int, spare: int) -> Lease | None:
         """Hold `prefix` and enough new pages to make `pages`, unless that leaves fewer than `spare` available."""
-        taken = pages - sum(node.holders > 0 for node in prefix)
+        taken = pages - sum(node.ref_count > 0 for node in prefix)
         if taken + spare > self.available:
             return None
         for node in prefix:
@@ -77,36 +77,36 @@ class PrefixCache:
         node.unlink()
         return node.page
 
-    def share(self, lease: Lease, keys: list[bytes], *, sound: bool) -> None:
+    def share(self, lease: Lease, keys: list[bytes], *, verified: bool) -> None:
         """Offer the lease's first `len(keys)` pages to other requests."""
         for index in range(len(lease.nodes), len(keys)):
             siblings = lease.nodes[-1].children if index else self._roots
             node = siblings.get(keys[index])
             if node is None:
                 node = siblings[keys[index]] = Node(lease.pages[index], keys[index], siblings)
-            elif not (sound and node.sound):
+            elif not (verified and node.verified):
                 break  # another request computed this page too; holding both copies for long would waste one
             self._hold(node)
             lease.nodes.append(node)
-        if sound:
+        if verified:
             for node in lease.nodes[: len(keys)]:
-                node.sound = True
+                node.verified = True
 
     def withdraw(self, lease: Lease) -> None:
         """Stop offering those of the lease's pages that may hold a NaN."""
         for node in lease.nodes:
-            if not node.sound:
+            if not node.verified:
                 node.unlink()
 
     def release(self, lease: Lease) -> None:
         nodes = lease.nodes
         self._free += [page for page, node in zip(lease.pages, nodes, strict=False) if page != node.page]
         self._free += lease.pages[len(nodes) :]
-        keep = next((index for index, node in enumerate(nodes) if not (node.sound and node.linked)), len(nodes))
+        keep = next((index for index, node in enumerate(nodes) if not (node.verified and node.linked)), len(nodes))
         for index in reversed(range(len(nodes))):
             node = nodes[index]
-            node.holders -= 1
-            if node.holders:
+            node.ref_count -= 1
+            if node.ref_count:
                 continue
             if index < keep:
                 self._idle[node] = None
@@ -125,7 +125,7 @@ class PrefixCache:
     def check_idle(self) -> None:
         """With no lease out, each page must be free or cached, exactly once."""
         pages = set(self._free)
-        pages.update(node.page for node in self._idle if not node.holders)
+        pages.update(node.page for node in self._idle if not node.ref_count)
         if not len(pages) == self.available == self.pages:
             raise RuntimeError(
                 f"The cache is corrupt: of {self.pages} pages, {self.available} are listed and {len(pages)} distinct."
@@ -133,4 +133,4 @@ class PrefixCache:
 
     def _hold(self, node: Node) -> None:
         self._idle.pop(node, None)
-        node.holders += 1
+        node.ref_count += 1

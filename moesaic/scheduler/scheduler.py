@@ -62,7 +62,7 @@ class Scheduler:
         table = planner.table
         for sequence in table.sequences.values():
             table.sync(sequence)
-            sequence.crashes += bool(table.last_step[sequence.slot] > planner.reported)
+            sequence.crashes += bool(table.last_step[sequence.job_row] > planner.reported)
         for sequence in self.open.values():
             sequence.state = State.HELD
         self._held = dict.fromkeys(self.open.values())
@@ -122,22 +122,22 @@ class Scheduler:
         self.counters["overlapped_steps"] += step.split
         if step.drafts:
             self.counters["speculative_drafted_tokens"] += planner.settle(step)
-        examined = step.slots[:0]
-        for index, (slots, tokens) in enumerate(planner.sampled(step)):
+        examined = step.job_rows[:0]
+        for index, (job_rows, tokens) in enumerate(planner.sampled(step)):
             self.counters["generated_tokens"] += len(tokens)
-            special = table.append(slots, tokens)
+            special = table.append(job_rows, tokens)
             if index:
                 self.counters["speculative_accepted_tokens"] += len(tokens)
-                special |= np.isin(slots, examined)  # a packed token would overtake a detailed one
-            examined = slots[special]
+                special |= np.isin(job_rows, examined)  # a packed token would overtake a detailed one
+            examined = job_rows[special]
             if len(examined):
-                for slot, token in zip(examined.tolist(), tokens[special].tolist(), strict=True):
-                    group, row = divmod(slot, rows)
+                for job_row, token in zip(examined.tolist(), tokens[special].tolist(), strict=True):
+                    group, row = divmod(job_row, rows)
                     asked = step.results[group].logprobs.get(row)
-                    output = Output(table.sequences[slot].id, [token], logprobs=asked and [asked[index]])
-                    self._examine(table, table.sequences[slot], output)
-                slots, tokens = slots[~special], tokens[~special]
-            self._post_tokens(table, slots, tokens)
+                    output = Output(table.sequences[job_row].id, [token], logprobs=asked and [asked[index]])
+                    self._examine(table, table.sequences[job_row], output)
+                job_rows, tokens = job_rows[~special], tokens[~special]
+            self._post_tokens(table, job_rows, tokens)
         planner.reclaim()
         if (answer := step.results[0].answer) is not None:
             self.commands.answered(answer)
@@ -192,7 +192,7 @@ class Scheduler:
 
     def _examine(self, table: RowTable, sequence: Sequence, output: Output) -> None:
         """The slow path of a new token: the first since admission, one with log-probabilities, or a possible end."""
-        token, slot, sampling = output.token_ids[0], sequence.slot, sequence.sampling
+        token, job_row, sampling = output.token_ids[0], sequence.job_row, sequence.sampling
         if token == NAN_TOKEN:
             cause = "The model's logits held a NaN."
             if sampling.grammar is not None:
@@ -201,7 +201,7 @@ class Scheduler:
             self._fail(sequence, "internal", cause)
             return
         sequence.crashes = 0
-        table.detailed[slot] = sampling.logprobs is not None
+        table.detailed[job_row] = sampling.logprobs is not None
         if not sequence.answered:
             output.cached_tokens = sequence.cached_tokens or 0
             output.prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
@@ -210,15 +210,15 @@ class Scheduler:
             self.counters["cached_tokens"] += output.cached_tokens
         if token in sequence.stop_token_ids:
             self._finish(sequence, output, "stop")
-        elif not table.remaining[slot]:
+        elif not table.remaining[job_row]:
             self._finish(sequence, output, "length")
         else:
             self._outbox[sequence.client].detailed.append(output)
 
-    def _post_tokens(self, table: RowTable, slots: Indices, tokens: Tokens) -> None:
-        if not len(slots):
+    def _post_tokens(self, table: RowTable, job_rows: Indices, tokens: Tokens) -> None:
+        if not len(job_rows):
             return
-        clients, ids = table.client[slots], table.request_id[slots]
+        clients, ids = table.client[job_rows], table.request_id[job_rows]
         several = (clients != clients[0]).any()
         for client in np.bincount(clients).nonzero()[0].tolist() if several else [int(clients[0])]:
             own = clients == client if several else slice(None)
@@ -237,4 +237,4 @@ class Scheduler:
             sequence.state = State.FINISHED
         else:
             assert self.planner is not None
-            self.planner.groups[sequence.group].finish(sequence, sound=reason != "error")
+            self.planner.groups[sequence.group].finish(sequence, verified=reason != "error")

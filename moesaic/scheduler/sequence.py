@@ -41,7 +41,7 @@ class Sequence:
 
         self.state = State.HELD
         self.group = 0
-        self.slot = 0
+        self.job_row = 0
         self.lease = Lease([], [])
         self.admitted_length = 0
         self.backlog = 0  # the tokens that it was expected to prefill when it joined the queue

@@ -34,7 +34,7 @@ from moesaic.protocol.requests import (
 )
 from moesaic.protocol.steps import FromWorker, Resume, StepResult, ToWorker, WorkerLoading, WorkerReady
 from moesaic.protocol.transport import Hub, Link
-from moesaic.scheduler.experts import ExpertDesk
+from moesaic.scheduler.experts import EplbController
 from moesaic.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Service:
         self._workers: Hub[ToWorker, FromWorker] = Hub(worker_address, FromWorker, secret)
         self._director: Link[ToDirector, FromDirector] = Link(director_address, SCHEDULER, FromDirector, secret)
         self._balancer: Link[Task, Answer] = Link(balancer_address(front_address), SCHEDULER, Answer)
-        self._experts = ExpertDesk(job, self._scheduler.commands, self._balancer.send)
+        self._experts = EplbController(job, self._scheduler.commands, self._balancer.send)
         self._clients: dict[bytes, int] = {}
         self._client_names: list[bytes] = []
         self._epoch = 0
@@ -139,7 +139,7 @@ class Service:
                 raise RuntimeError(f"Rank {worker.rank} has {worker.capacity}, but rank 0 has {capacity}.")
         self._group_names = [[names[rank] for rank in layout.group_ranks(g)] for g in range(layout.attn_dp_size)]
         self._scheduler.start(capacity)
-        self._experts.seat(workers[0].placement, workers[0].nodes)
+        self._experts.adopt(workers[0].placement, workers[0].nodes)
         ranks = [RankInfo(worker.rank, worker.host, worker.pid) for worker in workers]
         self._status = Status(ready=True, capacity=capacity, backends=workers[0].backends, ranks=ranks)
         logger.info(

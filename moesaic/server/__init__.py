@@ -1,1 +1,1 @@
-"""HTTP, chat templates and text streaming."""
+"""The HTTP API."""

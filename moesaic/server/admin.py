@@ -7,12 +7,12 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from moesaic.frontend.errors import EngineError, RequestError
 from moesaic.protocol.commands import Command, StartProfile, StopProfile
 from moesaic.protocol.requests import Action
 from moesaic.server import bodies
 from moesaic.server.engine import Engine
-from moesaic.server.errors import EngineError, RequestError
-from moesaic.server.responses import json_response
+from moesaic.server.replies import json_response
 
 COMMAND_ROUTES: Mapping[str, type[Command]] = MappingProxyType(
     {

@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
+from moesaic.frontend import grammars, limits
+from moesaic.frontend.errors import RequestError
+from moesaic.frontend.generation import Generation
+from moesaic.frontend.info import served_name
+from moesaic.frontend.input_processor import InputProcessor
 from moesaic.protocol.sampling import SamplingParams
-from moesaic.server import grammars, limits
 from moesaic.server.bodies import OpenAIBody, Sampling, read_json
-from moesaic.server.errors import RequestError
-from moesaic.server.generation import Generation
-from moesaic.server.info import served_name
-from moesaic.server.intake import Intake
 
 _SAME_NAMES = tuple(name for name in Sampling.__struct_fields__ if name in SamplingParams.__struct_fields__)
 
@@ -22,12 +22,12 @@ _SAME_NAMES = tuple(name for name in Sampling.__struct_fields__ if name in Sampl
 class Context(msgspec.Struct, frozen=True):
     """What a route needs beside its body."""
 
-    intake: Intake
+    input_processor: InputProcessor
     context_length: int
     dp_rank: int | None = None
 
     def check_model(self, name: str | None) -> None:
-        served = served_name(self.intake.job)
+        served = served_name(self.input_processor.job)
         if name and name != served:
             raise RequestError(
                 f"The model {name[:200]!r} is not served here. Use {served!r}.", "model", 404, "model_not_found"
@@ -37,16 +37,16 @@ class Context(msgspec.Struct, frozen=True):
         """The checkpoint's defaults, under the body's fields, under `fields`."""
         given = {name: value for name in _SAME_NAMES if (value := getattr(body, name)) is not None}
         given["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop or ()) if stop]
-        return SamplingParams(**(self.intake.sampling_defaults | given | fields))
+        return SamplingParams(**(self.input_processor.sampling_defaults | given | fields))
 
     def admit(self, token_ids: list[int], body: Sampling, sampling: SamplingParams, **options: Any) -> list[Generation]:
         """The `n` generations of one prompt."""
         options = {"dp_rank": self.dp_rank, "keep_stop": body.include_stop_str_in_output or body.no_stop_trim} | options
-        generations = [self.intake.admit(token_ids, sampling, self.context_length, **options)]
+        generations = [self.input_processor.admit(token_ids, sampling, self.context_length, **options)]
         for index in range(1, body.n):
             if sampling.seed is not None:  # choices must differ, yet repeat with the seed
                 sampling = msgspec.structs.replace(sampling, seed=(sampling.seed + index * 0x9E3779B97F4A7C15) % 2**63)
-            generations.append(self.intake.admit(token_ids, sampling, self.context_length, **options))
+            generations.append(self.input_processor.admit(token_ids, sampling, self.context_length, **options))
         return generations
 
 
@@ -125,18 +125,18 @@ class OpenAIAnswer(Answer):
 
     def __init__(self, context: Context, body: OpenAIBody, generations: list[Generation]) -> None:
         super().__init__(generations, body.stream)
-        self.intake = context.intake
+        self.input_processor = context.input_processor
         self.sent_tokens = [0] * len(generations)
         self._n = body.n
         # Without a tokenizer the ids are the whole answer.
-        self.returns_token_ids = body.return_token_ids or context.intake.tokenizer is None
+        self.returns_token_ids = body.return_token_ids or context.input_processor.tokenizer is None
         self._final_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)
         self._envelope = {
             "id": self.id_prefix + uuid.uuid4().hex,
             "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
-            "model": served_name(context.intake.job),
+            "model": served_name(context.input_processor.job),
         } | ({"usage": None} if self._final_usage else {})
 
     @abc.abstractmethod

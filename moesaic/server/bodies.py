@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from moesaic.server import limits
-from moesaic.server.errors import RequestError
+from moesaic.frontend import limits
+from moesaic.frontend.errors import RequestError
 
 Body = TypeVar("Body", bound=Struct)
 Stop: TypeAlias = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]

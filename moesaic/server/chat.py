@@ -4,14 +4,14 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
+from moesaic.frontend import grammars
+from moesaic.frontend.call_grammars import constrain_calls
+from moesaic.frontend.errors import RequestError
+from moesaic.frontend.formats import ToolFormat
+from moesaic.frontend.output_parser import OutputParser, ToolCall
 from moesaic.protocol.sampling import TokenLogprobs
-from moesaic.server import grammars
 from moesaic.server.answers import Context, OpenAIAnswer, answer_rule, check_batch, finite
 from moesaic.server.bodies import ChatBody, Function, Message, Tool, convert
-from moesaic.server.call_grammars import constrain_calls
-from moesaic.server.errors import RequestError
-from moesaic.server.formats import ToolFormat
-from moesaic.server.markup import MarkupParser, ToolCall
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -42,7 +42,7 @@ class ChatAnswer(OpenAIAnswer):
         history = convert(body.messages, list[Message], "messages")
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        template, functions = context.intake.chat_template, _callable_tools(body)
+        template, functions = context.input_processor.chat_template, _callable_tools(body)
         prompt = template.render(
             body.messages,
             body.tools if functions else None,
@@ -84,9 +84,9 @@ class ChatAnswer(OpenAIAnswer):
             regex=None,
             grammar=grammar,
         )
-        token_ids = context.intake.encode(prompt, body.add_special_tokens)
+        token_ids = context.input_processor.encode(prompt, body.add_special_tokens)
         check_batch(body.n, len(token_ids) * body.n)
-        think_ids, tool_ids = context.intake.markup_ids
+        think_ids, tool_ids = context.input_processor.markup_ids
         shown = think_ids | tool_ids if functions else think_ids
         generations = context.admit(
             token_ids, body, sampling, priority=body.priority, cache_salt=body.cache_salt, shown_ids=shown
@@ -95,7 +95,7 @@ class ChatAnswer(OpenAIAnswer):
         self._logprobs = body.logprobs
         # Under a grammar that leaves no room for reasoning, "<think>" could only be part of the answer.
         reasons = template.reasons and (grammar is None or thinking or may_think)
-        self._parsers = [MarkupParser(form, schemas, reasons, thinking) for _ in generations]
+        self._parsers = [OutputParser(form, schemas, reasons, thinking) for _ in generations]
         self._call_counts = [0] * len(generations)
         self._past_calls = sum(len(message.tool_calls or ()) for message in history)
         self._call_id = (template.tool_format or ToolFormat).call_id
@@ -157,5 +157,5 @@ class ChatAnswer(OpenAIAnswer):
         return self._token(token_id, entry.logprob) | {"top_logprobs": top}
 
     def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
-        piece = self.intake.need_tokenizer("Chat").piece(token_id)
-        return {"token": self.intake.token_label(token_id), "logprob": finite(logprob), "bytes": list(piece)}
+        piece = self.input_processor.need_tokenizer("Chat").piece(token_id)
+        return {"token": self.input_processor.token_label(token_id), "logprob": finite(logprob), "bytes": list(piece)}

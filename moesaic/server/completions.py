@@ -4,11 +4,11 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
+from moesaic.frontend import grammars
+from moesaic.frontend.generation import Generation
 from moesaic.protocol.sampling import TokenLogprobs
-from moesaic.server import grammars
 from moesaic.server.answers import Context, OpenAIAnswer, answer_rule, check_batch, finite, split_prompts
 from moesaic.server.bodies import CompletionBody
-from moesaic.server.generation import Generation
 
 
 class CompletionAnswer(OpenAIAnswer):
@@ -29,7 +29,7 @@ class CompletionAnswer(OpenAIAnswer):
             regex=None,
             grammar=grammars.build_grammar(rule) if rule else None,
         )
-        encoded = [context.intake.encode(prompt, body.add_special_tokens) for prompt in prompts]
+        encoded = [context.input_processor.encode(prompt, body.add_special_tokens) for prompt in prompts]
         check_batch(len(prompts) * body.n, sum(map(len, encoded)) * body.n)
         options = {"priority": body.priority, "cache_salt": body.cache_salt, "prompt_only": wanted == 0}
         generations = [one for token_ids in encoded for one in context.admit(token_ids, body, sampling, **options)]
@@ -44,7 +44,7 @@ class CompletionAnswer(OpenAIAnswer):
         echo = self._echoes.pop(index, None)
         if not (text or generation.finish_reason or self.returns_token_ids or self._logprobs) and echo is None:
             return None
-        if echo is not None and self.intake.tokenizer is not None:
+        if echo is not None and self.input_processor.tokenizer is not None:
             text = (echo if isinstance(echo, str) else self._decode(generation, echo)) + text
         choice = {"index": index, "text": text, "logprobs": None, "finish_reason": generation.finish_reason}
         if self._logprobs:
@@ -60,10 +60,10 @@ class CompletionAnswer(OpenAIAnswer):
 
     def _decode(self, generation: Generation, token_ids: list[int]) -> str:
         skip = generation.request.sampling.skip_special_tokens
-        return self.intake.need_tokenizer("echo").decode(token_ids, skip)
+        return self.input_processor.need_tokenizer("echo").decode(token_ids, skip)
 
     def _table(self, index: int, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None]) -> dict[str, Any]:
-        label, tokenizer = self.intake.token_label, self.intake.tokenizer
+        label, tokenizer = self.input_processor.token_label, self.input_processor.tokenizer
         skip = self.generations[index].request.sampling.skip_special_tokens
         pieces = (
             b"" if tokenizer is None or (skip and token in tokenizer.special_ids) else tokenizer.piece(token)

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import zmq
 
+from moesaic.frontend import limits
+from moesaic.frontend.errors import EngineError, RequestError
+from moesaic.frontend.generation import Generation
 from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.requests import (
     Abort,
@@ -25,9 +28,6 @@ from moesaic.protocol.requests import (
 )
 from moesaic.protocol.steps import Capacity
 from moesaic.protocol.transport import Link
-from moesaic.server import limits
-from moesaic.server.errors import EngineError, RequestError
-from moesaic.server.generation import Generation
 from moesaic.server.metrics import RequestStats
 
 _READ_SECONDS = 0.1  # the longest that reading a backlog keeps the streams from writing

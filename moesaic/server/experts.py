@@ -10,7 +10,7 @@ from moesaic.protocol import experts as calls
 from moesaic.protocol.experts import ExpertCall
 from moesaic.server.admin import result_of
 from moesaic.server.engine import Engine
-from moesaic.server.responses import json_response
+from moesaic.server.replies import json_response
 
 EXPERT_ROUTES: Mapping[str, type[ExpertCall]] = MappingProxyType(
     {

@@ -9,9 +9,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moesaic.config.settings import Settings
-from moesaic.server import limits
-from moesaic.server.errors import RequestError
-from moesaic.server.responses import error_response
+from moesaic.frontend import limits
+from moesaic.frontend.errors import RequestError
+from moesaic.server.replies import error_response
 
 
 def _is_key(given: bytes, key: str | None) -> bool:

@@ -16,11 +16,11 @@ from types import FrameType
 import uvicorn
 
 from moesaic.config.job import Job
+from moesaic.frontend.errors import EngineError
+from moesaic.frontend.input_processor import InputProcessor
 from moesaic.protocol.requests import FromScheduler
 from moesaic.protocol.transport import Link
 from moesaic.server.engine import Engine
-from moesaic.server.errors import EngineError
-from moesaic.server.intake import Intake
 from moesaic.server.metrics import status_line
 from moesaic.server.routes import Api
 
@@ -60,11 +60,11 @@ async def _stop_when_told(server: _Server, engine: Engine) -> None:
     server.should_exit = True
 
 
-async def _serve(intake: Intake, scheduler_address: str, listener: socket.socket) -> None:
+async def _serve(input_processor: InputProcessor, scheduler_address: str, listener: socket.socket) -> None:
     engine = Engine(Link(scheduler_address, b"api", FromScheduler))
     threads = ThreadPoolExecutor(4, "prepare")
     config = uvicorn.Config(
-        Api(intake, engine, threads).app(loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
+        Api(input_processor, engine, threads).app(loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -91,9 +91,9 @@ async def _serve(intake: Intake, scheduler_address: str, listener: socket.socket
 
 def run_api(job: Job, scheduler_address: str, listener: socket.socket) -> None:
     """Serve until told to stop. SIGTERM lets open requests finish; a second one, or SIGINT, ends them."""
-    intake = Intake(job)
-    if intake.tokenizer is not None:
-        intake.chat_template.compile()
+    input_processor = InputProcessor(job)
+    if input_processor.tokenizer is not None:
+        input_processor.chat_template.compile()
     # Each stream is a descriptor, and the usual soft limit is 1,024.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
@@ -101,4 +101,4 @@ def run_api(job: Job, scheduler_address: str, listener: socket.socket) -> None:
     sys.setswitchinterval(0.001)  # how long a thread that prepares a huge request can keep the loop waiting
     gc.freeze()  # or every full collection walks the imported modules, and pauses all streams
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
-        runner.run(_serve(intake, scheduler_address, listener))
+        runner.run(_serve(input_processor, scheduler_address, listener))

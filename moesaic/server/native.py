@@ -4,8 +4,10 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from moesaic.frontend import grammars
+from moesaic.frontend.errors import RequestError
+from moesaic.frontend.generation import Generation
 from moesaic.protocol.sampling import TokenLogprobs
-from moesaic.server import grammars
 from moesaic.server.answers import Answer, Context, check_batch, finite, schema_rule, split_prompts
 from moesaic.server.bodies import (
     DetokenizeBody,
@@ -16,8 +18,6 @@ from moesaic.server.bodies import (
     convert,
     read_fields,
 )
-from moesaic.server.errors import RequestError
-from moesaic.server.generation import Generation
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -37,11 +37,11 @@ class GenerateAnswer(Answer):
         if len(given) != len(prompts):
             raise RequestError("sampling_params must be one object, or one for each prompt.", "sampling_params")
         settings = [read_fields(fields, GenerateSampling, "sampling_params") for fields in given]
-        pairs = list(zip(map(context.intake.encode, prompts), settings, strict=True))
+        pairs = list(zip(map(context.input_processor.encode, prompts), settings, strict=True))
         check_batch(sum(one.n for one in settings), sum(len(token_ids) * one.n for token_ids, one in pairs))
         super().__init__([one for pair in pairs for one in self._admit(context, body, *pair)], body.stream)
         self._body = body
-        self._intake = context.intake
+        self._input_processor = context.input_processor
         self._listed = batched or len(self.generations) > 1
         self._texts = [""] * len(self.generations)
         self._ids = [uuid.uuid4().hex for _ in self.generations]
@@ -96,7 +96,7 @@ class GenerateAnswer(Answer):
 
     def _logprobs(self, side: str, token_ids: list[int], entries: Sequence[TokenLogprobs | None]) -> dict[str, Any]:
         def triple(logprob: float | None, token_id: int) -> list[Any]:
-            text = self._intake.token_label(token_id) if self._body.return_text_in_logprobs else None
+            text = self._input_processor.token_label(token_id) if self._body.return_text_in_logprobs else None
             return [logprob and finite(logprob), token_id, text]
 
         chosen = map(triple, (entry.logprob if entry else None for entry in entries), token_ids)
@@ -110,12 +110,12 @@ class GenerateAnswer(Answer):
 
 def tokenize(context: Context, body: TokenizeBody) -> dict[str, Any]:
     context.check_model(body.model)
-    tokenizer = context.intake.need_tokenizer("/tokenize")
+    tokenizer = context.input_processor.need_tokenizer("/tokenize")
     if body.prompt is not None and body.messages is None:
         given = body.prompt
     elif body.messages is not None and body.prompt is None:
         convert(body.tools or [], list[Tool], "tools")
-        template = context.intake.chat_template
+        template = context.input_processor.chat_template
         given = template.render(body.messages, body.tools, body.chat_template_kwargs, body.add_generation_prompt)
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
@@ -130,11 +130,11 @@ def tokenize(context: Context, body: TokenizeBody) -> dict[str, Any]:
 
 def detokenize(context: Context, body: DetokenizeBody) -> dict[str, Any]:
     context.check_model(body.model)
-    tokenizer = context.intake.need_tokenizer("/detokenize")
+    tokenizer = context.input_processor.need_tokenizer("/detokenize")
     lists, batched = split_prompts(body.tokens, "tokens")
     check_batch(len(lists))
     for token_ids in lists:
-        context.intake.pack(token_ids, "tokens")
+        context.input_processor.pack(token_ids, "tokens")
     texts = [tokenizer.decode(token_ids, body.skip_special_tokens) for token_ids in lists]
     text = texts if batched else texts[0]
     return {"text": text, "prompt": text}  # SGLang's key and vLLM's

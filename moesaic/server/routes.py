@@ -20,6 +20,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from moesaic.config.errors import ConfigError
+from moesaic.frontend.errors import EngineError, RequestError
+from moesaic.frontend.info import describe_job, served_name
+from moesaic.frontend.input_processor import InputProcessor
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.server import bodies, native
 from moesaic.server.admin import COMMAND_ROUTES, send_command
@@ -27,13 +30,10 @@ from moesaic.server.answers import Answer, Context
 from moesaic.server.chat import ChatAnswer
 from moesaic.server.completions import CompletionAnswer
 from moesaic.server.engine import Batch, Engine
-from moesaic.server.errors import EngineError, RequestError
 from moesaic.server.experts import EXPERT_ROUTES, answer_expert_call
 from moesaic.server.guard import Guard
-from moesaic.server.info import describe_job, served_name
-from moesaic.server.intake import Intake
 from moesaic.server.metrics import Snapshot, cache_usage
-from moesaic.server.responses import EventStream, error_response, json_response
+from moesaic.server.replies import EventStream, error_response, json_response
 
 Result = TypeVar("Result")
 
@@ -53,9 +53,9 @@ class Endpoint:
 
 
 class Api:
-    def __init__(self, intake: Intake, engine: Engine, threads: Executor) -> None:
-        self._intake, self._engine, self._threads = intake, engine, threads
-        self._job = intake.job
+    def __init__(self, input_processor: InputProcessor, engine: Engine, threads: Executor) -> None:
+        self._input_processor, self._engine, self._threads = input_processor, engine, threads
+        self._job = input_processor.job
         self._started = int(time.time())
         self._endpoints = (
             self._post("/v1/completions", bodies.CompletionBody, CompletionAnswer),
@@ -105,7 +105,7 @@ class Api:
         def read() -> Answer | Response:
             body = bodies.read_fields(fields, kind)
             rank = getattr(body, "data_parallel_rank", None) if pinned is None else pinned
-            prepared = prepare(Context(self._intake, context_length, rank), body)
+            prepared = prepare(Context(self._input_processor, context_length, rank), body)
             return prepared if isinstance(prepared, Answer) else json_response(prepared)
 
         answer = await self._compute(read, large or any(map(fields.get, _COSTLY_FIELDS)))
@@ -137,7 +137,7 @@ class Api:
         return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, request: Request) -> Response:
-        Context(self._intake, 0).check_model(request.path_params["model"])
+        Context(self._input_processor, 0).check_model(request.path_params["model"])
         return json_response(self._model_card())
 
     async def _loads(self) -> list[dict[str, Any]]:
@@ -160,7 +160,7 @@ class Api:
         return json_response(await self._loads())
 
     async def server_info(self, request: Request) -> Response:
-        return json_response(describe_job(self._job, await self._engine.fresh_status()) | self._intake.parsers)
+        return json_response(describe_job(self._job, await self._engine.fresh_status()) | self._input_processor.parsers)
 
     async def model_info(self, request: Request) -> Response:
         path, kind = self._job.settings.model, self._job.model.model_type
@@ -182,7 +182,7 @@ class Api:
         start = time.monotonic()
         if start - self._engine.last_output_time > 1:
             params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-            probe = self._intake.admit([0], params, self._engine.need_capacity().context_length)
+            probe = self._input_processor.admit([0], params, self._engine.need_capacity().context_length)
             batch = Batch([probe], False, start)
             with self._engine.running(batch):
                 while self._engine.last_output_time < start or batch.error is not None:

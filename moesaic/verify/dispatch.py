@@ -12,7 +12,7 @@ from moesaic.config.job import Job
 from moesaic.kernels.operands import Quant, Routing, Rows, Sum
 from moesaic.moe.dispatch import Arrivals, Dispatcher, Dispatchers, SlotArrivals
 from moesaic.parallel.overlap import Pause, Pausing
-from moesaic.worker.capacity import Limits
+from moesaic.worker.startup.capacity import Limits
 
 LAYERS = 2  # so that buffers are used again
 

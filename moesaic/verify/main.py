@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch.distributed import Store
 
-from moesaic.config.job import Job, Seat
+from moesaic.config.job import Job, RankPlacement
 from moesaic.config.model import ModelSpec
 from moesaic.verify.drafts import record_drafts, with_drafts
 from moesaic.verify.judging import Finding, judge
@@ -16,8 +16,8 @@ from moesaic.verify.recording import Probe, record
 from moesaic.verify.reference import Reference
 from moesaic.verify.script import CHUNK, PHASES, Script
 from moesaic.verify.selections import CHECKED_TOP_K, with_checked_top_k
-from moesaic.worker.loading import open_source
 from moesaic.worker.main import load_runner
+from moesaic.worker.startup.loading import open_source
 
 TEXT = (
     "The ferry left the north quay at 6:45, ten minutes late, with 212 passengers and a crate of bees. Nobody had "
@@ -40,10 +40,10 @@ def as_verified(job: Job) -> Job:
     return replace(job, settings=settings, model=with_checked_top_k(job.model))
 
 
-def verify_rank(job: Job, seat: Seat, store: Store, text: Sequence[int]) -> list[Finding]:
+def verify_rank(job: Job, this_rank: RankPlacement, store: Store, text: Sequence[int]) -> list[Finding]:
     job = as_verified(job)
     with torch.inference_mode():
-        runner, capacity = load_runner(job, seat, store)
+        runner, capacity = load_runner(job, this_rank, store)
         script = Script.for_capacity(capacity, job.settings.enable_eplb)
         groups, cache_dtype = runner.decoder.groups, runner.state.cache.dtype
         kernels = runner.decoder.kernels

@@ -19,7 +19,7 @@ from moesaic.verify.script import DECODE, Run, Script
 from moesaic.verify.selections import masked_slots, selected_slots, selected_tokens
 from moesaic.worker.runner import Runner
 from moesaic.worker.runs import Runs
-from moesaic.worker.warm_up import warm_up
+from moesaic.worker.startup.warm_up import warm_up
 
 RIVALS = 8  # log-probabilities are compared for this many of the likeliest tokens
 

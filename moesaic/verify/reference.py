@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
-from moesaic.models.shards import Source
+from moesaic.weights.shards import Source
 
 FP8 = torch.float8_e4m3fn
 

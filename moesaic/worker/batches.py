@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from moesaic.attention.heads import shard_heads
-from moesaic.attention.work import (
+from moesaic.attention.metadata import (
     PAGED_RUN_TOKENS,
     AttentionWork,
     Integers,
@@ -25,11 +25,11 @@ from moesaic.models.decoder import Batch, Decoder
 from moesaic.moe.block import MoeWork
 from moesaic.moe.dispatch import Dispatcher, Dispatchers
 from moesaic.protocol.steps import MixedGraph, StepHeader, unpack
-from moesaic.worker.capacity import Limits
 from moesaic.worker.invariant_runs import divide_runs
 from moesaic.worker.runs import Runs
 from moesaic.worker.selections import SelectionPlanner
 from moesaic.worker.staging import upload
+from moesaic.worker.startup.capacity import Limits
 from moesaic.worker.state import DeviceState
 
 

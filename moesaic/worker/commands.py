@@ -16,7 +16,7 @@ class CommandError(Exception):
     """Refuses a command, and leaves the workers running. Raise it on all ranks, or after the last collective."""
 
 
-def obey(command: Command, handlers: Handlers) -> Callable[[], Answer]:
+def handle(command: Command, handlers: Handlers) -> Callable[[], Answer]:
     try:
         result = handlers[type(command)](command)
     except CommandError as error:

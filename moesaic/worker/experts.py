@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.distributed import Store
 
-from moesaic.config.job import Job, Seat
+from moesaic.config.job import Job, RankPlacement
+from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.eplb.moves import Move, layer_moves
 from moesaic.eplb.placement import Placement
 from moesaic.eplb.replicas import replica_turns
-from moesaic.eplb.seating import Seating
 from moesaic.models.decoder import Decoder
 from moesaic.moe.block import Moe
 from moesaic.moe.moving import STAGING_BYTES, Mover, expert_tensors
@@ -23,20 +23,20 @@ from moesaic.worker.staging import download
 EVEN_STEP = 0.9  # near replicas are favoured when every DP group has this share of the busiest one's tokens
 
 
-def agree_on_seating(job: Job, seat: Seat, store: Store, resumed: Int32s) -> Seating:
+def agree_on_expert_layout(job: Job, this_rank: RankPlacement, store: Store, resumed: Int32s) -> ExpertLayout:
     """Rank 0 decides, so only its node needs the file. `resumed` is its table from before a restart, if any."""
 
-    def seated(nodes: int, table: np.ndarray) -> Seating:
-        return Seating.of(job, nodes, Placement(table.reshape(job.model.layers, -1), job.model.moe.experts))
+    def laid_out(nodes: int, table: np.ndarray) -> ExpertLayout:
+        return ExpertLayout.of(job, nodes, Placement(table.reshape(job.model.layers, -1), job.model.moe.experts))
 
-    if seat.rank > 0:
-        words = unpack(store.get("seating"))
-        return seated(int(words[0]), words[1:])
-    nodes = max(job.layout.tp_size // seat.local_size, 1)
-    seating = seated(nodes, unpack(resumed)) if resumed else Seating.at_start(job, nodes)
+    if this_rank.rank > 0:
+        words = unpack(store.get("expert_layout"))
+        return laid_out(int(words[0]), words[1:])
+    nodes = max(job.layout.tp_size // this_rank.local_size, 1)
+    expert_layout = laid_out(nodes, unpack(resumed)) if resumed else ExpertLayout.at_start(job, nodes)
     if job.layout.tp_size > 1:
-        store.set("seating", pack([nodes]) + pack(seating.placement.table))  # type: ignore[arg-type]
-    return seating
+        store.set("expert_layout", pack([nodes]) + pack(expert_layout.placement.table))  # type: ignore[arg-type]
+    return expert_layout
 
 
 def _now(device: torch.device) -> torch.cuda.Event | float:
@@ -50,9 +50,9 @@ def _seconds(start: Any, end: Any) -> float:
     return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
-class ExpertKeeper:
+class EplbWorker:
     def __init__(self, decoder: Decoder) -> None:
-        self.placement, self.cluster, _ = decoder.seating
+        self.placement, self.cluster, _ = decoder.expert_layout
         self._decoder, self._groups, self._device = decoder, decoder.groups, decoder.kernels.device
         self._mover: Mover | None = None
         self._near = False

@@ -6,7 +6,7 @@ cache, also when they are recomputed after a preemption or a recovery.
 
 import numpy as np
 
-from moesaic.attention.work import PAGED_RUN_TOKENS
+from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.worker.runs import Runs
 from moesaic.worker.state import DeviceState
 

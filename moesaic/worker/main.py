@@ -14,7 +14,7 @@ from torch.distributed import Store
 
 from moesaic.attention.heads import shard_heads
 from moesaic.attention.sparse import index_keys
-from moesaic.config.job import Job, Seat
+from moesaic.config.job import Job, RankPlacement
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.commands import Answer, CompileGrammar, CountExperts, MoveExperts, StartProfile, StopProfile
 from moesaic.protocol.steps import (
@@ -30,41 +30,41 @@ from moesaic.protocol.steps import (
     pack,
 )
 from moesaic.protocol.transport import Link
-from moesaic.worker.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
-from moesaic.worker.commands import Handlers, obey
-from moesaic.worker.device import choose_kernels, claim_device
-from moesaic.worker.dispatchers import connect_dispatchers
-from moesaic.worker.experts import agree_on_seating
-from moesaic.worker.invariance import start_deterministic
-from moesaic.worker.loading import load_decoder, measure_memory, open_source, weigh
+from moesaic.worker.commands import Handlers, handle
+from moesaic.worker.experts import agree_on_expert_layout
 from moesaic.worker.profiler import Profiler
 from moesaic.worker.runner import Runner
-from moesaic.worker.sampler import Sampled
+from moesaic.worker.sampling.sampler import Sampled
+from moesaic.worker.startup.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
+from moesaic.worker.startup.device import choose_kernels, claim_device
+from moesaic.worker.startup.dispatchers import connect_dispatchers
+from moesaic.worker.startup.invariance import start_deterministic
+from moesaic.worker.startup.loading import load_decoder, measure_memory, open_source, weigh
+from moesaic.worker.startup.warm_up import warm_up
 from moesaic.worker.state import DeviceState
-from moesaic.worker.warm_up import warm_up
 
 logger = logging.getLogger("moesaic")
 
 POLL_SECONDS = 50e-6
 
 
-def load_runner(job: Job, seat: Seat, store: Store, placement: Int32s = b"") -> tuple[Runner, Capacity]:
-    seating = agree_on_seating(job, seat, store, placement)
-    device = claim_device(job, seat)
+def load_runner(job: Job, this_rank: RankPlacement, store: Store, placement: Int32s = b"") -> tuple[Runner, Capacity]:
+    expert_layout = agree_on_expert_layout(job, this_rank, store, placement)
+    device = claim_device(job, this_rank)
     on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), open_source(job, device)
-    weight_bytes = weigh(job, Groups.unconnected(job.layout, seat.rank), kernels, source)
-    groups, limits = Groups.connect(job.layout, seat.rank, store, device), choose_limits(job, on_gpu)
-    memory = measure_memory(seat, device)
+    weight_bytes = weigh(job, Groups.unconnected(job.layout, this_rank.rank), kernels, source)
+    groups, limits = Groups.connect(job.layout, this_rank.rank, store, device), choose_limits(job, on_gpu)
+    memory = measure_memory(this_rank, device)
     pages = affordable_pages(job, limits, groups.attention, kernels.dtype, on_gpu, memory, weight_bytes)
     capacity = make_capacity(job, limits, groups.world.least(pages, device))
-    dispatchers = connect_dispatchers(job, seat, groups, kernels, limits)
-    decoder = load_decoder(job, groups, kernels, source, weight_bytes, seating)
+    dispatchers = connect_dispatchers(job, this_rank, groups, kernels, limits)
+    decoder = load_decoder(job, groups, kernels, source, weight_bytes, expert_layout)
     if on_gpu:
         torch.cuda.empty_cache()
     width = shard_heads(job.model.attention, groups.attention).cache_width
     state = DeviceState(capacity, job.model.layers + job.model.mtp, width, cache_dtype(job, kernels.dtype), device)
     state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
-    if seat.rank == 0:
+    if this_rank.rank == 0:
         tokens, sizes = capacity.pages * capacity.page_size, (weight_bytes / GIB, state.cache_bytes / GIB)
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
@@ -72,9 +72,9 @@ def load_runner(job: Job, seat: Seat, store: Store, placement: Int32s = b"") -> 
     return Runner(job, decoder, state, limits, dispatchers), capacity
 
 
-def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWorker]) -> None:
+def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[FromWorker, ToWorker]) -> None:
     with torch.inference_mode():
-        runner, capacity = load_runner(job, seat, store, _last_placement(link) if seat.rank == 0 else b"")
+        runner, capacity = load_runner(job, this_rank, store, _last_placement(link) if this_rank.rank == 0 else b"")
         kernels, experts = runner.decoder.kernels, runner.experts
         if kernels.device.type == "cuda":
             warm_up(runner, capacity.context_length)
@@ -93,12 +93,12 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
         host, pid = socket.gethostname(), os.getpid()
         link.send(
             WorkerReady(
-                rank=seat.rank,
+                rank=this_rank.rank,
                 host=host,
                 pid=pid,
                 capacity=capacity,
                 backends=backends,
-                placement=pack(experts.placement.table) if seat.rank == 0 else b"",
+                placement=pack(experts.placement.table) if this_rank.rank == 0 else b"",
                 nodes=experts.cluster.nodes,
             )
         )
@@ -110,7 +110,7 @@ def run_worker(job: Job, seat: Seat, store: Store, link: Link[FromWorker, ToWork
             MoveExperts: experts.move,
             CompileGrammar: runner.grammars.compile_ahead,
         }
-        _serve(runner, profiler, handlers, link, job.layout.dp_rank(seat.rank))
+        _serve(runner, profiler, handlers, link, job.layout.dp_rank(this_rank.rank))
 
 
 def _last_placement(link: Link[FromWorker, ToWorker]) -> Int32s:
@@ -136,5 +136,5 @@ def _serve(
         else:
             plan = link.receive()
             assert isinstance(plan, StepPlan)
-            answer = None if plan.header.command is None else obey(plan.header.command, handlers)
+            answer = None if plan.header.command is None else handle(plan.header.command, handlers)
             in_flight.append((plan.header.step, profiler.run(plan), answer))

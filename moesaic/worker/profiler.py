@@ -23,7 +23,7 @@ from moesaic.protocol.commands import Answer, StartProfile, StopProfile
 from moesaic.protocol.steps import StepPlan, unpack
 from moesaic.worker.commands import CommandError
 from moesaic.worker.runner import Runner
-from moesaic.worker.sampler import Sampled
+from moesaic.worker.sampling.sampler import Sampled
 
 logger = logging.getLogger("moesaic")
 

@@ -9,12 +9,12 @@ from moesaic.models.decoder import Decoder
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.protocol.steps import StepPlan, unpack
 from moesaic.worker.batches import BatchBuilder, StepInput
-from moesaic.worker.capacity import Limits
-from moesaic.worker.experts import ExpertKeeper
+from moesaic.worker.experts import EplbWorker
 from moesaic.worker.graphs import Graphs
 from moesaic.worker.runs import Runs
-from moesaic.worker.sampler import Sampled, Sampler
-from moesaic.worker.speculation import Speculation
+from moesaic.worker.sampling.sampler import Sampled, Sampler
+from moesaic.worker.speculation.speculator import Speculation
+from moesaic.worker.startup.capacity import Limits
 from moesaic.worker.state import DeviceState
 
 
@@ -28,7 +28,7 @@ class Runner:
         self.limits = limits
         self.batches = BatchBuilder(decoder, state, limits, dispatchers)
         self.tracer = decoder.groups.world.tracer
-        self.experts = ExpertKeeper(decoder)
+        self.experts = EplbWorker(decoder)
         self._graphs = Graphs[Tensor](self.tracer)
         self._sampler = Sampler(decoder, state.token_table, job.model_dir, self._graphs)
         self.grammars = self._sampler.grammars

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesaic.attention.work import PAGED_RUN_TOKENS, Integers
+from moesaic.attention.metadata import PAGED_RUN_TOKENS, Integers
 from moesaic.protocol.steps import GroupPlan, unpack
 
 # The context at which attention costs a token as much as all its GEMMs, by DeepSeek-V3's arithmetic.

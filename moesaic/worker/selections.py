@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from moesaic.attention.heads import shard_heads
-from moesaic.attention.work import Integers, Selection, cut_segments
+from moesaic.attention.metadata import Integers, Selection, cut_segments
 from moesaic.config.model import IndexerSpec, MlaSpec
 from moesaic.kernels.operands import PREFILL_TILE, Segments
 from moesaic.models.decoder import Decoder

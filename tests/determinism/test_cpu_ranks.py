@@ -12,7 +12,7 @@ from tests.speculation.mtp import WithMtp
 # Workers are forked, so they inherit this.
 SERVE_WITH_BUCKETS = """
 import sys
-from moesaic.launch.cli import main
+from moesaic.cli.main import main
 from moesaic.worker import main as worker
 usual = worker.choose_limits
 worker.choose_limits = lambda *arguments: usual(*arguments)._replace(graph_buckets=(3, 12))

@@ -3,7 +3,7 @@
 import pytest
 
 from moesaic import LLM
-from moesaic.launch.bench_models import write_config
+from moesaic.cli.bench.models import write_config
 from tests.checkpoints import edit_config, tiny_checkpoint
 from tests.determinism.promise import REBALANCING, SPECULATING, Promise, counter, serving
 from tests.gpu.models import small_settings, small_v3

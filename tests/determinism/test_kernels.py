@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.work import cut_fixed_segments, cut_passes
+from moesaic.attention.metadata import cut_fixed_segments, cut_passes
 from moesaic.kernels.operands import (
     Carry,
     ContextPass,
@@ -19,7 +19,7 @@ from moesaic.kernels.operands import (
     Sum,
     Tokens,
 )
-from moesaic.kernels.twins.invariant import InvariantKernels
+from moesaic.kernels.reference.invariant import InvariantKernels
 from tests.kernels.rig import Rig, mapped
 
 FP8_BLOCK = (128, 128)
@@ -33,7 +33,7 @@ def rig(request):
     if request.param == "gpu":
         from moesaic.kernels.gpu.invariant import InvariantGpuKernels
         from moesaic.kernels.gpu.launcher import Card
-        from moesaic.worker.gpu_kernels import choose_tiles
+        from moesaic.worker.startup.gpu_kernels import choose_tiles
 
         device = torch.device("cuda", 0)
         yield Rig(InvariantGpuKernels(torch.bfloat16, device, Card.of(device), choose_tiles(None, Card.of(device))))

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from moesaic.cli.bench.models import write_config
 from moesaic.config.errors import ConfigError
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings, flag_name
-from moesaic.kernels.twins.invariant import InvariantKernels
-from moesaic.launch.bench_models import write_config
+from moesaic.kernels.reference.invariant import InvariantKernels
 from moesaic.launch.prepare import prepare_job
-from moesaic.worker.invariance import check_invariance
 from moesaic.worker.main import load_runner
+from moesaic.worker.startup.invariance import check_invariance
 from tests.checkpoints import quantize_checkpoint, tiny_checkpoint
 
 
@@ -39,7 +39,9 @@ def probe():
     def run(folder, **settings):
         sizes = dict(device="cpu", chunked_prefill_size=20, max_total_tokens=64, max_running_requests=4)
         with torch.inference_mode():
-            runner, capacity = load_runner(_job(folder, **sizes, **settings), Seat(), torch.distributed.HashStore())
+            runner, capacity = load_runner(
+                _job(folder, **sizes, **settings), RankPlacement(), torch.distributed.HashStore()
+            )
             return check_invariance(runner, capacity.context_length)
 
     threads = torch.get_num_threads()

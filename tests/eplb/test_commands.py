@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from moesaic.cli import eplb
 from moesaic.config.errors import ConfigError
 from moesaic.eplb.placement import Placement
 from moesaic.eplb.statistics import Statistics
-from moesaic.launch.commands import eplb
 
 LOADS = [[0, 0, 0, 0], [9, 7, 1, 1], [2, 2, 12, 2]]
 STEPS = [[[0] * 4, [9, 0, 1, 0], [1, 1, 6, 1]], [[0] * 4, [0, 7, 0, 1], [1, 1, 6, 1]], [[0] * 4] * 3]

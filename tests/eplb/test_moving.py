@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 import torch
 
+from moesaic.cli.bench.models import write_config
 from moesaic.config.settings import Settings
+from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.eplb.placement import Placement
-from moesaic.eplb.seating import Seating
-from moesaic.kernels.twins import Kernels
-from moesaic.launch.bench_models import write_config
+from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe import moving
 from moesaic.parallel.groups import Group, Groups
 from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.steps import StepHeader, pack
-from moesaic.worker.experts import ExpertKeeper
-from moesaic.worker.loading import load_decoder, open_source
+from moesaic.worker.experts import EplbWorker
+from moesaic.worker.startup.loading import load_decoder, open_source
 from tests.checkpoints import edit_config
 from tests.models.ranks import on_ranks
 
@@ -34,13 +34,13 @@ def make_job(tmp_path):
 
 
 def load(job, groups, row):
-    seating = Seating.of(job, 1, Placement(np.array([row] * 2), 8))
-    return load_decoder(job, groups, Kernels(torch.float32, CPU), open_source(job, CPU), 1, seating)
+    expert_layout = ExpertLayout.of(job, 1, Placement(np.array([row] * 2), 8))
+    return load_decoder(job, groups, Kernels(torch.float32, CPU), open_source(job, CPU), 1, expert_layout)
 
 
-def shuffle_and_compare(seat, store, job):
+def shuffle_and_compare(this_rank, store, job):
     groups, rng, sound, staged = (
-        Groups.connect(job.layout, seat.rank, store, CPU),
+        Groups.connect(job.layout, this_rank.rank, store, CPU),
         np.random.default_rng(0),
         Group.all_to_all,
         [],
@@ -53,7 +53,7 @@ def shuffle_and_compare(seat, store, job):
 
     moving.STAGING_BYTES, Group.all_to_all = STAGING, exchange
     decoder = load(job, groups, np.arange(12) % 8)
-    keeper = ExpertKeeper(decoder)
+    keeper = EplbWorker(decoder)
     keeper.prepare(moves=True)
     for _ in range(2):
         row = rng.permutation([*range(8), *rng.integers(8, size=4)]).tolist()
@@ -74,7 +74,7 @@ def test_a_move_leaves_what_loading_would_within_its_staging(make_job, tp, ep):
 def test_tokens_stay_near_only_while_the_groups_have_as_many_each(make_job):
     job = make_job(2, 2, 8)  # each rank holds every expert
     decoder = load(job, Groups.unconnected(job.layout, 1), np.arange(16) % 8)
-    keeper, router = ExpertKeeper(decoder), decoder.layers[1].mlp.router
+    keeper, router = EplbWorker(decoder), decoder.layers[1].mlp.router
     tokens = torch.randn(128, generator=torch.Generator().manual_seed(0)).expand(100, -1)
     for group_tokens, kept in (([95, 100], 200), ([10, 100], 100), ([100, 100], 200)):
         keeper.begin(StepHeader(step=0, group_tokens=pack(group_tokens)))

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+from moesaic.cli.main import main
 from moesaic.config.errors import ConfigError
 from moesaic.eplb.placement import KEY, Placement
 from moesaic.eplb.statistics import Statistics
-from moesaic.launch.cli import main
 from tests.checkpoints import quantize_checkpoint, reference_model, tiny_checkpoint
 from tests.launch.jobs import SERVE, SMALL, Jobs, wait_for
 from tests.models.agreement import assert_agrees, cramped_llm, greedy, random_tokens

@@ -1,6 +1,6 @@
 """One model and one set of limits for the GPU's engine tests, so that they share compiled kernels."""
 
-from moesaic.launch.bench_models import write_config
+from moesaic.cli.bench.models import write_config
 from tests.checkpoints import EOS, VOCAB_SIZE, _save_tokenizer, edit_config
 
 

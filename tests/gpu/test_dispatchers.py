@@ -5,14 +5,14 @@ import time
 
 import pytest
 
+from moesaic.cli.bench.models import write_config
 from moesaic.config.settings import Settings
-from moesaic.launch.bench_models import write_config
 from moesaic.launch.prepare import prepare_job
 from moesaic.parallel.groups import Groups
 from moesaic.verify.dispatch import Suite
-from moesaic.worker.capacity import choose_limits
-from moesaic.worker.device import choose_kernels, claim_device
-from moesaic.worker.dispatchers import connect_dispatchers
+from moesaic.worker.startup.capacity import choose_limits
+from moesaic.worker.startup.device import choose_kernels, claim_device
+from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
 from tests.models.ranks import on_ranks
 
@@ -25,8 +25,8 @@ BACKENDS = {
 }
 
 
-def run_suites(seat, store, folder, backends):
-    ranks, groups, faults = seat.local_size, None, []
+def run_suites(this_rank, store, folder, backends):
+    ranks, groups, faults = this_rank.local_size, None, []
     for backend in backends:
         flags = {} if backend == "torch" else dict(moe_a2a_backend="deepep", deepep_mode=backend)
         flags |= dict(tp_size=ranks, attn_dp_size=ranks, ep_size=ranks, chunked_prefill_size=512 * ranks)
@@ -34,9 +34,9 @@ def run_suites(seat, store, folder, backends):
             prepare_job(Settings(model=str(folder / form), cuda_graph_max_bs=64, **flags), weights=False)
             for form in ("fp8", "bf16")
         ]
-        device, limits = claim_device(jobs[0], seat), choose_limits(jobs[0], on_gpu=True)
-        groups = groups or Groups.connect(jobs[0].layout, seat.rank, store, device)
-        dispatchers = connect_dispatchers(jobs[0], seat, groups, choose_kernels(jobs[0], device), limits)
+        device, limits = claim_device(jobs[0], this_rank), choose_limits(jobs[0], on_gpu=True)
+        groups = groups or Groups.connect(jobs[0].layout, this_rank.rank, store, device)
+        dispatchers = connect_dispatchers(jobs[0], this_rank, groups, choose_kernels(jobs[0], device), limits)
         if backend != "torch":
             assert 0.9 < dispatchers.buffer.num_nvl_bytes / dispatchers.shape.nvlink_bytes <= 1
             assert dispatchers.buffer.num_rdma_bytes <= dispatchers.shape.rdma_bytes
@@ -45,7 +45,7 @@ def run_suites(seat, store, folder, backends):
             for outcome in Suite(job, dispatchers).run(limits):
                 names.add(outcome.dispatcher)
                 faults += [outcome] * bool(outcome.fault)
-                if seat.rank == 0:
+                if this_rank.rank == 0:
                     print(f"{time.monotonic() - start:5.1f} s", ranks, job.model.fp8 is not None, *outcome, flush=True)
             assert names == (BACKENDS[backend] if ranks > 1 else {"local", "local, padded"})
         dispatchers.close()

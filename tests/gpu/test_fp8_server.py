@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from moesaic.launch.bench_models import write_config
+from moesaic.cli.bench.models import write_config
 from tests.checkpoints import EOS, VOCAB_SIZE, _save_tokenizer, edit_config, read_config
 from tests.launch.jobs import SERVE, Jobs
 from tests.models.agreement import random_tokens

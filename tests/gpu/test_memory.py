@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.work import PAGED_RUN_TOKENS
-from moesaic.config.job import Seat
+from moesaic.attention.metadata import PAGED_RUN_TOKENS
+from moesaic.cli.bench.models import write_config
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
-from moesaic.launch.bench_models import write_config
 from moesaic.launch.prepare import prepare_job
-from moesaic.worker.capacity import GIB, working_bytes
 from moesaic.worker.main import load_runner
-from moesaic.worker.warm_up import _plan, warm_up
+from moesaic.worker.startup.capacity import GIB, working_bytes
+from moesaic.worker.startup.warm_up import _plan, warm_up
 from tests.checkpoints import edit_config
 
 pytestmark = pytest.mark.gpu
@@ -44,7 +44,7 @@ def test_the_warm_up_and_large_steps_fit(tmp_path, hold_torch_to, case):
     settings = Settings(
         model=str(tmp_path), load_format="dummy", skip_tokenizer_init=True, max_total_tokens=1 << 17, **settings
     )
-    runner, capacity = load_runner(prepare_job(settings), Seat(), torch.distributed.HashStore())
+    runner, capacity = load_runner(prepare_job(settings), RankPlacement(), torch.distributed.HashStore())
     limits, loaded = runner.limits, torch.cuda.memory_reserved()
     room = working_bytes(runner.job, limits, torch.bfloat16, on_gpu=False)
     hold_torch_to(loaded + room)

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.gpu
 # Random blocks have much the same maximum, so the experts get scales that differ. Workers inherit this.
 PROGRAM = """
 import sys, zlib
-from moesaic.launch.cli import main
-from moesaic.models.random_weights import RandomWeights
+from moesaic.cli.main import main
+from moesaic.weights.dummy import RandomWeights
 read = RandomWeights.read
 def uneven(source, name, *rest):
     values = read(source, name, *rest)

@@ -17,8 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
+from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.attention.sparse import index_keys
-from moesaic.attention.work import PAGED_RUN_TOKENS
+from moesaic.cli.bench.models import BUILT_IN, write_config
 from moesaic.config.settings import Settings
 from moesaic.kernels.gpu import launcher
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
@@ -26,18 +27,18 @@ from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import Card, Launcher
 from moesaic.kernels.gpu.nvrtc import compile_source
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
-from moesaic.launch.bench_models import BUILT_IN, write_config
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
-from moesaic.worker import acceptance, sampler
-from moesaic.worker.capacity import choose_limits, make_capacity, working_bytes
-from moesaic.worker.loading import load_decoder, open_source
 from moesaic.worker.runner import Runner
+from moesaic.worker.sampling import sampler
+from moesaic.worker.speculation.speculator import acceptance
+from moesaic.worker.startup.capacity import choose_limits, make_capacity, working_bytes
+from moesaic.worker.startup.loading import load_decoder, open_source
+from moesaic.worker.startup.warm_up import _graph_plans, _sample_plans, rehearse
 from moesaic.worker.state import DeviceState
-from moesaic.worker.warm_up import _graph_plans, _sample_plans, rehearse
 from tests.checkpoints import edit_config
 
 HOPPER = Card((9, 0), 132, 232_448)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from moesaic.kernels.operands import FP8, Norm, Quant, Rotary, Rows, Weight
-from moesaic.kernels.twins import Kernels
-from moesaic.kernels.twins.rows import dequantized, quantized
+from moesaic.kernels.reference import Kernels
+from moesaic.kernels.reference.rows import dequantized, quantized
 
 TWINS = Kernels(torch.float32, torch.device("cpu"))
 # Relative errors. bfloat16 rounds by about 0.002, and a result passes through a few roundings. Two FP8 copies of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.work import cut_passes, cut_segments, pad_pass
+from moesaic.attention.metadata import cut_passes, cut_segments, pad_pass
 from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Segments, Tokens, mask_place
 from tests.kernels.rig import TOLERANCES, TWINS, for_twin
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.work import cut_segments
+from moesaic.attention.metadata import cut_segments
 from moesaic.kernels.operands import FP8, Norm, Quant, Rows, Segments
-from moesaic.kernels.twins.rows import quantized
+from moesaic.kernels.reference.rows import quantized
 from moesaic.verify.selections import masked_slots
 from tests.kernels.rig import FP8_SUM_TOLERANCE, TOLERANCES, TWINS, for_twin
 from tests.kernels.test_attention import check_prefill, paged

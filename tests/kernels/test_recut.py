@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moesaic.attention.work import cut_fixed_segments
+from moesaic.attention.metadata import cut_fixed_segments
 from moesaic.kernels.operands import Segments, Tokens
 
 

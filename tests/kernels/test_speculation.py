@@ -1,9 +1,9 @@
 import numpy as np
 import torch
 
-from moesaic.attention.work import cut_segments
+from moesaic.attention.metadata import cut_segments
 from moesaic.kernels.operands import Draws, Segments, Tokens
-from moesaic.kernels.twins.speculation import NO_DRAFT
+from moesaic.kernels.reference.speculation import NO_DRAFT
 
 
 def test_shifted_segments_cover_each_true_context_once(rig):

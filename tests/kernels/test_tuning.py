@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 from moesaic.config.errors import ConfigError
 from moesaic.kernels.gpu.launcher import Card
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, Tile, read_tuning, write_tuning
-from moesaic.worker.gpu_kernels import choose_tiles
+from moesaic.worker.startup.gpu_kernels import choose_tiles
 
 HOPPER, ADA = Card((9, 0), 132, 232_448), Card((8, 9), 142, 101_376)
 NAME = "parts 8-bit N=2112 K=7168 T=1 M=1"

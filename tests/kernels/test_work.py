@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moesaic.attention.work import START_UP_UNITS, WHOLE_CONTEXT_SLACK, cut_fixed_segments, cut_passes, cut_segments
+from moesaic.attention.metadata import START_UP_UNITS, WHOLE_CONTEXT_SLACK, cut_fixed_segments, cut_passes, cut_segments
 from moesaic.kernels.operands import MOST_FIXED_SEGMENTS, PREFILL_TILE, SEGMENT_UNIT
 
 

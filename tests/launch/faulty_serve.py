@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from moesaic.launch.cli import main
+from moesaic.cli.main import main
 from moesaic.moe.moving import Mover
 from moesaic.protocol.steps import unpack
 from moesaic.worker import main as worker
@@ -48,7 +48,7 @@ def faulty_move(mover, *arguments):
 
 def faulty_load(job, groups, *arguments):
     decoder = sound_load(job, groups, *arguments)
-    os.write(1, f"Rank {groups.world.rank} loaded {decoder.seating.placement.table.tolist()}\n".encode())
+    os.write(1, f"Rank {groups.world.rank} loaded {decoder.expert_layout.placement.table.tolist()}\n".encode())
     pass_by("recovery", groups)
     return decoder
 

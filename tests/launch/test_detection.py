@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 from moesaic.launch.launchers import detect_launch
 
@@ -24,20 +24,20 @@ def detect(monkeypatch):
 def test_a_slurm_step_with_uneven_nodes(detect):
     launch = detect(SLURM | STEP)
     assert (launch.world_size, launch.master[0]) == (20, "r1n03")
-    assert launch.seats == (Seat(rank=17, local_rank=1, local_size=4),)
+    assert launch.local_ranks == (RankPlacement(rank=17, local_rank=1, local_size=4),)
 
 
 def test_a_batch_script_starts_its_own_ranks(detect):
-    assert [seat.rank for seat in detect(SLURM, tp_size=2).seats] == [0, 1]
+    assert [this_rank.rank for this_rank in detect(SLURM, tp_size=2).local_ranks] == [0, 1]
 
 
 def test_torchrun_inside_slurm_wins(detect):
     torchrun = dict(RANK="3", WORLD_SIZE="4", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2", MASTER_ADDR="h", MASTER_PORT="9")
     launch = detect(SLURM | STEP | torchrun)
-    assert (launch.launcher, launch.seats[0].rank, launch.master) == ("torchrun", 3, ("h", 9))
+    assert (launch.launcher, launch.local_ranks[0].rank, launch.master) == ("torchrun", 3, ("h", 9))
 
 
 def test_nnodes_under_srun_means_one_command_a_node(detect):
     environment = SLURM | STEP | dict(SLURM_NTASKS="2", SLURM_PROCID="1")
     launch = detect(environment, nnodes=2, node_rank=1, tp_size=4, dist_init_addr="h:1")
-    assert [(seat.rank, seat.local_rank) for seat in launch.seats] == [(2, 0), (3, 1)]
+    assert [(this_rank.rank, this_rank.local_rank) for this_rank in launch.local_ranks] == [(2, 0), (3, 1)]

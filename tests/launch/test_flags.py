@@ -3,11 +3,11 @@ import math
 
 import pytest
 
+from moesaic.cli.flag_tables import HELP
+from moesaic.cli.flags import add_settings_flags, settings_from_args
+from moesaic.cli.main import main
 from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings
-from moesaic.launch.cli import main
-from moesaic.launch.flag_tables import HELP
-from moesaic.launch.flags import add_settings_flags, settings_from_args
 from moesaic.protocol.sampling import SamplingParams
 
 

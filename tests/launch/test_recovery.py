@@ -16,7 +16,7 @@ import pytest
 
 from moesaic.eplb.placement import KEY
 from moesaic.launch.children import Child
-from moesaic.protocol.control import Autopsy
+from moesaic.protocol.control import ExitReport
 from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
 from tests.launch.jobs import SERVE, SMALL, Jobs, wait_for
 
@@ -114,13 +114,13 @@ def test_a_request_that_keeps_crashing_the_workers_fails_alone(job):
 
 def test_a_worker_that_is_killed_while_it_writes_its_verdict_has_still_been_killed():
     def body():
-        child._verdict.write(msgspec.msgpack.encode(Autopsy(state="raised", traceback="x" * 9000))[:4096])
+        child._verdict.write(msgspec.msgpack.encode(ExitReport(state="raised", traceback="x" * 9000))[:4096])
         os.kill(os.getpid(), signal.SIGKILL)
 
     child = Child.__new__(Child)  # so that the forked body finds it
     child.__init__("rank 0", body, "error")
     child.wait(60)
-    assert child.autopsy().cause.startswith("was killed by SIGKILL")
+    assert child.exit_report().cause.startswith("was killed by SIGKILL")
     child.close()
 
 

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from moesaic.cli.main import main
 from moesaic.config.errors import ConfigError
-from moesaic.config.job import Seat
-from moesaic.launch.cli import main
+from moesaic.config.job import RankPlacement
 from moesaic.launch.job_secret import standing_secret
 from moesaic.launch.launchers import Launch
 from moesaic.launch.rendezvous import choose_meeting, find_meeting
@@ -128,7 +128,7 @@ def test_ranks_that_start_together_share_one_private_secret(tmp_path, monkeypatc
 @pytest.mark.parametrize("launcher", ["none", "torchrun", "mpi", "slurm"])
 def test_no_launch_listens_on_tcp_without_a_secret(tmp_path, monkeypatch, launcher, local_size):
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
-    launch = Launch(launcher, 2, (Seat(local_size=local_size),), ("127.0.0.1", 5000))
+    launch = Launch(launcher, 2, (RankPlacement(local_size=local_size),), ("127.0.0.1", 5000))
     address, secret = choose_meeting(launch, str(tmp_path))
     assert address.startswith("ipc://") or (secret and find_meeting(launch, 1) == (address, secret))
 

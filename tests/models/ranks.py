@@ -10,16 +10,18 @@ import traceback
 
 import torch
 
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.launch.network import choose_interface
 
 
 def on_ranks(ranks, function, *arguments, seconds=100, method="fork"):
-    """Calls `function(seat, store, *arguments)` in a process for each rank. Use "spawn" for a GPU."""
+    """Calls `function(this_rank, store, *arguments)` in a process for each rank. Use "spawn" for a GPU."""
     with tempfile.TemporaryDirectory() as folder:
-        seats = [Seat(rank=rank, local_rank=rank, local_size=ranks) for rank in range(ranks)]
+        local_ranks = [RankPlacement(rank=rank, local_rank=rank, local_size=ranks) for rank in range(ranks)]
         start = multiprocessing.get_context(method).Process
-        processes = [start(target=_rank, args=(seat, folder, seconds, function, arguments)) for seat in seats]
+        processes = [
+            start(target=_rank, args=(this_rank, folder, seconds, function, arguments)) for this_rank in local_ranks
+        ]
         try:
             for process in processes:
                 process.start()
@@ -32,7 +34,7 @@ def on_ranks(ranks, function, *arguments, seconds=100, method="fork"):
                 process.join()
 
 
-def _rank(seat, folder, seconds, function, arguments):
+def _rank(this_rank, folder, seconds, function, arguments):
     status = 1
     try:
         faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
@@ -40,9 +42,9 @@ def _rank(seat, folder, seconds, function, arguments):
         choose_interface("127.0.0.1")
         store = torch.distributed.FileStore(f"{folder}/store", -1)
         with torch.inference_mode():
-            function(seat, store, *arguments)
-        store.set(f"done/{seat.rank}", "")
-        store.wait([f"done/{rank}" for rank in range(seat.local_size)])
+            function(this_rank, store, *arguments)
+        store.set(f"done/{this_rank.rank}", "")
+        store.wait([f"done/{rank}" for rank in range(this_rank.local_size)])
         status = 0
     except BaseException:
         traceback.print_exc()

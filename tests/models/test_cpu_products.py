@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moesaic.kernels.twins.gemm import FEW_ROWS, product
+from moesaic.kernels.reference.gemm import FEW_ROWS, product
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])

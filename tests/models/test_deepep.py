@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 
+from moesaic.cli.bench.models import write_config
+from moesaic.cli.main import main
 from moesaic.config.errors import ConfigError
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
-from moesaic.kernels.twins import Kernels
-from moesaic.launch.bench_models import write_config
-from moesaic.launch.cli import main
+from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe import deepep_limits
 from moesaic.moe.deepep import DeepEpDispatchers
@@ -18,9 +18,9 @@ from moesaic.moe.deepep_limits import Shape
 from moesaic.parallel.groups import Groups
 from moesaic.verify.dispatch import Suite
 from moesaic.worker import main as worker
-from moesaic.worker.capacity import GIB, Limits, choose_limits, deepep_shape, working_bytes
-from moesaic.worker.dispatchers import check_nodes
-from moesaic.worker.warm_up import rehearse
+from moesaic.worker.startup.capacity import GIB, Limits, choose_limits, deepep_shape, working_bytes
+from moesaic.worker.startup.dispatchers import check_nodes
+from moesaic.worker.startup.warm_up import rehearse
 from tests.checkpoints import edit_config
 from tests.models import deepep_stand_in
 from tests.models.ranks import on_ranks
@@ -93,9 +93,9 @@ def test_no_step_that_needs_low_latency_mode_outgrows_its_buffer(tmp_path, mode)
 
 
 def test_ranks_dealt_round_the_nodes_are_refused():
-    check_nodes(Shape(16, 16, 7168, True, 0), Seat(rank=9, local_rank=1, local_size=8))
+    check_nodes(Shape(16, 16, 7168, True, 0), RankPlacement(rank=9, local_rank=1, local_size=8))
     with pytest.raises(ConfigError, match="rank 9 is number 4 of 8"):
-        check_nodes(Shape(16, 16, 7168, True, 0), Seat(rank=9, local_rank=4, local_size=8))
+        check_nodes(Shape(16, 16, 7168, True, 0), RankPlacement(rank=9, local_rank=4, local_size=8))
 
 
 @pytest.mark.parametrize(
@@ -108,9 +108,9 @@ def test_ranks_dealt_round_the_nodes_are_refused():
 def test_the_suite_passes_on_the_stand_in(tmp_path, tokens, names):
     job = make_job(v3(tmp_path, hidden_size=64, n_routed_experts=16, quantization_config=None), 2)
 
-    def check(seat, store):
+    def check(this_rank, store):
         sys.modules["deep_ep"], cpu = deepep_stand_in, torch.device("cpu")
-        groups = Groups.connect(job.layout, seat.rank, store, cpu)
+        groups = Groups.connect(job.layout, this_rank.rank, store, cpu)
         dispatchers = DeepEpDispatchers(Kernels(torch.float32, cpu), groups, Shape(2, 8, 64, True, tokens))
         outcomes = list(Suite(job, dispatchers).run(Limits(8, 20, 8, (8,))))
         assert [outcome for outcome in outcomes if outcome.fault] == []
@@ -123,10 +123,10 @@ def test_the_warm_up_keeps_within_the_low_latency_buffer(saved):
     flags = dict(deepep_mode="low_latency", chunked_prefill_size=128, max_total_tokens=256, device="cpu")
     job = make_job(str(saved("deepseek_v3")), 2, enable_two_batch_overlap=True, tbo_min_tokens=30, **flags)
 
-    def check(seat, store):
+    def check(this_rank, store):
         sys.modules["deep_ep"], deepep_limits.low_latency_obstacle = deepep_stand_in, lambda job: None
         worker.choose_kernels = lambda job, device: Kernels(torch.float32, torch.device("cpu"))
-        runner, _ = worker.load_runner(job, seat, store)
+        runner, _ = worker.load_runner(job, this_rank, store)
         assert runner.batches.dispatchers.shape.low_latency_tokens == runner.limits.step_tokens
         rehearse(runner, 100)
 

@@ -5,30 +5,32 @@ import dataclasses
 import pytest
 import torch
 
+from moesaic.cli.bench.models import write_config
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
-from moesaic.kernels.twins import Kernels
-from moesaic.launch.bench_models import write_config
+from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe.dispatch import AllToAllDispatcher
 from moesaic.parallel.groups import Groups
 from moesaic.verify.dispatch import Suite
-from moesaic.worker.capacity import Limits
-from moesaic.worker.dispatchers import connect_dispatchers
+from moesaic.worker.startup.capacity import Limits
+from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
 from tests.models.ranks import on_ranks
 
 LIMITS = Limits(rows=8, step_tokens=40, page_size=8, graph_buckets=(4, 12))
 
 
-def make_suites(seat, store, folder, layouts, family=Kernels):
-    groups = Groups.connect(Layout(seat.local_size, seat.local_size), seat.rank, store, torch.device("cpu"))
+def make_suites(this_rank, store, folder, layouts, family=Kernels):
+    groups = Groups.connect(
+        Layout(this_rank.local_size, this_rank.local_size), this_rank.rank, store, torch.device("cpu")
+    )
     for model, dtype in (("v3-rank", torch.float32), ("v2-lite", torch.bfloat16)):
         for dp, ep in layouts:
-            settings = Settings(model=str(folder / model), tp_size=seat.local_size, attn_dp_size=dp, ep_size=ep)
+            settings = Settings(model=str(folder / model), tp_size=this_rank.local_size, attn_dp_size=dp, ep_size=ep)
             job, kernels = prepare_job(settings, weights=False), family(dtype, torch.device("cpu"))
             own_groups = dataclasses.replace(groups, layout=job.layout)
-            yield Suite(job, connect_dispatchers(job, seat, own_groups, kernels, LIMITS))
+            yield Suite(job, connect_dispatchers(job, this_rank, own_groups, kernels, LIMITS))
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +50,10 @@ def folder(tmp_path_factory):
     ],
 )
 def test_the_suite_passes(folder, ranks, layouts, names):
-    def check(seat, store):
-        outcomes = [outcome for suite in make_suites(seat, store, folder, layouts) for outcome in suite.run(LIMITS)]
+    def check(this_rank, store):
+        outcomes = [
+            outcome for suite in make_suites(this_rank, store, folder, layouts) for outcome in suite.run(LIMITS)
+        ]
         assert [outcome for outcome in outcomes if outcome.fault] == []
         assert {outcome.dispatcher for outcome in outcomes} == names
 
@@ -69,10 +73,10 @@ def test_the_suite_finds_planted_faults(folder):
         lambda a: a._replace(pairs=a.pairs - 1),
     ]
 
-    def check(seat, store):
-        suite, usual = next(make_suites(seat, store, folder, [(2, 2)])), AllToAllDispatcher.dispatch
+    def check(this_rank, store):
+        suite, usual = next(make_suites(this_rank, store, folder, [(2, 2)])), AllToAllDispatcher.dispatch
         for fault in faults:
-            if seat.rank == 1:
+            if this_rank.rank == 1:
                 AllToAllDispatcher.dispatch = lambda *given, fault=fault: lambda: fault(usual(*given)())
             assert "came back" in suite.check(suite.dispatchers.choose(9, fixed_shapes=False), [suite.sample(9)])
 

@@ -18,11 +18,11 @@ from tests.speculation.in_process import Engine
 # Workers are forked, so they inherit this.
 SERVE_WITH_BUCKETS = """
 import sys, torch
-from moesaic.kernels.twins import Kernels
-from moesaic.launch.cli import main
+from moesaic.kernels.reference import Kernels
+from moesaic.cli.main import main
 from moesaic.moe import deepep_limits
 from moesaic.worker import main as worker
-from moesaic.worker.capacity import choose_mixed_graphs
+from moesaic.worker.startup.capacity import choose_mixed_graphs
 from tests.models import deepep_stand_in
 usual = worker.choose_limits
 def limits(job, on_gpu):

@@ -13,12 +13,12 @@ from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
 from moesaic.kernels.operands import Rows
-from moesaic.kernels.twins import Kernels
-from moesaic.kernels.twins.gemm import expanded
-from moesaic.models.checkpoint import INDEX, Checkpoint
+from moesaic.kernels.reference import Kernels
+from moesaic.kernels.reference.gemm import expanded
 from moesaic.models.families import read_model_spec
 from moesaic.parallel.groups import Groups
-from moesaic.worker.loading import load_decoder, weigh
+from moesaic.weights.checkpoint import INDEX, Checkpoint
+from moesaic.worker.startup.loading import load_decoder, weigh
 from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors, tiny_checkpoint
 
 EXPERT = "model.layers.1.mlp.experts.15.up_proj.weight"

@@ -9,10 +9,10 @@ import shutil
 import pytest
 import torch
 
+from moesaic.cli import plan as command
 from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings
-from moesaic.kernels.twins import Kernels
-from moesaic.launch.commands import plan as command
+from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from tests.checkpoints import FAMILIES, quantize_checkpoint
 from tests.models.agreement import cramped_llm

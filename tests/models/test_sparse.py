@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moesaic.config.errors import ConfigError
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.models.families import read_model_spec
 from moesaic.worker import selections
 from tests.checkpoints import (

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from moesaic.config.errors import ConfigError
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.config.model import MoeSpec
 from moesaic.config.settings import Settings
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe import moving
 from moesaic.moe.router import Router
@@ -35,7 +35,7 @@ def report(monkeypatch):
 
         monkeypatch.setattr(verify, "load_runner", load)
         job = prepare_job(Settings(model=str(folder), device="cpu", **dict(max_total_tokens=2048) | settings))
-        return verify.describe(job.model, verify.verify_rank(job, Seat(), None, list(verify.TEXT.encode())))
+        return verify.describe(job.model, verify.verify_rank(job, RankPlacement(), None, list(verify.TEXT.encode())))
 
     return run
 
@@ -155,7 +155,7 @@ def test_only_a_near_tie_may_change_the_route():
 
 
 def run_command(folder, *flags, before="", device="cpu"):
-    program = f"import sys; from moesaic.launch.cli import main; {before}sys.exit(main())"
+    program = f"import sys; from moesaic.cli.main import main; {before}sys.exit(main())"
     command = [sys.executable, "-c", program, "verify", str(folder), "--device", device, *flags]
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from moesaic.cli.bench.exchanges import bench_rank
+from moesaic.cli.bench.models import write_config
+from moesaic.cli.main import main
 from moesaic.config.settings import Settings
-from moesaic.launch.bench_exchanges import bench_rank
-from moesaic.launch.bench_models import write_config
-from moesaic.launch.cli import main
 from moesaic.launch.prepare import prepare_job
 from moesaic.parallel.groups import Group, Pending
 from tests.launch.jobs import TORCHRUN, Jobs
@@ -30,17 +30,17 @@ def test_under_torchrun_with_no_model(tmp_path):
         assert sent["dispatch", tokens] == tokens * (7168 + 56 * 4 + 8 * 8) + 16  # FP8, scales, routing; the counts
 
 
-def bench_with_a_bad_link(seat, store, job, method, failures):
+def bench_with_a_bad_link(this_rank, store, job, method, failures):
     sound = getattr(Group, method)
 
     def damaged(group, tensor, *rest):
         result = sound(group, tensor, *rest).wait()
-        if seat.rank == 1 and result.numel() >= 2048 and (method != "all_to_all" or "combine" in rest):
+        if this_rank.rank == 1 and result.numel() >= 2048 and (method != "all_to_all" or "combine" in rest):
             result.view(-1)[-1] += 1000
         return Pending(result)
 
     setattr(Group, method, damaged)
-    results = bench_rank([3], 1, job, seat, store)
+    results = bench_rank([3], 1, job, this_rank, store)
     assert {each.operation for each in results.measurements if each.fault} == failures
     assert "rank 1" in results.faults[0]
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
+from moesaic.cli.main import main
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
-from moesaic.launch.cli import main
 from moesaic.parallel.groups import Groups
 from moesaic.profiling.traces import Trace
 from moesaic.protocol.commands import StartProfile, StopProfile
@@ -45,9 +45,9 @@ def planted_step(groups, store, step):
             pass
 
 
-def profile_rank(seat, store, folder):
+def profile_rank(this_rank, store, folder):
     cpu = torch.device("cpu")
-    groups = Groups.connect(LAYOUT, seat.rank, store, cpu)
+    groups = Groups.connect(LAYOUT, this_rank.rank, store, cpu)
     settings = Settings(model="<b></script>", profile_dir=str(folder))
     subject = profiler.Profiler(
         SimpleNamespace(
@@ -62,9 +62,9 @@ def profile_rank(seat, store, folder):
     # One rank's failure loses that profile, and leaves all ranks in step for the next.
     subject.start(StartProfile())
     with pytest.MonkeyPatch.context() as patch:
-        if seat.rank == 1:
+        if this_rank.rank == 1:
             patch.setattr(Trace, "packed", lambda trace: 1 / 0)
-        if seat.rank == 0:
+        if this_rank.rank == 0:
             with pytest.raises(CommandError, match="rank 1 could not export its trace: ZeroDivisionError"):
                 subject.stop(StopProfile())
         else:

@@ -8,10 +8,10 @@ import llguidance
 import numpy as np
 import pytest
 
-from moesaic.server.call_grammars import constrain_calls
-from moesaic.server.formats import JSON_LIST, TOOL_FORMATS
-from moesaic.server.grammars import build_grammar, check_grammar
-from moesaic.server.markup import MarkupParser
+from moesaic.frontend.call_grammars import constrain_calls
+from moesaic.frontend.formats import JSON_LIST, TOOL_FORMATS
+from moesaic.frontend.grammars import build_grammar, check_grammar
+from moesaic.frontend.output_parser import OutputParser
 from tests.server.test_markup import CALLS, each_format
 
 END = 256
@@ -63,7 +63,7 @@ def admits(matcher, text):
 
 
 def read(calls, text):
-    parsed = MarkupParser(calls.form, calls.schemas).feed(text, last=True)
+    parsed = OutputParser(calls.form, calls.schemas).feed(text, last=True)
     assert not parsed.content, text
     return [(call.name, json.loads(call.arguments)) for call in parsed.calls]
 

@@ -6,10 +6,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from moesaic.server.chat_template import ChatTemplate
-from moesaic.server.errors import RequestError
-from moesaic.server.intake import Intake
-from moesaic.server.markup import MarkupParser
+from moesaic.frontend.chat_template import ChatTemplate
+from moesaic.frontend.errors import RequestError
+from moesaic.frontend.input_processor import InputProcessor
+from moesaic.frontend.output_parser import OutputParser
 from tests.server.stand_in import ADDED, make_job, write_checkpoint
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -42,8 +42,8 @@ def job_of(folder, template=None):
 
 
 @pytest.fixture(scope="module")
-def intake(tmp_path_factory):
-    return Intake(job_of(tmp_path_factory.mktemp("v32")))
+def input_processor(tmp_path_factory):
+    return InputProcessor(job_of(tmp_path_factory.mktemp("v32")))
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def intake(tmp_path_factory):
         (ASKED + ASKED[:1], True, f"{BOS}S<｜User｜>QS<｜Assistant｜><think>"),
     ],
 )
-def test_prompts(intake, messages, thinking, prompt):
-    template = intake.chat_template
+def test_prompts(input_processor, messages, thinking, prompt):
+    template = input_processor.chat_template
     assert template.render(messages, variables={"enable_thinking": thinking}) == prompt
     assert template.reasoning_state(prompt) == (bool(thinking), False)
 
@@ -84,18 +84,22 @@ def test_tools_are_offered_in_the_checkpoints_words_and_its_program_never_runs(t
     assert template.render(ASKED[1:], TOOLS * 2) == prompt.replace(f"{BOS}S", BOS)
 
 
-def test_what_the_format_writes_is_read_back(intake):
-    assert intake.parsers == {"tool_call_parser": "deepseekv32", "reasoning_parser": "think"}
-    assert intake.markup_ids[1] == {intake.tokenizer.added_ids["｜DSML｜"]}
-    parsed = MarkupParser(intake.chat_template.tool_format, {}, True, True).feed(f"hm</think>Wait.{BLOCK}", last=True)
+def test_what_the_format_writes_is_read_back(input_processor):
+    assert input_processor.parsers == {"tool_call_parser": "deepseekv32", "reasoning_parser": "think"}
+    assert input_processor.markup_ids[1] == {input_processor.tokenizer.added_ids["｜DSML｜"]}
+    parsed = OutputParser(input_processor.chat_template.tool_format, {}, True, True).feed(
+        f"hm</think>Wait.{BLOCK}", last=True
+    )
     assert (parsed.reasoning, parsed.content) == ("hm", "Wait.")
     assert [json.loads(call.arguments) for call in parsed.calls] == [json.loads(CALLS[0]["function"]["arguments"]), {}]
 
 
-def test_an_answer_can_be_continued_and_a_result_needs_a_call(intake):
-    assert intake.chat_template.render(ASKED + ANSWERED[:1], continue_final_message=True) == f"{START}</think>A"
+def test_an_answer_can_be_continued_and_a_result_needs_a_call(input_processor):
+    assert (
+        input_processor.chat_template.render(ASKED + ANSWERED[:1], continue_final_message=True) == f"{START}</think>A"
+    )
     with pytest.raises(RequestError, match="must follow an assistant message"):
-        intake.chat_template.render(ASKED + CALLED[1:])
+        input_processor.chat_template.render(ASKED + CALLED[1:])
 
 
 def test_a_checkpoints_own_template_wins(tmp_path):

@@ -8,14 +8,14 @@ import jsonschema
 import pytest
 import torch
 
+from moesaic.frontend.call_grammars import constrain_calls
+from moesaic.frontend.formats import TOOL_FORMATS
+from moesaic.frontend.grammars import build_grammar, check_grammar, choice_rule, json_rule, regex_rule
 from moesaic.models.families import read_model_spec
 from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, pack
-from moesaic.server.call_grammars import constrain_calls
-from moesaic.server.formats import TOOL_FORMATS
-from moesaic.server.grammars import build_grammar, check_grammar, choice_rule, json_rule, regex_rule
-from moesaic.worker.grammar import Grammars
+from moesaic.worker.sampling.grammar import Grammars
 from tests.server.stand_in import ADDED, CONFIG, EOS, byte_tokenizer, until, write_checkpoint
 from tests.server.test_call_grammars import FIND, NOTHING
 from tests.server.test_markup import each_format
@@ -146,7 +146,7 @@ def test_a_grammar_compiled_ahead_holds_up_no_step(grammars, monkeypatch):
     permits.release(100)
     until(lambda: admits(grammars, slow, "slow"))
 
-    monkeypatch.setattr("moesaic.worker.grammar.KEPT_GRAMMARS", 1)
+    monkeypatch.setattr("moesaic.worker.sampling.grammar.KEPT_GRAMMARS", 1)
     for text in "abc":
         until(lambda text=text: not grammars.compile_ahead(CompileGrammar(build_grammar(f'"{text}"')))["compiling"])
     assert len(grammars._ahead) == 2 and slow not in grammars._ahead

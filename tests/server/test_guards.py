@@ -10,7 +10,7 @@ import pytest
 from starlette.responses import Response
 
 from moesaic.config.settings import Settings
-from moesaic.server import limits
+from moesaic.frontend import limits
 from moesaic.server.guard import Guard
 from tests.server.stand_in import CONTEXT, until
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from moesaic.launch.commands import bench_serve
+from moesaic.cli.bench import serve as bench_serve
 from moesaic.protocol.requests import Fatal, Status
 from moesaic.server.metrics import status_line
 from tests.server.stand_in import Server, events_of, until

@@ -11,10 +11,10 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.vocabulary import KIMI_PATTERN, Pieces
+from moesaic.frontend.detokenizer import Detokenizer
+from moesaic.frontend.input_processor import InputProcessor
+from moesaic.frontend.tokenizer import Tokenizer
 from moesaic.protocol.sampling import SamplingParams
-from moesaic.server.intake import Intake
-from moesaic.server.text_stream import TextStream
-from moesaic.server.tokenizer import Tokenizer
 from tests.server.stand_in import BOS, byte_tokenizer, make_job, write_checkpoint
 
 PROSE = "  The cat's 12345 CATS aren't here ,  are they ?\n\n\t你好，世界 naïveCafé 🙂🙂 don't\r\n the theme "  # noqa: RUF001
@@ -85,7 +85,7 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(tmp_path):
         if (stopped := next(ends, None)) is not None:
             whole = min((stopped.removesuffix(stop) for stop in stops), key=len)
 
-        stream, text = TextStream(tokenizer, (), stops), ""
+        stream, text = Detokenizer(tokenizer, (), stops), ""
         for token_id in token_ids:
             text += stream.push(token_id) if stream.matched_stop is None else ""
             assert whole.startswith(text)
@@ -94,7 +94,7 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(tmp_path):
 
 def test_an_end_token_that_only_the_tokenizer_names_stops_a_request(tmp_path):
     (write_checkpoint(tmp_path) / "tokenizer_config.json").write_text('{"eos_token": "</think>"}')
-    intake = Intake(make_job(tmp_path))
+    input_processor = InputProcessor(make_job(tmp_path))
     for ignore_eos, stop_ids in ((False, [7, 259]), (True, [7])):
         asked = SamplingParams(stop_token_ids=[7], ignore_eos=ignore_eos)
-        assert intake.admit([1], asked, 100).request.sampling.stop_token_ids == stop_ids
+        assert input_processor.admit([1], asked, 100).request.sampling.stop_token_ids == stop_ids

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 import torch
 
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 from moesaic.launch.prepare import prepare_job
 from moesaic.protocol.requests import Request
@@ -17,7 +17,7 @@ class Engine:
     @torch.inference_mode()
     def __init__(self, folder, **settings):
         job = prepare_job(Settings(**dict(model=str(folder), device="cpu", max_total_tokens=4096) | settings))
-        self.runner, self.capacity = load_runner(job, Seat(), None)
+        self.runner, self.capacity = load_runner(job, RankPlacement(), None)
         self.runner.state.cache.fill_(torch.nan)  # an entry that nobody wrote must not go unseen
         self.scheduler = Scheduler(job)
         self.scheduler.start(self.capacity)

@@ -5,17 +5,17 @@ import argparse
 import pytest
 import torch
 
+from moesaic.cli import plan
+from moesaic.cli.flags import settings_from_args
 from moesaic.config.errors import ConfigError
-from moesaic.config.job import Seat
+from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
-from moesaic.kernels.twins import Kernels
-from moesaic.launch.commands import plan
-from moesaic.launch.flags import settings_from_args
+from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.parallel.groups import Group
 from moesaic.verify import main as verify
-from moesaic.worker.capacity import cache_bytes_per_token
 from moesaic.worker.main import load_runner
+from moesaic.worker.startup.capacity import cache_bytes_per_token
 from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors
 from tests.speculation.in_process import Engine
 
@@ -29,7 +29,7 @@ def verified(folder, monkeypatch, plant=lambda runner: None, **settings):
     monkeypatch.setattr(verify, "load_runner", load)
     settings = dict(device="cpu", max_total_tokens=2048, speculative_algorithm="NEXTN") | settings
     job = prepare_job(Settings(model=str(folder), **settings))
-    return verify.describe(job.model, verify.verify_rank(job, Seat(), None, list(verify.TEXT.encode())))
+    return verify.describe(job.model, verify.verify_rank(job, RankPlacement(), None, list(verify.TEXT.encode())))
 
 
 def test_verify_passes_a_sound_engine(untrained, monkeypatch, tmp_path):

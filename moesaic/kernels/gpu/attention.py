@@ -25,7 +25,7 @@ from moesaic.kernels.operands import (
     Tokens,
     Weight,
 )
-from moesaic.kernels.twins.attention import AttentionOps
+from moesaic.kernels.reference.attention import AttentionOps
 
 # From absorbed queries, the cache, tokens, segments and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, Segments, float], Tensor]

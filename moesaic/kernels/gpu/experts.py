@@ -7,7 +7,7 @@ from moesaic.kernels.gpu.gemm import GpuGemmOps
 from moesaic.kernels.gpu.routing import GpuRoutingOps
 from moesaic.kernels.gpu.tuning import Tile
 from moesaic.kernels.operands import Buckets, ExpertLoad, Routing, Rows, Sum, Weight
-from moesaic.kernels.twins.experts import ExpertOps, flattened
+from moesaic.kernels.reference.experts import ExpertOps, flattened
 
 
 class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):

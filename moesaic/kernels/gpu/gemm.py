@@ -13,7 +13,7 @@ from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.stream_gemm import stream_gemm
 from moesaic.kernels.gpu.tuning import GATED_KINDS, MOST_TUNED_TOKENS, Kind, Product, Tile, large_tile, stream_tile
 from moesaic.kernels.operands import Buckets, ExpertLoad, Quant, Routing, Rows, Sum, Weight
-from moesaic.kernels.twins.gemm import GemmOps
+from moesaic.kernels.reference.gemm import GemmOps
 
 
 class LargeGemm(Protocol):

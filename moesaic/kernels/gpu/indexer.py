@@ -10,7 +10,7 @@ from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E
 from moesaic.kernels.gpu.top_k import select_bits, select_slots
 from moesaic.kernels.operands import Norm, Rotary, Rows, Segments, Tokens, Weight
-from moesaic.kernels.twins.indexer import IndexerOps
+from moesaic.kernels.reference.indexer import IndexerOps
 
 # From these up FlashMLA is the faster. A choice may change only above a power of two, or the warm-up misses a kernel.
 LIBRARY_HEADS, LIBRARY_TOKENS = 128, 65

@@ -1,7 +1,7 @@
 """The GPU's operations for deterministic inference: the usual kernels, chosen so that a row's bits are its own.
 
-An output of a product is the same bits under any tile that adds its depth in one piece and in order, on the same kind
-of tensor-core instruction, and that quantises at the same point. `worker/invariance.py` checks that at start-up.
+An output of a GEMM is the same bits under any tile that adds its depth in one piece and in order, on the same kind
+of tensor-core instruction, and that quantises at the same point. `worker/startup/invariance.py` checks that.
 """
 
 import torch
@@ -15,7 +15,7 @@ from moesaic.kernels.gpu.launcher import Card, await_inputs, ceil_div, power_of_
 from moesaic.kernels.gpu.recut import recut
 from moesaic.kernels.gpu.tuning import Kind, Product, Tile
 from moesaic.kernels.operands import Rows, Segments, Tokens, Weight
-from moesaic.kernels.twins.invariant import likeliest_in_order
+from moesaic.kernels.reference.invariant import likeliest_in_order
 
 BLOCK = constexpr(4096)
 IN_FLIGHT_BYTES = 200_000  # of shared memory, where a core has one program to hide the memory's latency with

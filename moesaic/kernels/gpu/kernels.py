@@ -14,7 +14,7 @@ from moesaic.kernels.gpu.parcels import GpuParcelOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
 from moesaic.kernels.gpu.speculation import GpuSpeculationOps
 from moesaic.kernels.gpu.tuning import Tile
-from moesaic.kernels.twins import Kernels
+from moesaic.kernels.reference import Kernels
 
 
 class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuSpeculationOps, Kernels):

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import Routing, Rows
-from moesaic.kernels.twins.parcels import ParcelOps, parcel_words
+from moesaic.kernels.reference.parcels import ParcelOps, parcel_words
 
 
 @triton.jit

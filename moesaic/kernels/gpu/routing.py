@@ -10,7 +10,7 @@ from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import Buckets, Replicas, RouterRule, Routing
-from moesaic.kernels.twins.routing import RoutingOps
+from moesaic.kernels.reference.routing import RoutingOps
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
 from moesaic.kernels.operands import Norm, Quant, Rows, Sum, Tokens
-from moesaic.kernels.twins.rows import RowOps
+from moesaic.kernels.reference.rows import RowOps
 
 CHUNK = 1024  # columns for each program, where a row need not be seen whole
 LONE_ROWS = 128  # up to here a row has a core to itself, and may take the registers to load all its terms at once

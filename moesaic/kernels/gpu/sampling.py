@@ -13,7 +13,7 @@ from triton.language import constexpr, tensor
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, ordered
 from moesaic.kernels.operands import Draws
-from moesaic.kernels.twins import sampling
+from moesaic.kernels.reference import sampling
 
 BLOCK = constexpr(4096)
 MIX_FIRST, MIX_SECOND = constexpr(sampling.MIX_FIRST), constexpr(sampling.MIX_SECOND)

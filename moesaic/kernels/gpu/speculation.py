@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div
 from moesaic.kernels.operands import Draws, Segments, Tokens
-from moesaic.kernels.twins import speculation
+from moesaic.kernels.reference import speculation
 
 NO_DRAFT = constexpr(speculation.NO_DRAFT)
 SHORTEST, LONGEST = constexpr(speculation.SHORTEST_NGRAM), constexpr(speculation.LONGEST_NGRAM)

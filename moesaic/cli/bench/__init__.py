@@ -1,0 +1,1 @@
+"""The `moesaic bench` commands."""

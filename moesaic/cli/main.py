@@ -1,0 +1,85 @@
+"""The `moesaic` command."""
+
+import argparse
+import importlib
+import re
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from moesaic import __version__
+from moesaic.cli.flags import unknown_flag
+from moesaic.config.errors import ConfigError
+from moesaic.launch.launchers import is_follower, rest_idle_threads
+from moesaic.launch.logs import set_up_logging
+
+# "bench serve" is the module bench/serve.py.
+COMMANDS = {
+    "serve": "serve a model over OpenAI's API",
+    "plan": "show a layout's groups, memory and cache, with no GPU and no weights",
+    "verify": "check that a layout computes what the reference does",
+    "tune": "time the GPU kernels' settings for a model and write them to a file",
+    "bench engine": "measure prefill and decode speed",
+    "bench serve": "measure a running server under load",
+    "bench comm": "time and check the collectives, dispatch and combine",
+    "eplb": "plan and report expert placements",
+    "profile": "report on the collectives in a recorded profile",
+}
+
+# Rank 0 nearly always meets the same error, and the launcher then ends the other ranks before they repeat it.
+FOLLOWER_GRACE_SECONDS = 10
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def _usage() -> str:
+    lines = [f"  {name:14}{summary}" for name, summary in COMMANDS.items()]
+    return "\n".join(["usage: moesaic COMMAND [--help] ...", "", *lines])
+
+
+def _dashed(argument: str) -> str:
+    """--tp_size=2 is --tp-size=2, and vLLM's -tp is --tp."""
+    argument = re.sub(r"^-[tdp]p\b", r"-\g<0>", argument)
+    return re.sub(r"^--\w[\w-]*", lambda flag: flag[0].replace("_", "-"), argument)
+
+
+def _run(argv: list[str]) -> int:
+    if argv[:1] == ["--version"]:
+        print("moesaic", __version__)
+        return 0
+    name = next((name for name in COMMANDS if argv[: len(name.split())] == name.split()), None)
+    if name is None:
+        if not argv or argv[-1] in ("-h", "--help"):
+            print(_usage())
+            return 0 if argv else 2
+        raise ConfigError(f"{argv[0]!r} is not a whole command.\n{_usage()}")
+    command = importlib.import_module("moesaic.cli." + name.replace(" ", "."))
+    parser = Parser(prog=f"moesaic {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    args, unknown = parser.parse_known_args([_dashed(argument) for argument in argv[len(name.split()) :]])
+    if flags := [argument.partition("=")[0] for argument in unknown if argument.startswith("--")]:
+        known = re.findall(r"--[\w-]+", parser.format_help())
+        raise ConfigError("\n".join(unknown_flag(flag, known) for flag in flags))
+    if unknown:
+        parser.error(f"unexpected argument {unknown[0]!r}")
+    status: int = command.run(args)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    set_up_logging()
+    rest_idle_threads()
+    try:
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        except ConfigError as error:
+            if is_follower():
+                time.sleep(FOLLOWER_GRACE_SECONDS)
+            print(f"moesaic: error: {error}", file=sys.stderr)
+            return 2
+    except KeyboardInterrupt:
+        return 130

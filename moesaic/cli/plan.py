@@ -1,0 +1,209 @@
+"""`moesaic plan`: what `serve` would do with the same flags, worked out from config.json by the workers' own rules."""
+
+import argparse
+import math
+from collections.abc import Iterable
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from moesaic.cli.flags import add_settings_flags, settings_from_args
+from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job, RankPlacement
+from moesaic.config.layout import Layout
+from moesaic.eplb.expert_layout import ExpertLayout
+from moesaic.frontend.chat_template import ChatTemplate
+from moesaic.frontend.input_processor import read_sampling_defaults
+from moesaic.kernels.reference import Kernels
+from moesaic.launch.diagnosis import name_ranks
+from moesaic.launch.launchers import detect_launch
+from moesaic.launch.prepare import prepare_job
+from moesaic.parallel.groups import Groups
+from moesaic.protocol.steps import Capacity
+from moesaic.weights.dummy import RandomWeights
+from moesaic.worker.startup import capacity as sizing
+from moesaic.worker.startup.capacity import GIB, Memory
+from moesaic.worker.startup.device import activation_dtype, check_gpu_flags, choose_kernels
+from moesaic.worker.startup.dispatchers import check_nodes, describe_deepep
+from moesaic.worker.startup.loading import measure_memory, weigh
+
+
+class Gpu(NamedTuple):
+    gib: float
+    capability: tuple[int, int]
+
+
+GPUS = MappingProxyType(
+    {
+        "a100": Gpu(79, (8, 0)),
+        "l40s": Gpu(44, (8, 9)),
+        "h100": Gpu(79, (9, 0)),
+        "h800": Gpu(79, (9, 0)),
+        "h20": Gpu(95, (9, 0)),
+        "h200": Gpu(139, (9, 0)),
+        "b200": Gpu(178, (10, 0)),
+    }
+)
+TAKEN_AT_START = GIB  # by CUDA and NCCL, before a worker measures what is free
+
+
+class Device(NamedTuple):
+    name: str
+    memory: Memory
+    kernels: Kernels
+    on_gpu: bool
+
+
+class Share(NamedTuple):
+    """A rank's memory, in bytes."""
+
+    weights: int
+    working: int
+    cache: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings_flags(parser)
+    parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="the card (default: %(default)s)")
+    parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="its memory, if that is not the usual")
+    parser.add_argument("--gpus", type=int, metavar="N", help="list every layout of N GPUs, and whether it fits")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = settings_from_args(args)
+    if args.gpus is not None:
+        if args.gpus < 1 or settings.tp_size not in (None, args.gpus):
+            raise ConfigError("--gpus must be positive, and equal to --tp-size if that is given.")
+        settings = replace(settings, tp_size=args.gpus, attn_dp_size=1, ep_size=1)
+    ranks = detect_launch(settings).world_size
+    job = prepare_job(
+        replace(settings, tp_size=1) if args.gpus else settings, None if args.gpus else ranks, weights=False
+    )
+    if not args.gpus:
+        ExpertLayout.at_start(job, settings.nnodes)
+    read_sampling_defaults(job.model_dir)
+    template = ChatTemplate(job, {})
+    if not settings.skip_tokenizer_init:
+        template.compile()
+    device, model = _device(job, args, ranks), job.model
+    weights = "FP8" if model.fp8 else str(device.kernels.dtype).removeprefix("torch.")
+    print(
+        f"{settings.model}: {model.model_type}, {model.layers} layers, {model.moe.experts} experts, {weights} weights"
+    )
+    print(f"{ranks} x {device.name}, each with {device.memory.free / GIB:.1f} GiB free\n")
+    if args.gpus:
+        _list_layouts(job, device, ranks)
+    else:
+        _describe(job, device)
+    return 0
+
+
+def _device(job: Job, args: argparse.Namespace, ranks: int) -> Device:
+    if job.settings.device == "cpu":
+        cpu, this_rank = torch.device("cpu"), RankPlacement(local_size=ranks // job.settings.nnodes)
+        return Device("CPU rank", measure_memory(this_rank, cpu), choose_kernels(job, cpu), on_gpu=False)
+    gpu = GPUS[args.gpu]
+    gib = gpu.gib if args.gpu_memory is None else args.gpu_memory
+    if not 1 < gib < 1e6:
+        raise ConfigError(f"--gpu-memory is in GiB, and cannot be {gib:g}.")
+    check_gpu_flags(job, args.gpu.upper(), gpu.capability)
+    kernels = Kernels(activation_dtype(job, on_gpu=True), torch.device("meta"))
+    kernels.quantizes, kernels.invariant = True, job.settings.enable_deterministic_inference
+    return Device(args.gpu.upper(), Memory(int(gib * GIB) - TAKEN_AT_START, int(gib * GIB)), kernels, on_gpu=True)
+
+
+def weight_bytes(job: Job, kernels: Kernels, rank: int) -> int:
+    """Layers of a kind weigh the same, so one of each is enough."""
+    model, groups = job.model, Groups.unconnected(job.layout, rank)
+
+    def cut_to(layers: int, moe_layers: tuple[int, ...], shared_layers: tuple[int, ...] = ()) -> int:
+        short = replace(model, layers=layers, moe=replace(model.moe, layers=moe_layers))
+        if model.indexer:
+            indexer = replace(model.indexer, shared_layers=shared_layers)
+            short = replace(short, attention=replace(model.attention, indexer=indexer))
+        return weigh(replace(job, model=short), groups, kernels, RandomWeights(short, kernels.device))
+
+    ends, sparse = cut_to(0, ()), len(model.moe.layers)
+    dense = model.layers - sparse
+    absent = len(model.indexer.shared_layers) * (cut_to(1, ()) - cut_to(1, (), (0,))) if model.indexer else 0
+    return ends - absent + (dense and dense * (cut_to(1, ()) - ends)) + (sparse and sparse * (cut_to(1, (0,)) - ends))
+
+
+def _size(job: Job, device: Device, ranks: Iterable[int]) -> tuple[dict[int, Share], Capacity]:
+    dtype, limits = device.kernels.dtype, sizing.choose_limits(job, device.on_gpu)
+    weights = {rank: weight_bytes(job, device.kernels, rank) for rank in ranks}
+    groups = {rank: Groups.unconnected(job.layout, rank).attention for rank in weights}
+    pages = min(
+        sizing.affordable_pages(job, limits, groups[rank], dtype, device.on_gpu, device.memory, weights[rank])
+        for rank in weights
+    )
+    working, slots = sizing.working_bytes(job, limits, dtype, device.on_gpu), (pages + 1) * limits.page_size
+    shares = {
+        rank: Share(weights[rank], working, slots * sizing.cache_bytes_per_token(job, groups[rank], dtype))
+        for rank in weights
+    }
+    return shares, sizing.make_capacity(job, limits, pages)
+
+
+def _describe(job: Job, device: Device) -> None:
+    layout, groups = job.layout, job.layout.attn_dp_size
+    print(f"Attention: DP {groups} x TP {layout.attn_tp_size}. Group 0 is {name_ranks(layout.group_ranks(0))}.")
+    print(
+        f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}, in {job.routed_slots} slots a layer. "
+        f"The first {job.routed_slots // layout.ep_size} slots are on {name_ranks(range(layout.expert_tp_size))}.\n"
+    )
+    if shape := sizing.deepep_shape(job, sizing.choose_limits(job, device.on_gpu)):
+        if shape.normal and job.settings.nnodes > 1:
+            check_nodes(shape, RankPlacement(local_size=layout.tp_size // job.settings.nnodes))
+        print(describe_deepep(job, shape), end="\n\n")
+    if drafts := job.settings.drafts:
+        source = "the MTP layer, which the figures include" if job.model.mtp else "the request's own text"
+        print(f"Speculation: up to {drafts} draft(s) a step for each request, from {source}.\n")
+    period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
+    shares, capacity = _size(job, device, range(period))
+    alike: dict[str, list[int]] = {}
+    for rank in range(layout.tp_size):
+        alike.setdefault("".join(f"{part / GIB:9.2f}" for part in shares[rank % period]), []).append(rank)
+    print("  weights  buffers    cache  (GiB)")
+    for figures, ranks in alike.items():
+        print(f"{figures}  {name_ranks(ranks)}")
+    tokens = capacity.pages * capacity.page_size
+    print(f"\n{'':34}{'a group':>12}{'the job':>12}")
+    for label, each in (
+        ("Tokens in the cache", tokens),
+        ("Tokens in a step", capacity.step_tokens),
+        ("Running requests, at most", capacity.rows),
+        *(
+            (f"Requests of {length:,} tokens", min(tokens // length, capacity.rows))
+            for length in sorted({min(4096, capacity.context_length), capacity.context_length})
+        ),
+    ):
+        print(f"{label:34}{each:12,}{each * groups:12,}")
+    if capacity.context_length < job.context_length:
+        print(f"\nThe cache limits the context to {capacity.context_length:,} tokens, not {job.context_length:,}.")
+
+
+def _list_layouts(job: Job, device: Device, ranks: int) -> None:
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    fitting: list[tuple[int, str]] = []
+    refusals = []
+    for layout in (Layout(ranks, groups, width) for groups in divisors for width in divisors):
+        try:
+            layout.check(job.model)
+            settings = replace(job.settings, tp_size=ranks, attn_dp_size=layout.attn_dp_size, ep_size=layout.ep_size)
+            # Rank 0's shard is the largest, and rank 1's is the first that can start off an FP8 block.
+            shares, capacity = _size(replace(job, settings=settings, layout=layout), device, range(min(ranks, 2)))
+        except ConfigError as error:
+            refusals.append(f"--attn-dp-size {layout.attn_dp_size} --ep-size {layout.ep_size}: {error}")
+            continue
+        tokens = capacity.pages * capacity.page_size * layout.attn_dp_size
+        figures = f"{shares[0].weights / GIB:13.2f}{tokens:19,}{capacity.context_length:10,}"
+        fitting.append((tokens, f"{layout.attn_dp_size:14}{layout.ep_size:11}{figures}"))
+    if not fitting:
+        raise ConfigError(f"No layout of {ranks} rank(s) works. For instance, {refusals[-1]}")
+    print("--attn-dp-size  --ep-size  weights GiB  tokens in the job   context")
+    print("\n".join(line for _, line in sorted(fitting, reverse=True)))
+    if refusals:
+        print(f"\n{len(refusals)} other layout(s) do not fit or cannot be cut. Plan one to see why.")

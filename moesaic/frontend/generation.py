@@ -1,0 +1,67 @@
+"""One request's result, built up from the scheduler's outputs."""
+
+from moesaic.frontend.detokenizer import Detokenizer
+from moesaic.frontend.errors import EngineError, RequestError, error_for
+from moesaic.protocol.requests import FinishReason, Output, Request
+from moesaic.protocol.sampling import TokenLogprobs
+
+
+class Generation:
+    """With `prompt_only` the one token that scoring a prompt has to sample is dropped."""
+
+    def __init__(
+        self, request: Request, prompt_token_ids: list[int], stream: Detokenizer | None, prompt_only: bool = False
+    ) -> None:
+        self.request = request
+        self.prompt_token_ids = prompt_token_ids
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.grammar_seconds = 0.0  # what checking its grammar took
+        self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.matched_stop: str | int | None = None  # the string or token that ended it
+        self.error: RequestError | EngineError | None = None
+        self._stream = stream
+        self._prompt_only = prompt_only
+        self._untaken: list[str] = []
+
+    def add(self, output: Output) -> None:
+        """Take in an output. If that finishes the generation before the scheduler does, the caller sends an abort."""
+        if not self.token_ids:
+            self.cached_tokens = output.cached_tokens
+            self.prompt_logprobs = output.prompt_logprobs or []
+        self.finish_reason = output.finish_reason
+        if self.finish_reason == "error":
+            self.error = error_for(output.failure, output.message)
+        elif self._prompt_only:
+            self.finish_reason = "length"
+            return
+        elif self.finish_reason == "stop" and output.token_ids:
+            self.matched_stop = output.token_ids[-1]
+        if self._stream is None:
+            self.token_ids += output.token_ids
+        else:
+            self._read(output.token_ids, self._stream)
+        if output.logprobs:
+            self.logprobs += output.logprobs[: len(self.token_ids) - len(self.logprobs)]
+
+    def take_text(self) -> str:
+        """The text since the last call."""
+        text = "".join(self._untaken)
+        self._untaken.clear()
+        return text
+
+    def _read(self, token_ids: list[int], stream: Detokenizer) -> None:
+        min_tokens = self.request.sampling.min_tokens
+        # A stop token is counted and reported, but is no part of the text.
+        spoken = token_ids if self.matched_stop is None else token_ids[:-1]
+        for token_id in spoken:
+            self.token_ids.append(token_id)
+            self._untaken.append(stream.push(token_id, len(self.token_ids) >= min_tokens))
+            if stream.matched_stop is not None:
+                self.finish_reason, self.matched_stop = "stop", stream.matched_stop
+                return
+        if self.finish_reason is not None:
+            self.token_ids += token_ids[len(spoken) :]
+            self._untaken.append(stream.finish())

@@ -1,0 +1,86 @@
+"""Constraints on the output, written in llguidance's Lark. They speak of text alone, never of token ids."""
+
+import json
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moesaic.frontend import limits
+from moesaic.frontend.errors import RequestError
+from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN
+
+# Models can loop on white space for ever, so it is bounded: enough for a new line and a deep indent.
+_JSON_OPTIONS = {"whitespace_pattern": r"( |\n {0,24})", "whitespace_flexible": True, "coerce_one_of": True}
+_SPACE = r"/[ \n]{1,2}/?"
+ANY_TEXT = "/(?s:.*)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"The JSON schema is not JSON: {error}.") from None
+
+
+def regex_rule(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern)}/"
+
+
+def escaped(text: str) -> str:
+    """A pattern for just this text."""
+    return re.sub(r"[^A-Za-z0-9_]", lambda sign: rf"\x{{{ord(sign[0]):x}}}" if sign[0].isascii() else sign[0], text)
+
+
+def choice_rule(choices: Sequence[str]) -> str:
+    """One pattern, since the parser follows no more than 2,000 rules at once."""
+    return regex_rule(f"(?:{'|'.join(map(escaped, choices))})")
+
+
+def build_grammar(
+    answer: str | None = None,
+    *,
+    calls: str = "",
+    openers: Sequence[str] = (),
+    must_call: bool = False,
+    thinking: bool = False,
+    may_think: bool = False,
+) -> str:
+    """The output is `answer` (a rule; None for any text), or one of `openers` and what the rules in `calls` admit.
+
+    Before that it reasons freely: up to the closing tag if `thinking`, and between tags if it `may_think`.
+    """
+    rules = [calls] if calls else []
+    opener = f"({choice_rule(openers)})" if openers else ""
+    if calls and must_call:
+        body = f"{_SPACE} {literal(openers[0])} calls"
+    elif answer is None:
+        body = f"{ANY_TEXT} | opened calls"
+        rules.append(f"opened[lazy]: {ANY_TEXT} {opener}")
+    else:
+        body = f"answer | {_SPACE} {opener} calls" if calls else "answer"
+        rules.append(f"answer: {answer}")
+    reasoning = ""
+    if thinking or (may_think and (must_call or answer is not None)):
+        rules.append(f"thought[lazy]: {ANY_TEXT} {literal(THINK_CLOSE)}")
+        opening = rf"/\n?{THINK_OPEN}/"
+        reasoning = f"thought {_SPACE}" if thinking else f"({opening} thought {_SPACE})?"
+    return "\n".join([f"start: {reasoning} ({body})", *rules])
+
+
+def check_grammar(grammar: str) -> float:
+    """Raise unless it can be enforced. Returns the seconds that this took: a third or more of a worker's compile."""
+    from llguidance import LLMatcher
+
+    start = time.thread_time()
+    if len(grammar.encode()) > limits.GRAMMAR_BYTES:
+        raise RequestError(f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.")
+    if problem := LLMatcher.validate_grammar(grammar):
+        raise RequestError(f"The schema or pattern cannot be enforced: {problem[:400]}")
+    return time.thread_time() - start

@@ -1,0 +1,76 @@
+"""JSON, errors in OpenAI's form, and server-sent events."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from moesaic.frontend.errors import EngineError, RequestError
+from moesaic.server.answers import Answer
+from moesaic.server.engine import Batch, Engine
+
+KEEP_ALIVE_SECONDS = 2.0
+_REFUSAL_SECONDS = 0.5  # how long a stream holds its status line back, in case the scheduler refuses the request
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def _error_body(error: RequestError | EngineError) -> dict[str, Any]:
+    # Messages quote the request, which may hold anything.
+    message = str(error).encode(errors="backslashreplace").decode()
+    if isinstance(error, EngineError):
+        kind = "service_unavailable" if error.status == 503 else "server_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    return {"error": {"message": message, "type": "invalid_request_error", "param": error.param, "code": error.code}}
+
+
+def error_response(error: RequestError | EngineError) -> Response:
+    headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(error.status)
+    return json_response(_error_body(error), error.status, headers)
+
+
+def _events(events: Iterable[Any]) -> bytes:
+    return b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events if event is not None])
+
+
+class EventStream(Response):
+    """Runs a batch for as long as the response lasts, with one write for all that has gathered since the last."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, engine: Engine, batch: Batch, answer: Answer) -> None:
+        self._engine, self._batch, self._answer = engine, batch, answer
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        batch = self._batch
+        with self._engine.running(batch):
+            deadline = time.monotonic() + _REFUSAL_SECONDS
+            while not batch.changed and time.monotonic() < deadline:
+                await batch.wait()
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            try:
+                ending = await self._stream(send)
+            except (RequestError, EngineError) as error:
+                ending = _events([_error_body(error)])
+            await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+    async def _stream(self, send: Send) -> bytes:
+        """Send all but the last write, which is returned."""
+        batch, answer = self._batch, self._answer
+        body, last_write = _events(answer.first_events()), 0.0
+        while True:
+            body += _events(map(answer.event, batch.take_changed()))
+            if not batch.unfinished:
+                return body + _events(answer.last_events())
+            now = time.monotonic()
+            if body or now - last_write > KEEP_ALIVE_SECONDS:
+                batch.writing = True
+                await send({"type": "http.response.body", "body": body or b": keep-alive\n\n", "more_body": True})
+                batch.writing, body, last_write = False, b"", now
+            await batch.wait()

@@ -1,0 +1,1 @@
+"""Checkpoints, number formats and the memory that holds a rank's weights."""

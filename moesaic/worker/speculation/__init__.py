@@ -1,0 +1,1 @@
+"""Speculative decoding: drafting, and verifying the drafts."""

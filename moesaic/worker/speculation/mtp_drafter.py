@@ -1,0 +1,80 @@
+"""Drafting with the checkpoint's MTP layer: one pass for each draft, with one token of each request in it."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moesaic.kernels.operands import Draws
+from moesaic.models.mtp import Predictor
+from moesaic.protocol.steps import StepHeader
+from moesaic.worker.batches import BatchBuilder, StepInput
+from moesaic.worker.graphs import Graphs
+from moesaic.worker.runs import Runs
+from moesaic.worker.sampling.sampler import Sampler
+from moesaic.worker.speculation.acceptance import Acceptance
+from moesaic.worker.staging import upload
+
+
+def _by_batch(step: StepInput, states: Tensor) -> tuple[Tensor, ...]:
+    return states.split([len(batch.attention.tokens.rows) for batch in step.batches])
+
+
+class MtpDrafter:
+    def __init__(self, batches: BatchBuilder, sampler: Sampler, acceptance: Acceptance, graph_inputs: Tensor) -> None:
+        self._batches, self._sampler, self._acceptance = replace(batches, drafts=True), sampler, acceptance
+        self._decoder, self._state = batches.decoder, batches.state
+        self._tracer = self._decoder.groups.world.tracer
+        self._predictor = Predictor(self._decoder, self._state.token_table, self._state.cache)
+        self._graphs = Graphs[None](self._tracer)
+        self._graph_inputs, self._graph_draws = graph_inputs, torch.empty_like(graph_inputs[0])
+
+    def draft(self, header: StepHeader, runs: Runs, drafts: int) -> None:
+        """Each run is the position before its request's newest token. Idle groups take part, for their experts."""
+        for done in range(drafts):
+            step, draws = self._prepare(header, runs._replace(starts=runs.starts + done))
+            self._graphs.run(("pass", header.graph), partial(self._pass, step, draws))
+
+    def absorb(self, header: StepHeader, step: StepInput, hidden: Tensor) -> None:
+        """Cache every position of a step, now that the token after each is known, whether or not the step drafted."""
+        self._graphs.run(("store", header.graph), partial(self._store, step, hidden))
+
+    def capture_store(self, header: StepHeader, step: StepInput, hidden: Tensor) -> None:
+        """`step` and `hidden` are those of the model's own graph for this header."""
+        self._graphs.capture(("store", header.graph), partial(self._store, step, hidden))
+
+    def capture_pass(self, header: StepHeader, runs: Runs) -> None:
+        self.draft(header, runs, 1)  # whatever is set up on first use must not be met in a capture
+        self._graphs.capture(("pass", header.graph), partial(self._pass, *self._prepare(header, runs)))
+        self.draft(header, runs, 1)  # the first replay uploads the graph
+
+    def _store(self, step: StepInput, hidden: Tensor) -> None:
+        for batch, states in zip(step.batches, _by_batch(step, hidden), strict=True):
+            if len(states):
+                self._predictor.store(batch.attention, states)
+
+    def _prepare(self, header: StepHeader, runs: Runs) -> tuple[StepInput, Draws]:
+        graphed = header.graph_bucket > 0
+        step = self._batches.build(header, runs, [], self._graph_inputs if graphed else None)
+        rows = np.full(sum(len(batch.attention.tokens.rows) for batch in step.batches), self._state.padding_row)
+        rows[step.places] = runs.rows
+        placed = upload(self._sampler.rules(rows), self._decoder.kernels.device, self._graph_draws if graphed else None)
+        for batch in step.batches:
+            self._acceptance.shift(batch.attention)
+        return step, Draws(*placed)
+
+    def _pass(self, step: StepInput, draws: Draws) -> None:
+        states, rows = self._acceptance.states, draws.integers[:, 0]
+        inputs = zip(step.batches, _by_batch(step, states.index_select(0, rows)), strict=True)
+        passes = [self._predictor.forward(*each) for each in inputs]
+        results = step.dispatcher.drive(self._tracer.staged(passes, (self._decoder.spec.layers,)))
+        if not len(rows):
+            return
+        hidden = results[0] if len(results) == 1 else torch.cat(results)
+        states[rows] = hidden
+        for batch, positions in zip(step.batches, _by_batch(step, draws.integers[:, 1]), strict=True):
+            torch.add(batch.attention.tokens.positions, 2, out=positions)
+        # The model's own draw at that position will have the same noise, which makes the two likelier to agree.
+        self._decoder.kernels.sample(self._decoder.logits(hidden), draws, self._state.token_table)

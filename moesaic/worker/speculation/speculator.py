@@ -1,0 +1,82 @@
+"""What speculative decoding adds to a step. Drafts go into the token table, where the forward pass finds them."""
+
+from bisect import bisect_left
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moesaic.kernels.reference.speculation import NO_DRAFT
+from moesaic.protocol.steps import StepPlan
+from moesaic.worker.batches import BatchBuilder, StepInput
+from moesaic.worker.runs import Runs
+from moesaic.worker.sampling.sampler import Sampler
+from moesaic.worker.speculation.acceptance import Acceptance
+from moesaic.worker.speculation.mtp_drafter import MtpDrafter
+from moesaic.worker.staging import upload
+
+
+class Speculation:
+    def __init__(self, batches: BatchBuilder, sampler: Sampler, graph_inputs: Tensor) -> None:
+        decoder = batches.decoder
+        self._kernels, self._group = decoder.kernels, decoder.groups.attention
+        self._token_table, self._limits, self._sampler = batches.state.token_table, batches.limits, sampler
+        state_size = 0 if decoder.mtp is None else decoder.spec.hidden_size
+        self.acceptance = sampler.acceptance = Acceptance(self._kernels, self._token_table, state_size)
+        self.mtp = None
+        if decoder.mtp is not None:
+            self.mtp = MtpDrafter(batches, sampler, self.acceptance, torch.empty_like(graph_inputs))
+
+    def draft(self, plan: StepPlan, runs: Runs) -> None:
+        """Comes before the step's batches are built."""
+        header, decodes = plan.header, Runs(*(column[: plan.group.decodes] for column in runs))
+        self.acceptance.begin(decodes)
+        if not header.drafts:
+            return
+        drafting = decodes.take(decodes.counts > 1)
+        if self.mtp is None:
+            self._draft_ngrams(drafting, header.drafts)
+        else:
+            assert header.draft_pass is not None
+            earlier = Runs(drafting.rows, drafting.starts - 1, np.ones_like(drafting.counts))
+            self.mtp.draft(header.draft_pass, earlier, header.drafts)
+        self._sampler.expect_drafts(drafting)
+
+    def locate(self, plan: StepPlan, step: StepInput) -> None:
+        """Move the step's tokens to their true positions. Places that hold no draft are spared the experts."""
+        for batch in step.batches:
+            tokens = batch.attention.tokens
+            self.acceptance.shift(batch.attention)
+            if self.mtp is None and plan.header.drafts and len(tokens.rows):
+                real = (self._token_table[tokens.rows, tokens.positions] != NO_DRAFT).chunk(self._group.size)
+                batch.moe.present.mul_(real[self._group.rank])
+                batch.read.copy_(batch.moe.present)  # every position draws, not only a run's last
+
+    def absorb(self, plan: StepPlan, step: StepInput, hidden: Tensor) -> None:
+        """Comes after sampling."""
+        if self.mtp is not None:
+            self.mtp.absorb(plan.header, step, hidden)
+
+    def rehearse(self, plan: StepPlan) -> None:
+        """Draft for a warm-up step, if a drafter could meet its runs."""
+        runs = Runs.of(plan.group)
+        if runs.tokens == len(runs.rows) < len(self._token_table):
+            if self.mtp is None:
+                self._draft_ngrams(runs, 1)
+            else:
+                self.mtp.draft(plan.header, runs, 1)
+
+    def capture(self, plan: StepPlan, step: StepInput, hidden: Tensor) -> None:
+        """Comes after the capture of the forward pass, with its input and its result."""
+        if self.mtp is None:
+            return
+        self.mtp.capture_store(plan.header, step, hidden)
+        # A request that drafts has two tokens or more in the step's graph, so the larger buckets need no pass.
+        buckets = self._limits.graph_buckets
+        largest = buckets[bisect_left(buckets, min(self._limits.rows, buckets[-1] // 2))]
+        if plan.header.graph_bucket <= largest and not plan.header.mixed:
+            self.mtp.capture_pass(plan.header, Runs.of(plan.group))
+
+    def _draft_ngrams(self, runs: Runs, drafts: int) -> None:
+        (newest,) = upload([np.stack([runs.rows, runs.starts], 1)], self._kernels.device)
+        self._kernels.draft_ngrams(self._token_table, newest, self.acceptance.shifts, drafts)

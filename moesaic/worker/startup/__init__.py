@@ -1,0 +1,1 @@
+"""What a worker does once, before it is ready: load, size the KV cache and warm up."""

@@ -1,0 +1,136 @@
+"""Readying a GPU, so that nothing compiles or is captured once requests arrive."""
+
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any
+
+import torch
+
+from moesaic.attention.metadata import PAGED_RUN_TOKENS
+from moesaic.kernels.operands import PREFILL_TILE, ExpertLoad, Routing, Rows
+from moesaic.moe.block import Moe
+from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker.runner import Runner
+from moesaic.worker.startup.capacity import SCORED_ROWS
+
+
+def _doublings(largest: int) -> list[int]:
+    return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]
+
+
+def _plan(runner: Runner, runs: list[tuple[int, int]], **header: Any) -> StepPlan:
+    """Every group has the same runs of (start, count), on the padding row."""
+    starts, counts = zip(*runs, strict=True)
+    tokens = [sum(counts)] * runner.decoder.groups.layout.attn_dp_size
+    group = GroupPlan(rows=pack([runner.state.padding_row] * len(runs)), starts=pack(starts), counts=pack(counts))
+    return StepPlan(StepHeader(step=0, group_tokens=pack(tokens), **header), group)
+
+
+def _chunks(tokens: int, size: int) -> list[tuple[int, int]]:
+    return [(0, min(size, tokens - done)) for done in range(0, tokens, size)]
+
+
+def _heaviest_plan(runner: Runner, context: int) -> StepPlan:
+    """The step that needs the most memory."""
+    count = min(runner.limits.step_tokens, context)
+    return _plan(runner, [(min(runner.limits.pass_tokens, context - count), count)])
+
+
+def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
+    """Kernels are chosen by sizes rounded up to a power of two, so these steps meet every one.
+
+    None has more tokens than a real step can, in all or in short runs, since no room is kept for more.
+    """
+    limits, long_run = runner.limits, PAGED_RUN_TOKENS + 1
+    has_long_runs = min(context, limits.step_tokens) >= long_run
+    for tokens in _doublings(limits.step_tokens):
+        if tokens < 2 * (paged := min(tokens, limits.rows * PAGED_RUN_TOKENS)):
+            short = min(-(-paged // limits.rows), context)
+            yield _plan(runner, _chunks(paged, short))
+            if has_long_runs:
+                yield _plan(runner, [*_chunks(min(paged, limits.step_tokens - long_run), short), (0, long_run)])
+        yield _plan(runner, _chunks(tokens, context))
+        if runner.job.settings.splits(tokens, launched=bool(limits.graph_buckets)):
+            yield _plan(runner, _chunks(tokens, context), split=True)  # its GEMMs may have fewer cores
+        if sparse := runner.batches.selections:
+            for start, end in pairwise((sparse.top_k, min(sparse.reach, context), context)):
+                if start < end:
+                    yield _plan(runner, [(start, count) for _, count in _chunks(tokens, end - start)])
+    yield _heaviest_plan(runner, context)
+    if has_long_runs:  # the step that reads the most context
+        runs = min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows, limits.step_tokens // long_run)
+        yield _plan(runner, [(0, long_run)] * runs)
+
+
+def _graph_plans(runner: Runner) -> Iterator[StepPlan]:
+    """The largest comes first. The bucket that `--tbo-min-tokens` falls in has two graphs."""
+    for graph in reversed(runner.limits.mixed_graphs):
+        yield _plan(runner, [(0, PAGED_RUN_TOKENS + 1)], graph_bucket=graph.tokens, mixed=True)
+    for below, bucket in reversed(list(pairwise((0, *runner.limits.graph_buckets)))):
+        for split in sorted({runner.job.settings.splits(tokens) for tokens in (below + 1, bucket)}):
+            yield _plan(runner, _chunks(bucket, 1), graph_bucket=bucket, split=split)
+
+
+def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
+    """The sample steps repeat one token, so they need not reach this rank's experts."""
+    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
+    chosen = torch.tensor(
+        [[0] + [-1] * (moe.router.rule.top_k + moe.router.rule.always - 1)], dtype=torch.int32, device=kernels.device
+    )
+    x = kernels.quantize(torch.zeros(1, hidden, dtype=kernels.dtype, device=kernels.device), moe.gate_up.quant)
+    for tokens in _doublings(job_tokens):
+        routing = kernels.sort_pairs(Routing(chosen, (chosen == 0).float()), chosen.new_zeros(slots))
+        kernels.total(kernels.experts(x, routing, moe.gate_up, moe.down, ExpertLoad(1, tokens, moe.router.share)))
+
+
+def _rehearse_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
+    """The sample steps give tokens to every group, so they leave out the smallest loads."""
+    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
+    data, scale, quant = kernels.empty_rows(slots * capacity, hidden, moe.gate_up.quant)
+    x = Rows(data.view(slots, capacity, -1), None if scale is None else scale.view(slots, -1, capacity).mT, quant)
+    counts = torch.zeros(slots, dtype=torch.int32, device=kernels.device)
+    for tokens in _doublings(groups):
+        kernels.masked_experts(x, counts, moe.gate_up, moe.down, ExpertLoad(capacity, tokens, moe.router.share))
+
+
+def rehearse(runner: Runner, context: int, graphs: bool = True) -> None:
+    if (world := runner.decoder.groups.world).size > 1:
+        # Ranks load and compile at their own pace, and DeepEP gives up on a peer after 100 seconds.
+        world.least(0, runner.decoder.kernels.device)
+    for plan in chain(_sample_plans(runner, context), _graph_plans(runner) if graphs else ()):
+        runner.run(plan)
+        if runner.speculation:
+            runner.speculation.rehearse(plan)
+    decoder, layout = runner.decoder, runner.decoder.groups.layout
+    moe = next((layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Moe)), None)
+    if moe is not None and layout.tp_size > 1:
+        job_tokens = max(runner.limits.step_tokens, *runner.limits.graph_buckets, 1) * layout.attn_dp_size
+        for cores in {0, runner.batches.dispatchers.spared_cores * runner.job.settings.enable_two_batch_overlap}:
+            with decoder.kernels.sparing(cores):
+                _rehearse_experts(moe, job_tokens)
+        if capacity := runner.batches.dispatchers.slot_capacity:
+            _rehearse_masked_experts(moe, capacity, layout.attn_dp_size)
+    for rows in _doublings(max(SCORED_ROWS, runner.limits.rows)):
+        decoder.logits(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
+
+
+def _release_spare_memory() -> None:
+    """torch keeps what it frees for the same stream's next request, and cannot give that up during a capture."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def warm_up(runner: Runner, context: int) -> None:
+    with runner.decoder.kernels.compiling():
+        rehearse(runner, context)
+    rehearse(runner, context, graphs=False)
+    _release_spare_memory()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for plan in _graph_plans(runner):
+            runner.run(plan)  # kernels load, and cuBLAS sets up for this stream, which a capture forbids
+            runner.capture(plan)
+            runner.run(plan)  # the first replay uploads the graph
+    _release_spare_memory()
+    # This proves that it fits beside the graphs, and leaves blocks that are large enough for later steps.
+    runner.run(_heaviest_plan(runner, context))
+    torch.cuda.synchronize()
