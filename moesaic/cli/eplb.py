@@ -52,6 +52,16 @@ def _slots(args: argparse.Namespace, experts: int, given: Placement | None, othe
     return experts + args.redundant
 
 
+def _baseline(statistics: Statistics, ranks: int, old: Placement | None) -> tuple[Placement, str]:
+    """The placement that a new one is judged against, and what to call it."""
+    if old:
+        return old, "before"
+    if statistics.placement and ranks == statistics.ranks:
+        return statistics.placement, "as recorded"
+    layers, experts = statistics.loads.shape
+    return Placement.in_order(layers, experts, experts + -experts % max(ranks, 1)), "in order"
+
+
 def _plan(args: argparse.Namespace, statistics: Statistics) -> None:
     loads, ranks = statistics.loads, statistics.ranks if args.ranks is None else args.ranks
     if ranks is None:
@@ -63,9 +73,9 @@ def _plan(args: argparse.Namespace, statistics: Statistics) -> None:
     slots = _slots(args, experts, old, otherwise=experts)
     new = replan(loads, cluster, old, args.min_gain) if old else plan(loads, cluster, slots)
     new.write(args.output)
-    active, before = loads.any(1), old or Placement.in_order(layers, experts, slots)
+    active, (before, origin) = loads.any(1), _baseline(statistics, ranks, old)
     print(f"{active.sum()} layers with load, {experts} experts in {slots} slots on {ranks} ranks")
-    print(f"Balance: {before.balance(loads, ranks):.3f} {'before' if old else 'in order'}, ", end="")
+    print(f"Balance: {before.balance(loads, ranks):.3f} {origin}, ", end="")
     print(f"{new.balance(loads, ranks):.3f} as planned")
     if old:
         moved, far = (new.moved_from(old, parts)[active].mean() for parts in (ranks, cluster.nodes))
@@ -81,13 +91,12 @@ def _report(args: argparse.Namespace, statistics: Statistics) -> None:
         ranks = math.gcd(USUAL_RANKS, _slots(args, experts, after or old, otherwise=experts))
         notes.append(f"The dump does not say how many ranks there are, so {ranks} are assumed: give --ranks.")
         print(notes[-1])
-    cluster, fewest = Cluster(ranks, args.nodes, args.groups), experts + -experts % max(ranks, 1)
-    recorded = statistics.placement if ranks == statistics.ranks else None
-    before = old or recorded or Placement.in_order(layers, experts, fewest)
+    cluster = Cluster(ranks, args.nodes, args.groups)
+    before, origin = _baseline(statistics, ranks, old)
     slots = _slots(args, experts, after, otherwise=before.slots)
     for count in (before.slots, slots):
         cluster.check(experts, count)
-    notes.append(f"Before: {Path(args.old).name if old else 'as recorded' if recorded else 'experts in order'}.")
+    notes.append(f"Before: {Path(args.old).name if old else 'experts ' + origin}.")
     notes.append(f"After: {Path(args.placement).name if after else 'a new plan'}.")
     page = render_report(loads, cluster, before, after or plan(loads, cluster, slots), " ".join(notes))
     write_atomically(args.output, page.encode())

@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -75,11 +77,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     rest_idle_threads()
     try:
         try:
-            return _run(list(sys.argv[1:] if argv is None else argv))
+            status = _run(list(sys.argv[1:] if argv is None else argv))
+            sys.stdout.flush()
+            return status
         except ConfigError as error:
             if is_follower():
                 time.sleep(FOLLOWER_GRACE_SECONDS)
             print(f"moesaic: error: {error}", file=sys.stderr)
             return 2
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has seen enough, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return 128 + signal.SIGPIPE

@@ -86,7 +86,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     attention: MlaSpec | GqaSpec
     moe: MoeSpec
     fp8: Fp8Spec | None
-    eos_token_ids: tuple[int, ...]
+    eos_token_ids: tuple[int, ...]  # all within the vocabulary
     tied_embeddings: bool
     embedding_scale: float = 1.0
     residual_scale: float = 1.0

@@ -160,7 +160,7 @@ class InputProcessor:
         self.need_tokenizer("Structured output")
         if sampling.ignore_eos or sampling.min_tokens:
             raise RequestError("Structured output ends when it is whole, so ignore_eos and min_tokens cannot apply.")
-        if not 0 <= max(self.job.model.eos_token_ids, default=-1) < self.job.model.vocab_size:
+        if not self.job.model.eos_token_ids:
             raise RequestError("Structured output needs the checkpoint to have an eos_token_id in its vocabulary.")
         rule = grammars.regex_rule(sampling.regex) if sampling.regex else grammars.json_rule(sampling.json_schema or {})
         grammar = sampling.grammar or grammars.build_grammar(rule, thinking=reasoning[0], may_think=reasoning[1])

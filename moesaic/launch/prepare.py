@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moesaic.config.determinism import check_determinism
 from moesaic.config.errors import ConfigError
+from moesaic.config.files import shard_paths
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
@@ -58,7 +59,7 @@ def check_files(job: Job) -> None:
     if not job.settings.skip_tokenizer_init:
         find_vocabulary(job.model_dir)
     if not needs_download(job):
-        _check_weights(job)
+        _shards(job)
 
 
 def needs_download(job: Job) -> bool:
@@ -68,7 +69,7 @@ def needs_download(job: Job) -> bool:
 def download_weights(job: Job, progress: bool = True) -> None:
     # A snapshot's folder is named for its commit, so the weights match the config even if the branch has moved.
     _download(job.settings, Path(job.model_dir).name, ("*.safetensors",), progress)
-    _check_weights(job)
+    _shards(job)
 
 
 def checkpoint_digest(job: Job) -> str:
@@ -84,15 +85,8 @@ def checkpoint_digest(job: Job) -> str:
 
 
 def _shards(job: Job) -> list[Path]:
-    return [] if job.settings.load_format == "dummy" else sorted(Path(job.model_dir).glob("*.safetensors"))
-
-
-def _check_weights(job: Job) -> None:
-    if job.settings.load_format != "dummy" and not _shards(job):
-        raise ConfigError(
-            f"{job.settings.model} has no .safetensors files, and no other format is read. "
-            "Use a safetensors checkpoint, or --load-format dummy for random weights."
-        )
+    """Raises ConfigError if one is missing."""
+    return [] if job.settings.load_format == "dummy" else shard_paths(Path(job.model_dir))
 
 
 def _local_folder(settings: Settings) -> Path | None:

@@ -31,6 +31,7 @@ class Lease:
 
     pages: list[int]
     nodes: list[Node]
+    flushes: int = 0  # of the cache, when the lease was made
 
 
 class PrefixCache:
@@ -40,6 +41,7 @@ class PrefixCache:
         self.pages = pages
         self._free = list(range(pages, 0, -1))
         self._roots: dict[bytes, Node] = {}
+        self._flushes = 0
         # Nodes that nobody holds, least recently used first. A child always comes before its parent.
         self._idle: OrderedDict[Node, None] = OrderedDict()
 
@@ -68,7 +70,8 @@ class PrefixCache:
             return None
         for node in prefix:
             self._hold(node)
-        return Lease([node.page for node in prefix] + [self.take() for _ in range(pages - len(prefix))], prefix)
+        new_pages = [self.take() for _ in range(pages - len(prefix))]
+        return Lease([node.page for node in prefix] + new_pages, prefix, self._flushes)
 
     def take(self) -> int:
         if self._free:
@@ -78,7 +81,9 @@ class PrefixCache:
         return node.page
 
     def share(self, lease: Lease, keys: list[bytes], *, verified: bool) -> None:
-        """Offer the lease's first `len(keys)` pages to other requests."""
+        """Offer the lease's first `len(keys)` pages to other requests, unless the lease is older than a flush."""
+        if lease.flushes != self._flushes:
+            return
         for index in range(len(lease.nodes), len(keys)):
             siblings = lease.nodes[-1].children if index else self._roots
             node = siblings.get(keys[index])
@@ -115,7 +120,8 @@ class PrefixCache:
                 self._free.append(node.page)
 
     def flush(self) -> None:
-        """Forget every prefix. Running requests keep their pages."""
+        """Forget every prefix. Running requests keep their pages, but never share them."""
+        self._flushes += 1
         self._roots.clear()
         self._free += [node.page for node in self._idle]
         for node in self._idle:

@@ -1,7 +1,6 @@
 """Reading slices of tensors from a folder of safetensors files."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -11,10 +10,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moesaic.config.errors import ConfigError
-from moesaic.config.files import read_json
+from moesaic.config.files import abridged, shard_paths
 from moesaic.config.model import ModelSpec
 
-INDEX = "model.safetensors.index.json"
 DTYPES = MappingProxyType(
     {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
 )
@@ -25,21 +23,6 @@ class Stored(NamedTuple):
     path: Path
     dtype: str
     shape: tuple[int, ...]
-
-
-def _shard_paths(folder: Path) -> list[Path]:
-    if not (folder / INDEX).exists():
-        paths = sorted(folder.glob("[!.]*.safetensors"))  # macOS leaves a "._" twin beside each file that it copies
-        if not paths:
-            raise ConfigError(f"{folder} holds no .safetensors file. Download the weights, or convert them.")
-        return paths
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise ConfigError(f"{folder / INDEX} has no weight_map from tensors to files. Download it again.")
-    paths = [folder / name for name in sorted(set(weight_map.values()))]
-    if missing := [path.name for path in paths if not path.exists()]:
-        raise ConfigError(f"{folder} lacks {_some(missing)}, which {INDEX} names. Finish the download.")
-    return paths
 
 
 def _read_header(path: Path) -> dict[str, Stored]:
@@ -56,16 +39,11 @@ def _read_header(path: Path) -> dict[str, Stored]:
         raise ConfigError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 
 
-def _some(names: Iterable[str]) -> str:
-    first, *others = sorted(names)
-    return f"{first} and {len(others)} more" if others else first
-
-
 class Checkpoint:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self._stored: dict[str, Stored] = {}
-        for path in _shard_paths(self.folder):
+        for path in shard_paths(self.folder):
             for name, stored in _read_header(path).items():
                 if name in self._stored:
                     raise ConfigError(f"{name} is in both {self._stored[name].path} and {path}. Remove the stale file.")
@@ -124,6 +102,6 @@ class Checkpoint:
 
         if extra := [name for name in self._stored if name not in self._explained and not harmless(name)]:
             raise ConfigError(
-                f"The checkpoint in {self.folder} holds {_some(extra)}, which a {model.model_type} model with this "
+                f"The checkpoint in {self.folder} holds {abridged(extra)}, which a {model.model_type} model with this "
                 "config.json does not use. Check that config.json belongs to these weights."
             )

@@ -122,6 +122,13 @@ def test_plan_writes_a_placement_and_starts_from_one(command, tmp_path):
     assert "0.603 before, 0.771 as planned" in output and "Moved: 25.0%" in output
 
 
+def test_a_plan_is_judged_against_what_the_server_had_and_not_against_its_new_replicas(command, tmp_path):
+    assert "0.603 in order" in command("plan loads.json --ranks 2 --redundant 2 -o new.json")
+    placement = Placement(np.array([[0, 1, 2, 3], [0, 2, 1, 3], [0, 1, 2, 3]]), 4)
+    Statistics(np.array(LOADS), placement=placement, ranks=2).write(tmp_path / "dump.json")
+    assert "0.771 as recorded" in command("plan dump.json --redundant 2 -o new.json")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

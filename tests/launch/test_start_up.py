@@ -14,12 +14,15 @@ import pytest
 from moesaic.cli.main import main
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import RankPlacement
+from moesaic.config.settings import Settings
 from moesaic.launch.job_secret import standing_secret
 from moesaic.launch.launchers import Launch
+from moesaic.launch.prepare import checkpoint_digest, prepare_job
 from moesaic.launch.rendezvous import choose_meeting, find_meeting
 from moesaic.launch.supervisor import Supervisor
 from moesaic.protocol.control import End, Heartbeat
 from moesaic.protocol.transport import Hub, Link
+from tests.checkpoints import copy_with_tensors, read_tensors
 from tests.launch.jobs import PYTHON, SERVE, SMALL, TORCHRUN, free_port
 
 
@@ -93,6 +96,14 @@ def test_nodes_must_agree(jobs, model, tmp_path, difference):
     start_node(jobs, 1, port, other, *flags, HOME=tmp_path)
     assert jobs.wait_for_exit() == [2, 2]
     assert jobs.log.count(cause) == 2 and "hunter2" not in jobs.log
+
+
+@pytest.mark.parametrize("shards, stray", [(1, "._model.safetensors"), (2, "consolidated.safetensors")])
+def test_files_that_are_never_loaded_do_not_make_checkpoints_differ(model, tmp_path, shards, stray):
+    job = prepare_job(Settings(model=str(copy_with_tensors(model, tmp_path, read_tensors(model), shards))))
+    clean = checkpoint_digest(job)
+    (tmp_path / stray).write_bytes(b"other bytes")
+    assert checkpoint_digest(job) == clean
 
 
 def test_nodes_with_homes_of_their_own_never_meet_and_are_told_what_to_set(jobs, model, tmp_path):

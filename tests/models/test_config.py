@@ -121,6 +121,11 @@ def test_end_tokens_come_from_both_files(saved, spec_of, tmp_path):
     assert spec_of(read_config(saved("qwen3_moe")) | {"eos_token_id": 0.0}).eos_token_ids == (0, 5, 257)
 
 
+def test_an_end_token_outside_the_vocabulary_is_dropped_with_a_warning(saved, spec_of, caplog):
+    assert spec_of(read_config(saved("qwen3_moe")) | {"eos_token_id": [263, 262, 100001]}).eos_token_ids == (262,)
+    assert "eos_token_id [263, 100001] is outside the vocabulary of 263" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("layout", "message"),
     [

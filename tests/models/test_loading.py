@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.files import INDEX
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
@@ -17,7 +18,7 @@ from moesaic.kernels.reference import Kernels
 from moesaic.kernels.reference.gemm import expanded
 from moesaic.models.families import read_model_spec
 from moesaic.parallel.groups import Groups
-from moesaic.weights.checkpoint import INDEX, Checkpoint
+from moesaic.weights.checkpoint import Checkpoint
 from moesaic.worker.startup.loading import load_decoder, weigh
 from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors, tiny_checkpoint
 
@@ -168,7 +169,7 @@ def test_a_config_that_belongs_to_other_weights_is_caught(saved, tmp_path, chang
         (lambda shard: shutil.copy(shard.with_name("model-00001-of-00002.safetensors"), shard), "is in both"),
         (lambda shard: shard.with_name(INDEX).write_text("{"), "index.json is not valid JSON"),
         (lambda shard: shard.with_name(INDEX).write_text(json.dumps({"weight_map": {"a": 1}})), "no weight_map"),
-        (lambda shard: [file.unlink() for file in shard.parent.glob("model*")], "holds no .safetensors file"),
+        (lambda shard: [file.unlink() for file in shard.parent.glob("model*")], "has no .safetensors files"),
     ],
 )
 def test_a_damaged_download_is_named(saved, tmp_path, damage, message):

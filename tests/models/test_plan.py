@@ -3,8 +3,11 @@
 import argparse
 import contextlib
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -37,6 +40,16 @@ def plan(tmp_path, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.mark.parametrize("buffering", [[], ["-u"]])
+def test_a_reader_that_leaves_early_gets_no_traceback(saved, buffering):
+    closed, pipe = os.pipe()
+    os.close(closed)
+    line = [sys.executable, *buffering, "-m", "moesaic", "plan", saved("qwen3_moe")]
+    result = subprocess.run(line, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    os.close(pipe)
+    assert (result.returncode, result.stderr) == (141, "")
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "fp8"])

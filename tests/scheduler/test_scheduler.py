@@ -62,6 +62,18 @@ def test_the_next_turn_reuses_the_answer_and_a_flush_forgets_it():
     assert (cluster.cached(second), cluster.cached(third)) == (len(history) - 1, 0)
 
 
+@pytest.mark.parametrize("prompt", [PROMPT[:2], PROMPT], ids=["under a page", "several pages"])
+def test_a_request_that_runs_through_a_flush_leaves_no_prefix(prompt):
+    cluster = Cluster(step_tokens=100)
+    running = cluster.submit(prompt, max_tokens=12)
+    cluster.plan()
+    cluster.scheduler.flush_cache()
+    cluster.finish()
+    later = cluster.submit(prompt + cluster.tokens(running), max_tokens=1)
+    cluster.finish()
+    assert cluster.cached(later) == 0
+
+
 def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
     cluster = Cluster(pages=7, context_length=28)
     old, recent = [1] * 13, [2] * 9

@@ -1,5 +1,6 @@
 """The parts of `config.json` that all families spell alike, whether as released or as transformers saves them."""
 
+import logging
 import math
 from typing import Any, TypeVar
 
@@ -8,6 +9,8 @@ import msgspec
 from moesaic.config.checks import INT32_MAX, Count, Positive
 from moesaic.config.errors import ConfigError
 from moesaic.config.model import Fp8Spec, GqaSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
+
+logger = logging.getLogger("moesaic")
 
 Value = TypeVar("Value")
 Number = TypeVar("Number", int, float)
@@ -156,7 +159,12 @@ class Fields:
             value = source.get("eos_token_id")
             if value is not None:
                 found += _typed("eos_token_id", value if isinstance(value, list) else [value], list[Count])
-        return tuple(dict.fromkeys(found))
+        vocab_size = self.size("vocab_size")
+        if beyond := sorted({token for token in found if token >= vocab_size}):
+            logger.warning(
+                "eos_token_id %s is outside the vocabulary of %d, so it ends no request.", beyond, vocab_size
+            )
+        return tuple(token for token in dict.fromkeys(found) if token < vocab_size)
 
     def model(self, attention: MlaSpec | GqaSpec, moe: MoeSpec, **differences: Any) -> ModelSpec:
         self.require("hidden_act", "silu")
