@@ -75,6 +75,10 @@ class InputProcessor:
             frozenset(index for token, index in added.items() if form and form.uses(token)),
         )
 
+    def check_grammar(self, grammar: str) -> None:
+        """Raise RequestError unless it can be enforced. This may wait, so keep it off the event loop."""
+        self._check_grammar(grammar)
+
     def token_label(self, token_id: int) -> str:
         """A name that no other token has: its text, or OpenAI's spelling of part of a character."""
         piece = self.tokenizer.piece(token_id) if self.tokenizer else b""
