@@ -14,6 +14,18 @@ from moesaic.config.errors import ConfigError
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
+def unfinished_marker(text: str, markers: Sequence[str]) -> int:
+    """Where the longest tail of `text` that could grow into one of `markers` starts; `len(text)` without one."""
+    earliest = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, earliest)
+        if start >= 0:
+            earliest = start
+    return earliest
+
+
 @dataclasses.dataclass(frozen=True)
 class Spelling:
     """How a grammar has the model write calls, as patterns in which the words in capitals are filled in."""

@@ -46,6 +46,10 @@ class Generation:
         if output.logprobs:
             self.logprobs += output.logprobs[: len(self.token_ids) - len(self.logprobs)]
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._stream.reasoning.tokens if self._stream and self._stream.reasoning else 0
+
     def take_text(self) -> str:
         """The text since the last call."""
         text = "".join(self._untaken)

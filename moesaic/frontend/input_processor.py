@@ -19,6 +19,7 @@ from moesaic.frontend.detokenizer import Detokenizer
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN
 from moesaic.frontend.generation import Generation
+from moesaic.frontend.reasoning import ReasoningSpan
 from moesaic.frontend.tokenizer import Tokenizer
 from moesaic.protocol.requests import Request
 from moesaic.protocol.sampling import SamplingParams
@@ -121,7 +122,7 @@ class InputProcessor:
     ) -> Generation:
         """Check one request. `shown_ids` are special tokens that stay in the text, for a parser to find.
 
-        `reasoning` is the prompt's `reasoning_state`, for a schema or pattern to begin after it.
+        `reasoning` is the prompt's `reasoning_state`, for a schema, a pattern or a stop string to apply after it.
         """
         _check_length(len(token_ids), sampling, context_length)
         packed = self.pack(token_ids, "prompt")
@@ -146,7 +147,9 @@ class InputProcessor:
             sampling = msgspec.structs.replace(sampling, stop=None)
         if self.tokenizer is not None and sampling.detokenize:
             skipped: frozenset[int] = self.tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
-            stream = Detokenizer(self.tokenizer, skipped - shown_ids if shown_ids else skipped, stops, keep_stop)
+            form = self._template.tool_format
+            span = ReasoningSpan(reasoning[0], form.openers if form else ()) if any(reasoning) else None
+            stream = Detokenizer(self.tokenizer, skipped - shown_ids if shown_ids else skipped, stops, keep_stop, span)
         request = Request(
             id=next(self._ids),
             token_ids=packed,

@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from moesaic.frontend.detokenizer import unfinished_marker
-from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN, ToolFormat, unfinished_marker
 
 _CLOSERS_TRIED = 8  # an argument may quote the closer, so the first one need not end the block
 _JSON_TYPES = (

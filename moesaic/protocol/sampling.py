@@ -9,6 +9,15 @@ from moesaic.config.checks import INT32_MAX, Count, Positive, Text, check_fields
 from moesaic.config.errors import ConfigError
 
 
+class ThinkingBudget(msgspec.Struct, frozen=True):
+    """After `tokens` tokens of reasoning the sampler writes its closing tag. Tags are given as token ids."""
+
+    tokens: Count
+    closer: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    opener: tuple[Count, ...] = ()  # empty if the prompt has opened the reasoning
+    call_openers: tuple[Annotated[tuple[Count, ...], Meta(min_length=1)], ...] = ()  # a tool call is never cut into
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: Positive | None = 16  # None runs to the end of the context
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0  # 0 is greedy
@@ -31,6 +40,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     stop_token_ids: list[Count] | None = None
     ignore_eos: bool = False
     min_tokens: Count = 0
+    thinking_budget: ThinkingBudget | None = None  # made by the chat routes, which know the tags
 
     # How many of the likeliest tokens to report beside each chosen or given one; None reports nothing. They are the
     # model's own log-probabilities, before temperature, penalties and truncation.

@@ -98,6 +98,8 @@ def finite(logprob: float) -> float:
 class Answer(abc.ABC):
     """One request's response, whole or as a stream of events."""
 
+    end_of_stream = b"data: [DONE]\n\n"
+
     def __init__(self, generations: list[Generation], streamed: bool) -> None:
         self.generations = generations
         self.streamed = streamed
@@ -114,6 +116,14 @@ class Answer(abc.ABC):
 
     def last_events(self) -> Iterable[Any]:
         return ()
+
+    def frame(self, event: Any) -> bytes:
+        """An event as server-sent text."""
+        return b"data: %b\n\n" % msgspec.json.encode(event)
+
+    def failure_event(self, error_body: dict[str, Any]) -> Any:
+        """What ends a stream that fails once it has begun."""
+        return error_body
 
 
 class OpenAIAnswer(Answer):
@@ -174,8 +184,7 @@ class OpenAIAnswer(Answer):
                 choice["matched_stop"] = generation.matched_stop
         return choice
 
-    @staticmethod
-    def _usage(generations: list[Generation], n: int) -> dict[str, Any]:
+    def _usage(self, generations: list[Generation], n: int) -> dict[str, Any]:
         prompt = sum(len(generation.prompt_token_ids) for generation in generations[::n])
         completion = sum(len(generation.token_ids) for generation in generations)
         return {

@@ -33,7 +33,7 @@ class Guard:
             self._authorise(scope)
             scope["body"] = await _read_body(scope, receive)
         except RequestError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope["path"])(scope, receive, send)
         if scope["body"] is None:
             return
         route = asyncio.ensure_future(self._app(scope, receive, send))
@@ -59,11 +59,14 @@ class Guard:
         needs_admin = path in self._admin and admin_key is not None
         if api_key is None and not needs_admin:
             return
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        is_admin, is_user = _is_key(given, admin_key), _is_key(given, api_key)
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        is_admin, is_user = (
+            any(_is_key(one.strip().encode("latin-1"), key) for one in given) for key in (admin_key, api_key)
+        )
         if not (is_admin or is_user):
-            message = "The key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            message = "The key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise RequestError(message, status=401, code="invalid_api_key")
         if needs_admin and not is_admin:
             raise RequestError("This route needs the admin key.", status=403)

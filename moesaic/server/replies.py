@@ -1,4 +1,4 @@
-"""JSON, errors in OpenAI's form, and server-sent events."""
+"""JSON, errors in OpenAI's or Anthropic's form, and server-sent events."""
 
 import time
 from collections.abc import Iterable
@@ -20,22 +20,32 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def _error_body(error: RequestError | EngineError) -> dict[str, Any]:
+def _anthropic_error_body(error: RequestError | EngineError, message: str) -> dict[str, Any]:
+    kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 503: "overloaded_error"}
+    kind = kinds.get(error.status, "api_error" if isinstance(error, EngineError) else "invalid_request_error")
+    if isinstance(error, RequestError) and error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # the words on which clients compact their history
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _error_body(error: RequestError | EngineError, path: str) -> dict[str, Any]:
     # Messages quote the request, which may hold anything.
     message = str(error).encode(errors="backslashreplace").decode()
+    if path.startswith("/v1/messages"):
+        return _anthropic_error_body(error, message)
     if isinstance(error, EngineError):
         kind = "service_unavailable" if error.status == 503 else "server_error"
         return {"error": {"message": message, "type": kind, "param": None, "code": None}}
     return {"error": {"message": message, "type": "invalid_request_error", "param": error.param, "code": error.code}}
 
 
-def error_response(error: RequestError | EngineError) -> Response:
+def error_response(error: RequestError | EngineError, path: str) -> Response:
     headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(error.status)
-    return json_response(_error_body(error), error.status, headers)
+    return json_response(_error_body(error, path), error.status, headers)
 
 
-def _events(events: Iterable[Any]) -> bytes:
-    return b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events if event is not None])
+def _events(answer: Answer, events: Iterable[Any]) -> bytes:
+    return b"".join([answer.frame(event) for event in events if event is not None])
 
 
 class EventStream(Response):
@@ -48,7 +58,7 @@ class EventStream(Response):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        batch = self._batch
+        batch, answer = self._batch, self._answer
         with self._engine.running(batch):
             deadline = time.monotonic() + _REFUSAL_SECONDS
             while not batch.changed and time.monotonic() < deadline:
@@ -57,17 +67,17 @@ class EventStream(Response):
             try:
                 ending = await self._stream(send)
             except (RequestError, EngineError) as error:
-                ending = _events([_error_body(error)])
-            await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+                ending = answer.frame(answer.failure_event(_error_body(error, scope["path"])))
+            await send({"type": "http.response.body", "body": ending + answer.end_of_stream})
 
     async def _stream(self, send: Send) -> bytes:
         """Send all but the last write, which is returned."""
         batch, answer = self._batch, self._answer
-        body, last_write = _events(answer.first_events()), 0.0
+        body, last_write = _events(answer, answer.first_events()), 0.0
         while True:
-            body += _events(map(answer.event, batch.take_changed()))
+            body += _events(answer, map(answer.event, batch.take_changed()))
             if not batch.unfinished:
-                return body + _events(answer.last_events())
+                return body + _events(answer, answer.last_events())
             now = time.monotonic()
             if body or now - last_write > KEEP_ALIVE_SECONDS:
                 batch.writing = True

@@ -239,14 +239,15 @@ def _pinned_rank(request: Request) -> int | None:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     match error:
         case RequestError() | EngineError():
-            return error_response(error)
+            return error_response(error, path)
         case ConfigError():  # a sampling parameter, whose name comes first
-            return error_response(RequestError(str(error), str(error).split()[0]))
+            return error_response(RequestError(str(error), str(error).split()[0]), path)
         case HTTPException():
-            message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-            response = error_response(RequestError(message, status=error.status_code))
+            message = f"{error.detail}: {request.method} {path[:200]}"
+            response = error_response(RequestError(message, status=error.status_code), path)
             response.headers.update(error.headers or {})
             return response
-    return error_response(EngineError("The server failed on this request. Its log has the cause."))
+    return error_response(EngineError("The server failed on this request. Its log has the cause."), path)

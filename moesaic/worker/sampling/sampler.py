@@ -16,6 +16,7 @@ from moesaic.worker.runs import Runs
 from moesaic.worker.sampling.grammar import Grammars
 from moesaic.worker.sampling.logprobs import Scores, by_row
 from moesaic.worker.sampling.penalties import adjust_logits, adjusts_logits
+from moesaic.worker.sampling.thinking_budget import ThinkingBudgets
 from moesaic.worker.speculation.acceptance import Acceptance, Verdict
 from moesaic.worker.staging import download, upload
 from moesaic.worker.startup.capacity import SCORED_ROWS
@@ -73,6 +74,7 @@ class Sampler:
         if token_table.is_cuda:  # a GPU's warm-up hides the work
             self.grammars.prepare()
         self._token_table, self._graphs = token_table, graphs
+        self._budgets = ThinkingBudgets(token_table)
         self._graph_draws = token_table.new_empty(8 * MOST_REPLAYED_DRAWS)
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)
@@ -91,6 +93,7 @@ class Sampler:
         self._floats[row] = asked.temperature * (asked.temperature >= GREEDY_BELOW), asked.top_p, asked.min_p
         self._special.pop(row, None)
         self.grammars.admit(request)
+        self._budgets.admit(request)
         if adjusts_logits(request) or asked.grammar or asked.logprobs is not None or asked.prompt_logprobs is not None:
             self._special[row] = request
 
@@ -126,6 +129,7 @@ class Sampler:
         tokens, logprobs, verdict = torch.empty(0, dtype=torch.int32), list[Scores](), None
         # A graph can draw once from each of its leading rows, for requests that ask nothing more.
         plain = self._may_replay(header, hidden) and not any(row in self._special for row in runs.rows.tolist())
+        plain = plain and not self._budgets.due(runs.rows, ends)
         if plain and draws.any() and draws.all() and places.tolist() == list(range(len(draws))):
             drawn = self._graphs.run(("draw", header.graph), self._plain_draw(hidden, runs.rows, ends))
             tokens = download(drawn[: len(ends)])
@@ -176,6 +180,7 @@ class Sampler:
             adjust_logits(logits, special, self._token_table, draws.integers[:, 1])
         if constrained := [(at, each.row) for at, each, _ in special if each.sampling.grammar]:
             self.grammars.mask(logits, constrained)
+        self._budgets.force(logits, rows, lengths, draws.integers[:, 1])
         tokens = self._kernels.sample(logits, draws, self._token_table)
         host_tokens, verdict = download(tokens), None
         if acceptance is not None and counts is not None and drafts is not None:
