@@ -19,18 +19,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     planning = actions.add_parser("plan", help="write a placement that balances the loads")
     report = actions.add_parser("report", help="write an HTML page that shows the loads and their balance")
     for action in (planning, report):
-        action.add_argument("loads", metavar="LOADS", help="a dump of expert loads, ours or SGLang's (.pt or .json)")
+        action.add_argument(
+            "loads", metavar="LOADS", help="a dump of expert loads, Moesaic's or SGLang's (.pt or .json)"
+        )
         action.add_argument("--ranks", type=int, help="expert-parallel ranks (default: the dump's, if it says)")
-        action.add_argument("--nodes", type=int, default=1, help="nodes that those ranks are on")
+        action.add_argument("--nodes", type=int, default=1, help="the number of nodes that hold those ranks")
         action.add_argument("--groups", type=int, help="keep each of the model's routing groups (n_group) on one node")
-        action.add_argument("--redundant", type=int, help="slots a layer beyond one for each expert")
+        action.add_argument("--redundant", type=int, help="redundant experts per layer")
         action.add_argument("--from", dest="old", metavar="OLD.json", help="the placement in use now")
         action.add_argument("-o", "--output", required=True, help="the file to write")
     planning.add_argument(
         "--min-gain",
         type=float,
         default=MIN_GAIN,
-        help="with --from: percent of balance that moving one percent of the slots must gain (default: %(default)s)",
+        help="with --from: the percent of balance to gain per percent of slots moved (default: %(default)s)",
     )
     report.add_argument("--placement", metavar="P.json", help="the placement to show as 'after' (default: a new plan)")
 

@@ -28,7 +28,7 @@ def _types() -> dict[str, Any]:
 
 def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=HELP["model"])
-    parser.add_argument("--config", metavar="FILE", help="the same settings in YAML; flags win")
+    parser.add_argument("--config", metavar="FILE", help="the same settings in YAML; flags override the file")
     defaults = {field.name: field.default for field in msgspec.structs.fields(Settings)}
     for name, kind in _types().items():
         flags = [flag_name(spelling) for spelling in (name, *ALIASES.get(name, ()))]
@@ -126,7 +126,7 @@ def _read_config(path: Path) -> dict[str, str]:
     if document is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
-        raise ConfigError(f"{path} must hold one setting a line, such as `tp-size: 8`.")
+        raise ConfigError(f"{path} must hold one setting per line, such as `tp-size: 8`.")
     names = {spelling: name for name in _types() for spelling in (name, *ALIASES.get(name, ()))}
     values: dict[str, str] = {}
     for key, value in document.value:

@@ -19,9 +19,9 @@ from moesaic.launch.logs import set_up_logging
 # "bench serve" is the module bench/serve.py.
 COMMANDS = {
     "serve": "serve a model over OpenAI's API",
-    "plan": "show a layout's groups, memory and cache, with no GPU and no weights",
+    "plan": "show a layout's groups, memory use and KV cache size, with no GPU and no weights",
     "verify": "check that a layout computes what the reference does",
-    "tune": "time the GPU kernels' settings for a model and write them to a file",
+    "tune": "find the fastest GEMM configurations for a model and write them to a file",
     "bench engine": "measure prefill and decode speed",
     "bench serve": "measure a running server under load",
     "bench comm": "time and check the collectives, dispatch and combine",
@@ -58,7 +58,7 @@ def _run(argv: list[str]) -> int:
         if not argv or argv[-1] in ("-h", "--help"):
             print(_usage())
             return 0 if argv else 2
-        raise ConfigError(f"{argv[0]!r} is not a whole command.\n{_usage()}")
+        raise ConfigError(f"{argv[0]!r} is not a complete command.\n{_usage()}")
     command = importlib.import_module("moesaic.cli." + name.replace(" ", "."))
     parser = Parser(prog=f"moesaic {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)

@@ -66,8 +66,10 @@ class Share(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_flags(parser)
-    parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="the card (default: %(default)s)")
-    parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="its memory, if that is not the usual")
+    parser.add_argument(
+        "--gpu", type=str.lower, choices=GPUS, default="h100", help="the type of GPU (default: %(default)s)"
+    )
+    parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="its memory, if not the usual size")
     parser.add_argument("--gpus", type=int, metavar="N", help="list every layout of N GPUs, and whether it fits")
 
 
@@ -151,7 +153,7 @@ def _describe(job: Job, device: Device) -> None:
     layout, groups = job.layout, job.layout.attn_dp_size
     print(f"Attention: DP {groups} x TP {layout.attn_tp_size}. Group 0 is {name_ranks(layout.group_ranks(0))}.")
     print(
-        f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}, in {job.routed_slots} slots a layer. "
+        f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}, in {job.routed_slots} slots per layer. "
         f"The first {job.routed_slots // layout.ep_size} slots are on {name_ranks(range(layout.expert_tp_size))}.\n"
     )
     if shape := sizing.deepep_shape(job, sizing.choose_limits(job, device.on_gpu)):
@@ -160,7 +162,7 @@ def _describe(job: Job, device: Device) -> None:
         print(describe_deepep(job, shape), end="\n\n")
     if drafts := job.settings.drafts:
         source = "the MTP layer, which the figures include" if job.model.mtp else "the request's own text"
-        print(f"Speculation: up to {drafts} draft(s) a step for each request, from {source}.\n")
+        print(f"Speculation: up to {drafts} draft token(s) per request and step, from {source}.\n")
     period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
     shares, capacity = _size(job, device, range(period))
     alike: dict[str, list[int]] = {}
@@ -170,7 +172,7 @@ def _describe(job: Job, device: Device) -> None:
     for figures, ranks in alike.items():
         print(f"{figures}  {name_ranks(ranks)}")
     tokens = capacity.pages * capacity.page_size
-    print(f"\n{'':34}{'a group':>12}{'the job':>12}")
+    print(f"\n{'':34}{'per DP group':>12}{'total':>12}")
     for label, each in (
         ("Tokens in the cache", tokens),
         ("Tokens in a step", capacity.step_tokens),
@@ -182,7 +184,7 @@ def _describe(job: Job, device: Device) -> None:
     ):
         print(f"{label:34}{each:12,}{each * groups:12,}")
     if capacity.context_length < job.context_length:
-        print(f"\nThe cache limits the context to {capacity.context_length:,} tokens, not {job.context_length:,}.")
+        print(f"\nThe KV cache limits the context to {capacity.context_length:,} tokens, not {job.context_length:,}.")
 
 
 def _list_layouts(job: Job, device: Device, ranks: int) -> None:
@@ -206,4 +208,4 @@ def _list_layouts(job: Job, device: Device, ranks: int) -> None:
     print("--attn-dp-size  --ep-size  weights GiB  tokens in the job   context")
     print("\n".join(line for _, line in sorted(fitting, reverse=True)))
     if refusals:
-        print(f"\n{len(refusals)} other layout(s) do not fit or cannot be cut. Plan one to see why.")
+        print(f"\n{len(refusals)} other layout(s) do not fit or cannot be sharded. Plan one to see why.")

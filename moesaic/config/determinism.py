@@ -4,9 +4,9 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings, flag_name
 
 _REFUSED = {
-    ("moe_a2a_backend", "deepep"): "adds a token's experts rank by rank in its normal mode",
-    ("moe_runner_backend", "deep_gemm"): "would take only the products with many rows",
-    ("attention_backend", "flashmla"): "cuts each context according to the whole batch",
+    ("moe_a2a_backend", "deepep"): "sums a token's expert outputs rank by rank in its normal mode",
+    ("moe_runner_backend", "deep_gemm"): "would run only the GEMMs with many rows",
+    ("attention_backend", "flashmla"): "splits each request's context according to the whole batch",
 }
 
 

@@ -21,7 +21,7 @@ def speculating(model: ModelSpec, settings: Settings) -> ModelSpec:
     least = 2 * (1 + settings.drafts) * settings.attn_dp_size
     if (settings.chunked_prefill_size or least) < least:
         raise ConfigError(
-            f"--chunked-prefill-size {settings.chunked_prefill_size} leaves a step no room for the drafts of "
+            f"--chunked-prefill-size {settings.chunked_prefill_size} leaves no room for the draft tokens of "
             f"--speculative-algorithm {algorithm}. Use at least {least}, or lower --speculative-num-steps."
         )
     if algorithm == "NGRAM":

@@ -78,7 +78,7 @@ def _from_file(job: Job, path: str, cluster: Cluster) -> Placement:
         given = Placement.parse(fields[placement.KEY], f"{placement.KEY} in {path}", layers, experts)
         if given.slots != job.routed_slots:
             raise ConfigError(
-                f"{path} has {given.slots} slots a layer, but this job has {job.routed_slots}. "
+                f"{path} has {given.slots} slots per layer, but this job has {job.routed_slots}. "
                 f"Use --ep-num-redundant-experts {given.slots - experts}, with an --ep-size that divides {given.slots}."
             )
         return given
@@ -88,6 +88,6 @@ def _from_file(job: Job, path: str, cluster: Cluster) -> Placement:
     if loads.shape != (layers, experts):
         raise ConfigError(
             f"{path} has loads for {len(loads)} layers of {loads.shape[1]} experts, "
-            f"but the model has {layers} layers, dense ones included, of {experts}."
+            f"but the model has {layers} layers of {experts} experts, counting dense layers."
         )
     return plan(loads, cluster, job.routed_slots)

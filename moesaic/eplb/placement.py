@@ -105,7 +105,9 @@ class Placement:
         if len(table) != layers:
             raise ConfigError(f"{what} has {len(table)} layers, but {layers} are needed, dense layers included.")
         for layer, slot in np.argwhere(table % 1 != 0)[:1]:
-            raise ConfigError(f"{what} has {table[layer, slot]:g} at layer {layer}, slot {slot}, which is no expert.")
+            raise ConfigError(
+                f"{what} has {table[layer, slot]:g} at layer {layer}, slot {slot}, which is not an index."
+            )
         try:
             return cls(table, experts)
         except ConfigError as error:

@@ -29,7 +29,7 @@ class Statistics:
     @classmethod
     def parse(cls, fields: dict[str, Any], path: str | Path) -> Self:
         if (version := fields.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise ConfigError(f"{path} has format version {version!r}, but this Moesaic reads {FORMAT_VERSION}.")
+            raise ConfigError(f"{path} has format version {version!r}, but it must be the number {FORMAT_VERSION}.")
         if KEY not in fields:
             found = ", ".join(map(repr, list(fields)[:5])) or "nothing"
             raise ConfigError(

@@ -85,6 +85,7 @@ def test_damaged_and_unsafe_torch_files_are_refused(tmp_path):
         ('{"logical_count": [[]]}', "shape [1, 0]"),
         ('{"logical_count": [[0, 0]]}', "is zero"),
         ('{"logical_count": [[1]], "format_version": 2}', "format version 2"),
+        ('{"logical_count": [[1]], "format_version": "1"}', "version '1', but it must be the number 1"),
         ('{"logical_count": [[1]], "ranks": 0}', "ranks = 0"),
         ('{"records": []}', "no 'logical_count', only 'records'"),
         ("[[1, 2]]", "not a list"),

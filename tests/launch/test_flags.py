@@ -61,7 +61,7 @@ def test_a_config_file_as_people_write_it(tmp_path, encoding, monkeypatch):
         ("model: m\ntp-szie: 2", "line 2: --tp-szie is not supported. Did you mean --tp-size"),
         ("tp: 2\ntp-size: 4", "line 2: tp-size is set twice"),
         ("model: m\ntp:\xa02\nep: 2", "no-break space"),
-        ("- a", "one setting a line"),
+        ("- a", "one setting per line"),
         ("port: [1]", "one value"),
         ("model: m\ndisable-radix-cache: maybe", "true or false"),
         ("api-key: 'hunter2", "not valid YAML"),

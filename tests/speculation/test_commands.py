@@ -113,4 +113,4 @@ def test_plan_counts_the_mtp_layer(untrained, capsys):
     assert with_mtp - without == pytest.approx(sum(weight.nbytes for weight in own), rel=1e-3)
     assert [cache_bytes_per_token(job, Group(), torch.float32) for job in jobs] == [2 * 80 * 4, 3 * 80 * 4]
     assert plan.run(parsed(folder, "--speculative-algorithm NEXTN")) == 0
-    assert "up to 1 draft(s) a step" in capsys.readouterr().out
+    assert "up to 1 draft token(s) per request and step" in capsys.readouterr().out

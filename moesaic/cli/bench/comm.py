@@ -24,8 +24,8 @@ MOST_REPEATS = 1000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Only MODEL's config.json is read. Without MODEL, tokens and experts are DeepSeek-V3's, and --attn-dp-size "
-        "and --ep-size are by default the number of ranks."
+        "Only MODEL's config.json is read. Without MODEL, the hidden size and experts are DeepSeek-V3's, and "
+        "--attn-dp-size and --ep-size default to the number of ranks."
     )
     add_settings_flags(parser)
     parser.add_argument("--tokens", type=int, nargs="+", default=[], metavar="N", help="sizes (default: 1, 4, 16, ...)")
@@ -72,5 +72,5 @@ def run(args: argparse.Namespace) -> int:
     for fault in results.faults:
         print(f"FAILED: {fault}.")
     if not results.faults:
-        print(f"PASSED: every result is right, and so are the {results.cases} cases of the dispatcher suite.")
+        print(f"PASSED: all results are correct, including the {results.cases} cases of the dispatcher suite.")
     return int(bool(results.faults))

@@ -38,7 +38,7 @@ def _size(text: str) -> tuple[int, int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"MODEL may also be {' or '.join(BUILT_IN)}, which get random weights. Without it, both run."
     add_settings_flags(parser)
-    for name, prompts in (("--prefill", "new prompts, one token each"), ("--decode", "prompts already in the cache")):
+    for name, prompts in (("--prefill", "new prompts, one token each"), ("--decode", "prompts in the prefix cache")):
         parser.add_argument(name, type=_size, nargs="+", default=[], metavar="NxL", help=f"N {prompts}, of L tokens")
     parser.add_argument("--decode-tokens", type=_positive, default=256, help="tokens timed for each decoded prompt")
     parser.add_argument("--repeats", type=_positive, default=3, help="timed runs after the warm-up")
@@ -56,7 +56,7 @@ def generation_seconds(llm: LLM, prompts: list[list[int]], tokens: int) -> float
 
 
 def _rates(llm: LLM, workload: Workload, vocabulary: int, args: argparse.Namespace) -> list[float]:
-    """Tokens a second, for each run after the warm-up."""
+    """Tokens per second, for each run after the warm-up."""
     random = np.random.default_rng(0)
 
     def new_prompts() -> list[list[int]]:

@@ -60,7 +60,7 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
     most, most_in_graph = -(-limits.step_tokens // ranks), max(limits.graph_buckets, default=0) // ranks
     if max(sizes, default=0) > most:
         raise ConfigError(
-            f"--tokens {max(sizes)} is more than a rank's {most} in a step. Raise --chunked-prefill-size."
+            f"--tokens {max(sizes)} exceeds a step's {most} tokens per rank. Raise --chunked-prefill-size."
         )
     sizes = sizes or sorted({min(4**power, most) for power in range(most.bit_length())})
     groups = Groups.connect(job.layout, this_rank.rank, store, device)

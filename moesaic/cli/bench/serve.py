@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-prompts", type=count, default=256)
     add("--input-len", "--random-input-len", type=count, default=1024, help="tokens, or words for chat")
     add("--output-len", "--random-output-len", type=count, default=256, help="tokens; EOS is ignored")
-    add("--max-concurrency", "--concurrency", type=count, help="most requests open at once; by default no limit")
-    add("--request-rate", "--rate", type=_above_zero(float), help="Poisson arrivals a second; by default all at once")
+    add("--max-concurrency", "--concurrency", type=count, help="maximum open requests; by default no limit")
+    add("--request-rate", "--rate", type=_above_zero(float), help="Poisson arrivals per second; by default all at once")
     add("--vocab-size", type=count, help="random ids are below this; by default the server's, or 30000")
     add("--cached-prompts", action="store_true", help="send every prompt once beforehand, to time decoding alone")
     add("--extra-body", type=json.loads, default={}, metavar="JSON", help="more request fields; null removes one")
@@ -239,7 +239,7 @@ def _table(report: dict[str, Any]) -> str:
     lines = [
         "{completed:,} requests in {seconds:.2f} s ({requests_per_second:,.1f}/s), {failed:,} failed",
         "prompt  {prompt_tokens:>12,} tokens {prompt_tokens_per_second:>12,.0f}/s  ({cached_tokens:,} cached)",
-        "output  {output_tokens:>12,} tokens {output_tokens_per_second:>12,.0f}/s  ({tokens_per_chunk:.2f} a chunk)",
+        "output  {output_tokens:>12,} tokens {output_tokens_per_second:>12,.0f}/s  ({tokens_per_chunk:.2f} per chunk)",
         "this client used {client_cpu_share:.0%} of a core\n",
     ]
     rows = [line.format(**report) for line in lines] + [f"{'ms':<18}" + "".join(f"{one:>10}" for one in _STATISTICS)]
