@@ -1,5 +1,6 @@
 """The engine as a Python object, with no HTTP."""
 
+import contextlib
 import dataclasses
 import itertools
 import numbers
@@ -93,8 +94,12 @@ class LLM:
         self._lock = threading.Lock()  # one socket, so calls from several threads take turns
         self._call_ids = itertools.count()
         self._closed = False
+        self._closers = contextlib.ExitStack()
+        self._closers.callback(self._job.close)
+        self._closers.callback(self._link.close)
         try:
             self._input_processor = InputProcessor(self._job.job)
+            self._closers.callback(self._input_processor.close)
             if settings.get("chat_template") and self._input_processor.tokenizer is not None:
                 self._input_processor.chat_template.compile()
             status = self._call("status").status
@@ -170,10 +175,8 @@ class LLM:
         return describe_job(self._job.job, self._call("status").status)
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._link.close()
-            self._job.close()
+        self._closed = True
+        self._closers.close()
 
     def __enter__(self) -> Self:
         return self

@@ -17,7 +17,6 @@ class Generation:
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
-        self.grammar_seconds = 0.0  # what checking its grammar took
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.matched_stop: str | int | None = None  # the string or token that ended it

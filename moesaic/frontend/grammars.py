@@ -2,11 +2,9 @@
 
 import json
 import re
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moesaic.frontend import limits
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN
 
@@ -72,15 +70,3 @@ def build_grammar(
         opening = rf"/\n?{THINK_OPEN}/"
         reasoning = f"thought {_SPACE}" if thinking else f"({opening} thought {_SPACE})?"
     return "\n".join([f"start: {reasoning} ({body})", *rules])
-
-
-def check_grammar(grammar: str) -> float:
-    """Raise unless it can be enforced. Returns the seconds that this took: a third or more of a worker's compile."""
-    from llguidance import LLMatcher
-
-    start = time.thread_time()
-    if len(grammar.encode()) > limits.GRAMMAR_BYTES:
-        raise RequestError(f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.")
-    if problem := LLMatcher.validate_grammar(grammar):
-        raise RequestError(f"The schema or pattern cannot be enforced: {problem[:400]}")
-    return time.thread_time() - start

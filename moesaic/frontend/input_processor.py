@@ -13,7 +13,7 @@ import numpy as np
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import read_optional_json
 from moesaic.config.job import Job
-from moesaic.frontend import grammars
+from moesaic.frontend import grammars, limits
 from moesaic.frontend.chat_template import ChatTemplate
 from moesaic.frontend.detokenizer import Detokenizer
 from moesaic.frontend.errors import RequestError
@@ -23,6 +23,8 @@ from moesaic.frontend.reasoning import ReasoningSpan
 from moesaic.frontend.tokenizer import Tokenizer
 from moesaic.protocol.requests import Request
 from moesaic.protocol.sampling import SamplingParams
+from moesaic.sandbox.checker import Checker
+from moesaic.sandbox.messages import refusal
 
 
 def read_sampling_defaults(model_dir: str) -> dict[str, Any]:
@@ -48,7 +50,10 @@ class InputProcessor:
         eos = self.tokenizer.eos_id if self.tokenizer else None
         self._extra_eos = None if eos in job.model.eos_token_ids or (eos or 0) >= job.model.vocab_size else eos
         self._ids = itertools.count()
-        self._check_grammar = functools.lru_cache(maxsize=64)(grammars.check_grammar)
+        self._checker = Checker()
+
+    def close(self) -> None:
+        self._checker.close()
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -78,7 +83,12 @@ class InputProcessor:
 
     def check_grammar(self, grammar: str) -> None:
         """Raise RequestError unless it can be enforced. This may wait, so keep it off the event loop."""
-        self._check_grammar(grammar)
+        if len(grammar.encode()) > limits.GRAMMAR_BYTES:
+            raise RequestError(
+                f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.", cause="grammar"
+            )
+        if (error := self._checker.find_error(grammar)) is not None:
+            raise RequestError(refusal(error), cause="grammar")
 
     def token_label(self, token_id: int) -> str:
         """A name that no other token has: its text, or OpenAI's spelling of part of a character."""
@@ -158,10 +168,9 @@ class InputProcessor:
             cache_salt=cache_salt,
             dp_rank=dp_rank,
         )
-        generation = Generation(request, token_ids, stream, prompt_only)
         if sampling.grammar is not None:
-            generation.grammar_seconds = self._check_grammar(sampling.grammar)
-        return generation
+            self.check_grammar(sampling.grammar)
+        return Generation(request, token_ids, stream, prompt_only)
 
     def _constrained(self, sampling: SamplingParams, reasoning: tuple[bool, bool]) -> SamplingParams:
         self.need_tokenizer("Structured output")

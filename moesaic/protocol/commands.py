@@ -28,13 +28,7 @@ class MoveExperts(msgspec.Struct, frozen=True, tag=True):
     rows: list[list[int]]  # for each of those layers, the expert that each slot is to hold
 
 
-class CompileGrammar(msgspec.Struct, frozen=True, tag=True):
-    """Compile it in the background. The answer says whether that is still going on, as `compiling`."""
-
-    grammar: str
-
-
-Command: TypeAlias = CompileGrammar | CountExperts | MoveExperts | StartProfile | StopProfile
+Command: TypeAlias = CountExperts | MoveExperts | StartProfile | StopProfile
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):

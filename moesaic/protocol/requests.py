@@ -10,7 +10,7 @@ from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.steps import Capacity, Int32s
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
-Failure: TypeAlias = Literal["invalid", "overloaded", "internal"]
+Failure: TypeAlias = Literal["invalid", "grammar", "too_large", "overloaded", "internal"]
 Action: TypeAlias = Literal["status", "flush_cache"] | ExpertCall | Command  # a command is passed on to the workers
 
 
@@ -51,6 +51,7 @@ class Output(msgspec.Struct, array_like=True):
     prompt_logprobs: list[TokenLogprobs] | None = None  # on the first output: one for each prompt token but the first
     failure: Failure | None = None  # with the finish reason "error"
     message: str = ""
+    timing: tuple[float, float] | None = None  # on the first output: its seconds in the queue, and then in prefill
 
 
 class Outputs(msgspec.Struct, tag=True, omit_defaults=True):

@@ -116,11 +116,20 @@ class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, g
     starts: Int32s = b""
     counts: Int32s = b""
     decodes: int = 0
+    retried: list[int] = []  # rows that were late, and whose run is the position before the token that they missed
+    released: list[int] = []  # rows whose constrained request has left; one may be admitted again in this plan
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True, gc=False):
     header: StepHeader
     group: GroupPlan
+
+
+class GrammarReport(msgspec.Struct, frozen=True):
+    """Constrained rows that drew no token in a step. The steps after it draw none for them either."""
+
+    late: list[int] = []  # the mask was not ready, so the scheduler must retry the row
+    errors: dict[int, str] = {}
 
 
 class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True, gc=False):
@@ -134,6 +143,7 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defau
     logprobs: dict[int, list[TokenLogprobs]] = {}  # by row, where asked for: one for each sampled token
     # By row, where asked for: one for each prompt token that follows a position of the run.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+    grammars: GrammarReport | None = None
     answer: Answer | None = None  # from group 0, if the header has a command
 
 

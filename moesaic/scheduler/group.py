@@ -1,6 +1,7 @@
 """One DP group's planner: its queue, its rows and its pages."""
 
 import struct
+import time
 from bisect import bisect_left, insort
 from operator import attrgetter, eq
 
@@ -27,6 +28,7 @@ class Group:
         self.free_rows = list(reversed(range(min(capacity.rows, capacity.step_tokens))))
         self.prefilling: Sequence | None = None  # the one whose prompt the last step cut short
         self.leaving: list[Sequence] = []  # no longer planned, but named by a step in flight
+        self.late: dict[Sequence, None] = {}  # running, but a grammar's mask was not ready for their last draw
         self.out_of_pages = False
 
         self._table = table
@@ -36,6 +38,8 @@ class Group:
         self._share_prefixes = share_prefixes
         self._admitted: list[Admission] = []
         self._grants = b""
+        self._retried: list[int] = []
+        self._released: list[int] = []
 
     @property
     def can_admit(self) -> bool:
@@ -102,11 +106,39 @@ class Group:
         return chunks
 
     def plan(self, rows: bytes, starts: bytes, counts: bytes, decodes: int) -> GroupPlan:
-        admitted, grants = self._admitted, self._grants
-        self._admitted, self._grants = [], b""
-        return GroupPlan(
-            admitted=admitted, page_grants=grants, rows=rows, starts=starts, counts=counts, decodes=decodes
+        plan = GroupPlan(
+            admitted=self._admitted,
+            page_grants=self._grants,
+            rows=rows,
+            starts=starts,
+            counts=counts,
+            decodes=decodes,
+            retried=self._retried,
+            released=self._released,
         )
+        self._admitted, self._grants, self._retried, self._released = [], b"", [], []
+        return plan
+
+    def set_back(self, sequence: Sequence) -> None:
+        """The request missed a draw. Drop what the steps in flight sample for it, and let it keep its row and pages."""
+        self._table.live[sequence.job_row] = False
+        self._table.decode_until[sequence.job_row] = 0
+        if sequence.state is State.RUNNING:
+            self.late[sequence] = None
+
+    def retry(self, budget: int, reported: int) -> list[Chunk]:
+        """Run the last token of late requests again, once no step in flight names them.
+
+        It runs as a prompt's last chunk does, which resets the position that speculation keeps on the device.
+        """
+        table, chunks = self._table, []
+        for sequence in [one for one in self.late if table.last_step[one.job_row] <= reported][:budget]:
+            del self.late[sequence]
+            table.sync(sequence)
+            table.live[sequence.job_row], table.decode_until[sequence.job_row] = True, sequence.max_length - 1
+            self._retried.append(sequence.job_row - self._first_job_row)
+            chunks.append(Chunk(sequence.job_row, len(sequence) - 1, 1))
+        return chunks
 
     def finish(self, sequence: Sequence, *, verified: bool) -> None:
         """End a waiting, running or preempted request. Its KV is not `verified` if its logits held a NaN."""
@@ -136,6 +168,8 @@ class Group:
             self.cache.release(sequence.lease)
             self._table.vacate(sequence)
             self.free_rows.append(sequence.job_row - self._first_job_row)
+            if sequence.sampling.grammar is not None:
+                self._released.append(self.free_rows[-1])
             self.out_of_pages = False
             if sequence.state is State.PREEMPTED:
                 self.enqueue(sequence)
@@ -157,7 +191,7 @@ class Group:
         sequence.admitted_length = len(sequence)
         sequence.prompt_logprobs = []
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
+            sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
         self.running.add(sequence)
         self._table.occupy(sequence, cached, len(lease.pages) * page_size)
         self._admitted.append(sequence.admission(row))
@@ -179,6 +213,7 @@ class Group:
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self.late.pop(sequence, None)
         self.leaving.append(sequence)
         self._table.decode_until[sequence.job_row] = 0
         if self.prefilling is sequence:

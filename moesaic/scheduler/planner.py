@@ -68,9 +68,8 @@ class Planner:
             requests = np.diff(drafting.searchsorted(self._first_job_rows))
             group_tokens += drafts * requests
             draft_pass = self._header(requests) if drafts and self._mtp else None
-        chunks = self._plan_prefills(group_tokens) if self._prefills_now(len(job_rows)) else []
+        chunks = self._plan_chunks(group_tokens, self._prefills_now(len(job_rows)))
         if chunks:
-            self._last_prefill = self._next_step
             chunk_job_rows, chunk_starts, chunk_counts = np.array(chunks, np.int32).T
             chunk_groups = chunk_job_rows // self.capacity.rows
             after_decodes = run_edges[chunk_groups + 1]
@@ -174,9 +173,17 @@ class Planner:
     def _prefills_now(self, decodes: int) -> bool:
         return not decodes or should_prefill(self.groups, self._next_step - self._last_prefill - 1)
 
-    def _plan_prefills(self, decodes: Indices) -> list[Chunk]:
+    def _plan_chunks(self, decodes: Indices, prefills: bool) -> list[Chunk]:
+        """Late requests' retries, and prompts if the step `prefills`."""
         chunks = []
         for group in self.groups:
-            if group.waiting or group.prefilling is not None:
-                chunks += group.prefill(self.capacity.step_tokens - int(decodes[group.index]))
+            has_prompts = prefills and (group.waiting or group.prefilling is not None)
+            if not (has_prompts or group.late):
+                continue
+            budget = self.capacity.step_tokens - int(decodes[group.index])
+            retries = group.retry(budget, self.reported)
+            prompts = group.prefill(budget - len(retries)) if has_prompts else []
+            if prompts:
+                self._last_prefill = self._next_step
+            chunks += retries + prompts
         return chunks

@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from moesaic.config.job import Job
 from moesaic.protocol.requests import Failure, FinishReason, GroupLoad, Output, Outputs, Request
-from moesaic.protocol.steps import NAN_TOKEN, Capacity, StepPlan, StepResult
+from moesaic.protocol.steps import NAN_TOKEN, Capacity, GrammarReport, StepPlan, StepResult
 from moesaic.scheduler.commands import CommandQueue
 from moesaic.scheduler.group import by_order
 from moesaic.scheduler.planner import Planner
@@ -24,6 +25,7 @@ SUSPECT_CRASHES = 2
 
 COUNTERS = (
     "steps",
+    "eager_steps",
     "overlapped_steps",
     "prompt_tokens",
     "cached_tokens",
@@ -31,6 +33,7 @@ COUNTERS = (
     "speculative_drafted_tokens",
     "speculative_accepted_tokens",
     "preemptions",
+    "late_grammar_masks",
     "worker_restarts",
 )
 
@@ -73,6 +76,7 @@ class Scheduler:
                 self._fail(sequence, "internal", "The workers crashed each time that they ran this request.")
 
     def submit(self, client: int, requests: list[Request]) -> None:
+        submission = range(self._arrivals, self._arrivals + len(requests))
         for request in requests:
             fault = find_fault(request, self.job)
             if fault is None and (client, request.id) in self.open:
@@ -81,7 +85,7 @@ class Scheduler:
                 self._outbox[client].detailed.append(Output(request.id, [], "error", failure="invalid", message=fault))
                 continue
             self._arrivals += 1
-            sequence = Sequence(request, client, self._arrivals, self.job)
+            sequence = Sequence(request, client, self._arrivals, self.job, submission)
             self.open[client, request.id] = sequence
             self._held[sequence] = None
         self._limit_queue(before_planning=True)
@@ -101,6 +105,8 @@ class Scheduler:
         if self._held:
             self._assign_groups(planner)
         plans = planner.plan(self.commands.take())
+        if plans and not plans[0].header.graph_bucket and any(plans[0].header.group_tokens):
+            self.counters["eager_steps"] += 1
         self._limit_queue(before_planning=False)
         for group in planner.groups:
             if group.preemptions:
@@ -118,6 +124,8 @@ class Scheduler:
         for group, part in step.results.items():
             for row, scores in part.prompt_logprobs.items():
                 table.sequences[group * rows + row].prompt_logprobs += scores
+            if part.grammars is not None:
+                self._hear_grammars(planner, group, part.grammars)
         self.counters["steps"] += 1
         self.counters["overlapped_steps"] += step.split
         if step.drafts:
@@ -187,16 +195,38 @@ class Scheduler:
             return
         queues: list[Iterable[Sequence]] = [self._held, *(group.waiting for group in groups)]
         new = [sequence for queue in queues for sequence in queue if sequence.cached_tokens is None]
+        places = limit + sum(len(group.free_rows) + len(group.running) + len(group.leaving) for group in groups)
+        alone = len({sequence.submission for sequence in self.open.values()}) == 1
         for sequence in heapq.nlargest(len(new) - allowed, new, key=by_order):
-            self._fail(sequence, "overloaded", f"The queue is full (--max-queued-requests {limit}). Try again later.")
+            together = len(sequence.submission)
+            # Trying again cannot help requests that came together, if an idle engine has no room for them either.
+            if groups and together > 1 and (alone or together > places):
+                self._fail(
+                    sequence,
+                    "too_large",
+                    f"Prompts times n is {together}, which is more than this server can run and queue at once "
+                    f"(--max-running-requests, the cache and --max-queued-requests {limit}). Send fewer.",
+                )
+            else:
+                self._fail(
+                    sequence, "overloaded", f"The queue is full (--max-queued-requests {limit}). Try again later."
+                )
+
+    def _hear_grammars(self, planner: Planner, group: int, report: GrammarReport) -> None:
+        table, first = planner.table, group * planner.capacity.rows
+        for row, message in report.errors.items():
+            if table.live[first + row]:
+                self._fail(table.sequences[first + row], "grammar", message)
+        for row in report.late:
+            if table.live[first + row]:
+                self.counters["late_grammar_masks"] += 1
+                planner.groups[group].set_back(table.sequences[first + row])
 
     def _examine(self, table: RowTable, sequence: Sequence, output: Output) -> None:
         """The slow path of a new token: the first since admission, one with log-probabilities, or a possible end."""
         token, job_row, sampling = output.token_ids[0], sequence.job_row, sequence.sampling
         if token == NAN_TOKEN:
             cause = "The model's logits held a NaN."
-            if sampling.grammar is not None:
-                cause = "The grammar admitted no token (it may be too complex), or the logits held a NaN."
             logger.error("A request failed on DP group %d. %s", sequence.group, cause)
             self._fail(sequence, "internal", cause)
             return
@@ -205,6 +235,7 @@ class Scheduler:
         if not sequence.answered:
             output.cached_tokens = sequence.cached_tokens or 0
             output.prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
+            output.timing = sequence.admitted_at - sequence.queued_at, time.monotonic() - sequence.admitted_at
             sequence.answered = True
             self.counters["prompt_tokens"] += sequence.prompt_length
             self.counters["cached_tokens"] += output.cached_tokens

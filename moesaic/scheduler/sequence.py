@@ -1,6 +1,7 @@
 """A request as the scheduler keeps it: enough to run it again from nothing."""
 
 import random
+import time
 from enum import Enum, auto
 
 import msgspec
@@ -23,7 +24,7 @@ class State(Enum):
 
 
 class Sequence:
-    def __init__(self, request: Request, client: int, arrival: int, job: Job) -> None:
+    def __init__(self, request: Request, client: int, arrival: int, job: Job, submission: range) -> None:
         sampling, eos_token_ids = request.sampling, job.model.eos_token_ids
         if sampling.seed is None:
             sampling = msgspec.structs.replace(sampling, seed=random.getrandbits(63))
@@ -31,6 +32,8 @@ class Sequence:
         self.client = client
         self.order = (request.priority, arrival)  # lower runs first, and is preempted last
         self.sampling = sampling
+        self.submission = submission  # numbers the requests that came in one message with it
+        self.queued_at = self.admitted_at = time.monotonic()  # the second is its first admission's, once it has one
         self.pinned_group = request.dp_rank
         self.stop_token_ids = sorted(
             {*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else eos_token_ids)}

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import zmq
@@ -12,7 +11,6 @@ import zmq
 from moesaic.frontend import limits
 from moesaic.frontend.errors import EngineError, RequestError
 from moesaic.frontend.generation import Generation
-from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.requests import (
     Abort,
     Action,
@@ -31,7 +29,6 @@ from moesaic.protocol.transport import Link
 from moesaic.server.metrics import RequestStats
 
 _READ_SECONDS = 0.1  # the longest that reading a backlog keeps the streams from writing
-_SLOW_GRAMMAR_SECONDS = 0.02  # to check it, once for each choice
 _SILENCE_SECONDS = 30  # the scheduler is asked for its status every second
 
 
@@ -133,17 +130,6 @@ class Engine:
             raise EngineError(f"The scheduler did not answer within {timeout:g} s.", 503) from None
         finally:
             del self._calls[call.id]
-
-    async def compile_ahead(self, generations: Sequence[Generation], timeout: float) -> None:
-        """Wait until the workers have compiled slow grammars, or the step that needs them would hold everyone up."""
-        seconds: defaultdict[str, float] = defaultdict(float)
-        for one in generations:
-            seconds[one.request.sampling.grammar or ""] += one.grammar_seconds
-        for grammar in (grammar for grammar, total in seconds.items() if total > _SLOW_GRAMMAR_SECONDS):
-            pause = 0.02
-            while self.ready and (await self.call(CompileGrammar(grammar), timeout)).result.get("compiling"):
-                await asyncio.sleep(pause)
-                pause = min(1.5 * pause, 0.25)
 
     async def fresh_status(self) -> Status:
         """The last known one, if the scheduler is slow to answer."""

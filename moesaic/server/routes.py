@@ -111,7 +111,6 @@ class Api:
         answer = await self._compute(read, large or any(map(fields.get, _COSTLY_FIELDS)))
         if isinstance(answer, Response):
             return answer
-        await self._engine.compile_ahead(answer.generations, self._job.settings.watchdog_timeout)
         batch = Batch(answer.generations, answer.streamed, arrival)
         if answer.streamed:
             return EventStream(self._engine, batch, answer)

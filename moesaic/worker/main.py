@@ -16,7 +16,7 @@ from moesaic.attention.heads import shard_heads
 from moesaic.attention.sparse import index_keys
 from moesaic.config.job import Job, RankPlacement
 from moesaic.parallel.groups import Groups
-from moesaic.protocol.commands import Answer, CompileGrammar, CountExperts, MoveExperts, StartProfile, StopProfile
+from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
 from moesaic.protocol.steps import (
     STEPS_IN_FLIGHT,
     Capacity,
@@ -77,6 +77,8 @@ def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[From
         runner, capacity = load_runner(job, this_rank, store, _last_placement(link) if this_rank.rank == 0 else b"")
         kernels, experts = runner.decoder.kernels, runner.experts
         if kernels.device.type == "cuda":
+            if job.model.eos_token_ids and not job.settings.skip_tokenizer_init:
+                runner.grammars.prepare()  # the warm-up hides the work
             warm_up(runner, capacity.context_length)
         if kernels.invariant:
             start_deterministic(runner, capacity.context_length)
@@ -108,7 +110,6 @@ def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[From
             StopProfile: profiler.stop,
             CountExperts: experts.count,
             MoveExperts: experts.move,
-            CompileGrammar: runner.grammars.compile_ahead,
         }
         _serve(runner, profiler, handlers, link, job.layout.dp_rank(this_rank.rank))
 

@@ -42,6 +42,7 @@ class Runner:
         header, runs = plan.header, Runs.of(plan.group)
         self.state.apply(plan.group)
         self.experts.begin(header)
+        self.grammars.begin(plan)
         for admission in plan.group.admitted:
             self._sampler.admit(admission)
         if speculation := self.speculation:

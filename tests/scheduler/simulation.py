@@ -12,11 +12,12 @@ from moesaic.config.settings import Settings
 from moesaic.config.speculation import MOST_DRAFTS
 from moesaic.protocol.requests import Request
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
-from moesaic.protocol.steps import NAN_TOKEN, Capacity, StepResult, pack, unpack
+from moesaic.protocol.steps import NAN_TOKEN, Capacity, GrammarReport, StepResult, pack, unpack
 from moesaic.scheduler.scheduler import Scheduler
 
 VOCABULARY, EOS = 50, 0
 NAN_MAKER = VOCABULARY - 1  # never sampled; in a prompt, it makes its own and all later cache entries NaN
+MISSED = -9  # stands where a late row drew nothing
 
 
 def next_token(tokens, seed):
@@ -36,18 +37,26 @@ def expected_output(prompt, sampling, context_length):
 class Worker:
     """One DP group. A cache entry is the digest of its whole prefix, and the salt that it was computed under.
 
-    With `mtp` it holds the token after it too. Drafts are right or wrong at random.
+    With `mtp` it holds the token after it too. Drafts are right or wrong at random. So are a grammar's masks late.
     """
 
     def __init__(self, dp_rank, capacity, salts, mtp):
         self.dp_rank, self.capacity, self.salts, self.mtp = dp_rank, capacity, salts, mtp
         self.rng = random.Random(dp_rank)
         self.rows, self.tokens, self.tables, self.cache = {}, {}, {}, {}
+        self.barred = set()
         self.unreported = deque()  # for each step: its result, the rows that it ran and the pages that it named
 
     def run(self, plan):
         group, size = plan.group, self.capacity.page_size
+        for row in group.released:
+            assert self.rows.pop(row).sampling.grammar
+            self.barred.discard(row)
+        for row in group.retried:
+            self.barred.remove(row)
+            self.tokens[row] = [token for token in self.tokens[row] if token != MISSED]
         for admission in group.admitted:
+            assert admission.row not in self.rows or not self.rows[admission.row].sampling.grammar
             assert not any(admission.row in rows for _, rows, _ in self.unreported), "a row in flight was reused"
             assert 0 <= admission.row < self.capacity.rows
             self.rows[admission.row], self.tables[admission.row] = admission, {}
@@ -69,6 +78,7 @@ class Worker:
             assert unpack(plan.header.draft_pass.group_tokens)[self.dp_rank] == sum(map(bool, drafts))
 
         counts, sampled, logprobs, prompt_logprobs, named = [], [], {}, {}, {}
+        late = []
         for run, (row, start, count) in enumerate(runs):
             admission, tokens, table = self.rows[row], self.tokens[row], self.tables[row]
             salt, sampling = self.salts.get(admission.sampling.seed, ""), admission.sampling
@@ -78,7 +88,12 @@ class Worker:
             end, known = start + count, len(tokens)
             # With speculation, a request that has reached its length may run one step more.
             assert count > 0 and end - drafts[run] <= known and end < self.capacity.context_length + bool(group.decodes)
-            for _ in range(self.rng.randint(1, 1 + drafts[run]) if end >= known else 0):
+            if sampling.grammar and end >= known and row not in self.barred and self.rng.random() < 0.3:
+                self.barred.add(row)
+                late.append(row)
+            if row in self.barred:
+                tokens.append(MISSED)
+            for _ in range(self.rng.randint(1, 1 + drafts[run]) if end >= known and row not in self.barred else 0):
                 tokens.append(NAN_TOKEN if NAN_MAKER in tokens else next_token(tokens, sampling.seed))
             text = tokens + [None] * (1 + drafts[run])  # for the entries of rejected drafts
             prefix = 0
@@ -89,7 +104,7 @@ class Worker:
                 page, entry = table[position // size], (prefix, salt, self.mtp and text[position + 1])
                 if position < start:
                     assert self.cache[page, position % size] == entry, "a run read a wrong cache entry"
-                else:
+                elif row not in group.retried or self.cache[page, position % size] != entry:
                     others = [named, *(pages for *_, pages in self.unreported)]
                     assert all(pages.get(page, admission) is admission for pages in others), "a page has two owners"
                     self.cache[page, position % size] = entry
@@ -99,7 +114,7 @@ class Worker:
                 positions = range(start, min(end, admission.prompt_length - 1))
                 prompt_logprobs[row] = [TokenLogprobs(-float(position), [], []) for position in positions]
             counts.append(len(tokens) - known)
-            sampled += tokens[known:]
+            sampled += [max(token, NAN_TOKEN) for token in tokens[known:]]
             if counts[-1] and sampling.logprobs is not None:
                 logprobs[row] = [TokenLogprobs(-float(position), [], []) for position in range(known, len(tokens))]
         result = StepResult(
@@ -110,6 +125,7 @@ class Worker:
             draft_counts=pack(drafts),
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
+            grammars=GrammarReport(late),
         )
         self.unreported.append((result, {row for row, *_ in runs}, named))
 

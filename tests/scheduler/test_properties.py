@@ -26,6 +26,7 @@ def submit_random(cluster, rng, earlier):
         stop_token_ids=rng.choice([None, [7, 8]]),
         logprobs=rng.choice([None, None, 0]),
         prompt_logprobs=rng.choice([None, None, None, 0]),
+        grammar=rng.choice([None, None, "any"]),
         priority=rng.randint(-1, 1),
         cache_salt=rng.choice(["", "", "tenant"]),
         dp_rank=rng.choice([None, None, 0]),
@@ -92,6 +93,7 @@ def test_every_request_gets_its_own_tokens_and_no_page_leaks(first_seed):
     seen = sum(map(run_scenario, range(first_seed, first_seed + 50)), Counter())
     for event in ("preemptions", "cached_tokens", "worker_restarts", "abort", "stop", "length", "error"):
         assert seen[event] > 10, f"the scenarios hardly exercise {event}"
+    assert seen["late_grammar_masks"] > 100
 
 
 @pytest.mark.parametrize("algorithm", ["NEXTN", "NGRAM"])
@@ -101,6 +103,7 @@ def test_so_it_does_with_drafts_in_flight(algorithm):
         seen += run_scenario(seed, speculative_algorithm=algorithm, speculative_num_steps=(1, 2, 5, 15)[seed % 4])
     for event in ("preemptions", "cached_tokens", "worker_restarts", "abort", "stop", "length", "error"):
         assert seen[event] > 5, f"the scenarios hardly exercise {event}"
+    assert seen["late_grammar_masks"] > 50
     assert 500 < seen["speculative_accepted_tokens"] < seen["speculative_drafted_tokens"]
 
 

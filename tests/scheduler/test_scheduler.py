@@ -131,6 +131,43 @@ def test_a_full_queue_refuses_the_last_in_line():
     assert [cluster.last(request).failure for request in requests] == [None, None, "overloaded", "overloaded", None]
 
 
+@pytest.mark.parametrize(
+    ("count", "prompt", "others", "failure"),
+    [
+        (5, 1, 0, None),
+        (6, 1, 0, "too_large"),
+        (6, 1, 1, "too_large"),
+        (5, 1, 1, "overloaded"),
+        (4, 20, 0, "too_large"),  # there are rows for them, but no pages
+    ],
+)
+def test_a_batch_is_told_to_try_again_only_if_that_can_help(count, prompt, others, failure):
+    cluster = Cluster(rows=4, pages=8, context_length=32, settings=dict(max_queued_requests=1))
+    for _ in range(others):
+        cluster.submit([1], max_tokens=2)
+    requests = [cluster.request([number + 2] * prompt, max_tokens=2) for number in range(2 * count)]
+    batch = [request for request in requests if request.id % 2 == 0]
+    cluster.scheduler.submit(0, batch)
+    cluster.finish()
+    assert cluster.last(batch[-1]).failure == failure
+
+
+def test_steps_outside_the_graphs_are_counted():
+    cluster = Cluster(graph_buckets=(2,))
+    cluster.submit(PROMPT[:5], max_tokens=4)
+    cluster.finish()
+    assert (cluster.scheduler.counters["steps"], cluster.scheduler.counters["eager_steps"]) == (4, 1)
+
+
+def test_the_first_output_times_the_queue_and_the_prefill(monkeypatch):
+    cluster = Cluster(rows=1, step_tokens=4)
+    monkeypatch.setattr("time.monotonic", lambda: float(cluster.scheduler.counters["steps"]))
+    first, second = (cluster.submit([token] * 9, max_tokens=2) for token in (1, 2))
+    cluster.finish()
+    assert [output.timing for output in cluster.outputs[first.id]] == [(0, 3), None]
+    assert cluster.outputs[second.id][0].timing == (4, 3)
+
+
 def test_the_queue_stays_bounded_when_pages_are_short_or_workers_are_down():
     cluster = Cluster(pages=8, context_length=32, settings=dict(max_queued_requests=1))
     requests = [cluster.submit([token] * 20, max_tokens=8) for token in (1, 2, 3)]

@@ -10,9 +10,9 @@ import pytest
 
 from moesaic.frontend.call_grammars import constrain_calls
 from moesaic.frontend.formats import JSON_LIST, TOOL_FORMATS
-from moesaic.frontend.grammars import build_grammar, check_grammar
+from moesaic.frontend.grammars import build_grammar
 from moesaic.frontend.output_parser import OutputParser
-from tests.server.test_markup import CALLS, each_format
+from tests.server.test_output_parser import CALLS, each_format
 
 END = 256
 TEXT = {"type": "string", "description": "Anything."}
@@ -53,7 +53,7 @@ BYTES = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes()))
 def compiled(name, schemas, several=True, **options):
     calls = constrain_calls(TOOL_FORMATS[name], schemas, several)
     grammar = build_grammar(calls=calls.rules, openers=calls.form.openers, **{"must_call": True} | options)
-    check_grammar(grammar)
+    assert not llguidance.LLMatcher.validate_grammar(grammar)
     return calls, llguidance.LLMatcher(BYTES, grammar, log_level=0)
 
 

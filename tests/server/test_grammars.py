@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 
 import jsonschema
 import pytest
@@ -10,15 +9,15 @@ import torch
 
 from moesaic.frontend.call_grammars import constrain_calls
 from moesaic.frontend.formats import TOOL_FORMATS
-from moesaic.frontend.grammars import build_grammar, check_grammar, choice_rule, json_rule, regex_rule
+from moesaic.frontend.grammars import build_grammar, choice_rule, json_rule, regex_rule
 from moesaic.models.families import read_model_spec
-from moesaic.protocol.commands import CompileGrammar
+from moesaic.parallel.groups import Group
 from moesaic.protocol.sampling import SamplingParams
-from moesaic.protocol.steps import Admission, pack
+from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.sampling.grammar import Grammars
-from tests.server.stand_in import ADDED, CONFIG, EOS, byte_tokenizer, until, write_checkpoint
+from tests.server.stand_in import ADDED, CONFIG, EOS, byte_tokenizer, write_checkpoint
 from tests.server.test_call_grammars import FIND, NOTHING
-from tests.server.test_markup import each_format
+from tests.server.test_output_parser import each_format
 
 POINT = {
     "type": "object",
@@ -35,18 +34,28 @@ TOOLS = {"calls": constrain_calls(None, SCHEMAS, True).rules, "openers": ["<tool
 PLOT = '{"name": "plot", "arguments": {"x": 1}}'
 
 
+def open_grammars(folder):
+    return Grammars(str(folder), read_model_spec(folder), Group())
+
+
 @pytest.fixture(scope="module")
 def grammars(tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("grammar"))
-    grammars = Grammars(str(folder), read_model_spec(folder))
-    grammars.prepare()
-    return grammars
+    return open_grammars(write_checkpoint(tmp_path_factory.mktemp("grammar")))
+
+
+@pytest.fixture(autouse=True)
+def patient_steps(monkeypatch):
+    monkeypatch.setattr("moesaic.worker.sampling.grammar.WAIT_SECONDS", 60)
+
+
+def begin(grammars, **fields):
+    grammars.begin(StepPlan(StepHeader(step=0, group_tokens=pack([9])), GroupPlan(**fields)))
 
 
 def admit(grammars, row, grammar, produced=()):
-    check_grammar(grammar)
     token_ids, sampling = pack([1, *produced]), SamplingParams(grammar=grammar)
-    grammars.admit(Admission(row=row, token_ids=token_ids, prompt_length=1, sampling=sampling, stop_token_ids=[EOS]))
+    admission = Admission(row=row, token_ids=token_ids, prompt_length=1, sampling=sampling, stop_token_ids=[EOS])
+    begin(grammars, admitted=[admission])
 
 
 def admits(grammars, grammar, text, added=ADDED):
@@ -54,6 +63,7 @@ def admits(grammars, grammar, text, added=ADDED):
     for token in [*byte_tokenizer(added).encode(text).ids, EOS]:
         logits = torch.zeros(1, CONFIG["vocab_size"])
         grammars.mask(logits, [(0, 0)])
+        assert grammars.take_report() is None
         if logits[0, token] < 0:
             return False
         grammars.record(torch.tensor([token]), [(0, 0)], None)
@@ -124,49 +134,14 @@ def test_random_logits_give_valid_text_and_leave_other_rows_alone(grammars, seed
     assert re.fullmatch("[a-cé]{2,9}!", bytes(made[5][:-1]).decode())
 
 
-def test_a_grammar_compiled_ahead_holds_up_no_step(grammars, monkeypatch):
-    slow, made, permits, compile_now = build_grammar('"slow"'), [], threading.Semaphore(0), grammars._compile
-
-    def compile_slowly(grammar):
-        if grammar != slow:
-            return compile_now(grammar)
-        assert permits.acquire(timeout=60)
-        made.append(compile_now(grammar))
-        return made[-1]
-
-    monkeypatch.setattr(grammars, "_compile", compile_slowly)
-    assert grammars.compile_ahead(CompileGrammar(slow)) == {"compiling": True}
-    assert admits(grammars, build_grammar('"quick"'), "quick")
-    permits.release()
-    until(lambda: not grammars.compile_ahead(CompileGrammar(slow))["compiling"])
-    assert admits(grammars, slow, "slow") and admits(grammars, slow, "slow") and len(made) == 1
-
-    # A request that ruins what it was lent must not ruin the grammar for good.
-    assert not made[0].consume_token(0) and not admits(grammars, slow, "slow")
-    permits.release(100)
-    until(lambda: admits(grammars, slow, "slow"))
-
-    monkeypatch.setattr("moesaic.worker.sampling.grammar.KEPT_GRAMMARS", 1)
-    for text in "abc":
-        until(lambda text=text: not grammars.compile_ahead(CompileGrammar(build_grammar(f'"{text}"')))["compiling"])
-    assert len(grammars._ahead) == 2 and slow not in grammars._ahead
-
-
 @each_format
 def test_a_marker_can_be_written_as_its_own_token(tmp_path, name, markup):
     added = (*ADDED, *sorted(set(re.findall(r"</?\W?(?:tool|arg)[^<>]*>|\WDSML\W", markup)) - set(ADDED)))
     folder = write_checkpoint(tmp_path, added=added)
     calls = constrain_calls(TOOL_FORMATS[name], {"find": FIND, "now": NOTHING}, several=True)
     grammar = build_grammar(calls=calls.rules, openers=calls.form.openers, must_call=True)
-    assert admits(Grammars(str(folder), read_model_spec(folder)), grammar, markup, added)
+    assert admits(open_grammars(folder), grammar, markup, added)
 
 
 def test_thousands_of_choices(grammars):
     assert admits(grammars, build_grammar(choice_rule(["", *(f"a.{n}" for n in range(3000))])), "a.2999")
-
-
-def test_a_matcher_that_has_failed_bars_every_token(grammars):
-    admit(grammars, 0, build_grammar('"A"'), produced=b"B")
-    logits = torch.zeros(1, CONFIG["vocab_size"])
-    grammars.mask(logits, [(0, 0)])
-    assert logits.isneginf().all()

@@ -10,7 +10,7 @@ from torch import Tensor
 from moesaic.attention.metadata import Integers
 from moesaic.kernels.operands import Draws
 from moesaic.models.decoder import Decoder
-from moesaic.protocol.steps import Admission, StepHeader, StepResult, pack, unpack
+from moesaic.protocol.steps import Admission, GrammarReport, StepHeader, StepResult, pack, unpack
 from moesaic.worker.graphs import Graphs
 from moesaic.worker.runs import Runs
 from moesaic.worker.sampling.grammar import Grammars
@@ -36,6 +36,7 @@ class Sampled:
     arrived: torch.cuda.Event | None
     speculates: bool = False
     verdict: Verdict | None = None  # which of the tokens stand, if it speculates and has any
+    grammars: GrammarReport | None = None
 
     def ready(self) -> bool:
         return self.arrived is None or self.arrived.query()
@@ -60,6 +61,7 @@ class Sampled:
             draft_counts=pack(drafts),
             logprobs=logprobs,
             prompt_logprobs=by_row(self.prompt_logprobs),
+            grammars=self.grammars,
         )
 
 
@@ -70,9 +72,7 @@ def _event_after(tensor: Tensor) -> torch.cuda.Event | None:
 class Sampler:
     def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str, graphs: Graphs[Tensor]) -> None:
         self._decoder, self._kernels = decoder, decoder.kernels
-        self.grammars = Grammars(model_dir, decoder.spec)
-        if token_table.is_cuda:  # a GPU's warm-up hides the work
-            self.grammars.prepare()
+        self.grammars = Grammars(model_dir, decoder.spec, decoder.groups.attention)
         self._token_table, self._graphs = token_table, graphs
         self._budgets = ThinkingBudgets(token_table)
         self._graph_draws = token_table.new_empty(8 * MOST_REPLAYED_DRAWS)
@@ -92,7 +92,6 @@ class Sampler:
         self._integers[row] = row, 0, top_k, *seed
         self._floats[row] = asked.temperature * (asked.temperature >= GREEDY_BELOW), asked.top_p, asked.min_p
         self._special.pop(row, None)
-        self.grammars.admit(request)
         self._budgets.admit(request)
         if adjusts_logits(request) or asked.grammar or asked.logprobs is not None or asked.prompt_logprobs is not None:
             self._special[row] = request
@@ -142,7 +141,8 @@ class Sampler:
             tokens, logprobs, verdict = self._draw(hidden, places[numbers], runs.rows[draws], counts, lengths)
         prompt_logprobs = self._score_prompts(hidden, runs, places)
         arrived, speculates = _event_after(hidden), self.acceptance is not None
-        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, arrived, speculates, verdict)
+        report = self.grammars.take_report()
+        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, arrived, speculates, verdict, report)
 
     def _may_replay(self, header: StepHeader, hidden: Tensor) -> bool:
         return header.graph_bucket > 0 and len(hidden) <= MOST_REPLAYED_DRAWS and self.acceptance is None
