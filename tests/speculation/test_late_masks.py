@@ -35,7 +35,7 @@ def test_late_equals_punctual(trained, punctual, monkeypatch, algorithm):
     def take_late_at_times(self, row, words):
         matcher = self._rows[row].matcher
         self._matchers.wait([matcher], 60)
-        result, matcher.result = matcher.result, None if rng.random() < 0.25 else matcher.result
+        result, matcher.result = matcher.result, None if rng.random() < 0.45 else matcher.result
         take(self, row, words)
         matcher.result = result
 
