@@ -34,7 +34,7 @@ from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.runner import Runner
 from moesaic.worker.sampling import sampler
-from moesaic.worker.speculation.speculator import acceptance
+from moesaic.worker.speculation import acceptance
 from moesaic.worker.startup.capacity import choose_limits, make_capacity, working_bytes
 from moesaic.worker.startup.loading import load_decoder, open_source
 from moesaic.worker.startup.warm_up import _graph_plans, _sample_plans, rehearse
