@@ -103,12 +103,12 @@ def route_alone(kernels):
     rule, watch, device = RouterRule(8, True, 8, 4, True, 2.5, 0), Stopwatch(), kernels.device
     turns = replica_turns(np.arange(288) % 256, Cluster(32, 4), 0)
     replicas = Replicas(*(torch.tensor(each, dtype=torch.int32, device=device) for each in (*turns, [1])))
-    bias, tally = torch.zeros(256, device=device), torch.zeros(256, dtype=torch.int64, device=device)
+    bias, expert_load = torch.zeros(256, device=device), torch.zeros(256, dtype=torch.int64, device=device)
     for tokens in (1, 128, PREFILL_TOKENS):
         given = torch.randn(1, tokens, 256, device=device), bias, rule, bias.new_ones(tokens).int(), None
         times = [
             watch.microseconds([lambda all=(*given, *more): kernels.route(*all)] * 20)
-            for more in ((), (tally,), (tally, replicas))
+            for more in ((), (expert_load,), (expert_load, replicas))
         ]
         print(
             "routing {} tokens to 256 experts: {:.2f} us; counting {:.2f}; with a table {:.2f}".format(tokens, *times)

@@ -63,7 +63,7 @@ async def beside(session, groups):
         await asyncio.sleep(0.01)
 
 
-async def arrivals(session):
+async def dispatched(session):
     """Yields the time of each of a plain stream's tokens."""
     async with session.post("/v1/completions", json=body({}, stream=True, return_token_ids=True)) as response:
         async for line in response.content:
@@ -73,13 +73,13 @@ async def arrivals(session):
 
 
 async def step_ms(session, groups):
-    async with beside(session, groups), contextlib.aclosing(arrivals(session)) as stream:
+    async with beside(session, groups), contextlib.aclosing(dispatched(session)) as stream:
         times = [await anext(stream) for _ in range(WARM_TOKENS + TIMED_TOKENS + 1)]
     return (times[-1] - times[WARM_TOKENS]) / TIMED_TOKENS * 1000
 
 
 async def longest_gap_ms(session, fields):
-    async with contextlib.aclosing(arrivals(session)) as stream:
+    async with contextlib.aclosing(dispatched(session)) as stream:
         times = [await anext(stream) for _ in range(WARM_TOKENS)][-1:]
         other = asyncio.ensure_future(complete(session, body(fields, tokens=8)))
         while not other.done():

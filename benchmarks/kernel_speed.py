@@ -11,15 +11,25 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from moesaic.attention.metadata import cut_passes, cut_segments
+from moesaic.attention.metadata import cut_context_chunks, cut_kv_splits
 from moesaic.kernels.gpu.flash_mla import FlashMla
 from moesaic.kernels.gpu.hopper.gemm import Layout
 from moesaic.kernels.gpu.kernels import GpuKernels
-from moesaic.kernels.gpu.launcher import Card
+from moesaic.kernels.gpu.launcher import DeviceProperties
 from moesaic.kernels.gpu.timing import Stopwatch
 from moesaic.kernels.gpu.tuner import random_weight
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
-from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Rows, Segments, Sum, Tokens
+from moesaic.kernels.operands import (
+    FP8,
+    Activations,
+    ContextChunk,
+    KvSplits,
+    PartialSum,
+    PrefillHeads,
+    Quant,
+    SoftmaxState,
+    Tokens,
+)
 
 BLOCK, QUANT = (128, 128), Quant(128)
 
@@ -35,7 +45,7 @@ def integers(values):
 class Comparison:
     def __init__(self):
         device = torch.device("cuda", 0)
-        self.kernels = GpuKernels(torch.bfloat16, device, Card.of(device), read_tuning(HOPPER_TUNING))
+        self.kernels = GpuKernels(torch.bfloat16, device, DeviceProperties.of(device), read_tuning(HOPPER_TUNING))
         self.stopwatch = Stopwatch()
 
     def show(self, name, amount, unit, ours, theirs, operands):
@@ -58,7 +68,7 @@ class Comparison:
             amount,
             unit,
             # Ours pays here for adding up a split product, which in a model the next kernel does as it reads.
-            lambda weight: kernels.total(Sum(kernels.linear_parts(x, weight))),
+            lambda weight: kernels.reduce(PartialSum(kernels.linear_split_k(x, weight))),
             lambda weight: deep_gemm.fp8_gemm_nt((x.data, scale), weight[:2], out, compiled_dims="nk"),
             self.weights(outputs, depth),
         )
@@ -72,7 +82,7 @@ class Comparison:
             f"contiguous, {experts} x {rows} rows, N {outputs}, K {depth}",
             2 * experts * rows * outputs * depth,
             "TFLOP/s",
-            lambda weight: self.kernels.large.product(x, weight, False, None, layout),
+            lambda weight: self.kernels.large.run(x, weight, False, None, layout),
             lambda weight: deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x.data, scale), weight[:2], out, row_slots),
             self.weights(experts, outputs, depth),
         )
@@ -80,13 +90,13 @@ class Comparison:
     def masked(self, experts, rows, outputs, depth, capacity=256):
         flat, out = self.kernels.quantize(random(experts * capacity, depth), QUANT), random(experts, capacity, outputs)
         scale = deep_gemm.get_mn_major_tma_aligned_tensor(flat.scale.view(experts, capacity, -1))
-        x, counts = Rows(flat.data.view(experts, capacity, depth), scale, QUANT), integers([rows] * experts)
+        x, counts = Activations(flat.data.view(experts, capacity, depth), scale, QUANT), integers([rows] * experts)
         layout = Layout((experts, capacity), rows, counts, stacked=True)
         self.show(
             f"masked, {experts} x {rows} rows, N {outputs}, K {depth}",
             experts * outputs * depth,
             "TB/s",
-            lambda weight: self.kernels.large.product(x, weight, False, None, layout),
+            lambda weight: self.kernels.large.run(x, weight, False, None, layout),
             lambda weight: deep_gemm.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, rows),
             self.weights(experts, outputs, depth),
         )
@@ -110,21 +120,23 @@ class Comparison:
         table = integers(np.random.default_rng(0).permutation(pages).reshape(batch, -1))
         tokens = Tokens(integers(range(batch)), integers([length - 1] * batch), table, 64)
         workers = kernels.paged_workers(batch, heads, 576, caches[0], 64)
-        segments = Segments(
-            *map(integers, cut_segments(np.arange(batch), np.full(batch, length - 1), batch, workers)), {}
+        kv_splits = KvSplits(
+            *map(integers, cut_kv_splits(np.arange(batch), np.full(batch, length - 1), batch, workers)), {}
         )
         queries, up = random(batch, heads, 576), random_weight((heads * 256, 512), up_block, kernels)
-        out = kernels.empty_rows(batch, heads * 128)
+        out = kernels.empty_activations(batch, heads * 128)
 
         def attend(library, both):
-            cache = both[library is None]
+            kv_cache = both[library is None]
             kernels.mla_library, kernels.always_mla_library = library, True
-            kernels.attend_paged(queries, cache, tokens, segments, 0.07, up, out)
+            kernels.attend_paged(queries, kv_cache, tokens, kv_splits, 0.07, up, out)
 
         amount, unit = (batch * length * heads * 2176, "TFLOP/s") if heads > 64 else (batch * length * 1152, "TB/s")
         sides = functools.partial(attend, None), functools.partial(attend, FlashMla(kernels.launch))
-        name = f"MLA decode, {batch} x {length} tokens, {heads} heads{', FP8 cache' * fp8}"
-        self.show(name, amount, unit, *sides, [(cache, cache.to(FP8) if fp8 else cache) for cache in caches])
+        name = f"MLA decode, {batch} x {length} tokens, {heads} heads{', FP8 kv_cache' * fp8}"
+        self.show(
+            name, amount, unit, *sides, [(kv_cache, kv_cache.to(FP8) if fp8 else kv_cache) for kv_cache in caches]
+        )
 
     def decode(self):
         for batch, length in (512, 256), (256, 1024), (256, 4096), (128, 4096), (96, 16384), (16, 4096), (1, 4096):
@@ -136,21 +148,26 @@ class Comparison:
 
     def prefill(self, prompts=4, length=4096, heads=128):
         count = prompts * length
-        ((blocks, tiles),) = cut_passes(np.arange(prompts), np.zeros(prompts, int), np.full(prompts, length), 0, count)
+        ((blocks, tiles),) = cut_context_chunks(
+            np.arange(prompts), np.zeros(prompts, int), np.full(prompts, length), 0, count
+        )
         context, queries, entries = (
-            ContextPass(integers(blocks), integers(tiles)),
+            ContextChunk(integers(blocks), integers(tiles)),
             random(count, heads, 192),
             random(count, heads, 256),
         )
         own = PrefillHeads(queries[..., :128], *entries.chunk(2, dim=2), random(count, heads, 64), random(count, 64))
-        carry, out = Carry(random(1, heads, 128), random(1, heads).float()), self.kernels.empty_rows(count, heads * 128)
+        softmax_state, out = (
+            SoftmaxState(random(1, heads, 128), random(1, heads).float()),
+            self.kernels.empty_activations(count, heads * 128),
+        )
         theirs = [random(prompts, length, heads, size).transpose(1, 2) for size in (192, 192, 128)]
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             self.show(
                 f"causal attention, {prompts} x {length} tokens, {heads} heads of 192 and 128",
                 count * length * heads * 320,
                 "TFLOP/s",
-                lambda _: self.kernels.attend_prefill(own, context, 0.07, carry, out),
+                lambda _: self.kernels.attend_prefill(own, context, 0.07, softmax_state, out),
                 lambda _: torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True),
                 range(2),
             )

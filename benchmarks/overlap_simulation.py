@@ -2,9 +2,9 @@
 
     python -m benchmarks.overlap_simulation
 
-The arithmetic, the timetables, the graphs and the host's waits are the engine's own. The delays are DeepEP's published
-times for 32 ranks on H800s with 400 Gb/s InfiniBand, taken to be in proportion to the tokens. One exchange travels at a
-time. All ranks are assumed to be equally loaded, and an exchange uses no memory bandwidth.
+The arithmetic, the overlap schedules, the graphs and the host's waits are the engine's own. The delays are DeepEP's
+published times for 32 ranks on H800s with 400 Gb/s InfiniBand, taken to be in proportion to the tokens. One exchange
+travels at a time. All ranks are assumed to be equally loaded, and an exchange uses no memory bandwidth.
 """
 
 import argparse
@@ -19,11 +19,11 @@ from msgspec.structs import replace
 from triton.language.extra.cuda import globaltimer
 
 from benchmarks import step_profile
-from moesaic.kernels.operands import Sum
+from moesaic.kernels.operands import PartialSum
 from moesaic.models.build_mlp import MlpBuilder
-from moesaic.moe.deepep_limits import NORMAL_CORES
-from moesaic.moe.dispatch import Arrivals, Dispatcher, Dispatchers
-from moesaic.parallel.overlap import PREFILL_TIMETABLE
+from moesaic.moe.deepep_limits import NORMAL_SMS
+from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput
+from moesaic.parallel.overlap import PREFILL_SCHEDULE
 from moesaic.protocol.steps import unpack
 from moesaic.worker.batches import BatchBuilder
 
@@ -59,11 +59,11 @@ class Link(Dispatchers):
     def choose(self, most_tokens, *, fixed_shapes):
         return LowLatency(self) if fixed_shapes else Normal(self)
 
-    def send(self, nanoseconds, cores=0):
+    def send(self, nanoseconds, sms=0):
         """Returns the function that makes the current stream wait for the arrival."""
         arrival = torch.empty_like(self.free_at)
         _book[(1,)](self.free_at, self.delayed, arrival, int(nanoseconds), num_warps=1)
-        return lambda: _wait[(cores or 1,)](arrival, num_warps=32 if cores else 1)
+        return lambda: _wait[(sms or 1,)](arrival, num_warps=32 if sms else 1)
 
 
 class LowLatency(Dispatcher):
@@ -78,15 +78,17 @@ class LowLatency(Dispatcher):
 
     def dispatch(self, plain, rows, routing):
         out, back = (each * len(plain) for each in self.nanoseconds)
-        arrivals = Arrivals(rows, routing, routing.slots.numel(), lambda results: self.combine(back, results))
-        return self.exchange(out, arrivals, host_waits=True)
+        dispatched = DispatchOutput(
+            rows, routing, routing.topk_ids.numel(), lambda results: self.combine(back, results)
+        )
+        return self.exchange(out, dispatched, host_waits=True)
 
     def combine(self, nanoseconds, results):
         return self.exchange(nanoseconds, results, host_waits=False)
 
 
 class Normal(LowLatency):
-    timetable, nanoseconds = PREFILL_TIMETABLE, NORMAL
+    schedule, nanoseconds = PREFILL_SCHEDULE, NORMAL
 
     def exchange(self, nanoseconds, result, host_waits):
         link, ready = self.link, torch.cuda.current_stream().record_event()
@@ -108,10 +110,10 @@ class Normal(LowLatency):
         return lambda: (finish(), result)[1]
 
     def combine(self, nanoseconds, results):
-        return super().combine(nanoseconds, Sum(self.link.kernels.total(results)[None]))
+        return super().combine(nanoseconds, PartialSum(self.link.kernels.reduce(results)[None]))
 
     def drive(self, passes):
-        with self.link.kernels.sparing(self.link.held_cores if len(passes) > 1 else 0):
+        with self.link.kernels.reserving_sms(self.link.held_cores if len(passes) > 1 else 0):
             return super().drive(passes)
 
 
@@ -150,8 +152,8 @@ def report(runner, link, label, plans):
 
     show(label, on)
     if not decode:
-        link.held_cores = NORMAL_CORES
-        show(f"  with {NORMAL_CORES} multiprocessors held", milliseconds(runner, plans[1], steps))
+        link.held_cores = NORMAL_SMS
+        show(f"  with {NORMAL_SMS} multiprocessors held", milliseconds(runner, plans[1], steps))
         link.held_cores = 0
 
 

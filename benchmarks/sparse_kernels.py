@@ -10,12 +10,12 @@ import flash_mla
 import numpy as np
 import torch
 
-from moesaic.attention.metadata import cut_segments
+from moesaic.attention.metadata import cut_kv_splits
 from moesaic.kernels.gpu.hopper.mla_gather import attend_slots
 from moesaic.kernels.gpu.kernels import GpuKernels
-from moesaic.kernels.gpu.launcher import Card
+from moesaic.kernels.gpu.launcher import DeviceProperties
 from moesaic.kernels.gpu.timing import Stopwatch
-from moesaic.kernels.operands import Quant, Segments, Tokens
+from moesaic.kernels.operands import KvSplits, Quant, Tokens
 
 TOP_K, DEVICE = 2048, torch.device("cuda", 0)
 # Requests, tokens of each, and their context.
@@ -45,34 +45,34 @@ def compare(kernels, stopwatch, requests, each, length):
     positions = integers(np.tile(np.arange(length - each, length), requests))
     table = integers(torch.randperm(slots // 64).view(requests, -1))
     tokens = Tokens(integers(np.repeat(range(requests), each)), positions, table, 64)
-    keys, cache = kernels.quantize(random(slots, 128), Quant(128)), random(slots, 576)
+    keys, kv_cache = kernels.quantize(random(slots, 128), Quant(128)), random(slots, 576)
     queries, weights, absorbed = (
         random(count, 64, 128).to(keys.data.dtype),
         random(count, 64).float(),
         random(count, 128, 576),
     )
-    workers = kernels.selected_workers(count, 128, 576, cache)
-    segments = Segments(*map(integers, cut_segments(np.arange(count), np.full(count, TOP_K - 1), count, workers)), {})
-    selected, partials = integers(np.zeros((count, TOP_K))), random(len(segments.spans), 128, 512)
-    log_sums = partials[..., 0].float().contiguous()
+    workers = kernels.selected_workers(count, 128, 576, kv_cache)
+    kv_splits = KvSplits(*map(integers, cut_kv_splits(np.arange(count), np.full(count, TOP_K - 1), count, workers)), {})
+    selected, partials = integers(np.zeros((count, TOP_K))), random(len(kv_splits.spans), 128, 512)
+    lse = partials[..., 0].float().contiguous()
 
     def score():
         return kernels.index_scores(queries, weights, keys, tokens, TOP_K, length)
 
     def attend():
-        attend_slots(kernels.launch, absorbed, cache, selected, segments, partials, log_sums, 0.05)
-        kernels._merge(partials, log_sums, segments, count, None)
+        attend_slots(kernels.launch, absorbed, kv_cache, selected, kv_splits, partials, lse, 0.05)
+        kernels._merge(partials, lse, kv_splits, count, None)
 
     def flash():
-        flash_mla.flash_mla_sparse_fwd(absorbed, cache[:, None], selected[:, None], 0.05, use_legacy=True)
+        flash_mla.flash_mla_sparse_fwd(absorbed, kv_cache[:, None], selected[:, None], 0.05, use_legacy=True)
 
     def microseconds(call):
         return stopwatch.microseconds([call], replays=5)
 
-    scores, launch = score(), microseconds(log_sums[0].zero_)
+    scores, launch = score(), microseconds(lse[0].zero_)
     pairs = (
         (score, library_scores(queries, weights, keys, tokens, requests, length)),
-        (lambda: kernels.select(scores, tokens, segments, selected), lambda: scores.topk(TOP_K, sorted=False)),
+        (lambda: kernels.select(scores, tokens, kv_splits, selected), lambda: scores.topk(TOP_K, sorted=False)),
         (attend, flash),
     )
     cells = (" / ".join(f"{microseconds(call) - launch:,.0f}" for call in pair) for pair in pairs)
@@ -80,7 +80,7 @@ def compare(kernels, stopwatch, requests, each, length):
 
 
 if __name__ == "__main__":
-    ours, watch = GpuKernels(torch.bfloat16, DEVICE, Card.of(DEVICE), {}), Stopwatch()
+    ours, watch = GpuKernels(torch.bfloat16, DEVICE, DeviceProperties.of(DEVICE), {}), Stopwatch()
     print(torch.cuda.get_device_name())
     print("| tokens | context | scores / DeepGEMM | top-k / torch | attention / FlashMLA |")
     for step in STEPS:

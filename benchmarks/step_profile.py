@@ -31,7 +31,7 @@ from moesaic.worker.startup.warm_up import warm_up
 def admit(runner, prompts, length):
     """Give rows random tokens, and pages that hold random entries."""
     pages = length // runner.state.page_size + 1
-    runner.state.cache[:, : (prompts * pages + 1) * runner.state.page_size].normal_()
+    runner.state.kv_cache[:, : (prompts * pages + 1) * runner.state.page_size].normal_()
     tokens = np.random.default_rng(0).integers(runner.decoder.spec.vocab_size, size=(prompts, length))
     greedy = SamplingParams(temperature=0, seed=0)
     admitted = [
@@ -55,7 +55,7 @@ def make_plan(runner, prompts, length, decode):
 
 def mixed_plan(runner, prompts, length, cached, new):
     """Decodes, and the new tokens of one prompt."""
-    capacity = make_capacity(runner.job, runner.limits, runner.state.cache.shape[1] // runner.state.page_size)
+    capacity = make_capacity(runner.job, runner.limits, runner.state.kv_cache.shape[1] // runner.state.page_size)
     bucket, mixed = choose_graph(capacity, prompts + new, [Chunk(prompts, cached, new)])
     starts, counts = [length - 1] * prompts + [cached], [1] * prompts + [new]
     group = GroupPlan(rows=pack(range(prompts + 1)), starts=pack(starts), counts=pack(counts))

@@ -1,1 +1,1 @@
-"""The paged cache, and MLA and GQA over it."""
+"""The paged KV cache, and MLA and GQA over it."""

@@ -1,4 +1,4 @@
-"""Which attention heads a rank holds, and what that makes a cache slot."""
+"""Which attention heads a rank holds, and what that makes a KV cache slot."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from moesaic.parallel.groups import Group
 class HeadShard(NamedTuple):
     queries: range
     keys: range  # GQA's key-value heads; MLA's one latent is on every rank
-    query_size: int  # of a query as it meets the cache
+    query_size: int  # of a query as it meets the KV cache
     cache_width: int
 
 

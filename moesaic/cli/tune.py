@@ -32,11 +32,11 @@ def run(args: argparse.Namespace) -> int:
     from moesaic.worker.startup.gemm_sites import gemm_sites
 
     dtype = activation_dtype(job, on_gpu=True)
-    sites, tiles = gemm_sites(job, dtype), {}
+    sites, gemm_configs = gemm_sites(job, dtype), {}
     print("Compiling the candidates.", flush=True)
     tuner.compile_candidates(sites, args.tokens, dtype)
-    for product, times in tuner.tune(sites, args.tokens, dtype):
-        microseconds, tiles[product.name] = times[0]
-        print(f"{product.name}: {microseconds:.1f} us, the best of {len(times)}", flush=True)
-        tuning.write_tuning(args.output, torch.cuda.get_device_name(), tiles)
+    for gemm, times in tuner.tune(sites, args.tokens, dtype):
+        microseconds, gemm_configs[gemm.name] = times[0]
+        print(f"{gemm.name}: {microseconds:.1f} us, the best of {len(times)}", flush=True)
+        tuning.write_tuning(args.output, torch.cuda.get_device_name(), gemm_configs)
     return 0

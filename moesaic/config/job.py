@@ -2,6 +2,7 @@
 
 import msgspec
 
+from moesaic.arithmetic import round_up
 from moesaic.config.layout import Layout
 from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings
@@ -21,7 +22,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     def routed_slots(self) -> int:
         """In each MoE layer, on all ranks together. Slots left over on the last rank hold replicas too."""
         ranks = self.layout.ep_size
-        return -(-(self.model.moe.experts + self.settings.ep_num_redundant_experts) // ranks) * ranks
+        return round_up(self.model.moe.experts + self.settings.ep_num_redundant_experts, ranks)
 
 
 class RankPlacement(msgspec.Struct, frozen=True, kw_only=True):

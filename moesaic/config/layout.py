@@ -2,13 +2,14 @@
 
 import msgspec
 
+from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
 from moesaic.config.model import GqaSpec, ModelSpec
 
 
 def share(total: int, parts: int, index: int, unit: int = 1) -> range:
     """Part `index` of `range(total)`, cut on multiples of `unit` as evenly as can be. Earlier parts are the larger."""
-    base, extra = divmod(-(-total // unit), parts)
+    base, extra = divmod(ceil_div(total, unit), parts)
     start = index * base + min(index, extra)
     stop = start + base + (index < extra)
     return range(min(start * unit, total), min(stop * unit, total))

@@ -1,1 +1,1 @@
-"""Stateless tensor functions. Each GPU kernel has a plain torch twin, which is also the CPU path."""
+"""Stateless tensor functions. Each GPU kernel has a plain torch reference, which is also the CPU path."""

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SMALLEST_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 
 PREFILL_TILE = 128  # queries in a tile of prefill attention; also the alignment of gathered contexts
-SEGMENT_UNIT = 64  # paged attention cuts contexts at multiples of this
-MOST_FIXED_SEGMENTS = 16  # in deterministic inference, `coarseness` * 4**n units or more have 2**n segments, up to this
+KV_SPLIT_UNIT = 64  # paged attention cuts contexts at multiples of this
+MAX_FIXED_KV_SPLITS = 16  # in deterministic inference, `coarseness` * 4**n units or more have 2**n splits, up to this
 
 
 class Quant(NamedTuple):
@@ -21,8 +23,8 @@ class Quant(NamedTuple):
     power_of_two: bool = False
 
 
-class Rows(NamedTuple):
-    """Activations, plain or in FP8."""
+class Activations(NamedTuple):
+    """A row for each token, plain or in FP8."""
 
     data: Tensor  # [rows, width]
     scale: Tensor | None = None  # [rows, groups] fp32
@@ -33,11 +35,11 @@ class Rows(NamedTuple):
         return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
 
     @staticmethod
-    def empty(rows: int, width: int, quant: Quant | None, dtype: torch.dtype, device: torch.device) -> "Rows":
+    def empty(rows: int, width: int, quant: Quant | None, dtype: torch.dtype, device: torch.device) -> "Activations":
         if quant is None:
-            return Rows(torch.empty(rows, width, dtype=dtype, device=device))
-        scale = torch.empty(rows, -(-width // quant.group), dtype=torch.float32, device=device)
-        return Rows(torch.empty(rows, width, dtype=FP8, device=device), scale, quant)
+            return Activations(torch.empty(rows, width, dtype=dtype, device=device))
+        scale = torch.empty(rows, ceil_div(width, quant.group), dtype=torch.float32, device=device)
+        return Activations(torch.empty(rows, width, dtype=FP8, device=device), scale, quant)
 
 
 class Weight(NamedTuple):
@@ -51,7 +53,7 @@ class Weight(NamedTuple):
         return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
 
 
-class Sum(NamedTuple):
+class PartialSum(NamedTuple):
     """A [tokens, width] result whose terms have yet to be added, so that the kernel which reads it can add them.
 
     Without weights, `rows` is [terms, tokens, width]. With them, token t is the sum over j of
@@ -73,6 +75,8 @@ class Sum(NamedTuple):
 
 
 class Norm(NamedTuple):
+    """An RMSNorm, unless its user says otherwise."""
+
     weight: Tensor
     eps: float
 
@@ -111,12 +115,12 @@ class Buckets(NamedTuple):
 class Routing(NamedTuple):
     """A pair is one choice of one token, numbered token * choices + choice."""
 
-    slots: Tensor  # [tokens, choices]; -1 is padding
-    weights: Tensor  # [tokens, choices] fp32; 0 for padding
+    topk_ids: Tensor  # [tokens, choices] expert slots; -1 is padding
+    topk_weights: Tensor  # [tokens, choices] fp32; 0 for padding
     buckets: Buckets | None = None
 
 
-class ExpertLoad(NamedTuple):
+class RoutingEstimate(NamedTuple):
     """What the host knows of a routing without reading it."""
 
     pairs: int  # an upper bound
@@ -133,33 +137,34 @@ class Tokens(NamedTuple):
     page_size: int
 
 
-class Segments(NamedTuple):
-    """The contexts of paged attention, cut so that each GPU worker gets an equal share, whatever their lengths."""
+class KvSplits(NamedTuple):
+    """Split-KV decoding: the contexts of paged attention, cut so that each GPU worker gets an equal share, whatever
+    their lengths."""
 
-    spans: Tensor  # [segments, 4] token, row, first position, end position
-    of_worker: Tensor  # [workers + 1] each worker's first segment
-    of_token: Tensor  # [tokens + 1] each token's first segment; padding has none
+    spans: Tensor  # [splits, 4] token, row, first position, end position
+    of_worker: Tensor  # [workers + 1] each worker's first split
+    of_token: Tensor  # [tokens + 1] each token's first split; padding has none
     memo: dict[str, Any]  # starts empty; what a library derives from these in the first layer, kept for the others
     coarseness: int = 1  # see MOST_FIXED_SEGMENTS
-    roomy: bool = False  # most tokens may have no segment, so kernels pass over those and leave their results unset
+    roomy: bool = False  # most tokens may have no split, so kernels pass over those and leave their results unset
 
 
-class ContextPass(NamedTuple):
-    """As much context as prefill attention holds at once. A longer context spans several passes."""
+class ContextChunk(NamedTuple):
+    """As much context as prefill attention holds at once. A longer context spans several chunks."""
 
     blocks: Tensor  # [context / PREFILL_TILE, 4] row, first position, tokens present, unused
     # [tiles, 8] first query, queries, first query's position less the first key's, first key, keys,
-    # whether an earlier pass began these queries, whether this one ends them, the first key's position
+    # whether an earlier chunk began these queries, whether this one ends them, the first key's position
     tiles: Tensor
     # [1] Given where a graph keeps room for more: the rows of context in use. Unused blocks and tiles are zeros.
     used: Tensor | None = None
 
 
-class Carry(NamedTuple):
-    """Attention's state between passes."""
+class SoftmaxState(NamedTuple):
+    """Attention's state between chunks."""
 
     values: Tensor  # [tokens, heads, value size], normalised
-    log_sums: Tensor  # [tokens, heads] fp32, base 2
+    lse: Tensor  # [tokens, heads] fp32, base 2
 
 
 class PrefillHeads(NamedTuple):
@@ -178,7 +183,7 @@ def mask_place(positions: Tensor) -> tuple[Tensor, Tensor]:
     return positions // 128 * 4 + positions % 8 // 2, positions % 128 // 8 * 2 + positions % 2
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to sample from each row of logits, and where the token goes."""
 
     integers: Tensor  # [draws, 5] row, position of the new token, top-k, the seed's low and high halves

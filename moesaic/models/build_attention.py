@@ -61,7 +61,7 @@ class AttentionBuilder:
             output=matrix(Piece.of(f"{block}.o_proj", hidden, mla.heads * mla.v_dim, columns=_times(heads, mla.v_dim))),
             spec=mla,
             query_norm=self._norm(f"{block}.q_a_layernorm", rank) if rank else None,
-            query_up=matrix(by_head("q_b_proj", query_size, rank)) if rank else None,
+            q_b_proj=matrix(by_head("q_b_proj", query_size, rank)) if rank else None,
             latent_norm=self._norm(f"{block}.kv_a_layernorm", mla.kv_rank),
             up=matrix(by_head("kv_b_proj", mla.nope_dim + mla.v_dim, mla.kv_rank)),
         )
@@ -83,7 +83,7 @@ class AttentionBuilder:
             project=Weight(project),
             key_norm=Norm(reader.vector(f"{block}.k_norm.weight", size, dtype=torch.float32), INDEX_KEY_EPS),
             key_bias=reader.vector(f"{block}.k_norm.bias", size, dtype=torch.float32),
-            query_up=reader.matrix(Piece.of(f"{block}.wq_b", spec.heads * size, query_rank)),
+            q_b_proj=reader.matrix(Piece.of(f"{block}.wq_b", spec.heads * size, query_rank)),
         )
 
     def _gqa(self, block: str, gqa: GqaSpec) -> Gqa:

@@ -129,11 +129,11 @@ class MlpBuilder:
         rule = RouterRule(
             moe.top_k, sigmoid, moe.groups, moe.top_groups, moe.normalize, moe.routed_scale, self._shared_slots
         )
-        tally = reader.allocate((moe.experts,), torch.int64)
+        expert_load = reader.allocate((moe.experts,), torch.int64)
         if self.expert_layout.direct:
-            return Router(self.kernels, weight, bias, rule, tally, None)
+            return Router(self.kernels, weight, bias, rule, expert_load, None)
         starts, slots = (reader.allocate(shape, torch.int32) for shape in ((moe.experts + 1,), (2, len(row))))
-        router = Router(self.kernels, weight, bias, rule, tally, Replicas(starts, slots, self._near))
+        router = Router(self.kernels, weight, bias, rule, expert_load, Replicas(starts, slots, self._near))
         if reader.device.type != "meta":
             router.follow(
                 replica_turns(row, self.expert_layout.cluster, self.groups.layout.ep_rank(self.groups.world.rank))

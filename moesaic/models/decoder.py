@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moesaic.arithmetic import round_up
 from moesaic.attention.layers import Gqa, Mla
-from moesaic.attention.metadata import AttentionWork
+from moesaic.attention.metadata import AttentionMetadata
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
 from moesaic.eplb.expert_layout import ExpertLayout
-from moesaic.kernels.operands import Norm, Rows, Sum, Weight
+from moesaic.kernels.operands import Activations, Norm, PartialSum, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.moe.block import Mlp, Moe, MoeWork
 from moesaic.parallel.groups import Groups
@@ -25,10 +26,10 @@ from moesaic.parallel.overlap import Pause, Pausing
 VOCABULARY_UNIT = 16  # shards start on multiples of this, which keeps rows of logits aligned
 
 
-class Batch(NamedTuple):
+class ForwardBatch(NamedTuple):
     """A group's tokens for one step, padded to a multiple of its ranks. An idle group has none."""
 
-    attention: AttentionWork
+    attention: AttentionMetadata
     moe: MoeWork
     # As `moe.present`, for the tokens whose final state will be read. The last layer's experts feed nothing else,
     # so they skip the rest of a prompt.
@@ -66,62 +67,66 @@ class Decoder:
     expert_layout: ExpertLayout  # of the experts, as they were loaded
     mtp: Mtp | None = None
 
-    def forward(self, batch: Batch, token_table: Tensor, cache: Tensor) -> Pausing[Tensor]:
-        """Fills `cache`, [layers, slots, width]. Returns the group's final states, right where `batch.read` says."""
-        return (yield from self.run_layers(batch, self.embed(batch.attention, token_table), cache))
+    def forward(self, batch: ForwardBatch, token_table: Tensor, kv_cache: Tensor) -> Pausing[Tensor]:
+        """Fills `kv_cache`, [layers, slots, width]. Returns the group's final states, right where `batch.read` says."""
+        return (yield from self.run_layers(batch, self.embed(batch.attention, token_table), kv_cache))
 
-    def embed(self, work: AttentionWork, token_table: Tensor) -> Tensor:
+    def embed(self, metadata: AttentionMetadata, token_table: Tensor) -> Tensor:
         """This rank's share of the tokens."""
         first_id, scale = self.vocabulary.start, self.spec.embedding_scale
-        embedded = self.kernels.embed(token_table, work.tokens, self.embedding, first_id, scale)
+        embedded = self.kernels.embed(token_table, metadata.tokens, self.embedding, first_id, scale)
         return self.groups.attention.reduce_scatter(embedded).wait() if len(embedded) else embedded
 
-    def run_layers(self, batch: Batch, residual: Tensor, cache: Tensor) -> Pausing[Tensor]:
+    def run_layers(self, batch: ForwardBatch, residual: Tensor, kv_cache: Tensor) -> Pausing[Tensor]:
         kernels, group, gain = self.kernels, self.groups.attention, self.spec.residual_scale
-        work, busy = batch.attention, len(batch.attention.tokens.rows) > 0
-        counts = torch.zeros(len(self.layers), -(-self.expert_slots // 4) * 4, dtype=torch.int32, device=kernels.device)
-        update: Sum | None = None
+        metadata, busy = batch.attention, len(batch.attention.tokens.rows) > 0
+        counts = torch.zeros(len(self.layers), round_up(self.expert_slots, 4), dtype=torch.int32, device=kernels.device)
+        update: PartialSum | None = None
         for index, layer in enumerate(self.layers):
             if busy:
-                queries = layer.attention.store(self._attention_input(layer, residual, update), work, cache[index])
+                queries = layer.attention.store(
+                    self._attention_input(layer, residual, update), metadata, kv_cache[index]
+                )
             if isinstance(layer.mlp, Moe):
                 yield Pause.PROJECTED
             if busy:
-                update = self._own_share(layer.attention.attend(queries, work, cache[index]))
+                update = self._own_share(layer.attention.attend(queries, metadata, kv_cache[index]))
                 del queries
-            plain, x = kernels.add_norm(residual, update, gain, layer.mlp_norm, layer.mlp.gate_up.quant)
+            plain, x = kernels.fused_add_rms_norm(residual, update, gain, layer.mlp_norm, layer.mlp.gate_up.quant)
             if isinstance(layer.mlp, Moe):
                 moe_work = batch.moe._replace(present=batch.read) if layer is self.layers[-1] else batch.moe
                 update = yield from layer.mlp(plain, x, moe_work, counts[index, : self.expert_slots])
             else:
                 update = layer.mlp(x)
-        hidden, _ = kernels.add_norm(residual, update, gain, self.norm, None)
+        hidden, _ = kernels.fused_add_rms_norm(residual, update, gain, self.norm, None)
         return group.all_gather(hidden).wait() if busy else hidden
 
-    def fill_cache(self, work: AttentionWork, residual: Tensor, cache: Tensor) -> None:
+    def fill_cache(self, metadata: AttentionMetadata, residual: Tensor, kv_cache: Tensor) -> None:
         """Only the first layer's. That takes neither attention nor experts, and so no other DP group."""
-        self.layers[0].attention.store(self._attention_input(self.layers[0], residual, None), work, cache[0])
+        self.layers[0].attention.store(self._attention_input(self.layers[0], residual, None), metadata, kv_cache[0])
 
-    def _attention_input(self, layer: Layer, residual: Tensor, update: Sum | None) -> Rows:
+    def _attention_input(self, layer: Layer, residual: Tensor, update: PartialSum | None) -> Activations:
         group = self.groups.attention
         quant = layer.attention.input_quant if group.size == 1 else None
-        plain, x = self.kernels.add_norm(residual, update, self.spec.residual_scale, layer.attention_norm, quant)
-        return x if group.size == 1 else Rows(group.all_gather(plain).wait())
+        plain, x = self.kernels.fused_add_rms_norm(
+            residual, update, self.spec.residual_scale, layer.attention_norm, quant
+        )
+        return x if group.size == 1 else Activations(group.all_gather(plain).wait())
 
-    def _own_share(self, partial: Sum) -> Sum:
+    def _own_share(self, partial: PartialSum) -> PartialSum:
         group = self.groups.attention
         if group.size == 1:
             return partial
-        total = self.kernels.total(partial)
+        total = self.kernels.reduce(partial)
         if self.kernels.invariant:  # a reduction adds in an order that depends on where the token stands
             shares = [len(total) // group.size] * group.size
-            return Sum(group.all_to_all(total, shares, shares).wait().unflatten(0, (group.size, -1)))
-        return Sum(group.reduce_scatter(total).wait()[None])
+            return PartialSum(group.all_to_all(total, shares, shares).wait().unflatten(0, (group.size, -1)))
+        return PartialSum(group.reduce_scatter(total).wait()[None])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, the same on every rank of the group."""
         group = self.groups.attention
-        logits = self.kernels.linear(Rows(hidden), self.head, torch.float32)
+        logits = self.kernels.linear(Activations(hidden), self.head, torch.float32)
         if group.size > 1:
             widths = [len(share(self.spec.vocab_size, group.size, rank, VOCABULARY_UNIT)) for rank in range(group.size)]
             padded = functional.pad(logits, (0, widths[0] - logits.shape[1]))

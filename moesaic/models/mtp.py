@@ -9,33 +9,37 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moesaic.attention.metadata import AttentionWork
-from moesaic.kernels.operands import Rows, Sum
-from moesaic.models.decoder import Batch, Decoder
+from moesaic.attention.metadata import AttentionMetadata
+from moesaic.kernels.operands import Activations, PartialSum
+from moesaic.models.decoder import Decoder, ForwardBatch
 from moesaic.parallel.overlap import Pausing
 
 
 class Predictor:
     """`states` are always [the group's tokens, hidden size], after the final norm."""
 
-    def __init__(self, model: Decoder, token_table: Tensor, cache: Tensor) -> None:
+    def __init__(self, model: Decoder, token_table: Tensor, kv_cache: Tensor) -> None:
         assert model.mtp is not None
         self._mtp = model.mtp
         self._decoder = replace(model, layers=[model.mtp.layer], norm=model.mtp.norm)
         self._following = token_table[:, 1:]
-        self._cache = cache[len(model.layers) :]
+        self._cache = kv_cache[len(model.layers) :]
 
-    def forward(self, batch: Batch, states: Tensor) -> Pausing[Tensor]:
+    def forward(self, batch: ForwardBatch, states: Tensor) -> Pausing[Tensor]:
         return self._decoder.run_layers(batch, self._residual(batch.attention, states), self._cache)
 
-    def store(self, work: AttentionWork, states: Tensor) -> None:
-        self._decoder.fill_cache(work, self._residual(work, states), self._cache)
+    def store(self, metadata: AttentionMetadata, states: Tensor) -> None:
+        self._decoder.fill_cache(metadata, self._residual(metadata, states), self._cache)
 
-    def _residual(self, work: AttentionWork, states: Tensor) -> Tensor:
+    def _residual(self, metadata: AttentionMetadata, states: Tensor) -> Tensor:
         kernels, mtp, group = self._decoder.kernels, self._mtp, self._decoder.groups.attention
         if not len(states):
             return states
-        embedded, _ = kernels.add_norm(self._decoder.embed(work, self._following), None, 1, mtp.token_norm, None)
-        previous, _ = kernels.add_norm(states.chunk(group.size)[group.rank], None, 1, mtp.state_norm, None)
+        embedded, _ = kernels.fused_add_rms_norm(
+            self._decoder.embed(metadata, self._following), None, 1, mtp.token_norm, None
+        )
+        previous, _ = kernels.fused_add_rms_norm(states.chunk(group.size)[group.rank], None, 1, mtp.state_norm, None)
         # The V3 report writes the state first, but the released weights take the embedding first.
-        return kernels.total(Sum(kernels.linear_parts(Rows(torch.cat([embedded, previous], 1)), mtp.join)))
+        return kernels.reduce(
+            PartialSum(kernels.linear_split_k(Activations(torch.cat([embedded, previous], 1)), mtp.join))
+        )

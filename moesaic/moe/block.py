@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moesaic.kernels.operands import ExpertLoad, Rows, Sum, Weight
+from moesaic.kernels.operands import Activations, PartialSum, RoutingEstimate, Weight
 from moesaic.kernels.reference import Kernels
-from moesaic.moe.dispatch import Dispatcher, LocalDispatcher, SlotArrivals
+from moesaic.moe.dispatch import Dispatcher, LocalDispatcher, MaskedDispatchOutput
 from moesaic.moe.router import Router
 from moesaic.parallel.overlap import Pause, Pausing
 
@@ -26,8 +26,8 @@ class Mlp:
     gate_up: Weight
     down: Weight
 
-    def __call__(self, x: Rows) -> Sum:
-        return Sum(self.kernels.linear_parts(self.kernels.gated(x, self.gate_up, self.down.quant), self.down))
+    def __call__(self, x: Activations) -> PartialSum:
+        return PartialSum(self.kernels.linear_split_k(self.kernels.gated(x, self.gate_up, self.down.quant), self.down))
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,27 @@ class Moe:
     down: Weight
     shared: Mlp | None  # None too where the shared experts run as further slots; see `RouterRule.always`
 
-    def __call__(self, plain: Tensor, x: Rows, work: MoeWork, counts: Tensor) -> Pausing[Sum]:
+    def __call__(self, plain: Tensor, x: Activations, work: MoeWork, counts: Tensor) -> Pausing[PartialSum]:
         """`counts` is zeros, one for each of this rank's slots."""
         kernels, local = self.kernels, isinstance(work.dispatcher, LocalDispatcher)
         routing = self.router(plain, work.present, counts if local else None)
         yield Pause.ROUTED
         finish_dispatch = work.dispatcher.dispatch(plain, x, routing)
-        shared = None if self.shared is None else kernels.total(self.shared(x))
+        shared = None if self.shared is None else kernels.reduce(self.shared(x))
         yield Pause.DISPATCHING
-        arrivals = finish_dispatch()
-        weights, load = (self.gate_up, self.down), ExpertLoad(arrivals.pairs, work.job_tokens, self.router.share)
-        if isinstance(arrivals, SlotArrivals):
-            finish_combine = arrivals.combine(kernels.masked_experts(arrivals.rows, arrivals.counts, *weights, load))
+        dispatched = finish_dispatch()
+        weights, estimate = (
+            (self.gate_up, self.down),
+            RoutingEstimate(dispatched.pairs, work.job_tokens, self.router.share),
+        )
+        if isinstance(dispatched, MaskedDispatchOutput):
+            finish_combine = dispatched.combine(
+                kernels.masked_experts(dispatched.rows, dispatched.counts, *weights, estimate)
+            )
         else:
-            routing = arrivals.routing if local else kernels.sort_pairs(arrivals.routing, counts)
-            finish_combine = arrivals.combine(kernels.experts(arrivals.rows, routing, *weights, load))
-        del arrivals, finish_dispatch  # or they would hold their memory through the other micro-batch's turn
+            routing = dispatched.routing if local else kernels.sort_pairs(dispatched.routing, counts)
+            finish_combine = dispatched.combine(kernels.experts(dispatched.rows, routing, *weights, estimate))
+        del dispatched, finish_dispatch  # or they would hold their memory through the other micro-batch's turn
         yield Pause.COMBINING
         results = finish_combine()._replace(plus=shared)
         yield Pause.COMBINED

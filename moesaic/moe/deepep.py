@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from moesaic.config.errors import ConfigError
-from moesaic.kernels.operands import Quant, Routing, Rows, Sum
+from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing
 from moesaic.kernels.reference import Kernels
-from moesaic.moe.deepep_limits import NORMAL_CORES, Shape
-from moesaic.moe.dispatch import Arrivals, Dispatcher, Dispatchers, SlotArrivals
+from moesaic.moe.deepep_limits import NORMAL_SMS, Shape
+from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput, MaskedDispatchOutput
 from moesaic.parallel.groups import Group, Groups
-from moesaic.parallel.overlap import PREFILL_TIMETABLE, Pausing, Result
+from moesaic.parallel.overlap import PREFILL_SCHEDULE, Pausing, Result
 from moesaic.parallel.side_stream import Launch
 from moesaic.parallel.tracing import Exchange
 
@@ -56,7 +56,7 @@ class DeepEpDispatchers(Dispatchers):
                 f"--moe-a2a-backend deepep cannot load its library ({error}). "
                 "Install it with: pip install 'moesaic[deepep]'"
             ) from None
-        self.shape, self.spared_cores = shape, NORMAL_CORES * shape.normal
+        self.shape, self.reserved_sms = shape, NORMAL_SMS * shape.normal
         self.slot_capacity = shape.ranks * shape.low_latency_tokens
         self.experts = shape.ranks * shape.slots
         self._index_dtype = library.topk_idx_t
@@ -66,7 +66,7 @@ class DeepEpDispatchers(Dispatchers):
         ranks, slots, hidden, normal, tokens = self.shape
         nvlink_bytes, rdma_bytes = 0, 0
         if normal:
-            buffer_class.set_num_sms(NORMAL_CORES)
+            buffer_class.set_num_sms(NORMAL_SMS)
             for config in (buffer_class.get_dispatch_config(ranks), buffer_class.get_combine_config(ranks)):
                 nvlink_bytes = max(nvlink_bytes, config.get_nvl_buffer_size_hint(2 * hidden, ranks))
                 rdma_bytes = max(rdma_bytes, config.get_rdma_buffer_size_hint(2 * hidden, ranks))
@@ -81,8 +81,8 @@ class DeepEpDispatchers(Dispatchers):
             nvlink_bytes,
             rdma_bytes,
             low_latency_mode=tokens > 0,
-            # Normal mode wants one for each core, and low-latency mode one for each slot.
-            num_qps_per_rank=max(NORMAL_CORES if normal else 0, slots if tokens else 0),
+            # Normal mode wants one for each SM, and low-latency mode one for each slot.
+            num_qps_per_rank=max(NORMAL_SMS if normal else 0, slots if tokens else 0),
             explicitly_destroy=True,  # its destructor would wait for ranks that may be dead
             comm=_Communicator(self.groups.world, self.kernels.device),
         )
@@ -113,7 +113,7 @@ class DeepEpDispatchers(Dispatchers):
         )
 
     def indices(self, routing: Routing) -> Tensor:
-        slots = routing.slots.to(self._index_dtype)
+        slots = routing.topk_ids.to(self._index_dtype)
         # While kernels only compile, the slots are garbage, and DeepEP would write wherever they point.
         return torch.full_like(slots, -1) if self.kernels.only_compiles else slots
 
@@ -125,15 +125,15 @@ class NormalDispatcher(Dispatcher):
     deepep: DeepEpDispatchers
     worst_rows: int = 0
     name = "deepep normal"
-    timetable = PREFILL_TIMETABLE
+    schedule = PREFILL_SCHEDULE
 
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
         return self._aside(lambda: self._launch(rows, routing))
 
     def _aside(self, launch: Launch[Result]) -> Callable[[], Result]:
         return self.deepep.side.later(launch)
 
-    def _launch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def _launch(self, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
         deepep, buffer, indices = self.deepep, self.deepep.buffer, self.deepep.indices(routing)
         to_rank, to_node, to_expert, wanted, _ = buffer.get_dispatch_layout(indices, deepep.experts)
         with (outward := deepep.exchange(indices, rows.quant, low_latency=False, homeward=False)):
@@ -144,27 +144,29 @@ class NormalDispatcher(Dispatcher):
                 is_token_in_rank=wanted,
                 num_tokens_per_expert=to_expert,
                 topk_idx=indices,
-                topk_weights=routing.weights,
+                topk_weights=routing.topk_weights,
                 num_worst_tokens=self.worst_rows,
             )
         if self.worst_rows:
             weights = weights.masked_fill(slots < 0, 0)  # it leaves those of unused rows unwritten
 
-        def send_home(totals: Tensor) -> Callable[[], Sum]:
+        def send_home(totals: Tensor) -> Callable[[], PartialSum]:
             with (homeward := deepep.exchange(indices, None, low_latency=False, homeward=True)):
                 returned, _, _ = buffer.combine(totals, handle)
-            return _finishing(homeward, Sum(returned[None]))
+            return _finishing(homeward, PartialSum(returned[None]))
 
-        def combine(results: Sum) -> Callable[[], Sum]:
-            totals = deepep.kernels.total(results)
+        def combine(results: PartialSum) -> Callable[[], PartialSum]:
+            totals = deepep.kernels.reduce(results)
             return self._aside(lambda: send_home(totals))
 
         pairs = self.worst_rows * min(slots.shape[1], deepep.slots) or sum(counts)
-        return _finishing(outward, Arrivals(_rows(received, rows.quant), Routing(slots.int(), weights), pairs, combine))
+        return _finishing(
+            outward, DispatchOutput(_rows(received, rows.quant), Routing(slots.int(), weights), pairs, combine)
+        )
 
     def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
         deepep, shape = self.deepep, self.deepep.shape
-        with deepep.kernels.sparing(NORMAL_CORES if len(passes) > 1 else 0):
+        with deepep.kernels.reserving_sms(NORMAL_SMS if len(passes) > 1 else 0):
             results = super().drive(passes)
         if shape.low_latency_tokens:
             # Between nodes this mode writes over the other's flags. Cleaning now leaves no step anything to remember.
@@ -183,15 +185,15 @@ class FixedNormalDispatcher(NormalDispatcher):
 
 @dataclass(frozen=True)
 class LowLatencyDispatcher(Dispatcher):
-    """Sends each pair straight to its slot. Between a send and its receive hook, the exchange takes no GPU cores.
+    """Sends each pair straight to its slot. Between a send and its receive hook, the exchange takes no SMs.
 
-    A send clears the flags of the exchange before it, so only one may be open. The decode timetable sees to that.
+    A send clears the flags of the exchange before it, so only one may be open. The decode schedule sees to that.
     """
 
     deepep: DeepEpDispatchers
     name = "deepep low_latency"
 
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], SlotArrivals]:
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], MaskedDispatchOutput]:
         deepep, buffer, indices, quant = self.deepep, self.deepep.buffer, self.deepep.indices(routing), rows.quant
         with (outward := deepep.exchange(indices, quant, low_latency=True, homeward=False)):
             received, counts, handle, _, hook = buffer.low_latency_dispatch(
@@ -204,19 +206,19 @@ class LowLatencyDispatcher(Dispatcher):
                 return_recv_hook=True,
             )
 
-        def combine(results: Tensor) -> Callable[[], Sum]:
+        def combine(results: Tensor) -> Callable[[], PartialSum]:
             with (homeward := deepep.exchange(indices, None, low_latency=True, homeward=True)):
                 returned, _, hook = buffer.low_latency_combine(
-                    results, indices, routing.weights, handle, return_recv_hook=True
+                    results, indices, routing.topk_weights, handle, return_recv_hook=True
                 )
-            return _finishing(homeward, Sum(returned[None]), hook)
+            return _finishing(homeward, PartialSum(returned[None]), hook)
 
         pairs = deepep.slot_capacity * min(indices.shape[1], deepep.slots)
-        return _finishing(outward, SlotArrivals(_rows(received, quant), counts, pairs, combine), hook)
+        return _finishing(outward, MaskedDispatchOutput(_rows(received, quant), counts, pairs, combine), hook)
 
 
-def _rows(received: Any, quant: Quant | None) -> Rows:
-    return Rows(received) if quant is None else Rows(received[0], received[1], quant)
+def _rows(received: Any, quant: Quant | None) -> Activations:
+    return Activations(received) if quant is None else Activations(received[0], received[1], quant)
 
 
 def _finishing(exchange: Exchange, result: Result, hook: Callable[[], None] = lambda: None) -> Callable[[], Result]:

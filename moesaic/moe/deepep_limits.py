@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+from moesaic.arithmetic import ceil_div, round_up
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 
 NODE_RANKS = 8  # normal mode takes each run of this many ranks for an NVLink node
 NORMAL_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
-NORMAL_CORES = 20  # multiprocessors
+NORMAL_SMS = 20  # SMs
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 MOST_LOW_LATENCY_TOKENS = 1024
 LOW_LATENCY_STEP = 256  # tokens of a rank in a step, where there is no other mode; the buffer grows with them
@@ -29,7 +30,7 @@ class Shape(NamedTuple):
 
     @property
     def nvlink_bytes(self) -> int:
-        """An upper bound, as is `rdma_bytes`. Each pair of cores keeps a queue of tokens for each peer."""
+        """An upper bound, as is `rdma_bytes`. Each pair of SMs keeps a queue of tokens for each peer."""
         queued = 256 if self.ranks <= NODE_RANKS else 288 if self.ranks <= 64 else 720
         return self.normal * min(self.ranks, NODE_RANKS) * self._queue_bytes(queued)
 
@@ -46,7 +47,7 @@ class Shape(NamedTuple):
         return self.slots * self.ranks * self.low_latency_tokens
 
     def _queue_bytes(self, tokens: int) -> int:
-        return NORMAL_CORES // 2 * tokens * (2 * self.hidden + 2100)
+        return NORMAL_SMS // 2 * tokens * (2 * self.hidden + 2100)
 
 
 def _either(sizes: tuple[int, ...]) -> str:
@@ -109,9 +110,9 @@ def choose_modes(job: Job) -> Modes:
 def choose_shape(job: Job, step_tokens: int, decode_tokens: int) -> Shape:
     """The arguments are the most that a group dispatches at once: in any step, and in one that only decodes."""
     normal, low_latency = choose_modes(job)
-    tokens = -(-(decode_tokens if normal else step_tokens) // job.layout.attn_tp_size) if low_latency else 0
+    tokens = ceil_div(decode_tokens if normal else step_tokens, job.layout.attn_tp_size) if low_latency else 0
     ranks = job.layout.tp_size
-    shape = Shape(ranks, job.routed_slots // ranks, job.model.hidden_size, normal, -(-tokens // 64) * 64)
+    shape = Shape(ranks, job.routed_slots // ranks, job.model.hidden_size, normal, round_up(tokens, 64))
     if tokens > MOST_LOW_LATENCY_TOKENS or shape.rdma_bytes >= 1 << 35:
         raise ConfigError(
             f"DeepEP's low_latency mode has no room for {tokens} tokens a rank: it takes {MOST_LOW_LATENCY_TOKENS} "

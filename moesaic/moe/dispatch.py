@@ -12,44 +12,46 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import Routing, Rows, Sum
+from moesaic.kernels.operands import Activations, PartialSum, Routing
 from moesaic.kernels.reference import Kernels
 from moesaic.parallel.groups import Groups
-from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE, Pausing, Result, interleave
+from moesaic.parallel.overlap import DECODE_SCHEDULE, PREFILL_SCHEDULE, Pausing, Result, interleave
 from moesaic.parallel.side_stream import SideStream
 
-NCCL_CORES = 32  # the multiprocessors that its all-to-all may take
+NCCL_SMS = 32  # the SMs that its all-to-all may take
 
 
-class Arrivals(NamedTuple):
+class DispatchOutput(NamedTuple):
     """A row for each token, however many of this rank's experts it chose."""
 
-    rows: Rows
+    rows: Activations
     routing: Routing  # in this rank's own slot numbers
     pairs: int  # an upper bound on the choices that are not padding
-    combine: Callable[[Sum], Callable[[], Sum]]  # sends each token's result home
+    combine: Callable[[PartialSum], Callable[[], PartialSum]]  # sends each token's result home
 
 
-class SlotArrivals(NamedTuple):
+class MaskedDispatchOutput(NamedTuple):
     """A row for each pair, under its slot. The weights stay at home."""
 
-    rows: Rows  # [slots, capacity, width]
+    rows: Activations  # [slots, capacity, width]
     counts: Tensor  # [slots] the rows in use
     pairs: int  # an upper bound on their sum
-    combine: Callable[[Tensor], Callable[[], Sum]]  # sends each row's result home
+    combine: Callable[[Tensor], Callable[[], PartialSum]]  # sends each row's result home
 
 
 class Dispatcher(ABC):
     name: str
-    timetable = DECODE_TIMETABLE
+    schedule = DECODE_SCHEDULE
 
     @abstractmethod
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals | SlotArrivals]:
+    def dispatch(
+        self, plain: Tensor, rows: Activations, routing: Routing
+    ) -> Callable[[], DispatchOutput | MaskedDispatchOutput]:
         """`rows` is `plain` in the form that the experts want."""
 
     def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
         """Run one or two forward passes that use this dispatcher."""
-        return interleave(passes, self.timetable)
+        return interleave(passes, self.schedule)
 
 
 class LocalDispatcher(Dispatcher):
@@ -57,8 +59,8 @@ class LocalDispatcher(Dispatcher):
 
     name = "local"
 
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
-        return lambda: Arrivals(rows, routing, routing.slots.numel(), lambda results: lambda: results)
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
+        return lambda: DispatchOutput(rows, routing, routing.topk_ids.numel(), lambda results: lambda: results)
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ class _TorchDispatcher(Dispatcher):
     groups: Groups
     slots: int  # on each rank
 
-    def _unpack(self, parcels: Tensor, rows: Rows, routing: Routing) -> tuple[Rows, Routing]:
+    def _unpack(self, packed: Tensor, rows: Activations, routing: Routing) -> tuple[Activations, Routing]:
         first = self.groups.layout.ep_rank(self.groups.world.rank) * self.slots
-        return self.kernels.unpack(parcels, rows, routing.slots.shape[1], range(first, first + self.slots))
+        return self.kernels.unpack(packed, rows, routing.topk_ids.shape[1], range(first, first + self.slots))
 
 
 @dataclass(frozen=True)
@@ -78,35 +80,35 @@ class AllToAllDispatcher(_TorchDispatcher):
 
     side: SideStream
     name = "torch all-to-all"
-    timetable = PREFILL_TIMETABLE
+    schedule = PREFILL_SCHEDULE
 
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
         return self.side.later(lambda: self._launch(rows, routing))
 
-    def _launch(self, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def _launch(self, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
         world, layout, kernels, side = self.groups.world, self.groups.layout, self.kernels, self.side
         ep_ranks = torch.arange(world.size, device=kernels.device) // layout.expert_tp_size
-        pairs = (routing.slots // self.slots == ep_ranks[:, None, None]).sum(2)  # [ranks, tokens]
+        pairs = (routing.topk_ids // self.slots == ep_ranks[:, None, None]).sum(2)  # [ranks, tokens]
         wanted = pairs > 0
         outgoing = torch.stack([wanted.sum(1), pairs.sum(1)], 1)
         incoming = world.all_to_all(outgoing, [1] * world.size, [1] * world.size, "dispatch counts").wait()
         sent, _, received, received_pairs = torch.cat([outgoing, incoming], 1).T.tolist()
         tokens = wanted.nonzero()[:, 1].int()
-        parcels = world.all_to_all(kernels.pack(rows, routing, tokens), sent, received, "dispatch")
+        packed = world.all_to_all(kernels.pack(rows, routing, tokens), sent, received, "dispatch")
 
-        def send_home(totals: Tensor) -> Callable[[], Sum]:
+        def send_home(totals: Tensor) -> Callable[[], PartialSum]:
             returned = world.all_to_all(totals, received, sent, "combine")
             index = (wanted.flatten().cumsum(0) - 1).view_as(wanted).T.int().contiguous()
-            return lambda: Sum(returned.wait(), wanted.T.float().contiguous(), index)
+            return lambda: PartialSum(returned.wait(), wanted.T.float().contiguous(), index)
 
-        def combine(results: Sum) -> Callable[[], Sum]:
-            totals = kernels.total(results)
+        def combine(results: PartialSum) -> Callable[[], PartialSum]:
+            totals = kernels.reduce(results)
             return side.later(lambda: send_home(totals))
 
-        return lambda: Arrivals(*self._unpack(parcels.wait(), rows, routing), sum(received_pairs), combine)
+        return lambda: DispatchOutput(*self._unpack(packed.wait(), rows, routing), sum(received_pairs), combine)
 
     def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
-        with self.kernels.sparing(NCCL_CORES if len(passes) > 1 else 0):
+        with self.kernels.reserving_sms(NCCL_SMS if len(passes) > 1 else 0):
             return super().drive(passes)
 
 
@@ -119,23 +121,23 @@ class FixedDispatcher(_TorchDispatcher):
 
     name = "torch fixed"
 
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
         world = self.groups.world
-        parcels = world.all_gather(self.kernels.pack(rows, routing, None), "dispatch")
+        packed = world.all_gather(self.kernels.pack(rows, routing, None), "dispatch")
 
-        def combine(results: Sum) -> Callable[[], Sum]:
-            returned = world.reduce_scatter(self.kernels.total(results), "combine")
-            return lambda: Sum(returned.wait()[None])
+        def combine(results: PartialSum) -> Callable[[], PartialSum]:
+            returned = world.reduce_scatter(self.kernels.reduce(results), "combine")
+            return lambda: PartialSum(returned.wait()[None])
 
-        pairs = world.size * len(rows.data) * min(routing.slots.shape[1], self.slots)
-        return lambda: Arrivals(*self._unpack(parcels.wait(), rows, routing), pairs, combine)
+        pairs = world.size * len(rows.data) * min(routing.topk_ids.shape[1], self.slots)
+        return lambda: DispatchOutput(*self._unpack(packed.wait(), rows, routing), pairs, combine)
 
 
 class Dispatchers:
     """A job's dispatchers. These need only torch."""
 
-    slot_capacity = 0  # the rows of a slot in `SlotArrivals`, where those occur
-    spared_cores = NCCL_CORES  # by GEMMs, while the other micro-batch's tokens travel outside a graph
+    slot_capacity = 0  # the rows of a slot in `MaskedDispatchOutput`, where those occur
+    reserved_sms = NCCL_SMS  # by GEMMs, while the other micro-batch's tokens travel outside a graph
 
     def __init__(self, kernels: Kernels, groups: Groups, slots: int) -> None:
         self.kernels = kernels

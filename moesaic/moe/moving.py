@@ -9,6 +9,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
 from moesaic.config.layout import share
 from moesaic.eplb.moves import Move
 from moesaic.moe.block import Moe
@@ -50,7 +51,7 @@ class Mover:
             received[move.source // self.slots * layout.expert_tp_size + part] += 1
 
         ends = Counter((end, slot // self.slots) for move in moves for end, slot in enumerate(move))
-        rounds = -(-max(ends.values(), default=0) * self.expert_bytes // (STAGING_BYTES // 2))
+        rounds = ceil_div(max(ends.values(), default=0) * self.expert_bytes, STAGING_BYTES // 2)
         tensors, device = expert_tensors(moe), moe.kernels.device
         slots = [*(move.source for move in outgoing), *(move.target for move in incoming)]
         own_slots = torch.tensor(

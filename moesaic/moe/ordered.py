@@ -10,27 +10,29 @@ import torch
 from torch import Tensor
 
 from moesaic.config.layout import Layout
-from moesaic.kernels.operands import Routing, Rows, Sum
+from moesaic.kernels.operands import Activations, PartialSum, Routing
 from moesaic.kernels.reference import Kernels
-from moesaic.moe.dispatch import AllToAllDispatcher, Arrivals, Dispatcher, Dispatchers, FixedDispatcher
+from moesaic.moe.dispatch import AllToAllDispatcher, Dispatcher, Dispatchers, DispatchOutput, FixedDispatcher
 
 
 def _sources(routing: Routing, layout: Layout, slots: int) -> Tensor:
     """[tokens, choices, parts] the ranks that compute each pair; negative for padding."""
     parts = layout.expert_tp_size
-    return (routing.slots // slots * parts)[..., None] + torch.arange(parts, device=routing.slots.device)
+    return (routing.topk_ids // slots * parts)[..., None] + torch.arange(parts, device=routing.topk_ids.device)
 
 
-def _copies(kernels: Kernels, results: Sum, pairs: Tensor) -> Tensor:
+def _copies(kernels: Kernels, results: PartialSum, pairs: Tensor) -> Tensor:
     """The unweighted results of these pairs, and zeros for those that have none here."""
     assert results.weights is not None
     places = pairs if results.places is None else results.places.flatten()[pairs]
     computed = results.weights.flatten()[pairs] != 0
-    return kernels.total(Sum(results.rows, computed.float()[:, None], places.int()[:, None]))
+    return kernels.reduce(PartialSum(results.rows, computed.float()[:, None], places.int()[:, None]))
 
 
-def _at_home(returned: Tensor, routing: Routing, places: Tensor) -> Sum:
-    return Sum(returned, routing.weights[..., None].expand_as(places).flatten(1).contiguous(), places.flatten(1))
+def _at_home(returned: Tensor, routing: Routing, places: Tensor) -> PartialSum:
+    return PartialSum(
+        returned, routing.topk_weights[..., None].expand_as(places).flatten(1).contiguous(), places.flatten(1)
+    )
 
 
 class OrderedAllToAllDispatcher(AllToAllDispatcher):
@@ -38,24 +40,24 @@ class OrderedAllToAllDispatcher(AllToAllDispatcher):
 
     name = "ordered all-to-all"
 
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
         world = self.groups.world
         count = self.side.later(lambda: self._count(routing))
         arrive = super().dispatch(plain, rows, routing)
 
-        def finish() -> Arrivals:
-            (sent, received, places), arrivals = count(), arrive()
-            held = (arrivals.routing.slots.flatten() < 0).argsort(stable=True)[: sum(sent)]
+        def finish() -> DispatchOutput:
+            (sent, received, places), dispatched = count(), arrive()
+            held = (dispatched.routing.topk_ids.flatten() < 0).argsort(stable=True)[: sum(sent)]
 
             def send_home(copies: Tensor) -> Callable[[], Tensor]:
                 return world.all_to_all(copies, sent, received, "combine").wait
 
-            def combine(results: Sum) -> Callable[[], Sum]:
+            def combine(results: PartialSum) -> Callable[[], PartialSum]:
                 copies = _copies(self.kernels, results, held)
                 returned = self.side.later(lambda: send_home(copies))
                 return lambda: _at_home(returned(), routing, places)
 
-            return arrivals._replace(combine=combine)
+            return dispatched._replace(combine=combine)
 
         return finish
 
@@ -75,25 +77,25 @@ class OrderedFixedDispatcher(FixedDispatcher):
 
     name = "ordered fixed"
 
-    def dispatch(self, plain: Tensor, rows: Rows, routing: Routing) -> Callable[[], Arrivals]:
-        world, device, (tokens, choices) = self.groups.world, self.kernels.device, routing.slots.shape
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
+        world, device, (tokens, choices) = self.groups.world, self.kernels.device, routing.topk_ids.shape
         arrive = super().dispatch(plain, rows, routing)
         lanes, sources = min(choices, self.slots), _sources(routing, self.groups.layout, self.slots)
         lane = (sources[..., :1] == sources[:, None, :, 0]).tril(-1).sum(2)  # earlier choices on the same ranks
         token = torch.arange(tokens, device=device)[:, None, None]
         places = ((sources * tokens + token) * lanes + lane[..., None]).int()
 
-        def finish() -> Arrivals:
-            arrivals = arrive()
-            held = (arrivals.routing.slots < 0).argsort(dim=1, stable=True)[:, :lanes]
+        def finish() -> DispatchOutput:
+            dispatched = arrive()
+            held = (dispatched.routing.topk_ids < 0).argsort(dim=1, stable=True)[:, :lanes]
             held = (held + torch.arange(0, len(held) * choices, choices, device=device)[:, None]).flatten()
 
-            def combine(results: Sum) -> Callable[[], Sum]:
+            def combine(results: PartialSum) -> Callable[[], PartialSum]:
                 shares = [tokens * lanes] * world.size
                 returned = world.all_to_all(_copies(self.kernels, results, held), shares, shares, "combine")
                 return lambda: _at_home(returned.wait(), routing, places)
 
-            return arrivals._replace(combine=combine)
+            return dispatched._replace(combine=combine)
 
         return finish
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moesaic.eplb.replicas import Turns
-from moesaic.kernels.operands import Replicas, RouterRule, Routing, Rows, Weight
+from moesaic.kernels.operands import Activations, Replicas, RouterRule, Routing, Weight
 from moesaic.kernels.reference import Kernels
 
 
@@ -17,7 +17,7 @@ class Router:
     weight: Weight
     bias: Tensor | None
     rule: RouterRule
-    tally: Tensor  # [experts] int64: tokens that this rank has sent to each expert since it was last read
+    expert_load: Tensor  # [experts] int64: tokens that this rank has sent to each expert since it was last read
     replicas: Replicas | None  # None where slot n holds expert n
 
     @property
@@ -26,8 +26,8 @@ class Router:
         return self.rule.top_k / (len(self.weight.data) if self.replicas is None else self.replicas.slots.shape[1])
 
     def __call__(self, plain: Tensor, present: Tensor, counts: Tensor | None) -> Routing:
-        logits = self.kernels.linear_parts(Rows(plain), self.weight, torch.float32)
-        return self.kernels.route(logits, self.bias, self.rule, present, counts, self.tally, self.replicas)
+        logits = self.kernels.linear_split_k(Activations(plain), self.weight, torch.float32)
+        return self.kernels.route(logits, self.bias, self.rule, present, counts, self.expert_load, self.replicas)
 
     def follow(self, turns: Turns) -> None:
         """Takes effect in stream order, and in place, since graphs hold the addresses."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import Rows, Sum
+from moesaic.kernels.operands import Activations, PartialSum
 from moesaic.moe.block import Mlp, Moe, MoeWork
 from moesaic.parallel.overlap import Pausing
 
@@ -19,12 +19,12 @@ from moesaic.parallel.overlap import Pausing
 class MoeWithSharedTerms(Moe):
     shared_experts: tuple[Mlp, ...]
 
-    def __call__(self, plain: Tensor, x: Rows, work: MoeWork, counts: Tensor) -> Pausing[Sum]:
-        shared = [self.kernels.total(expert(x)) for expert in self.shared_experts]
+    def __call__(self, plain: Tensor, x: Activations, work: MoeWork, counts: Tensor) -> Pausing[PartialSum]:
+        shared = [self.kernels.reduce(expert(x)) for expert in self.shared_experts]
         rows, weights, places, _ = yield from super().__call__(plain, x, work, counts)
         assert weights is not None and places is not None
         own = torch.arange(len(rows), len(rows) + len(shared) * len(plain), dtype=places.dtype, device=places.device)
-        return Sum(
+        return PartialSum(
             torch.cat([rows, *shared]),
             functional.pad(weights, (0, len(shared)), value=1.0),
             torch.cat([places, own.view(len(shared), len(plain)).T], 1),

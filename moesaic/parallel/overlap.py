@@ -21,30 +21,30 @@ class Pause(Enum):
 Pausing: TypeAlias = Generator[Pause, None, Result]
 
 
-class Timetable(NamedTuple):
+class OverlapSchedule(NamedTuple):
     switches: frozenset[Pause]
     lead: int  # turns that the first micro-batch takes before they alternate
 
 
 # A dispatch hides behind the other's attention or experts, and so does a combine.
-PREFILL_TIMETABLE = Timetable(frozenset({Pause.DISPATCHING, Pause.COMBINING}), 0)
+PREFILL_SCHEDULE = OverlapSchedule(frozenset({Pause.DISPATCHING, Pause.COMBINING}), 0)
 # A dispatch hides behind the shared experts and the other's projections, a combine behind the other's attention.
 # Only one exchange is open at a time.
-DECODE_TIMETABLE = Timetable(frozenset(Pause), 2)
+DECODE_SCHEDULE = OverlapSchedule(frozenset(Pause), 2)
 
 
-def interleave(passes: Sequence[Pausing[Result]], timetable: Timetable) -> list[Result]:
-    """The first pass is never overtaken, so the second may read what it wrote to the cache in the same layer."""
+def interleave(passes: Sequence[Pausing[Result]], schedule: OverlapSchedule) -> list[Result]:
+    """The first pass is never overtaken, so the second may read what it wrote to the KV cache in the same layer."""
     results: dict[int, Result] = {}
 
     def take_turn(index: int) -> None:
         try:
-            while index not in results and next(passes[index]) not in timetable.switches:
+            while index not in results and next(passes[index]) not in schedule.switches:
                 pass
         except StopIteration as end:
             results[index] = end.value
 
-    for _ in range(timetable.lead):
+    for _ in range(schedule.lead):
         take_turn(0)
     while len(results) < len(passes):
         for index in range(len(passes)):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from moesaic.arithmetic import ceil_div
 from moesaic.protocol.steps import Capacity
 
 # Prompts that read up to this much, token by token, cost a layer less than the extra kernels of a mixed graph.
@@ -35,8 +36,8 @@ def choose_graph(capacity: Capacity, tokens: int, chunks: Sequence[Chunk]) -> tu
 def mixed_bucket(capacity: Capacity, tokens: int, long: Sequence[Chunk]) -> int:
     """The smallest mixed graph that holds these runs among `tokens`, or 0. Only a job of one DP group has any."""
     paged = tokens - sum(chunk.tokens for chunk in long)
-    queries = sum(-(-chunk.tokens // capacity.tile_tokens) for chunk in long)
-    context = sum(-(-(chunk.start + chunk.tokens) // capacity.tile_tokens) for chunk in long)
+    queries = sum(ceil_div(chunk.tokens, capacity.tile_tokens) for chunk in long)
+    context = sum(ceil_div(chunk.start + chunk.tokens, capacity.tile_tokens) for chunk in long)
     for graph in capacity.mixed_graphs:
         if tokens <= graph.tokens and paged <= graph.paged and queries <= graph.query_tiles:
             return graph.tokens if context <= graph.context_tiles else 0

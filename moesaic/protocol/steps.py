@@ -41,7 +41,7 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     pages: int  # the scheduler hands out 1 to `pages`; page 0 takes the writes of padding
     rows: int  # running requests; rows are numbered from 0
     step_tokens: int
-    context_length: int  # the most that a prompt and its output may add up to; it always fits the cache
+    context_length: int  # the most that a prompt and its output may add up to; it always fits the KV cache
     # A step can replay a CUDA graph if no group runs more tokens than the largest bucket, and its prompt chunks of
     # over `graph_row_tokens` read at most `graph_context_tokens`, token by token. Ascending, and empty without graphs.
     graph_buckets: tuple[int, ...] = ()
@@ -49,8 +49,8 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     graph_context_tokens: int = 0
     mixed_graphs: tuple[MixedGraph, ...] = ()  # for steps with more prompt than that; ascending
     tile_tokens: int = 1
-    # Not 0 where output tokens must be recomputed as they were first computed, which is dearer than a prompt's way:
-    # the most of them in one step.
+    # Not 0 where output tokens must be recomputed as they were first computed, which is more expensive than a prompt's
+    # way: the most of them in one step.
     replay_tokens: int = 0
 
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
 from moesaic.config.job import Job
-from moesaic.kernels.operands import Quant, Routing, Rows, Sum
-from moesaic.moe.dispatch import Arrivals, Dispatcher, Dispatchers, SlotArrivals
+from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing
+from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput, MaskedDispatchOutput
 from moesaic.parallel.overlap import Pause, Pausing
 from moesaic.worker.startup.capacity import Limits
 
@@ -27,7 +28,7 @@ class Outcome(NamedTuple):
 
 class Sample(NamedTuple):
     plain: Tensor
-    rows: Rows
+    rows: Activations
     routing: Routing
 
     def tensors(self) -> list[Tensor]:
@@ -54,7 +55,7 @@ class Suite:
             return torch.rand(shape, generator=self._random, device=device)
 
         # Whole numbers up to 7, times a power of two for each group, come through any quantisation unchanged.
-        values = (uniform(tokens, -(-self.hidden // group), group) * 14 - 7).round()
+        values = (uniform(tokens, ceil_div(self.hidden, group), group) * 14 - 7).round()
         values[..., 0] = 7
         values *= (uniform(*values.shape[:2], 1) * 4).floor().exp2()
         plain = values.flatten(1)[:, : self.hidden].to(self.kernels.dtype).contiguous()
@@ -65,23 +66,23 @@ class Suite:
         weights = (0.5 + uniform(tokens, self.top_k)) * (chosen >= 0)
         return Sample(plain, self.kernels.quantize(plain, self.quant), Routing(chosen, weights))
 
-    def experts(self, arrivals: Arrivals | SlotArrivals) -> Sum | Tensor:
-        """What `arrivals.combine` takes. It is NaN if the arrivals' own counts are wrong."""
-        rows, dtype = arrivals.rows, self.kernels.dtype
+    def experts(self, dispatched: DispatchOutput | MaskedDispatchOutput) -> PartialSum | Tensor:
+        """What `dispatched.combine` takes. It is NaN if the arrivals' own counts are wrong."""
+        rows, dtype = dispatched.rows, self.kernels.dtype
         values = rows.data.float()
         if rows.scale is not None and rows.quant is not None:
             values *= rows.scale.repeat_interleave(rows.quant.group, -1)[..., : self.hidden]
-        if isinstance(arrivals, SlotArrivals):
-            used = torch.arange(values.shape[1], device=values.device) < arrivals.counts[:, None]
-            used &= arrivals.counts.sum() <= arrivals.pairs
+        if isinstance(dispatched, MaskedDispatchOutput):
+            used = torch.arange(values.shape[1], device=values.device) < dispatched.counts[:, None]
+            used &= dispatched.counts.sum() <= dispatched.pairs
             return _times(values, self._own_gains[:, None]).masked_fill_(~used[..., None], torch.nan).to(dtype)
-        slots, weights, _ = arrivals.routing
+        slots, weights, _ = dispatched.routing
         if self.kernels.invariant:  # each pair's result goes home unweighted
             pairs = _times(values[:, None], self._own_gains[slots]).masked_fill_(slots[..., None] < 0, torch.nan)
-            return Sum(pairs.flatten(0, 1).to(dtype), weights)
+            return PartialSum(pairs.flatten(0, 1).to(dtype), weights)
         totals = _times(values, (self._own_gains[slots] * weights[..., None]).sum(1))
         totals.masked_fill_((weights == 0).all(1, keepdim=True), 0)
-        return Sum(totals.masked_fill_((slots >= 0).sum() > arrivals.pairs, torch.nan).to(dtype)[None])
+        return PartialSum(totals.masked_fill_((slots >= 0).sum() > dispatched.pairs, torch.nan).to(dtype)[None])
 
     def judge(self, samples: Sequence[Sample], results: Sequence[Tensor]) -> str | None:
         """The fault of the rank that has the worst, if any has one."""
@@ -120,11 +121,11 @@ class Suite:
                 yield Pause.ROUTED
                 finish_dispatch = dispatcher.dispatch(*sample)
                 yield Pause.DISPATCHING
-                arrivals = finish_dispatch()
-                finish_combine = arrivals.combine(self.experts(arrivals))  # type: ignore[arg-type]
-                del arrivals, finish_dispatch
+                dispatched = finish_dispatch()
+                finish_combine = dispatched.combine(self.experts(dispatched))  # type: ignore[arg-type]
+                del dispatched, finish_dispatch
                 yield Pause.COMBINING
-                results.append(self.kernels.total(finish_combine()))
+                results.append(self.kernels.reduce(finish_combine()))
                 yield Pause.COMBINED
             return results
 
@@ -148,7 +149,7 @@ class Suite:
     def run(self, limits: Limits) -> Iterator[Outcome]:
         """Every case, for each dispatcher that a server with these limits would use."""
         ranks, on_gpu = self.layout.attn_tp_size, self.kernels.device.type == "cuda"
-        step, small = -(-limits.step_tokens // ranks), self.dispatchers.slot_capacity // self.layout.tp_size
+        step, small = ceil_div(limits.step_tokens, ranks), self.dispatchers.slot_capacity // self.layout.tp_size
         sizes = (small, False), (small or max(limits.graph_buckets, default=0) // ranks, True), (step, False)
         chosen = {}
         for cap, fixed_shapes in sizes:

@@ -10,15 +10,16 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.mtp import Drafted, MtpProbe
-from moesaic.verify.recording import RIVALS, Probe, Recording, step_header
+from moesaic.verify.recording import TOP_LOGPROBS, Probe, Recording, step_header
 from moesaic.verify.script import CHUNK, PREFILL, SPECULATION, Run
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 from moesaic.worker.runs import Runs
 
-PROMPT = 60  # tokens; the drafts then cross the end of a page, and of a segment
+PROMPT = 60  # tokens; the drafts then cross the end of a page, and of a split
 
 
 class Turn(NamedTuple):
@@ -42,13 +43,13 @@ def _turns(capacity: Capacity, most: int) -> list[Turn]:
     return turns
 
 
-def _plan(runner: Runner, capacity: Capacity, turn: Turn, admission: Admission) -> StepPlan:
+def _plan(runner: ModelRunner, capacity: Capacity, turn: Turn, admission: Admission) -> StepPlan:
     def header(tokens: int, split: bool) -> StepHeader:
         run = Run(0, turn.start, tokens, PREFILL if turn.lag is None else SPECULATION)
         return step_header(0, [[run]] * runner.job.layout.attn_dp_size, capacity, split)
 
     own = header(turn.tokens, runner.job.settings.enable_two_batch_overlap)
-    pages = range(0 if turn.start else min(-(-2 * PROMPT // capacity.page_size), capacity.pages))
+    pages = range(0 if turn.start else min(ceil_div(2 * PROMPT, capacity.page_size), capacity.pages))
     group = GroupPlan(
         admitted=[] if turn.start else [admission],
         page_grants=pack([number for index in pages for number in (0, index, 1 + index)]),
@@ -68,7 +69,7 @@ def _selected_tokens(positions: Tensor) -> Tensor:
 
 
 def record_drafts(
-    runner: Runner, capacity: Capacity, probes: tuple[Probe, MtpProbe | None], text: Sequence[int]
+    runner: ModelRunner, capacity: Capacity, probes: tuple[Probe, MtpProbe | None], text: Sequence[int]
 ) -> tuple[Recording, Drafted | None]:
     """Returns the tokens that stood, in order, and what the MTP layer computed in the steps with one draft."""
     assert runner.speculation is not None
@@ -76,13 +77,15 @@ def record_drafts(
     device, dp_rank = runner.decoder.kernels.device, runner.job.layout.dp_rank(runner.decoder.groups.world.rank)
     prompt = [text[(53 * dp_rank + n) % len(text)] for n in range(PROMPT)]
     drawn, wrong = prompt[-2], (prompt[-2] + 1) % runner.job.model.vocab_size
-    sampling = SamplingParams(temperature=0, seed=0, logprobs=RIVALS, prompt_logprobs=RIVALS, logit_bias={drawn: 100})
+    sampling = SamplingParams(
+        temperature=0, seed=0, logprobs=TOP_LOGPROBS, prompt_logprobs=TOP_LOGPROBS, logit_bias={drawn: 100}
+    )
     admission = Admission(row=0, token_ids=pack(prompt), prompt_length=PROMPT, sampling=sampling, stop_token_ids=[])
 
     def draft_and_plant(plan: StepPlan, runs: Runs) -> None:
         draft(plan, runs)
         if turn.drafts == 1 and mtp_probe is not None:
-            mtp_probe.note(turn.start - 1, speculation.acceptance.states[0])
+            mtp_probe.note(turn.start - 1, speculation.verifier.states[0])
         planted = [drawn if index < turn.kept else wrong for index in range(1, 1 + turn.drafts)]
         runner.state.token_table[0, turn.start + 1 :][: turn.drafts] = torch.tensor(planted, device=device)
 
@@ -96,7 +99,7 @@ def record_drafts(
         seen.append([noted[: turn.kept] for noted in probe.collect(runner, plan)])
         own = result.prompt_logprobs.get(0, []) + result.logprobs.get(0, [])
         right = len(own) == turn.kept and set(unpack(result.token_ids).tolist()) <= {drawn}
-        scores += own if right else [TokenLogprobs(0, [0] * RIVALS, [torch.nan] * RIVALS)] * turn.kept
+        scores += own if right else [TokenLogprobs(0, [0] * TOP_LOGPROBS, [torch.nan] * TOP_LOGPROBS)] * turn.kept
     states, choices, slots = map(torch.cat, zip(*seen, strict=True))
     recording = Recording(
         torch.tensor(prompt + [drawn] * (len(scores) - PROMPT), device=device),

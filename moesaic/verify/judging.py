@@ -18,7 +18,7 @@ from moesaic.verify.selections import judge_selections
 # How many times the error of the reference's own rounding is still not a fault.
 PHASE_MARGIN = 3  # over all tokens of a phase
 TOKEN_MARGIN = 8  # for one token
-TIE_MARGIN = 4  # for a gap between merits
+TIE_MARGIN = 4  # for a gap between biased scores
 FLOOR = 5e-4  # of what a stage adds. It covers fp32's own rounding, which reaches 2e-5 in Granite's sharpest attention
 
 
@@ -58,19 +58,22 @@ def compare(stage: int, engine: Tensor, reference: Tensor, size: Tensor, floor: 
     return Finding(stage, float(rms(error)), float(rms(rounding)), max(excesses), first)
 
 
-def could_be_chosen(moe: MoeSpec, merits: Tensor, chosen: Tensor, slack: Tensor) -> Tensor:
-    """Whether each token's choice is the best one, once merits that differ by at most `slack` count as equal."""
-    rivals, allowed = ~chosen, chosen.sum(-1) == moe.top_k
+def could_be_chosen(moe: MoeSpec, biased_scores: Tensor, chosen: Tensor, slack: Tensor) -> Tensor:
+    """Whether each token's choice is the best one, once biased scores that differ by at most `slack` count as equal."""
+    unchosen, allowed = ~chosen, chosen.sum(-1) == moe.top_k
     if moe.top_groups < moe.groups:
-        by_group = merits.unflatten(-1, (moe.groups, -1))
+        by_group = biased_scores.unflatten(-1, (moe.groups, -1))
         best = by_group.topk(min(2 if moe.scoring == "sigmoid" else 1, by_group.shape[-1])).values.sum(-1)
         ranked, used = best.sort(descending=True).values, chosen.unflatten(-1, (moe.groups, -1)).any(-1)
         may_be_in = best >= ranked[..., moe.top_groups - 1, None] - 2 * slack[..., None]
         must_be_in = best > ranked[..., moe.top_groups, None] + 2 * slack[..., None]
         allowed &= (may_be_in | ~used).all(-1) & ((used | must_be_in).sum(-1) <= moe.top_groups)
-        rivals &= (used | must_be_in).repeat_interleave(by_group.shape[-1], -1)
-    weakest, strongest_rival = merits.where(chosen, torch.inf).amin(-1), merits.where(rivals, -torch.inf).amax(-1)
-    return allowed & (weakest >= strongest_rival - slack)
+        unchosen &= (used | must_be_in).repeat_interleave(by_group.shape[-1], -1)
+    weakest, best_unchosen = (
+        biased_scores.where(chosen, torch.inf).amin(-1),
+        biased_scores.where(unchosen, -torch.inf).amax(-1),
+    )
+    return allowed & (weakest >= best_unchosen - slack)
 
 
 def judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tensor, phases: Tensor) -> Finding:
@@ -88,11 +91,11 @@ def judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tenso
     elif layer not in moe.layers:
         expected = reference.after_mlp(layer, both)
     else:
-        scores, (merits, rounded) = reference.route(layer, both)
+        scores, (biased_scores, rounded) = reference.route(layer, both)
         chosen = (choices[..., None] == torch.arange(moe.experts, device=choices.device)).any(-2)
-        slack = TIE_MARGIN * (rounded - merits).abs().amax(-1) + FLOOR * scores[0].amax(-1)
-        misrouted = ~could_be_chosen(moe, merits, chosen, slack)
-        ties = int((~misrouted & ~could_be_chosen(moe, merits, chosen, 0 * slack)).sum())
+        slack = TIE_MARGIN * (rounded - biased_scores).abs().amax(-1) + FLOOR * scores[0].amax(-1)
+        misrouted = ~could_be_chosen(moe, biased_scores, chosen, slack)
+        ties = int((~misrouted & ~could_be_chosen(moe, biased_scores, chosen, 0 * slack)).sum())
         expected = reference.after_experts(layer, both, scores, chosen)
     # fp32 cannot hold a change much below a millionth of the residual.
     unseen = 1e-6 * before.norm(dim=-1) + 1e-30

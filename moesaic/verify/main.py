@@ -45,7 +45,7 @@ def verify_rank(job: Job, this_rank: RankPlacement, store: Store, text: Sequence
     with torch.inference_mode():
         runner, capacity = load_runner(job, this_rank, store)
         script = Script.for_capacity(capacity, job.settings.enable_eplb)
-        groups, cache_dtype = runner.decoder.groups, runner.state.cache.dtype
+        groups, cache_dtype = runner.decoder.groups, runner.state.kv_cache.dtype
         kernels = runner.decoder.kernels
         probe = Probe(runner.decoder, 2 * CHUNK)  # with room for a graph's padding
         mtp_probe = MtpProbe(runner.decoder) if job.model.mtp else None

@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import Norm, Routing, Rows, Segments, Sum, Tokens
+from moesaic.kernels.operands import Activations, KvSplits, Norm, PartialSum, Routing, Tokens
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.groups import Groups
 from moesaic.verify.judging import FLOOR, TIE_MARGIN, Finding, compare, judge_layer
@@ -38,16 +38,16 @@ class MtpProbe:
         self._slots = torch.zeros(1, decoder.spec.moe.top_k, dtype=torch.int32, device=kernels.device)
         self._selection = self._slots.new_zeros(1, decoder.spec.indexer.top_k if decoder.spec.indexer else 0)
         self._notes: list[tuple[int, Tensor, Tensor, Tensor]] = []
-        self._add_norm, self._route, self._select = kernels.add_norm, kernels.route, kernels.select
-        vars(kernels).update(add_norm=self.add_norm, route=self.route, select=self.select)
+        self._fused_add_rms_norm, self._route, self._select = kernels.fused_add_rms_norm, kernels.route, kernels.select
+        vars(kernels).update(fused_add_rms_norm=self.fused_add_rms_norm, route=self.route, select=self.select)
 
-    def add_norm(
-        self, residual: Tensor, update: Sum | None, scale: float, norm: Norm, quant: Any
-    ) -> tuple[Tensor, Rows]:
+    def fused_add_rms_norm(
+        self, residual: Tensor, update: PartialSum | None, scale: float, norm: Norm, quant: Any
+    ) -> tuple[Tensor, Activations]:
         kernels, self._inside = self._decoder.kernels, id(norm) in self._stages
         if not self._inside:
-            return self._add_norm(residual, update, scale, norm, quant)
-        result = type(kernels).add_norm(kernels, residual, update, scale, norm, quant)
+            return self._fused_add_rms_norm(residual, update, scale, norm, quant)
+        result = type(kernels).fused_add_rms_norm(kernels, residual, update, scale, norm, quant)
         self._states[: len(residual), self._stages[id(norm)]] = residual[:1]
         return result
 
@@ -55,13 +55,13 @@ class MtpProbe:
         if not self._inside:
             return self._route(*arguments)
         routing = type(self._decoder.kernels).route(self._decoder.kernels, *arguments)
-        self._slots[: len(routing.slots)] = routing.slots[:1, : self._slots.shape[1]]
+        self._slots[: len(routing.topk_ids)] = routing.topk_ids[:1, : self._slots.shape[1]]
         return routing
 
-    def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
+    def select(self, scores: Tensor, tokens: Tokens, kv_splits: KvSplits, out: Tensor) -> None:
         if not self._inside:
-            return self._select(scores, tokens, segments, out)
-        type(self._decoder.kernels).select(self._decoder.kernels, scores, tokens, segments, out)
+            return self._select(scores, tokens, kv_splits, out)
+        type(self._decoder.kernels).select(self._decoder.kernels, scores, tokens, kv_splits, out)
         self._selection.copy_(out[:1])
 
     def note(self, position: int, output: Tensor) -> None:

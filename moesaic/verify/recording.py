@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moesaic.eplb.placement import Placement
-from moesaic.kernels.operands import Norm, Routing, Rows, Segments, Sum, Tokens
+from moesaic.kernels.operands import Activations, KvSplits, Norm, PartialSum, Routing, Tokens
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.overlap import Pausing
 from moesaic.protocol.commands import MoveExperts
@@ -17,11 +17,11 @@ from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.script import DECODE, Run, Script
 from moesaic.verify.selections import masked_slots, selected_slots, selected_tokens
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 from moesaic.worker.runs import Runs
 from moesaic.worker.startup.warm_up import warm_up
 
-RIVALS = 8  # log-probabilities are compared for this many of the likeliest tokens
+TOP_LOGPROBS = 8  # log-probabilities are compared for this many of the likeliest tokens
 
 
 class Recording(NamedTuple):
@@ -47,8 +47,8 @@ class Probe:
         self._stages, self._stage = {id(norm): stage for stage, norm in enumerate(norms)}, 0
         self.states = decoder.embedding.new_zeros(2, tokens, len(norms), spec.hidden_size)
         self.choices = torch.zeros(2, tokens, spec.layers, spec.moe.top_k, dtype=torch.int32, device=kernels.device)
-        self._add_norm, self._route = kernels.add_norm, kernels.route
-        vars(kernels).update(add_norm=self.add_norm, route=self.route)
+        self._fused_add_rms_norm, self._route = kernels.fused_add_rms_norm, kernels.route
+        vars(kernels).update(fused_add_rms_norm=self.fused_add_rms_norm, route=self.route)
         room = 0 if spec.indexer is None else spec.indexer.top_k + 1  # so that a mask with too many bits shows
         self.selections = self.choices.new_zeros(2, tokens, spec.layers, room)
         self._select, self._select_mask = kernels.select, kernels.select_mask
@@ -70,10 +70,10 @@ class Probe:
             except StopIteration as end:
                 return end.value
 
-    def add_norm(
-        self, residual: Tensor, update: Sum | None, scale: float, norm: Norm, quant: Any
-    ) -> tuple[Tensor, Rows]:
-        result = self._add_norm(residual, update, scale, norm, quant)
+    def fused_add_rms_norm(
+        self, residual: Tensor, update: PartialSum | None, scale: float, norm: Norm, quant: Any
+    ) -> tuple[Tensor, Activations]:
+        result = self._fused_add_rms_norm(residual, update, scale, norm, quant)
         self._stage = self._stages[id(norm)]
         self.states[self._part, : len(residual), self._stage] = residual[: self.states.shape[1]]
         return result
@@ -81,11 +81,11 @@ class Probe:
     def route(self, *arguments: Any) -> Routing:
         routing = self._route(*arguments)
         _, tokens, _, top_k = self.choices.shape
-        self.choices[self._part, : len(routing.slots), self._stage // 2] = routing.slots[:tokens, :top_k]
+        self.choices[self._part, : len(routing.topk_ids), self._stage // 2] = routing.topk_ids[:tokens, :top_k]
         return routing
 
-    def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
-        self._select(scores, tokens, segments, out)
+    def select(self, scores: Tensor, tokens: Tokens, kv_splits: KvSplits, out: Tensor) -> None:
+        self._select(scores, tokens, kv_splits, out)
         self._note_selection(out, out)
 
     def select_mask(self, scores: Tensor, tokens: Tokens, top_k: int, out: Tensor) -> None:
@@ -101,7 +101,7 @@ class Probe:
         self.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
         self.selections.fill_(-1)
 
-    def collect(self, runner: Runner, plan: StepPlan) -> tuple[Tensor, Tensor, Tensor]:
+    def collect(self, runner: ModelRunner, plan: StepPlan) -> tuple[Tensor, Tensor, Tensor]:
         """The states, experts and selected slots of the step that has just run, in the order of its plan."""
         built, group = runner.batches.build(plan.header, Runs.of(plan.group), [], None), runner.decoder.groups.attention
         sizes = [(part, own) for part, batch in enumerate(built.batches) if (own := len(batch.moe.present))]
@@ -135,7 +135,9 @@ def _shuffle(placement: Placement, layers: Sequence[int]) -> MoveExperts:
 
 
 def _group_plan(runs: list[Run], script: Script, prompts: Sequence[list[int]]) -> GroupPlan:
-    sampling = SamplingParams(max_tokens=None, temperature=0, seed=0, logprobs=RIVALS, prompt_logprobs=RIVALS)
+    sampling = SamplingParams(
+        max_tokens=None, temperature=0, seed=0, logprobs=TOP_LOGPROBS, prompt_logprobs=TOP_LOGPROBS
+    )
     new_rows = [run.row for run in runs if run.start == run.row * script.shared]
     return GroupPlan(
         admitted=[
@@ -155,7 +157,7 @@ def _group_plan(runs: list[Run], script: Script, prompts: Sequence[list[int]]) -
     )
 
 
-def record(runner: Runner, capacity: Capacity, script: Script, probe: Probe, text: Sequence[int]) -> Recording:
+def record(runner: ModelRunner, capacity: Capacity, script: Script, probe: Probe, text: Sequence[int]) -> Recording:
     """Every rank calls this. Each DP group reads `text` from another place, and odd groups start a step late."""
     decoder, device = runner.decoder, runner.decoder.kernels.device
     layout = decoder.groups.layout
@@ -168,12 +170,12 @@ def record(runner: Runner, capacity: Capacity, script: Script, probe: Probe, tex
         warm_up(runner, capacity.context_length)
     runner.experts.prepare(moves=script.rebalance_step is not None)
 
-    timetable, states, choices, scores, selections = [*script.steps, []], [], [], [], []
+    schedule, states, choices, scores, selections = [*script.steps, []], [], [], [], []
     lag, split = int(layout.attn_dp_size > 1), runner.job.settings.enable_two_batch_overlap
     for step in range(len(script.steps) + lag):
         if step - lag == script.rebalance_step:
             runner.experts.move(_shuffle(runner.experts.placement, decoder.spec.moe.layers))
-        all_runs = [timetable[step - each % 2] for each in range(layout.attn_dp_size)]
+        all_runs = [schedule[step - each % 2] for each in range(layout.attn_dp_size)]
         runs = all_runs[dp_rank]
         plan = StepPlan(step_header(step, all_runs, capacity, split), _group_plan(runs, script, sequences))
         probe.clear()

@@ -100,7 +100,7 @@ class Reference:
         return self._add(state, self._mlp(x, f"model.layers.{layer}.mlp", self.spec.dense_width))
 
     def route(self, layer: int, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Each expert's score, which weighs its output, and its merit, by which it is chosen."""
+        """Each expert's score, which weighs its output, and its biased score, by which it is chosen."""
         moe, router = self.spec.moe, f"model.layers.{layer}.{self.spec.moe.router_name}"
         weight = self._read(f"{router}.weight", (moe.experts, self.spec.hidden_size))
         logits = self._product(self._mlp_input(layer, state), weight)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div, round_up
 from moesaic.config.errors import ConfigError
 from moesaic.protocol.steps import Capacity
 
@@ -36,7 +37,7 @@ class Script:
     @classmethod
     def for_capacity(cls, capacity: Capacity, rebalances: bool) -> Self:
         page_size, chunk = capacity.page_size, min(CHUNK, capacity.step_tokens - 1)
-        shared = -(-SHARED_TOKENS // page_size) * page_size
+        shared = round_up(SHARED_TOKENS, page_size)
         prompt = shared + OWN_TOKENS
         if capacity.rows < 2 or chunk < 1:
             raise ConfigError(
@@ -52,7 +53,7 @@ class Script:
         steps += [[Run(0, prompt + done, 1, max(run.phase, DECODE)), run] for done, run in enumerate(second)]
 
         length = prompt + len(second) + 1
-        first_pages = list(range(1, -(-length // page_size) + 1))
+        first_pages = list(range(1, ceil_div(length, page_size) + 1))
         common = shared // page_size
         own_pages = [page + len(first_pages) - common for page in first_pages[common:]]
         if length > capacity.context_length or own_pages[-1] > capacity.pages:

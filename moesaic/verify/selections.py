@@ -60,7 +60,10 @@ def judge_selections(
     """`scores` is the reference's pair, exact and rounded. Gaps within `margin` times their difference are ties."""
     exact, rounded = scores.where(visible, 0)
     slack = margin * (rounded - exact).abs().amax(-1) + floor * exact.abs().amax(-1)
-    weakest, rival = exact.where(selected, torch.inf).amin(-1), exact.where(visible & ~selected, -torch.inf).amax(-1)
+    weakest, best_unchosen = (
+        exact.where(selected, torch.inf).amin(-1),
+        exact.where(visible & ~selected, -torch.inf).amax(-1),
+    )
     whole = (selected.sum(-1) == visible.sum(-1).clamp(max=top_k)) & ~(selected & ~visible).any(-1)
-    wrong = ~whole | (weakest < rival - slack)
-    return Verdict(~wrong & (weakest < rival), wrong)
+    wrong = ~whole | (weakest < best_unchosen - slack)
+    return Verdict(~wrong & (weakest < best_unchosen), wrong)

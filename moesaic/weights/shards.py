@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
 from moesaic.config.model import Fp8Spec
 from moesaic.kernels.operands import FP8, Quant, Weight
@@ -39,7 +40,7 @@ class Piece(NamedTuple):
 
     def where(self, block: tuple[int, int] = (1, 1)) -> tuple[slice, ...]:
         spans = zip((self.rows, self.columns), block, strict=True)
-        within = tuple(slice(span.start // size, -(-span.stop // size)) for span, size in spans)
+        within = tuple(slice(span.start // size, ceil_div(span.stop, size)) for span, size in spans)
         return within if self.layer is None else (slice(self.layer, self.layer + 1), *within)
 
 
@@ -87,7 +88,7 @@ class ShardReader:
         rows, columns = sum(len(piece.rows) for piece in matrices[0]), len(matrices[0][0].columns)
         if True in kinds and self.fp8 is not None:
             block = self._common_block(matrices, self.fp8.block)
-            scale = self.allocate((slots, -(-rows // block[0]), -(-columns // block[1])), torch.float32)
+            scale = self.allocate((slots, ceil_div(rows, block[0]), ceil_div(columns, block[1])), torch.float32)
             quant = Quant(block[1], self.fp8.power_of_two_scales) if self.quantizes else None
             weight = Weight(self.allocate((slots, rows, columns), FP8), scale, block, quant)
         else:
@@ -130,7 +131,7 @@ class ShardReader:
     def _scale_shape(self, piece: Piece) -> tuple[int, ...]:
         assert self.fp8 is not None
         *stacked, height, width = piece.shape
-        return (*stacked, -(-height // self.fp8.block[0]), -(-width // self.fp8.block[1]))
+        return (*stacked, ceil_div(height, self.fp8.block[0]), ceil_div(width, self.fp8.block[1]))
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.zeros(shape, dtype=dtype, device=self.device)

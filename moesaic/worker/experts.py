@@ -87,11 +87,11 @@ class EplbWorker:
 
     def count(self, _: CountExperts) -> Later:
         """All ranks' tokens since the last count, as [layers with experts, experts] int64."""
-        tallies = [moe.router.tally for moe in self._layers().values()]
-        if not tallies:
+        expert_loads = [moe.router.expert_load for moe in self._layers().values()]
+        if not expert_loads:
             return lambda: {"counts": b""}
-        counts = download(self._groups.world.all_reduce(torch.stack(tallies), "expert loads").wait())
-        torch._foreach_zero_(tallies)
+        counts = download(self._groups.world.all_reduce(torch.stack(expert_loads), "expert loads").wait())
+        torch._foreach_zero_(expert_loads)
         return lambda: {"counts": counts.numpy().tobytes()}
 
     def move(self, command: MoveExperts) -> Later:

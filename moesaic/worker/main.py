@@ -33,7 +33,7 @@ from moesaic.protocol.transport import Link
 from moesaic.worker.commands import Handlers, handle
 from moesaic.worker.experts import agree_on_expert_layout
 from moesaic.worker.profiler import Profiler
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling.sampler import Sampled
 from moesaic.worker.startup.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
 from moesaic.worker.startup.device import choose_kernels, claim_device
@@ -48,7 +48,9 @@ logger = logging.getLogger("moesaic")
 POLL_SECONDS = 50e-6
 
 
-def load_runner(job: Job, this_rank: RankPlacement, store: Store, placement: Int32s = b"") -> tuple[Runner, Capacity]:
+def load_runner(
+    job: Job, this_rank: RankPlacement, store: Store, placement: Int32s = b""
+) -> tuple[ModelRunner, Capacity]:
     expert_layout = agree_on_expert_layout(job, this_rank, store, placement)
     device = claim_device(job, this_rank)
     on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), open_source(job, device)
@@ -63,13 +65,13 @@ def load_runner(job: Job, this_rank: RankPlacement, store: Store, placement: Int
         torch.cuda.empty_cache()
     width = shard_heads(job.model.attention, groups.attention).cache_width
     state = DeviceState(capacity, job.model.layers + job.model.mtp, width, cache_dtype(job, kernels.dtype), device)
-    state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
+    state.index_keys = index_keys(job.model, state.kv_cache, kernels.dtype)
     if this_rank.rank == 0:
         tokens, sizes = capacity.pages * capacity.page_size, (weight_bytes / GIB, state.cache_bytes / GIB)
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
             logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)
-    return Runner(job, decoder, state, limits, dispatchers), capacity
+    return ModelRunner(job, decoder, state, limits, dispatchers), capacity
 
 
 def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[FromWorker, ToWorker]) -> None:
@@ -88,7 +90,7 @@ def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[From
         backends = {
             "device": torch.cuda.get_device_name() if kernels.device.type == "cuda" else "cpu",
             "dtype": str(kernels.dtype).removeprefix("torch."),
-            "kv_cache_dtype": str(runner.state.cache.dtype).removeprefix("torch."),
+            "kv_cache_dtype": str(runner.state.kv_cache.dtype).removeprefix("torch."),
             "dispatcher": runner.batches.dispatchers.name,
             **kernels.describe(),
         }
@@ -122,7 +124,7 @@ def _last_placement(link: Link[FromWorker, ToWorker]) -> Int32s:
 
 
 def _serve(
-    runner: Runner, profiler: Profiler, handlers: Handlers, link: Link[FromWorker, ToWorker], dp_rank: int
+    runner: ModelRunner, profiler: Profiler, handlers: Handlers, link: Link[FromWorker, ToWorker], dp_rank: int
 ) -> None:
     """Queue each plan on the device as it comes, and report each step as it ends."""
     in_flight: deque[tuple[int, Sampled, Callable[[], Answer] | None]] = deque()

@@ -14,6 +14,7 @@ import msgspec
 import torch
 from torch.autograd import profiler
 
+from moesaic.arithmetic import ceil_div
 from moesaic.profiling.clocks import Clock, Reading, read_clock
 from moesaic.profiling.folder import MERGED, Parcel, write_profile
 from moesaic.profiling.records import STEP, Log, Summary
@@ -22,7 +23,7 @@ from moesaic.profiling.traces import Trace
 from moesaic.protocol.commands import Answer, StartProfile, StopProfile
 from moesaic.protocol.steps import StepPlan, unpack
 from moesaic.worker.commands import CommandError
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling.sampler import Sampled
 
 logger = logging.getLogger("moesaic")
@@ -45,7 +46,7 @@ class _Recording:
 
 
 class Profiler:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._world, self._device = runner.decoder.groups.world, runner.decoder.kernels.device
         self._folder: Path | None = None  # on rank 0
@@ -59,7 +60,7 @@ class Profiler:
         if not self._world.least(not fault, self._device):
             raise CommandError(fault)
         on_gpu, (origin, reading) = self._device.type == "cuda", self._read_clock()
-        steps = command.num_steps or -(-(GPU_LAYERS if on_gpu else CPU_LAYERS) // self._runner.job.model.layers)
+        steps = command.num_steps or ceil_div(GPU_LAYERS if on_gpu else CPU_LAYERS, self._runner.job.model.layers)
         # `torch.profiler` wraps this one, and would stall the job for seconds to import torch's compiler.
         profile = profiler.profile(
             use_kineto=True,
@@ -85,7 +86,7 @@ class Profiler:
         return answer.result
 
     def run(self, plan: StepPlan) -> Sampled:
-        """`Runner.run`, counted and named while there is a recording."""
+        """`ModelRunner.run`, counted and named while there is a recording."""
         runner, recording, header = self._runner, self._recording, plan.header
         if recording is None or not (group_tokens := unpack(header.group_tokens)).any():
             return runner.run(plan)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moesaic.config.job import Job
-from moesaic.kernels.operands import MOST_FIXED_SEGMENTS
+from moesaic.kernels.operands import MAX_FIXED_KV_SPLITS
 from moesaic.models.decoder import Decoder
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.protocol.steps import StepPlan, unpack
@@ -18,7 +18,7 @@ from moesaic.worker.startup.capacity import Limits
 from moesaic.worker.state import DeviceState
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self, job: Job, decoder: Decoder, state: DeviceState, limits: Limits, dispatchers: Dispatchers
     ) -> None:
@@ -32,8 +32,8 @@ class Runner:
         self._graphs = Graphs[Tensor](self.tracer)
         self._sampler = Sampler(decoder, state.token_table, job.model_dir, self._graphs)
         self.grammars = self._sampler.grammars
-        # Room for each token's words and segments, and for the segments of far more workers than a GPU has.
-        words = (8 + 4 * MOST_FIXED_SEGMENTS) * max(limits.graph_buckets, default=0) + (1 << 15)
+        # Room for each token's words and splits, and for the splits of far more workers than a GPU has.
+        words = (8 + 4 * MAX_FIXED_KV_SPLITS) * max(limits.graph_buckets, default=0) + (1 << 15)
         words += 8 * max((graph.tokens for graph in limits.mixed_graphs), default=0)
         self._graph_inputs = torch.empty(2, words, dtype=torch.int32, device=decoder.kernels.device)
         self.speculation = Speculation(self.batches, self._sampler, self._graph_inputs) if job.settings.drafts else None
@@ -57,7 +57,7 @@ class Runner:
             hidden = self.decoder.embedding[:0]
         sampled = self._sampler.sample(header, hidden, runs, step.places, plan.group.decodes)
         if speculation:
-            speculation.absorb(plan, step, hidden)
+            speculation.draft_extend(plan, step, hidden)
         return sampled
 
     def capture(self, plan: StepPlan) -> None:
@@ -69,6 +69,6 @@ class Runner:
             self.speculation.capture(plan, step, hidden)
 
     def _forward(self, step: StepInput) -> Tensor:
-        passes = [self.decoder.forward(batch, self.state.token_table, self.state.cache) for batch in step.batches]
+        passes = [self.decoder.forward(batch, self.state.token_table, self.state.kv_cache) for batch in step.batches]
         states = step.dispatcher.drive(self.tracer.staged(passes, self.job.model.moe.layers))
         return states[0] if len(states) == 1 else torch.cat(states)

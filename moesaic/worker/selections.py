@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div, round_up
 from moesaic.attention.heads import shard_heads
-from moesaic.attention.metadata import Integers, Selection, cut_segments
+from moesaic.attention.metadata import Integers, TopKIndices, cut_kv_splits
 from moesaic.config.model import IndexerSpec, MlaSpec
-from moesaic.kernels.operands import PREFILL_TILE, Segments
+from moesaic.kernels.operands import PREFILL_TILE, KvSplits
 from moesaic.models.decoder import Decoder
 from moesaic.worker.runs import Runs
 from moesaic.worker.state import DeviceState
@@ -23,7 +24,7 @@ MOST_MASKED = 1 << 15  # positions; bounds the masks' memory
 
 
 def _columns(positions: int) -> int:
-    return -(-(positions + POSITION_SLACK) // UNIT) * UNIT
+    return round_up(positions + POSITION_SLACK, UNIT)
 
 
 def _slab_units(columns: int) -> int:
@@ -31,14 +32,14 @@ def _slab_units(columns: int) -> int:
 
 
 def cut_slabs(first: int, end: int, columns: int) -> list[slice]:
-    units = -(-(end - first) // UNIT)
-    count = -(-units // _slab_units(columns))
+    units = ceil_div(end - first, UNIT)
+    count = ceil_div(units, _slab_units(columns))
     edges = [*(first + units * slab // count * UNIT for slab in range(count)), end]
     return [slice(*pair) for pair in pairwise(edges)]
 
 
 def _uncut(rows: Integers, positions: Integers, tokens: int, workers: int) -> tuple[Integers, Integers, Integers]:
-    """As `cut_segments`, but each token is one segment, so its bits do not depend on the others."""
+    """As `cut_kv_splits`, but each token is one split, so its bits do not depend on the others."""
     spans = np.zeros((tokens, 4), np.int32)
     spans[: len(rows)] = np.stack([rows, rows, 0 * rows, positions + 1], 1)
     middles = 2 * np.cumsum(positions + 1) - (positions + 1)
@@ -48,7 +49,7 @@ def _uncut(rows: Integers, positions: Integers, tokens: int, workers: int) -> tu
 
 class Slabs(NamedTuple):
     paged: list[slice]
-    arrays: list[Integers]  # those of each paged slab's `Segments`
+    arrays: list[Integers]  # those of each paged slab's `KvSplits`
     masked: list[slice]
     columns: int
 
@@ -59,7 +60,7 @@ class SelectionPlanner:
         assert isinstance(mla, MlaSpec) and mla.indexer is not None
         self._kernels, self._state, self.top_k = decoder.kernels, state, mla.indexer.top_k
         self._shard = shard_heads(mla, decoder.groups.attention)
-        cost = self._kernels.selected_cost(len(self._shard.queries), (mla.nope_dim, mla.v_dim), state.cache[0])
+        cost = self._kernels.selected_cost(len(self._shard.queries), (mla.nope_dim, mla.v_dim), state.kv_cache[0])
         cost *= (2 * mla.kv_rank + mla.rope.dim) / (mla.nope_dim + mla.rope.dim + mla.v_dim)
         # Up to here, prefill's expanded heads attend to a whole context faster than absorbed ones to the top-k.
         # Masks cost every token before it something, so a short stretch is not worth them.
@@ -76,8 +77,8 @@ class SelectionPlanner:
         """`positions` are those of the real tokens, so padding may fill up the `paged` ones."""
         kernels, state, shard = self._kernels, self._state, self._shard
         columns = _columns(state.token_table.shape[1] if fixed_shapes else int(positions.max(initial=0)) + 1)
-        workers = kernels.selected_workers(paged, len(shard.queries), shard.query_size, state.cache[0])
-        slabs, cut = cut_slabs(0, paged, columns), _uncut if kernels.invariant else cut_segments
+        workers = kernels.selected_workers(paged, len(shard.queries), shard.query_size, state.kv_cache[0])
+        slabs, cut = cut_slabs(0, paged, columns), _uncut if kernels.invariant else cut_kv_splits
         arrays: list[Integers] = []
         for slab in slabs:
             last_entries = np.minimum(positions[slab], self.top_k - 1)
@@ -85,11 +86,13 @@ class SelectionPlanner:
         masks = positions[paged:].max(initial=0) >= self.top_k
         return Slabs(slabs, arrays, cut_slabs(paged, len(positions), columns) if masks else [], columns)
 
-    def place(self, slabs: Slabs, uploaded: list[Tensor]) -> Selection:
-        segments = (Segments(uploaded[at], uploaded[at + 1], uploaded[at + 2], {}) for at in range(0, len(uploaded), 3))
-        paged = list(zip(slabs.paged, segments, strict=True))
-        words = -(-self.reach // PREFILL_TILE) * PREFILL_TILE // 32
-        return Selection(self._state.index_keys, paged, slabs.masked, slabs.columns, words)
+    def place(self, slabs: Slabs, uploaded: list[Tensor]) -> TopKIndices:
+        kv_splits = (
+            KvSplits(uploaded[at], uploaded[at + 1], uploaded[at + 2], {}) for at in range(0, len(uploaded), 3)
+        )
+        paged = list(zip(slabs.paged, kv_splits, strict=True))
+        words = round_up(self.reach, PREFILL_TILE) // 32
+        return TopKIndices(self._state.index_keys, paged, slabs.masked, slabs.columns, words)
 
 
 def selection_bytes(indexer: IndexerSpec, step_tokens: int, context: int) -> int:

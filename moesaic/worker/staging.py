@@ -8,6 +8,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import round_up
+
 ALIGNMENT = 4  # words; Triton compiles a kernel again for a pointer that is not 16-byte aligned
 
 
@@ -18,7 +20,7 @@ def upload(arrays: Sequence[npt.NDArray[np.generic]], device: torch.device, into
     """
     offsets = [0]
     for array in arrays:
-        offsets.append(offsets[-1] + -(-array.size // ALIGNMENT) * ALIGNMENT)
+        offsets.append(offsets[-1] + round_up(array.size, ALIGNMENT))
     # torch keeps a pinned block from reuse until the copies out of it are done.
     staged = torch.empty(offsets[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
     words = staged.numpy()

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from moesaic.kernels.operands import Rows
+from moesaic.arithmetic import ceil_div, round_up
+from moesaic.kernels.operands import Activations
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, GroupPlan, unpack
 from moesaic.worker.staging import upload
 
@@ -13,20 +14,20 @@ class DeviceState:
         self.page_size = capacity.page_size
         self.padding_row = capacity.rows  # its tokens mean nothing, and its pages are all page 0
         # Rounded up so that Triton sees the same alignment whatever the context length.
-        positions = -(-(capacity.context_length + STEPS_IN_FLIGHT) // 16) * 16
-        pages = -(-positions // (16 * self.page_size)) * 16
+        positions = round_up(capacity.context_length + STEPS_IN_FLIGHT, 16)
+        pages = ceil_div(positions, 16 * self.page_size) * 16
         self.token_table = torch.zeros(capacity.rows + 1, positions, dtype=torch.int32, device=device)
         self.prompt_lengths = np.zeros(capacity.rows + 1, np.int32)  # on the host
         self.page_table = torch.zeros(capacity.rows + 1, pages, dtype=torch.int32, device=device)
-        self.cache = torch.empty(layers, (capacity.pages + 1) * self.page_size, width, dtype=dtype, device=device)
-        self.index_keys: dict[int, Rows] = {}  # sparse attention's second cache, by layer; it has the same slots
+        self.kv_cache = torch.empty(layers, (capacity.pages + 1) * self.page_size, width, dtype=dtype, device=device)
+        self.index_keys: dict[int, Activations] = {}  # sparse attention's second cache, by layer; it has the same slots
 
     @property
     def cache_bytes(self) -> int:
-        return self.cache.nbytes + sum(keys.nbytes for keys in self.index_keys.values())
+        return self.kv_cache.nbytes + sum(keys.nbytes for keys in self.index_keys.values())
 
     def apply(self, plan: GroupPlan) -> None:
-        device = self.cache.device
+        device = self.kv_cache.device
         if plan.admitted:
             prompts = upload([unpack(admission.token_ids) for admission in plan.admitted], device)
             for admission, prompt in zip(plan.admitted, prompts, strict=True):

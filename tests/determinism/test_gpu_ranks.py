@@ -78,9 +78,9 @@ def _assert_same_alone_and_together(llm, longest=700):
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8_e4m3"])
-def test_bfloat16_weights(tmp_path, cache):
+def test_bfloat16_weights(tmp_path, kv_cache):
     edit_config(write_config("v2-lite", tmp_path), num_hidden_layers=3, vocab_size=4099)
-    settings = small_settings(load_format="dummy", skip_tokenizer_init=True, kv_cache_dtype=cache)
+    settings = small_settings(load_format="dummy", skip_tokenizer_init=True, kv_cache_dtype=kv_cache)
     with LLM(tmp_path, enable_deterministic_inference=True, **settings) as llm:
         _assert_same_alone_and_together(llm)
 

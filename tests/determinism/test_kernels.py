@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.metadata import cut_fixed_segments, cut_passes
+from moesaic.attention.metadata import cut_context_chunks, cut_fixed_kv_splits
 from moesaic.kernels.operands import (
-    Carry,
-    ContextPass,
-    ExpertLoad,
+    Activations,
+    ContextChunk,
+    KvSplits,
+    PartialSum,
     PrefillHeads,
     Quant,
     Replicas,
     RouterRule,
     Routing,
-    Rows,
-    Segments,
-    Sum,
+    RoutingEstimate,
+    SoftmaxState,
     Tokens,
 )
 from moesaic.kernels.reference.invariant import InvariantKernels
@@ -32,11 +32,18 @@ def rig(request):
     torch.manual_seed(0)
     if request.param == "gpu":
         from moesaic.kernels.gpu.invariant import InvariantGpuKernels
-        from moesaic.kernels.gpu.launcher import Card
-        from moesaic.worker.startup.gpu_kernels import choose_tiles
+        from moesaic.kernels.gpu.launcher import DeviceProperties
+        from moesaic.worker.startup.gpu_kernels import choose_gemm_configs
 
         device = torch.device("cuda", 0)
-        yield Rig(InvariantGpuKernels(torch.bfloat16, device, Card.of(device), choose_tiles(None, Card.of(device))))
+        yield Rig(
+            InvariantGpuKernels(
+                torch.bfloat16,
+                device,
+                DeviceProperties.of(device),
+                choose_gemm_configs(None, DeviceProperties.of(device)),
+            )
+        )
         return
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -98,9 +105,9 @@ def test_products(rig, kind, outputs, depth, block):
     matrix = weight(rig, *either(rig, (outputs, depth), (74, 151)), block=block)
     x = rig.rows(max(sizes(rig)), matrix)
     operation = {
-        "plain": lambda rows: kernels.linear_parts(rows, matrix).transpose(0, 1),
+        "plain": lambda rows: kernels.linear_split_k(rows, matrix).transpose(0, 1),
         "gated": lambda rows: kernels.gated(rows, matrix, matrix.quant),
-        "router": lambda rows: kernels.linear_parts(rows, matrix, torch.float32).transpose(0, 1),
+        "router": lambda rows: kernels.linear_split_k(rows, matrix, torch.float32).transpose(0, 1),
         "head": lambda rows: kernels.linear(rows, matrix, torch.float32),
     }[kind]
     assert_one_class(f"{kind} {outputs}x{depth}", {size: in_batches(operation, x, size) for size in sizes(rig)})
@@ -116,7 +123,7 @@ def test_experts_and_a_shared_one_as_a_slot_or_alone(rig, hidden, width, block):
         size = len(rows.data)
         chosen = rig.integers([[1, 0]] * size)
         routing = kernels.sort_pairs(Routing(chosen, (chosen == 1).float()), chosen.new_zeros(slots))
-        return kernels.total(kernels.experts(rows, routing, gate_up, down, ExpertLoad(2 * size, size, 0.5)))
+        return kernels.reduce(kernels.experts(rows, routing, gate_up, down, RoutingEstimate(2 * size, size, 0.5)))
 
     results = {size: in_batches(experts, x, size) for size in sizes(rig)}
     first, second = (mapped(lambda tensor: tensor[1], each) for each in (gate_up, down))
@@ -148,15 +155,16 @@ def test_the_norm_after_experts_whatever_form_their_sum_has(rig, quant):
     weights = torch.cat([rig.random(tokens, 8, dtype=torch.float32), rig.put(torch.ones(tokens, 1))], 1)
     places = rig.integers(np.arange(tokens * 9).reshape(tokens, 9))
     forms = {
-        "slots": Sum(rows.flatten(0, 1), weights),
-        "placed": Sum(rows.flatten(0, 1), weights, places),
-        "plus": Sum(
+        "slots": PartialSum(rows.flatten(0, 1), weights),
+        "placed": PartialSum(rows.flatten(0, 1), weights, places),
+        "plus": PartialSum(
             rows.flatten(0, 1), weights[:, :8].contiguous(), places[:, :8].contiguous(), rows[:, 8].contiguous()
         ),
-        "fewer": Sum(rows.flatten(0, 1), last(weights, 61), last(places, 61)),
+        "fewer": PartialSum(rows.flatten(0, 1), last(weights, 61), last(places, 61)),
     }
     normed = {
-        name: rig.kernels.add_norm(last(residual, each.tokens), each, 0.6, norm, quant) for name, each in forms.items()
+        name: rig.kernels.fused_add_rms_norm(last(residual, each.tokens), each, 0.6, norm, quant)
+        for name, each in forms.items()
     }
     assert_one_class("norm", {name: last((plain, *rows), 61) for name, (plain, rows) in normed.items()})
 
@@ -165,7 +173,7 @@ def test_the_norm_after_experts_whatever_form_their_sum_has(rig, quant):
 def test_absorbed_attention(rig, heads, block):
     kernels, (heads, rank, size, dim) = rig.kernels, either(rig, (heads, 512, 128, 64), (3, 22, 10, 6))
     up, rotary = weight(rig, heads * 2 * size, rank, block=block), rig.rotary(1280, dim, True)
-    cache, table = rig.random(1280, rank + dim), rig.integers([range(32)])
+    kv_cache, table = rig.random(1280, rank + dim), rig.integers([range(32)])
     inputs = rig.random(512, heads, size + dim), rig.integers(np.random.default_rng(0).integers(1280, size=512))
 
     def absorb(batch):
@@ -174,12 +182,12 @@ def test_absorbed_attention(rig, heads, block):
     def attend(batch):
         (queries, positions), count = batch, len(batch[0])
         workers, out = (
-            kernels.paged_workers(count, heads, rank + dim, cache, 64),
-            kernels.empty_rows(count, heads * size, up.quant),
+            kernels.paged_workers(count, heads, rank + dim, kv_cache, 64),
+            kernels.empty_activations(count, heads * size, up.quant),
         )
-        cuts = cut_fixed_segments(np.zeros(count, int), positions.cpu().numpy(), count, workers)
+        cuts = cut_fixed_kv_splits(np.zeros(count, int), positions.cpu().numpy(), count, workers)
         tokens = Tokens(torch.zeros_like(positions), positions, table, 64)
-        kernels.attend_paged(queries, cache, tokens, Segments(*map(rig.integers, cuts), {}), 0.05, up, out)
+        kernels.attend_paged(queries, kv_cache, tokens, KvSplits(*map(rig.integers, cuts), {}), 0.05, up, out)
         return out
 
     latents = rig.random(512, heads, rank + dim), inputs[1]
@@ -190,25 +198,28 @@ def test_absorbed_attention(rig, heads, block):
 @pytest.mark.parametrize("size", [128, 96])
 def test_prefill_attention_however_it_is_chunked(rig, size):
     kernels, heads, size, length, stretch = rig.kernels, 2, either(rig, size, 10), either(rig, 1100, 290), 256
-    queries, cache = rig.random(length, heads, size), rig.random(1280, 2 * heads * size)
+    queries, kv_cache = rig.random(length, heads, size), rig.random(1280, 2 * heads * size)
     tokens, results = Tokens(None, None, rig.integers([range(32)]), 64), {}
     for chunk in either(rig, (1100, 500, 129, 37), (290, 37)):
         pieces = []
         for start in range(0, length, chunk):
             own = queries[start : start + chunk].clone()
-            out, carry = kernels.empty_rows(len(own), heads * size), Carry(own.clone(), own[..., 0].float().clone())
-            for arrays in cut_passes(*np.array([[0], [start], [len(own)]]), 0, max(stretch, chunk), stretch):
-                context = ContextPass(*map(rig.integers, arrays))
-                entries = kernels.gather_context(cache, tokens, context, range(cache.shape[1]), None).data
+            out, softmax_state = (
+                kernels.empty_activations(len(own), heads * size),
+                SoftmaxState(own.clone(), own[..., 0].float().clone()),
+            )
+            for arrays in cut_context_chunks(*np.array([[0], [start], [len(own)]]), 0, max(stretch, chunk), stretch):
+                context = ContextChunk(*map(rig.integers, arrays))
+                entries = kernels.gather_context(kv_cache, tokens, context, range(kv_cache.shape[1]), None).data
                 keys, values = entries.unflatten(1, (heads, 2, size)).unbind(2)
-                kernels.attend_prefill(PrefillHeads(own, keys, values), context, 0.1, carry, out)
+                kernels.attend_prefill(PrefillHeads(own, keys, values), context, 0.1, softmax_state, out)
             pieces.append(out.data)
         results[chunk] = torch.cat(pieces)
     assert_one_class("prefill attention", results)
-    keys, values = cache[:length].unflatten(1, (heads, 2, size)).transpose(0, 1).float().unbind(2)
+    keys, values = kv_cache[:length].unflatten(1, (heads, 2, size)).transpose(0, 1).float().unbind(2)
     attend = torch.nn.functional.scaled_dot_product_attention
     expected = attend(queries.transpose(0, 1).float(), keys, values, is_causal=True, scale=0.1)
-    rig.check(Rows(results[chunk]), Rows(expected.transpose(0, 1).flatten(1).cpu()))
+    rig.check(Activations(results[chunk]), Activations(expected.transpose(0, 1).flatten(1).cpu()))
 
 
 def test_log_probabilities_of_a_row_at_any_address_and_their_ties(rig):

@@ -38,7 +38,7 @@ def hold_torch_to():
 @pytest.mark.parametrize("case", CASES)
 @torch.inference_mode()
 def test_the_warm_up_and_large_steps_fit(tmp_path, hold_torch_to, case):
-    """A limit on torch stands for a cache that takes the rest of the card, which other tests may be using."""
+    """A limit on torch stands for a KV cache that takes the rest of the card, which other tests may be using."""
     model, settings = CASES[case]
     edit_config(write_config(model, tmp_path), num_hidden_layers=3)
     settings = Settings(

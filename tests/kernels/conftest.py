@@ -1,4 +1,4 @@
-"""Each test runs a GPU kernel beside its twin: on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""Each test runs a GPU kernel beside its reference: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import pytest
 import torch

@@ -24,7 +24,7 @@ from moesaic.config.settings import Settings
 from moesaic.kernels.gpu import launcher
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
-from moesaic.kernels.gpu.launcher import Card, Launcher
+from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
 from moesaic.kernels.gpu.nvrtc import compile_source
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
 from moesaic.launch.prepare import prepare_job
@@ -32,16 +32,16 @@ from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling import sampler
-from moesaic.worker.speculation import acceptance
+from moesaic.worker.speculation import verifier
 from moesaic.worker.startup.capacity import choose_limits, make_capacity, working_bytes
 from moesaic.worker.startup.loading import load_decoder, open_source
-from moesaic.worker.startup.warm_up import _graph_plans, _sample_plans, rehearse
+from moesaic.worker.startup.warm_up import _graph_plans, _sample_plans, dummy_run
 from moesaic.worker.state import DeviceState
 from tests.checkpoints import edit_config
 
-HOPPER = Card((9, 0), 132, 232_448)
+HOPPER = DeviceProperties((9, 0), 132, 232_448)
 
 
 class _AbsentCard:
@@ -64,8 +64,8 @@ class Compiler(Launcher):
         if 0 not in grid:
             hash(tuple(launcher.lowered(arguments)[1]))
             assert all(each.is_constexpr == (at >= len(arguments)) for at, each in enumerate(kernel.params)), kernel
-            assert {*options, "CHAINED"} >= set(kernel.arg_names[len(arguments) :]), kernel
-            compiled = kernel.run(*arguments, grid=grid, warmup=True, CHAINED=True, launch_pdl=True, **options)
+            assert {*options, "PDL"} >= set(kernel.arg_names[len(arguments) :]), kernel
+            compiled = kernel.run(*arguments, grid=grid, warmup=True, PDL=True, launch_pdl=True, **options)
             if compiled is not None:
                 self.kernels[compiled.hash] = compiled
 
@@ -84,7 +84,7 @@ def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
 
 
 def _runner(model, sparse=False, mla_library=None, always_mla_library=False, **settings):
-    sampler.download = acceptance.download = lambda tensor: tensor  # a meta tensor has nothing to copy
+    sampler.download = verifier.download = lambda tensor: tensor  # a meta tensor has nothing to copy
     with tempfile.TemporaryDirectory() as folder:
         edit_config(write_config(model, Path(folder)), num_hidden_layers=3)
         if sparse:
@@ -97,9 +97,9 @@ def _runner(model, sparse=False, mla_library=None, always_mla_library=False, **s
     kernels.mla_library, kernels.always_mla_library = mla_library, always_mla_library
     decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
     state = DeviceState(make_capacity(job, limits, 4096), 3 + job.model.mtp, 576, kernels.dtype, kernels.device)
-    state.index_keys = index_keys(job.model, state.cache, kernels.dtype)
+    state.index_keys = index_keys(job.model, state.kv_cache, kernels.dtype)
     dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots)
-    return Runner(job, decoder, state, limits, dispatchers), job.context_length
+    return ModelRunner(job, decoder, state, limits, dispatchers), job.context_length
 
 
 def _plan(runner, runs):
@@ -153,7 +153,7 @@ def warm_up_covers_every_step():
     for model, settings in [*cases, ("v3-rank", small | dict(sparse=True))]:
         wanted.clear()
         runner, context = _runner(model, **settings)
-        rehearse(runner, context)
+        dummy_run(runner, context)
         sources = runner.decoder.kernels.launch.sources
         warmed_sources = set(sources)
         warmed, rng = set(wanted), random.Random(0)

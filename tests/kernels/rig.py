@@ -1,15 +1,15 @@
-"""Making operands, and running an operation on the kernels under test and on their fp32 twins."""
+"""Making operands, and running an operation on the kernels under test and on their fp32 reference versions."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from moesaic.kernels.operands import FP8, Norm, Quant, Rotary, Rows, Weight
+from moesaic.kernels.operands import FP8, Activations, Norm, Quant, Rotary, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.kernels.reference.rows import dequantized, quantized
 
-TWINS = Kernels(torch.float32, torch.device("cpu"))
+REFERENCE = Kernels(torch.float32, torch.device("cpu"))
 # Relative errors. bfloat16 rounds by about 0.002, and a result passes through a few roundings. Two FP8 copies of
 # nearly equal values differ by a whole step, 6 to 12%, in the few places where they round apart.
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 8e-3, FP8: 3e-2}
@@ -24,7 +24,7 @@ def mapped(change, value):
     return type(value)(mapped(change, item) for item in value) if isinstance(value, tuple | list) else value
 
 
-def for_twin(value):
+def for_reference(value):
     return mapped(lambda t: t.to("cpu", torch.float32 if t.dtype == torch.bfloat16 else t.dtype, copy=True), value)
 
 
@@ -35,10 +35,10 @@ class Rig:
     @staticmethod
     def on_gpu(dtype):
         from moesaic.kernels.gpu.kernels import GpuKernels
-        from moesaic.kernels.gpu.launcher import Card
+        from moesaic.kernels.gpu.launcher import DeviceProperties
 
         device = torch.device("cuda", 0)
-        return Rig(GpuKernels(dtype, device, Card.of(device), {}))
+        return Rig(GpuKernels(dtype, device, DeviceProperties.of(device), {}))
 
     @staticmethod
     def interpreted(monkeypatch):
@@ -46,7 +46,7 @@ class Rig:
         from triton.runtime import interpreter
 
         from moesaic.kernels.gpu.kernels import GpuKernels
-        from moesaic.kernels.gpu.launcher import Card
+        from moesaic.kernels.gpu.launcher import DeviceProperties
 
         convert = interpreter._convert_float
 
@@ -63,7 +63,7 @@ class Rig:
 
         monkeypatch.setattr(interpreter, "_convert_float", convert_float)
         monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
-        return Rig(GpuKernels(torch.float32, torch.device("cpu"), Card((8, 9), 4, 101_376), {}))
+        return Rig(GpuKernels(torch.float32, torch.device("cpu"), DeviceProperties((8, 9), 4, 101_376), {}))
 
     def put(self, value):
         return mapped(lambda tensor: tensor.to(self.kernels.device), value)
@@ -91,21 +91,21 @@ class Rig:
     def rows(self, count, weight):
         width = weight.data.shape[-1]
         values = self.random(count, width) * (0.2 + self.random(count, 1).abs())
-        return Rows(values) if weight.quant is None else quantized(values, weight.quant)
+        return Activations(values) if weight.quant is None else quantized(values, weight.quant)
 
     def both(self, operation, *arguments):
-        """The results of the kernel and of its twin, and the twin's copy of the arguments."""
-        copies = for_twin(arguments)
-        return getattr(self.kernels, operation)(*arguments), getattr(TWINS, operation)(*copies), copies
+        """The results of the kernel and of its reference, and the reference's copy of the arguments."""
+        copies = for_reference(arguments)
+        return getattr(self.kernels, operation)(*arguments), getattr(REFERENCE, operation)(*copies), copies
 
     def check(self, actual, expected, at_least=0.0):
         tolerance = max(TOLERANCES[self.kernels.dtype], at_least)
-        if isinstance(actual, Rows):
+        if isinstance(actual, Activations):
             assert actual.quant == expected.quant
             if actual.quant is not None:
                 assert (actual.scale.cpu() / expected.scale).log().abs().mean() < 0.02
                 tolerance = max(TOLERANCES[FP8], tolerance)
-            actual, expected = dequantized(for_twin(actual)), dequantized(expected)
+            actual, expected = dequantized(for_reference(actual)), dequantized(expected)
         actual, expected = actual.cpu().float(), expected.float()
         assert actual.shape == expected.shape
         assert (actual - expected).norm() <= tolerance * expected.norm()

@@ -2,21 +2,21 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.metadata import cut_passes, cut_segments, pad_pass
-from moesaic.kernels.operands import FP8, Carry, ContextPass, PrefillHeads, Quant, Segments, Tokens, mask_place
-from tests.kernels.rig import TOLERANCES, TWINS, for_twin
+from moesaic.attention.metadata import cut_context_chunks, cut_kv_splits, pad_context_chunk
+from moesaic.kernels.operands import FP8, ContextChunk, KvSplits, PrefillHeads, Quant, SoftmaxState, Tokens, mask_place
+from tests.kernels.rig import REFERENCE, TOLERANCES, for_reference
 
 
 def paged(rig, lengths, page_size, width, dtype=None):
-    """Each row's last token, and a cache of shuffled pages that holds NaN wherever no token is."""
+    """Each row's last token, and a KV cache of shuffled pages that holds NaN wherever no token is."""
     pages = -(-max(lengths) // page_size)
     table = torch.randperm(len(lengths) * pages).view(-1, pages)
-    cache = rig.random(table.numel() * page_size, width)
+    kv_cache = rig.random(table.numel() * page_size, width)
     for row, length in enumerate(lengths):
         unused = torch.arange(length, pages * page_size)
-        cache[table[row, unused // page_size] * page_size + unused % page_size] = torch.nan
+        kv_cache[table[row, unused // page_size] * page_size + unused % page_size] = torch.nan
     tokens = Tokens(rig.integers(range(len(lengths))), rig.integers(lengths) - 1, rig.integers(table), page_size)
-    return tokens, cache.to(dtype or cache.dtype)
+    return tokens, kv_cache.to(dtype or kv_cache.dtype)
 
 
 def check_cache(rig, actual, expected):
@@ -29,12 +29,12 @@ def check_cache(rig, actual, expected):
     [(96, None, True, None), (160, Quant(128), False, None), (0, None, True, FP8)],
 )
 def test_mla_store(rig, query, quant, interleaved, dtype):
-    tokens, cache = paged(rig, [1, 40, 17], 16, 64, dtype)
+    tokens, kv_cache = paged(rig, [1, 40, 17], 16, 64, dtype)
     parts, rotary = rig.random(2, 3, (query or 192) + 64), rig.rotary(40, 16, interleaved)
     actual, expected, copies = rig.both(
-        "mla_store", parts, rig.norm(query) if query else None, rig.norm(48), rotary, tokens, cache, quant
+        "mla_store", parts, rig.norm(query) if query else None, rig.norm(48), rotary, tokens, kv_cache, quant
     )
-    check_cache(rig, cache, copies[5])
+    check_cache(rig, kv_cache, copies[5])
     if query:
         rig.check(actual, expected)
 
@@ -69,26 +69,29 @@ def test_rotate(rig, interleaved):
 
 @pytest.mark.parametrize(("dim", "extras"), [(48, False), (24, True)])
 def test_gqa_store(rig, dim, extras):
-    tokens, cache = paged(rig, [1, 40, 17], 16, 2 * 2 * 48)
+    tokens, kv_cache = paged(rig, [1, 40, 17], 16, 2 * 2 * 48)
     bias, norms = (rig.random(10 * 48), (rig.norm(48), rig.norm(48))) if extras else (None, None)
     parts, rotary = rig.random(2, 3, 10, 48), rig.rotary(40, dim, False)
-    actual, expected, copies = rig.both("gqa_store", parts, bias, norms, rotary, tokens, cache)
+    actual, expected, copies = rig.both("gqa_store", parts, bias, norms, rotary, tokens, kv_cache)
     rig.check(actual, expected)
-    check_cache(rig, cache, copies[5])
+    check_cache(rig, kv_cache, copies[5])
 
 
 def check_paged(rig, lengths, page_size, heads, size, width, up, value, quant=None, dtype=None, sharpness=2):
     """The last request's cache is all NaN, and one more token is padding. Neither may disturb the others."""
     count = len(lengths)
-    tokens, cache = paged(rig, [*lengths, 70, 1], page_size, width, dtype)
-    cache.view(-1, page_size, width)[int(tokens.page_table[count, 0])] = torch.nan
-    workers = rig.kernels.paged_workers(count + 2, heads, size, cache, page_size)
-    cuts = cut_segments(np.arange(count + 1), np.array([*lengths, 70]) - 1, count + 2, workers)
-    segments, out = Segments(*map(rig.integers, cuts), {}), rig.kernels.empty_rows(count + 2, heads * value, quant)
+    tokens, kv_cache = paged(rig, [*lengths, 70, 1], page_size, width, dtype)
+    kv_cache.view(-1, page_size, width)[int(tokens.page_table[count, 0])] = torch.nan
+    workers = rig.kernels.paged_workers(count + 2, heads, size, kv_cache, page_size)
+    cuts = cut_kv_splits(np.arange(count + 1), np.array([*lengths, 70]) - 1, count + 2, workers)
+    kv_splits, out = (
+        KvSplits(*map(rig.integers, cuts), {}),
+        rig.kernels.empty_activations(count + 2, heads * value, quant),
+    )
     queries, scale = rig.random(count + 2, heads, size), sharpness * size**-0.5
-    expected = TWINS.empty_rows(count, heads * value, quant)
-    TWINS.attend_paged(*for_twin((queries[:count], cache, tokens, segments, scale, up)), expected)
-    rig.kernels.attend_paged(queries, cache, tokens, segments, scale, up, out)
+    expected = REFERENCE.empty_activations(count, heads * value, quant)
+    REFERENCE.attend_paged(*for_reference((queries[:count], kv_cache, tokens, kv_splits, scale, up)), expected)
+    rig.kernels.attend_paged(queries, kv_cache, tokens, kv_splits, scale, up, out)
     rig.check(out._replace(data=out.data[:count], scale=quant and out.scale[:count]), expected)
     assert out.data[count].float().isnan().all()
 
@@ -145,17 +148,17 @@ def test_paged_mla_waits_for_its_queries_in_a_graph(gpu_rig, library, count):
         from moesaic.kernels.gpu.flash_mla import FlashMla
 
         kernels.mla_library, kernels.always_mla_library = FlashMla(kernels.launch), True
-    tokens, cache = paged(gpu_rig, lengths, 64, 576)
+    tokens, kv_cache = paged(gpu_rig, lengths, 64, 576)
     up, rotary = gpu_rig.weight(heads * 256, 512, block=(128, 128)), gpu_rig.rotary(200, 64, True)
-    workers, queries = kernels.paged_workers(count, heads, 576, cache, 64), gpu_rig.random(4, 1, count, heads, 192)
-    cuts = [gpu_rig.integers(each) for each in cut_segments(np.arange(count), np.array(lengths) - 1, count, workers)]
+    workers, queries = kernels.paged_workers(count, heads, 576, kv_cache, 64), gpu_rig.random(4, 1, count, heads, 192)
+    cuts = [gpu_rig.integers(each) for each in cut_kv_splits(np.arange(count), np.array(lengths) - 1, count, workers)]
 
     def layers(between):
-        segments, results = Segments(*cuts, {}), [kernels.empty_rows(count, heads * 128) for _ in queries]
+        kv_splits, results = KvSplits(*cuts, {}), [kernels.empty_activations(count, heads * 128) for _ in queries]
         for parts, out in zip(queries, results, strict=True):
             absorbed = kernels.mla_absorb(parts, up, rotary, tokens.positions)
             between()
-            kernels.attend_paged(absorbed, cache, tokens, segments, 0.07, up, out)
+            kernels.attend_paged(absorbed, kv_cache, tokens, kv_splits, 0.07, up, out)
             absorbed.fill_(torch.nan)
             del absorbed
         return torch.stack([out.data for out in results])
@@ -176,16 +179,16 @@ def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads):
 
 def check_roomy(rig, room, heads, plain, rank, dim, page_size, block=None):
     lengths, width = [70, 1, 9], rank + dim
-    tokens, cache = paged(rig, lengths + [1] * (room - 3), page_size, width)
-    workers = rig.kernels.paged_workers(room, heads, width, cache, page_size)
-    cuts = cut_segments(np.arange(3), np.array(lengths) - 1, room, workers)
-    segments, up = Segments(*map(rig.integers, cuts), {}, roomy=True), rig.weight(heads * 2 * plain, rank, block=block)
+    tokens, kv_cache = paged(rig, lengths + [1] * (room - 3), page_size, width)
+    workers = rig.kernels.paged_workers(room, heads, width, kv_cache, page_size)
+    cuts = cut_kv_splits(np.arange(3), np.array(lengths) - 1, room, workers)
+    kv_splits, up = KvSplits(*map(rig.integers, cuts), {}, roomy=True), rig.weight(heads * 2 * plain, rank, block=block)
     queries, rotary, scale = rig.random(1, room, heads, plain + dim), rig.rotary(70, dim, True), 1.6 * width**-0.5
-    absorbed, expected, _ = rig.both("mla_absorb", queries, up, rotary, tokens.positions, segments.of_token)
-    out, wanted = rig.kernels.empty_rows(room, heads * plain), TWINS.empty_rows(3, heads * plain)
+    absorbed, expected, _ = rig.both("mla_absorb", queries, up, rotary, tokens.positions, kv_splits.of_token)
+    out, wanted = rig.kernels.empty_activations(room, heads * plain), REFERENCE.empty_activations(3, heads * plain)
     out.data.fill_(7)
-    rig.kernels.attend_paged(absorbed, cache, tokens, segments, scale, up, out)
-    TWINS.attend_paged(expected[:3], *for_twin((cache, tokens, segments, scale, up)), wanted)
+    rig.kernels.attend_paged(absorbed, kv_cache, tokens, kv_splits, scale, up, out)
+    REFERENCE.attend_paged(expected[:3], *for_reference((kv_cache, tokens, kv_splits, scale, up)), wanted)
     rig.check(out.data[:3], wanted.data)
     assert (out.data[room // 2 :] == 7).all()
 
@@ -200,10 +203,10 @@ def test_roomy_segments_at_model_sizes(gpu_rig):
 
 @pytest.mark.parametrize(("columns", "quant"), [(range(48), Quant(32)), (range(48, 64), None)])
 def test_gather_context(rig, columns, quant):
-    tokens, cache = paged(rig, [130, 20], 16, 64)
-    ((blocks, tiles),) = cut_passes(np.array([0, 1]), np.array([100, 0]), np.array([30, 20]), 0, 1024)
-    context = ContextPass(rig.integers(blocks), rig.integers(tiles))
-    rig.check(*rig.both("gather_context", cache, tokens, context, columns, quant)[:2])
+    tokens, kv_cache = paged(rig, [130, 20], 16, 64)
+    ((blocks, tiles),) = cut_context_chunks(np.array([0, 1]), np.array([100, 0]), np.array([30, 20]), 0, 1024)
+    context = ContextChunk(rig.integers(blocks), rig.integers(tiles))
+    rig.check(*rig.both("gather_context", kv_cache, tokens, context, columns, quant)[:2])
 
 
 def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant, masked=False):
@@ -212,8 +215,8 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant,
     count, scale = int(counts.sum()), 2 * (size + rotary) ** -0.5
     queries = rig.random(count, heads, size + rotary)
     contexts = [(rig.random(end, kv_heads, size + value), rig.random(end, rotary)) for end in starts + counts]
-    out = rig.kernels.empty_rows(count, heads * value, quant)
-    carry = Carry(rig.random(count, heads, value), rig.random(count, heads, dtype=torch.float32))
+    out = rig.kernels.empty_activations(count, heads * value, quant)
+    softmax_state = SoftmaxState(rig.random(count, heads, value), rig.random(count, heads, dtype=torch.float32))
     seen = torch.ones(count, -(-int((starts + counts).max()) // 128) * 128, dtype=torch.bool)
     if masked:  # every third token sees only its first key, and every third only itself
         own = torch.cat([torch.arange(start, start + size) for start, size in runs])[:, None]
@@ -222,7 +225,7 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant,
     word, bit = mask_place(torch.arange(seen.shape[1]))
     words = torch.zeros(count, seen.shape[1] // 32, dtype=torch.long).index_add_(1, word, seen.long() << bit)
     mask = rig.integers(words) if masked else None
-    for blocks, tiles in cut_passes(np.arange(len(runs)), starts, counts, 0, limit):
+    for blocks, tiles in cut_context_chunks(np.arange(len(runs)), starts, counts, 0, limit):
         entries, rotary_keys = (each.new_zeros(len(blocks), 128, *each.shape[1:]) for each in contexts[0])
         for block, (row, first, present, _) in enumerate(blocks):
             entries[block, :present], rotary_keys[block, :present] = (each[first:][:present] for each in contexts[row])
@@ -230,8 +233,8 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant,
         operands = PrefillHeads(
             queries[..., :size], *entries.flatten(0, 1).split([size, value], dim=2), *apart, mask=mask
         )
-        context = ContextPass(*map(rig.integers, pad_pass(blocks, tiles, len(blocks), len(tiles) + 2)))
-        rig.kernels.attend_prefill(operands, context, scale, carry, out)
+        context = ContextChunk(*map(rig.integers, pad_context_chunk(blocks, tiles, len(blocks), len(tiles) + 2)))
+        rig.kernels.attend_prefill(operands, context, scale, softmax_state, out)
     expected = []
     for start, own, visible, (entries, rotary_keys) in zip(
         starts, queries.float().split(counts.tolist()), rig.put(seen).split(counts.tolist()), contexts, strict=True
@@ -242,7 +245,7 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant,
         scores += torch.full_like(scores[0], -torch.inf).triu(start + 1)
         scores.masked_fill_(~visible[:, : len(keys)], -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), entries[..., size:]).flatten(1))
-    rig.check(out, TWINS.quantize(torch.cat(expected).cpu(), quant))
+    rig.check(out, REFERENCE.quantize(torch.cat(expected).cpu(), quant))
 
 
 @pytest.mark.parametrize(("kv_heads", "value", "rotary", "quant"), [(2, 48, 16, None), (1, 32, 0, Quant(32))])

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from moesaic.kernels.operands import FP8, ExpertLoad, Quant, RouterRule, Routing, Rows, Weight
-from tests.kernels.rig import FP8_SUM_TOLERANCE, TOLERANCES, TWINS, for_twin
+from moesaic.kernels.operands import FP8, Activations, Quant, RouterRule, Routing, RoutingEstimate, Weight
+from tests.kernels.rig import FP8_SUM_TOLERANCE, REFERENCE, TOLERANCES, for_reference
 
 FULL = (128, 128)
 
@@ -12,7 +12,7 @@ def check_linear(rig, rows, outputs, depth, block):
     x, least = rig.rows(rows, weight), FP8_SUM_TOLERANCE if block else 0
     actual, expected, _ = rig.both("linear", x, weight)
     rig.check(actual, expected, least)
-    rig.check(rig.kernels.linear_parts(x, weight).float().sum(0), expected, least)
+    rig.check(rig.kernels.linear_split_k(x, weight).float().sum(0), expected, least)
 
 
 def check_gated(rig, rows, outputs, depth, block):
@@ -22,16 +22,16 @@ def check_gated(rig, rows, outputs, depth, block):
 
 def check_experts(rig, tokens, slots, hidden, width, block, crowded=False):
     gate_up, down = rig.weight(slots, 2 * width, hidden, block=block), rig.weight(slots, hidden, width, block=block)
-    merits = torch.rand(tokens, slots)
-    merits[:, 1] = -1  # an expert with no tokens
-    merits[:, 2] += crowded
-    chosen = merits.topk(3).indices.masked_fill(torch.rand(tokens, 3) < 0.1, -1)
+    biased_scores = torch.rand(tokens, slots)
+    biased_scores[:, 1] = -1  # an expert with no tokens
+    biased_scores[:, 2] += crowded
+    chosen = biased_scores.topk(3).indices.masked_fill(torch.rand(tokens, 3) < 0.1, -1)
     routing = Routing(rig.integers(chosen), rig.put(torch.rand(tokens, 3) * (chosen >= 0)))
     routing = rig.kernels.sort_pairs(routing, rig.integers([0] * slots))
     assert routing.buckets.counts.tolist() == torch.bincount(chosen[chosen >= 0], minlength=slots).tolist()
-    load = ExpertLoad(int((chosen >= 0).sum()), tokens, 3 / slots)
+    load = RoutingEstimate(int((chosen >= 0).sum()), tokens, 3 / slots)
     actual, expected, _ = rig.both("experts", rig.rows(tokens, gate_up), routing, gate_up, down, load)
-    rig.check(rig.kernels.total(actual), TWINS.total(expected), TOLERANCES[FP8] if block else 0)
+    rig.check(rig.kernels.reduce(actual), REFERENCE.total(expected), TOLERANCES[FP8] if block else 0)
 
 
 def check_masked_experts(rig, counts, capacity, hidden, width, block):
@@ -39,9 +39,9 @@ def check_masked_experts(rig, counts, capacity, hidden, width, block):
     gate_up, down = rig.weight(slots, 2 * width, hidden, block=block), rig.weight(slots, hidden, width, block=block)
     flat, used = rig.rows(slots * capacity, gate_up), torch.arange(capacity) < torch.tensor(counts)[:, None]
     scale = None if flat.scale is None else flat.scale.view(slots, capacity, -1).mT.contiguous().mT  # as DeepEP's
-    x = Rows(flat.data.view(slots, capacity, hidden), scale, flat.quant)
+    x = Activations(flat.data.view(slots, capacity, hidden), scale, flat.quant)
     (x.data if scale is None else scale)[~used] = torch.nan
-    load = ExpertLoad(slots * capacity, capacity, sum(counts) / slots / capacity)
+    load = RoutingEstimate(slots * capacity, capacity, sum(counts) / slots / capacity)
     actual, expected, _ = rig.both("masked_experts", x, rig.integers(counts), gate_up, down, load)
     rig.check(actual[used], expected[used], TOLERANCES[FP8] if block else 0)
 
@@ -94,7 +94,7 @@ def test_permute_puts_each_pair_in_its_slots_tiles(rig):
     chosen = torch.stack([torch.full((150,), 3), torch.randint(-1, 2, (150,))], 1)
     routing = rig.kernels.sort_pairs(Routing(rig.integers(chosen), rig.random(150, 2)), rig.integers([0] * 5))
     row_slots = rig.integers([7] * 7 * 128)
-    rows, index = for_twin(permute(rig.kernels, x, routing, len(row_slots), 128, row_slots))
+    rows, index = for_reference(permute(rig.kernels, x, routing, len(row_slots), 128, row_slots))
     row_slots = row_slots.cpu()
     tokens, places = (chosen >= 0).nonzero()[:, 0], index[chosen >= 0].long()
     assert int((row_slots >= 0).sum()) == len(places.unique()) == len(tokens)
@@ -119,18 +119,18 @@ def test_route_with_ties_and_padding(rig, experts, rule):
     bias = (rig.random(experts, dtype=torch.float32) * 2).round() / 8 - 0.5 if rule.sigmoid else None
     counts = rig.integers([0] * (experts + rule.always))
     actual, expected, _ = rig.both("route", logits, bias, rule, rig.integers([1] * 5 + [0] * 2), counts)
-    assert torch.equal(actual.slots.cpu(), expected.slots)
-    torch.testing.assert_close(actual.weights.cpu(), expected.weights, rtol=1e-4, atol=1e-7)
-    _, pairs, places = for_twin(actual.buckets)
-    assert counts.tolist() == torch.bincount(expected.slots[:5].flatten(), minlength=len(counts)).tolist()
-    assert pairs[expected.slots[:5], places[:5]].flatten().tolist() == list(range(places[:5].numel()))
+    assert torch.equal(actual.topk_ids.cpu(), expected.topk_ids)
+    torch.testing.assert_close(actual.topk_weights.cpu(), expected.topk_weights, rtol=1e-4, atol=1e-7)
+    _, pairs, places = for_reference(actual.buckets)
+    assert counts.tolist() == torch.bincount(expected.topk_ids[:5].flatten(), minlength=len(counts)).tolist()
+    assert pairs[expected.topk_ids[:5], places[:5]].flatten().tolist() == list(range(places[:5].numel()))
 
 
 def test_route_picks_distinct_real_experts_for_nan(rig):
     logits = torch.full((1, 1, 24), torch.nan)
     rule = RouterRule(4, True, 3, 2, True, 1.0, 0)
     slots = (
-        rig.kernels.route(rig.put(logits), rig.put(torch.zeros(24)), rule, rig.integers([1]), None).slots[0].tolist()
+        rig.kernels.route(rig.put(logits), rig.put(torch.zeros(24)), rule, rig.integers([1]), None).topk_ids[0].tolist()
     )
     assert len(set(slots)) == 4 and all(0 <= slot < 24 for slot in slots)
 
@@ -152,7 +152,7 @@ class TestAtModelSizes:
         x = gpu_rig.rows(150, weight)
         parts = gpu_rig.kernels.large.dense(x, weight, False, None, splits=4).data.unflatten(0, (-1, 150))
         assert len(parts) == 4
-        gpu_rig.check(parts.float().sum(0), TWINS.linear(*for_twin((x, weight))))
+        gpu_rig.check(parts.float().sum(0), REFERENCE.linear(*for_reference((x, weight))))
 
     @pytest.mark.parametrize(("rows", "outputs", "splits"), [(128, 24576, 1), (65, 2112, 4), (7, 544, 1), (99, 672, 2)])
     def test_narrow_tiles_have_the_bits_of_wide_ones(self, gpu_rig, rows, outputs, splits, block):
@@ -161,7 +161,7 @@ class TestAtModelSizes:
         x = more._replace(data=more.data[:rows], scale=block and more.scale[:rows])
         narrow = large.dense(x, weight, False, None, splits).data.view(splits, rows, outputs)
         wide = large.dense(more, weight, False, None, splits).data.view(splits, 200, outputs)
-        gpu_rig.check(narrow.float().sum(0), TWINS.linear(*for_twin((x, weight))))
+        gpu_rig.check(narrow.float().sum(0), REFERENCE.linear(*for_reference((x, weight))))
         assert torch.equal(narrow, wide[:, :rows])
 
     @pytest.mark.parametrize(("rows", "outputs"), [(70, 34560), (1100, 7168)])
@@ -170,7 +170,7 @@ class TestAtModelSizes:
         x, large = gpu_rig.rows(rows, weight), gpu_rig.kernels.large
         narrow = Weight(weight.data[:1024], None if block is None else weight.scale[:8], *weight[2:])
         shared = [large.dense(x, weight, False, None).data for _ in range(2)]  # a little more than a round of tiles
-        gpu_rig.check(shared[0], TWINS.linear(*for_twin((x, weight))))
+        gpu_rig.check(shared[0], REFERENCE.linear(*for_reference((x, weight))))
         assert torch.equal(*shared) and torch.equal(shared[0][:, :1024], large.dense(x, narrow, False, None).data)
 
     def test_shared_tiles_pass_on_a_nan_with_every_bit_set(self, gpu_rig, block):

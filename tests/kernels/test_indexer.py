@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.metadata import cut_segments
-from moesaic.kernels.operands import FP8, Norm, Quant, Rows, Segments
+from moesaic.attention.metadata import cut_kv_splits
+from moesaic.kernels.operands import FP8, Activations, KvSplits, Norm, Quant
 from moesaic.kernels.reference.rows import quantized
 from moesaic.verify.selections import masked_slots
-from tests.kernels.rig import FP8_SUM_TOLERANCE, TOLERANCES, TWINS, for_twin
+from tests.kernels.rig import FP8_SUM_TOLERANCE, REFERENCE, TOLERANCES, for_reference
 from tests.kernels.test_attention import check_prefill, paged
 
 
@@ -16,7 +16,7 @@ def runs_of(rig, runs, page_size, width, quant):
     tokens, keys = paged(rig, (starts + counts).tolist(), page_size, width)
     positions = np.concatenate([np.arange(start, start + count) for start, count in runs])
     tokens = tokens._replace(rows=rig.integers(np.repeat(range(len(runs)), counts)), positions=rig.integers(positions))
-    return tokens, Rows(keys) if quant is None else quantized(keys, quant)
+    return tokens, Activations(keys) if quant is None else quantized(keys, quant)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,10 @@ def test_keys_and_queries(rig, size, width, quant, interleaved):
     written = ~copies[5].data.float().isnan().any(1)
     assert torch.equal(~keys.data.float().isnan().any(1).cpu(), written)
     rig.check(
-        *(Rows(each.data.cpu()[written], quant and each.scale.cpu()[written], quant) for each in (keys, copies[5]))
+        *(
+            Activations(each.data.cpu()[written], quant and each.scale.cpu()[written], quant)
+            for each in (keys, copies[5])
+        )
     )
 
     *results, _ = rig.both("index_queries", rig.random(2, 19, 5, size), weights, rotary, tokens.positions, keys)
@@ -86,19 +89,19 @@ def check_selection(rig, kind, lengths, top_k):
     scores[torch.arange(longest) >= torch.tensor(lengths)[:, None]] = torch.inf
     # The host's positions lag, and its last token is padding.
     known = np.clip(np.array(lengths[:-1]) - 9, 0, top_k - 1)
-    segments = Segments(*map(rig.integers, cut_segments(np.arange(count - 1), known, count, 5)), {})
+    kv_splits = KvSplits(*map(rig.integers, cut_kv_splits(np.arange(count - 1), known, count, 5)), {})
     out = rig.integers(np.zeros((count, top_k)))
-    _, _, copies = rig.both("select", rig.put(scores), tokens, segments, out)
+    _, _, copies = rig.both("select", rig.put(scores), tokens, kv_splits, out)
     assert torch.equal(out.cpu().sort().values, copies[3].sort().values)
     assert torch.equal(out.cpu() < 0, copies[3] < 0)
-    assert torch.equal(segments.spans.cpu(), copies[2].spans)
+    assert torch.equal(kv_splits.spans.cpu(), copies[2].spans)
     assert (copies[2].spans[copies[2].of_token[1:-1] - 1, 3] == torch.tensor(lengths[:-1]).clamp(max=top_k)).all()
 
     # A mask's bits make the same choice.
     mask = rig.integers(np.full((count, -(-longest // 128) * 4), 5))
     _, _, copies = rig.both("select_mask", rig.put(scores), tokens, top_k, mask)
     assert torch.equal(mask.cpu(), copies[3])
-    assert torch.equal(masked_slots(copies[3], for_twin(tokens), top_k), out.cpu().sort(descending=True).values)
+    assert torch.equal(masked_slots(copies[3], for_reference(tokens), top_k), out.cpu().sort(descending=True).values)
 
 
 KINDS = ["random", "ties", "equal", "negative", "rising", "few columns"]
@@ -117,8 +120,8 @@ def test_select_at_model_sizes(gpu_rig, kind):
 def test_nan_scores_still_select_distinct_slots_of_the_row(rig):
     tokens, _ = paged(rig, [100, 100], 16, 1)
     scores = torch.where(torch.rand(2, 112) < torch.tensor([[1.0], [0.9]]), torch.nan, torch.randn(2, 112))
-    segments = Segments(*map(rig.integers, cut_segments(np.arange(2), np.array([15, 15]), 2, 1)), {})
-    rig.kernels.select(rig.put(scores), tokens, segments, out := rig.integers(np.full((2, 16), -1)))
+    kv_splits = KvSplits(*map(rig.integers, cut_kv_splits(np.arange(2), np.array([15, 15]), 2, 1)), {})
+    rig.kernels.select(rig.put(scores), tokens, kv_splits, out := rig.integers(np.full((2, 16), -1)))
     for slots, pages in zip(out.tolist(), tokens.page_table.tolist(), strict=True):
         assert len(set(slots)) == 16 and {slot // 16 for slot in slots} <= set(pages)
 
@@ -128,19 +131,25 @@ def check_attention(rig, lengths, heads, rank, rope, up, value, dtype=None):
     count, top_k, width = len(lengths), max(lengths), rank + rope
     slots = torch.stack([2 * torch.randperm(2 * top_k)[:top_k] + 1 for _ in range(count + 1)])
     slots[torch.arange(top_k) >= torch.tensor([*lengths, 1])[:, None]] = -1
-    cache = rig.random(4 * top_k, width)
-    cache[::2] = torch.nan
-    cache, slots, queries = cache.to(dtype or cache.dtype), rig.integers(slots), rig.random(count + 1, heads, width)
-    workers = rig.kernels.selected_workers(count + 1, heads, width, cache)
-    segments = Segments(
-        *map(rig.integers, cut_segments(np.arange(count), np.array(lengths) - 1, count + 1, workers)), {}
+    kv_cache = rig.random(4 * top_k, width)
+    kv_cache[::2] = torch.nan
+    kv_cache, slots, queries = (
+        kv_cache.to(dtype or kv_cache.dtype),
+        rig.integers(slots),
+        rig.random(count + 1, heads, width),
+    )
+    workers = rig.kernels.selected_workers(count + 1, heads, width, kv_cache)
+    kv_splits = KvSplits(
+        *map(rig.integers, cut_kv_splits(np.arange(count), np.array(lengths) - 1, count + 1, workers)), {}
     )
     out, expected = (
-        rig.kernels.empty_rows(count + 1, heads * value, up.quant),
-        TWINS.empty_rows(count, heads * value, up.quant),
+        rig.kernels.empty_activations(count + 1, heads * value, up.quant),
+        REFERENCE.empty_activations(count, heads * value, up.quant),
     )
-    TWINS.attend_selected(*for_twin((queries[:count], cache, slots[:count], segments, 2 * width**-0.5, up)), expected)
-    rig.kernels.attend_selected(queries, cache, slots, segments, 2 * width**-0.5, up, out)
+    REFERENCE.attend_selected(
+        *for_reference((queries[:count], kv_cache, slots[:count], kv_splits, 2 * width**-0.5, up)), expected
+    )
+    rig.kernels.attend_selected(queries, kv_cache, slots, kv_splits, 2 * width**-0.5, up, out)
     rig.check(out._replace(data=out.data[:count], scale=up.quant and out.scale[:count]), expected)
 
 

@@ -7,7 +7,7 @@ import torch
 from moesaic.eplb.placement import Cluster
 from moesaic.eplb.replicas import replica_turns
 from moesaic.kernels.operands import Replicas, RouterRule
-from tests.kernels.rig import TWINS, for_twin
+from tests.kernels.rig import REFERENCE, for_reference
 
 
 @pytest.mark.parametrize(
@@ -21,15 +21,15 @@ def test_route_counts_experts_and_sends_tokens_to_their_replicas(rig, experts, s
     logits = rig.random(1, tokens, experts, dtype=torch.float32)
     logits[..., 4:6] = 20
     given = logits, None, rule, rig.integers([1] * real + [0] * (tokens - real))
-    tally, counts = rig.put(torch.full((experts,), 2**32 - 1)), rig.integers([0] * (slots + rule.always))
-    actual, expected, copies = rig.both("route", *given, counts, tally, replicas)
-    chosen, logical = actual.slots.cpu(), TWINS.route(*for_twin(given), None).slots[:real, : rule.top_k]
+    expert_load, counts = rig.put(torch.full((experts,), 2**32 - 1)), rig.integers([0] * (slots + rule.always))
+    actual, expected, copies = rig.both("route", *given, counts, expert_load, replicas)
+    chosen, logical = actual.topk_ids.cpu(), REFERENCE.route(*for_reference(given), None).topk_ids[:real, : rule.top_k]
 
-    assert torch.equal(chosen, expected.slots) and (chosen[real:] == -1).all()
+    assert torch.equal(chosen, expected.topk_ids) and (chosen[real:] == -1).all()
     assert (
         row[chosen[:real, : rule.top_k]].tolist() == logical.tolist() and (chosen[:real, rule.top_k :] == slots).all()
     )
     assert counts.tolist() == torch.bincount(chosen[:real].flatten(), minlength=len(counts)).tolist()
     assert near or counts.cpu()[:slots][row == 5].tolist() == [real // 3] * 3
     wanted = torch.bincount(logical.flatten(), minlength=experts) + 2**32 - 1
-    assert tally.tolist() == copies[5].tolist() == wanted.tolist()
+    assert expert_load.tolist() == copies[5].tolist() == wanted.tolist()

@@ -1,25 +1,25 @@
 import pytest
 import torch
 
-from moesaic.kernels.operands import Quant, Sum, Tokens
-from tests.kernels.rig import TWINS, for_twin, mapped
+from moesaic.kernels.operands import PartialSum, Quant, Tokens
+from tests.kernels.rig import REFERENCE, for_reference, mapped
 
 QUANTS = [None, Quant(128), Quant(32, power_of_two=True)]
 
 
 def make_sum(rig, kind, tokens, width):
     if kind == "parts":
-        return Sum(rig.random(3, tokens, width, dtype=torch.float32), plus=rig.random(width).expand(tokens, -1))
+        return PartialSum(rig.random(3, tokens, width, dtype=torch.float32), plus=rig.random(width).expand(tokens, -1))
     weights, rows = rig.random(tokens, 4, dtype=torch.float32), rig.random(tokens * 4, width)
     index = rig.integers(torch.randperm(tokens * 4).view(tokens, 4)) if kind == "indexed" else None
     weights[1, 2] = 0
     rows[6 if index is None else int(index[1, 2])] = torch.nan
-    return Sum(rows, weights, index, rig.random(tokens, width) if kind == "indexed" else None)
+    return PartialSum(rows, weights, index, rig.random(tokens, width) if kind == "indexed" else None)
 
 
 @pytest.mark.parametrize("kind", ["parts", "weighted", "indexed"])
 def test_total(rig, kind):
-    rig.check(*rig.both("total", make_sum(rig, kind, 5, 1200))[:2])
+    rig.check(*rig.both("reduce", make_sum(rig, kind, 5, 1200))[:2])
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_total(rig, kind):
 )
 def test_add_norm(rig, kind, quant):
     residual, update = rig.random(5, 1200), kind and make_sum(rig, kind, 5, 1200)
-    actual, expected, copies = rig.both("add_norm", residual, update, 0.3, rig.norm(1200), quant)
+    actual, expected, copies = rig.both("fused_add_rms_norm", residual, update, 0.3, rig.norm(1200), quant)
     rig.check(residual, copies[0])
     rig.check(actual[0], expected[0])
     rig.check(actual[1], expected[1])
@@ -48,8 +48,8 @@ def test_activate(rig, quant):
     from moesaic.kernels.gpu.deep_gemm import activate
 
     gate_up = rig.random(6, 2400)
-    gate, up = for_twin(gate_up).chunk(2, dim=1)
-    expected, used = TWINS.quantize(torch.nn.functional.silu(gate) * up, quant), [0, 1, 3]
+    gate, up = for_reference(gate_up).chunk(2, dim=1)
+    expected, used = REFERENCE.quantize(torch.nn.functional.silu(gate) * up, quant), [0, 1, 3]
     rig.check(activate(rig.kernels, gate_up, quant), expected)
     masked = activate(rig.kernels, gate_up, quant, rig.integers([2, 1]))
     rig.check(*(mapped(lambda tensor: tensor[used], rows) for rows in (masked, expected)))
@@ -64,7 +64,7 @@ def test_embed_gives_zeros_outside_the_shard(rig):
 
 
 def test_every_twin_has_a_kernel(rig):
-    operations = [name for name in dir(TWINS) if not name.startswith("_") and callable(getattr(TWINS, name))]
-    inherited = [name for name in operations if getattr(type(rig.kernels), name) is getattr(type(TWINS), name)]
+    operations = [name for name in dir(REFERENCE) if not name.startswith("_") and callable(getattr(REFERENCE, name))]
+    inherited = [name for name in operations if getattr(type(rig.kernels), name) is getattr(type(REFERENCE), name)]
     # The last two are one call of torch each, which only deterministic inference replaces.
-    assert inherited == ["empty_rows", "fitted", "likeliest", "log_softmax"]
+    assert inherited == ["empty_activations", "fitted", "likeliest", "log_softmax"]

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from moesaic.kernels.operands import Draws
+from moesaic.kernels.operands import SamplingMetadata
 
 CHOICES = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.7, 5, 1.0, 0.0), (2.0, 0, 0.3, 0.0), (2.0, 0, 1.0, 0.2)]
 CHOICES += [(1.5, 40, 0.5, 0.01), (3.0, 4500, 1.0, 0.0), (1.0, 1, 1.0, 0.0), (1.0, 0, 1e-9, 0.0)]
@@ -17,7 +17,9 @@ def check_draws(rig, vocabulary, repeats):
     integers = [(row, row % 4, top_k, *seeds[row]) for row, (_, top_k, _, _) in enumerate(choices)]
     floats = torch.tensor([(temperature, top_p, min_p) for temperature, _, top_p, min_p in choices])
     table = rig.integers(torch.zeros(len(choices), 4))
-    actual, expected, copies = rig.both("sample", logits, Draws(rig.integers(integers), rig.put(floats)), table)
+    actual, expected, copies = rig.both(
+        "sample", logits, SamplingMetadata(rig.integers(integers), rig.put(floats)), table
+    )
     assert actual.tolist() == expected.tolist()
     assert torch.equal(table.cpu(), copies[2])
 
@@ -36,6 +38,8 @@ def test_unsound_logits_give_no_token(rig, temperature):
     logits[0, 5000], logits[1, 3], logits[2], logits[3, [4999, 5001]] = torch.nan, torch.inf, -torch.inf, 99
     integers, floats = [(row, 0, 1, 0, 0) for row in range(4)], torch.tensor([(temperature, 0.9, 0.1)] * 4)
     table = rig.integers(torch.ones(4, 1))
-    actual, expected, _ = rig.both("sample", rig.put(logits), Draws(rig.integers(integers), rig.put(floats)), table)
+    actual, expected, _ = rig.both(
+        "sample", rig.put(logits), SamplingMetadata(rig.integers(integers), rig.put(floats)), table
+    )
     assert actual.tolist() == expected.tolist() == [-1, -1, -1, 4999 if temperature == 0 else expected[3]]
     assert table[:3].sum() == 0

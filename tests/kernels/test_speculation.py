@@ -1,20 +1,20 @@
 import numpy as np
 import torch
 
-from moesaic.attention.metadata import cut_segments
-from moesaic.kernels.operands import Draws, Segments, Tokens
+from moesaic.attention.metadata import cut_kv_splits
+from moesaic.kernels.operands import KvSplits, SamplingMetadata, Tokens
 from moesaic.kernels.reference.speculation import NO_DRAFT
 
 
 def test_shifted_segments_cover_each_true_context_once(rig):
     rows, positions = np.array([0, 0, 2, 1] * 70 + [3, 3]), np.array([63, 64, 900, 5] * 70 + [0, 0])
     shifts = np.array([3, 0, 15, 0])
-    segments = Segments(*map(rig.integers, cut_segments(rows[:279], positions[:279], 280, 50)), {})
+    kv_splits = KvSplits(*map(rig.integers, cut_kv_splits(rows[:279], positions[:279], 280, 50)), {})
     tokens = Tokens(rig.integers(rows), rig.integers(positions), None, 64)
-    _, _, (twin_tokens, twin_segments, _) = rig.both("shift_tokens", tokens, segments, rig.integers(shifts))
+    _, _, (twin_tokens, twin_segments, _) = rig.both("shift_tokens", tokens, kv_splits, rig.integers(shifts))
     assert tokens.positions.tolist() == twin_tokens.positions.tolist() == (positions + shifts[rows]).tolist()
-    assert segments.spans.tolist() == twin_segments.spans.tolist()
-    owners, _, firsts, ends = segments.spans.cpu().numpy().T
+    assert kv_splits.spans.tolist() == twin_segments.spans.tolist()
+    owners, _, firsts, ends = kv_splits.spans.cpu().numpy().T
     assert np.bincount(owners, ends - firsts).tolist() == (tokens.positions[:279] + 1).tolist()
 
 
@@ -47,7 +47,7 @@ def test_a_run_stands_up_to_its_first_wrong_draft(rig):
     counts = [1, 3, 3, 2, 16]
     runs = rig.integers(np.stack([np.cumsum(counts) - counts, counts], 1))
     integers = [(4 - run, 100 * run + n, 0, 0, 0) for run, count in enumerate(counts) for n in range(count)]
-    draws, cursors = Draws(rig.integers(integers), None), rig.integers([8] * 6)
+    draws, cursors = SamplingMetadata(rig.integers(integers), None), rig.integers([8] * 6)
     lasts, expected, copies = rig.both("accept_drafts", *map(rig.integers, (tokens, drafts)), runs, draws, cursors)
     assert lasts.tolist() == expected.tolist() == [0, 3, 5, 7, 24]
     assert cursors.tolist() == copies[4].tolist() == [415, 300, 201, 102, 0, 8]

@@ -20,7 +20,7 @@ from moesaic.verify.dispatch import Suite
 from moesaic.worker import main as worker
 from moesaic.worker.startup.capacity import GIB, Limits, choose_limits, deepep_shape, working_bytes
 from moesaic.worker.startup.dispatchers import check_nodes
-from moesaic.worker.startup.warm_up import rehearse
+from moesaic.worker.startup.warm_up import dummy_run
 from tests.checkpoints import edit_config
 from tests.models import deepep_stand_in
 from tests.models.ranks import on_ranks
@@ -128,6 +128,6 @@ def test_the_warm_up_keeps_within_the_low_latency_buffer(saved):
         worker.choose_kernels = lambda job, device: Kernels(torch.float32, torch.device("cpu"))
         runner, _ = worker.load_runner(job, this_rank, store)
         assert runner.batches.dispatchers.shape.low_latency_tokens == runner.limits.step_tokens
-        rehearse(runner, 100)
+        dummy_run(runner, 100)
 
     on_ranks(2, check)

@@ -68,8 +68,8 @@ def test_the_suite_finds_planted_faults(folder):
 
     faults = [
         lambda a: a._replace(rows=a.rows._replace(scale=nudge(a.rows.scale, lambda scale: scale.roll(1, 1) * 1.1))),
-        lambda a: a._replace(routing=a.routing._replace(slots=nudge(a.routing.slots, lambda slots: slots // 2))),
-        lambda a: a._replace(routing=a.routing._replace(weights=nudge(a.routing.weights, torch.zeros_like))),
+        lambda a: a._replace(routing=a.routing._replace(topk_ids=nudge(a.routing.topk_ids, lambda slots: slots // 2))),
+        lambda a: a._replace(routing=a.routing._replace(topk_weights=nudge(a.routing.topk_weights, torch.zeros_like))),
         lambda a: a._replace(pairs=a.pairs - 1),
     ]
 

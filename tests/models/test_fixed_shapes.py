@@ -82,10 +82,10 @@ def test_mixed_graphs_have_one_shape_whatever_their_prompts_and_match_transforme
     forward = engine.runner._forward
 
     def noting_forward(step):
-        work = step.batches[0].attention
-        if work.segments.roomy:
-            tensors = *work.tokens[:2], *work.segments[:3], *work.passes[0], step.batches[0].read
-            layouts[len(work.tokens.rows)].append((work.paged, *((t.data_ptr(), t.shape) for t in tensors)))
+        metadata = step.batches[0].attention
+        if metadata.kv_splits.roomy:
+            tensors = *metadata.tokens[:2], *metadata.kv_splits[:3], *metadata.chunks[0], step.batches[0].read
+            layouts[len(metadata.tokens.rows)].append((metadata.paged, *((t.data_ptr(), t.shape) for t in tensors)))
         return forward(step)
 
     engine.runner._forward = noting_forward
@@ -106,6 +106,6 @@ def test_draws_in_a_graphs_shape_are_those_of_any_other_step(saved, monkeypatch)
     expected, usual = Engine(saved("deepseek_v3")).generate(requests), worker.choose_limits
     monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(4, 24)))
     engine, names = Engine(saved("deepseek_v3")), []
-    engine.runner._graphs.run = lambda name, work: names.append(name[0]) or work()
+    engine.runner._graphs.run = lambda name, metadata: names.append(name[0]) or metadata()
     assert engine.generate(requests) == expected and expected[0] == [7] * 3
     assert names.count("draw") == 4  # the steps after the biased request has ended

@@ -13,7 +13,7 @@ from moesaic.config.files import INDEX
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
-from moesaic.kernels.operands import Rows
+from moesaic.kernels.operands import Activations
 from moesaic.kernels.reference import Kernels
 from moesaic.kernels.reference.gemm import expanded
 from moesaic.models.families import read_model_spec
@@ -78,7 +78,7 @@ def test_fp8_weights_stay_fp8_and_are_never_requantised(tmp_path):
     assert len(read_tensors(fp8)["model.layers.1.self_attn.kv_a_proj_with_mqa.weight_scale_inv"]) == 5
     for rank in range(4):
         ours, exact = (load(folder, Layout(4, 1, 4), rank)[0].layers[1] for folder in (fp8, twin))
-        for name in ("project", "query_up", "up", "output"):
+        for name in ("project", "q_b_proj", "up", "output"):
             weight = getattr(ours.attention, name)
             assert weight.data.dtype == torch.float8_e4m3fn
             assert torch.equal(expanded(weight, torch.float32), getattr(exact.attention, name).data)
@@ -90,10 +90,10 @@ def test_scale_fmt_rounds_the_scales_of_every_products_activations(saved, tmp_pa
     folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, (32, 32), scale_fmt)
     decoder = load(folder, Layout(2, 2, 2), quantizes=True)[0]
     attention, dense, moe = decoder.layers[0].attention, decoder.layers[0].mlp, decoder.layers[1].mlp
-    weights = [getattr(attention, name) for name in ("project", "query_up", "up", "output")]
+    weights = [getattr(attention, name) for name in ("project", "q_b_proj", "up", "output")]
     weights += [weight for mlp in (dense, moe, moe.shared) for weight in (mlp.gate_up, mlp.down)]
     for weight in weights:
-        rows = decoder.kernels.fitted(Rows(torch.full((1, 32), 3 * 448.0)), weight)
+        rows = decoder.kernels.fitted(Activations(torch.full((1, 32), 3 * 448.0)), weight)
         assert (rows.scale.item(), rows.data[0, 0].item()) == ((4, 320) if scale_fmt else (3, 448))
 
 
@@ -107,7 +107,7 @@ def test_the_router_keeps_its_bias_and_logits_in_fp32_and_breaks_ties_by_index(s
     moe = load(copy_with_tensors(saved("kimi_k2"), tmp_path, tensors), dtype=torch.bfloat16)[0].layers[1].mlp
     tokens = torch.stack([torch.ones(64), torch.zeros(64)]).bfloat16()
     routing = moe.router(tokens, torch.tensor([2]), None)
-    assert routing.slots[:, :3].tolist() == [[9, 8, 12], [12, 0, 1]]
+    assert routing.topk_ids[:, :3].tolist() == [[9, 8, 12], [12, 0, 1]]
 
 
 def test_harmless_extras_are_left_unread(saved, tmp_path):

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from moesaic.config.settings import Settings
-from moesaic.parallel.overlap import DECODE_TIMETABLE, PREFILL_TIMETABLE, Pause, interleave
+from moesaic.parallel.overlap import DECODE_SCHEDULE, PREFILL_SCHEDULE, Pause, interleave
 from moesaic.worker.runs import Runs
 from tests.models.agreement import assert_agrees, cramped_llm, greedy, random_tokens
 
 
-def _stages(timetable, layers=3):
+def _stages(schedule, layers=3):
     """(micro-batch, the pause that it ran up to), in the order of running."""
     log = []
 
@@ -20,13 +20,13 @@ def _stages(timetable, layers=3):
             yield pause
         return name
 
-    assert interleave([forward("a"), forward("b")], timetable) == ["a", "b"]
+    assert interleave([forward("a"), forward("b")], schedule) == ["a", "b"]
     return log
 
 
-@pytest.mark.parametrize("timetable", [PREFILL_TIMETABLE, DECODE_TIMETABLE])
-def test_every_exchange_spans_work_of_the_other_micro_batch(timetable):
-    log = _stages(timetable)
+@pytest.mark.parametrize("schedule", [PREFILL_SCHEDULE, DECODE_SCHEDULE])
+def test_every_exchange_spans_work_of_the_other_micro_batch(schedule):
+    log = _stages(schedule)
     for at, (name, pause) in enumerate(log):
         done = [sum(entry[0] == each for entry in log[: at + 1]) for each in "ab"]
         assert done[0] >= done[1]
@@ -36,7 +36,7 @@ def test_every_exchange_spans_work_of_the_other_micro_batch(timetable):
 
 def test_decode_has_one_exchange_open_at_a_time():
     sender = None
-    for name, pause in _stages(DECODE_TIMETABLE):
+    for name, pause in _stages(DECODE_SCHEDULE):
         if pause is Pause.DISPATCHING:
             assert sender is None
             sender = name

@@ -140,18 +140,18 @@ def test_too_little_room_is_refused(report, saved):
 def test_only_a_near_tie_may_change_the_route():
     moe = MoeSpec(layers=(0,), experts=6, top_k=2, width=1, scoring="sigmoid", groups=3, top_groups=1)
 
-    def allowed(moe, merits, slack):
+    def allowed(moe, biased_scores, slack):
         pairs = list(itertools.combinations(range(6), 2))
         chosen = torch.tensor([[expert in pair for expert in range(6)] for pair in pairs])
-        verdicts = could_be_chosen(moe, torch.tensor(merits).expand(15, -1), chosen, torch.full((15,), slack))
+        verdicts = could_be_chosen(moe, torch.tensor(biased_scores).expand(15, -1), chosen, torch.full((15,), slack))
         return list(itertools.compress(pairs, verdicts))
 
-    merits = [0.9, 0.1, 0.505, 0.5, 0.3, 0.3]
-    assert allowed(moe, merits, 0.0) == [(2, 3)]
-    assert allowed(moe, merits, 0.01) == [(0, 1), (2, 3)]
+    biased_scores = [0.9, 0.1, 0.505, 0.5, 0.3, 0.3]
+    assert allowed(moe, biased_scores, 0.0) == [(2, 3)]
+    assert allowed(moe, biased_scores, 0.01) == [(0, 1), (2, 3)]
     ungrouped = msgspec.structs.replace(moe, groups=1)
-    assert allowed(ungrouped, merits, 0.0) == [(0, 2)]
-    assert allowed(ungrouped, merits, 0.01) == [(0, 2), (0, 3)]
+    assert allowed(ungrouped, biased_scores, 0.0) == [(0, 2)]
+    assert allowed(ungrouped, biased_scores, 0.01) == [(0, 2), (0, 3)]
 
 
 def run_command(folder, *flags, before="", device="cpu"):

@@ -48,7 +48,7 @@ def swap_the_halves(runner):
 
 
 def cache_nothing(runner):
-    runner.state.cache.zero_()
+    runner.state.kv_cache.zero_()
     runner.speculation.absorb = lambda *_: None
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Store
 
+from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.moe.dispatch import Dispatcher
@@ -57,7 +58,7 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
     """`sizes` are in tokens; by default they go up to the most that a rank has in a step."""
     device, ranks = claim_device(job, this_rank), job.layout.attn_tp_size
     on_gpu, limits = device.type == "cuda", choose_limits(job, device.type == "cuda")
-    most, most_in_graph = -(-limits.step_tokens // ranks), max(limits.graph_buckets, default=0) // ranks
+    most, most_in_graph = ceil_div(limits.step_tokens, ranks), max(limits.graph_buckets, default=0) // ranks
     if max(sizes, default=0) > most:
         raise ConfigError(
             f"--tokens {max(sizes)} exceeds a step's {most} tokens per rank. Raise --chunked-prefill-size."
@@ -114,10 +115,10 @@ class _Bench:
     def _collective(self, group: Group, operation: str, tokens: int) -> tuple[Trial, Callable[[Tensor], str | None]]:
         """The whole tensor holds `tokens` tokens. Its terms are -1, 0 and 1, whose sums bfloat16 holds exactly."""
         tables = torch.randint(-1, 2, (group.size, PERIOD), generator=torch.Generator().manual_seed(group.first_rank))
-        part = -(-tokens * self._suite.hidden // group.size)
+        part = ceil_div(tokens * self._suite.hidden, group.size)
 
         def tiled(table: Tensor, count: int) -> Tensor:
-            return table.to(self._device, self._suite.kernels.dtype).repeat(-(-count // PERIOD))[:count]
+            return table.to(self._device, self._suite.kernels.dtype).repeat(ceil_div(count, PERIOD))[:count]
 
         if operation == "all-gather":
             terms, expected = tiled(tables[group.rank], part), torch.cat([tiled(table, part) for table in tables])
@@ -141,11 +142,11 @@ class _Bench:
         def forward(timed: Callable[[], AbstractContextManager[None]]) -> Pausing[Tensor]:
             yield from ()
             with timed():
-                arrivals = dispatcher.dispatch(*sample)()
-            outputs: Any = self._suite.experts(arrivals)
+                dispatched = dispatcher.dispatch(*sample)()
+            outputs: Any = self._suite.experts(dispatched)
             with timed():
-                returned = arrivals.combine(outputs)()
-            return self._suite.kernels.total(returned)
+                returned = dispatched.combine(outputs)()
+            return self._suite.kernels.reduce(returned)
 
         return lambda timed: dispatcher.drive([forward(timed)])[0], lambda result: self._suite.judge([sample], [result])
 

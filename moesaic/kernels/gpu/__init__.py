@@ -1,1 +1,1 @@
-"""The kernels for NVIDIA GPUs, written in Triton. Their docstrings are those of their twins."""
+"""The kernels for NVIDIA GPUs, written in Triton. Their docstrings are those of their reference versions."""

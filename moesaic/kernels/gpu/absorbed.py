@@ -1,4 +1,4 @@
-"""MLA's two small products for each head, into the latent space and out of it. Bound by reading `up`, or by latency."""
+"""MLA's two small GEMMs for each head, into the latent space and out of it. Bound by reading `up`, or by latency."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ def _widened(weight: tensor, DTYPE: constexpr) -> tensor:
 
 @triton.jit
 def _unattended(of_token: tensor, tokens: tensor, BLOCK_T: constexpr) -> tensor:
-    """Whether none of the program's tokens has a segment."""
+    """Whether none of the program's tokens has a split."""
     first = tl.program_id(1) * BLOCK_T
     return tl.load(of_token + first) == tl.load(of_token + tl.minimum(first + BLOCK_T, tokens))
 
@@ -27,13 +27,13 @@ def absorb_queries(
     parts: tensor, part_stride: tensor, token_stride: tensor, up: tensor, up_scales: tensor, table: tensor,
     positions: tensor, of_token: tensor, out: tensor, tokens: tensor, PARTS: constexpr, PLAIN: constexpr,
     VALUE: constexpr, RANK: constexpr, DIM: constexpr, INTERLEAVED: constexpr, SCALE_N: constexpr, SCALE_K: constexpr,
-    BLOCK_T: constexpr, BLOCK_R: constexpr, CHAINED: constexpr,
+    BLOCK_T: constexpr, BLOCK_R: constexpr, PDL: constexpr,
 ) -> None:
     """A program has one head and a slice of the rank, within one block of scales. The first has the rotary part."""
     DTYPE: constexpr = out.dtype.element_ty
     if of_token is not None:
         if _unattended(of_token, tokens, BLOCK_T):
-            await_inputs(CHAINED)
+            await_inputs(PDL)
             return
     first, head, heads = (tl.program_id(0) - 1) * BLOCK_R, tl.program_id(2), tl.num_programs(2)
     token = (tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
@@ -41,7 +41,7 @@ def absorb_queries(
     starts, targets = parts + token * token_stride + head * (PLAIN + DIM), out + (token * heads + head) * (RANK + DIM)
     if first < 0:
         angles = table + tl.load(positions + token, present, 0) * DIM
-        await_inputs(CHAINED)
+        await_inputs(PDL)
         rotate_into(targets + RANK, starts + PLAIN, present, part_stride, angles, PARTS, DIM, INTERLEAVED)
     else:
         plain, latent = tl.arange(0, max(triton.next_power_of_2(PLAIN), 16)), (first + tl.arange(0, BLOCK_R))[None, :]
@@ -49,7 +49,7 @@ def absorb_queries(
         weight = tl.load(up + rows[:, None] * RANK + latent, (plain < PLAIN)[:, None] & (latent < RANK), 0.0)
         if up_scales is not None:
             scale = tl.load(up_scales + rows // SCALE_N * tl.cdiv(RANK, SCALE_K) + first // SCALE_K, plain < PLAIN, 0.0)
-        await_inputs(CHAINED)
+        await_inputs(PDL)
         query = load_parts(starts + plain[None, :], present & (plain < PLAIN)[None, :], part_stride, PARTS)
         if up_scales is not None:
             query *= scale[None, :]
@@ -61,12 +61,12 @@ def project_values(
     latents: tensor, of_token: tensor, up: tensor, up_scales: tensor, out: tensor, out_scales: tensor, tokens: tensor,
     RANK: constexpr, VALUE: constexpr, UP_ROWS: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, BLOCK_T: constexpr,
     BLOCK_V: constexpr, BLOCK_R: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, ROOMY: constexpr,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
-    """A token's latents are in its first segment, or without `of_token` in its own row."""
+    """A token's latents are in its first split, or without `of_token` in its own row."""
     if ROOMY:
         if _unattended(of_token, tokens, BLOCK_T):
-            await_inputs(CHAINED)
+            await_inputs(PDL)
             return
     first, head, heads = tl.program_id(0) * BLOCK_V, tl.program_id(2), tl.num_programs(2)
     token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)
@@ -77,10 +77,10 @@ def project_values(
     rows = (head + 1) * UP_ROWS - VALUE + tl.minimum(first + tl.arange(0, BLOCK_V), VALUE - 1)
     LINE: constexpr = 1024 // up.dtype.element_ty.primitive_bitwidth
     lines = tl.minimum(tl.arange(0, triton.next_power_of_2((RANK + LINE - 1) // LINE)) * LINE, RANK - 1)
-    prefetch(up + rows[:, None] * RANK + lines[None, :], CHAINED)
+    prefetch(up + rows[:, None] * RANK + lines[None, :], PDL)
     if up_scales is not None:
         scale_rows = up_scales + rows // SCALE_N * tl.cdiv(RANK, SCALE_K)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     starts, total = latents + (sources.to(tl.int64) * heads + head) * RANK, tl.zeros((BLOCK_V, BLOCK_T), tl.float32)
     for start in tl.range(0, RANK, BLOCK_R, num_stages=4):
         columns = start + tl.arange(0, BLOCK_R)[None, :]

@@ -1,4 +1,4 @@
-"""Kernels that rotate, norm and move heads in and out of the cache. All are bound by memory or latency."""
+"""Kernels that rotate, norm and move heads in and out of the KV cache. All are bound by memory or latency."""
 
 import triton
 import triton.language as tl
@@ -50,17 +50,17 @@ def _load_normed(
 @triton.jit(do_not_specialize=["tokens"])
 def mla_store(
     parts: tensor, query_gains: tensor, latent_gains: tensor, eps: tensor, table: tensor, rows: tensor,
-    positions: tensor, page_table: tensor, table_stride: tensor, cache: tensor, out: tensor, scales: tensor,
+    positions: tensor, page_table: tensor, table_stride: tensor, kv_cache: tensor, out: tensor, scales: tensor,
     tokens: tensor, PARTS: constexpr, QUERY: constexpr, QUERY_BLOCK: constexpr, RANK: constexpr, DIM: constexpr,
-    INTERLEAVED: constexpr, PAGE: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    INTERLEAVED: constexpr, PAGE: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     """A token has a program each for its latent, its rotary key and its query latent, so their waits overlap."""
     WIDTH: constexpr = QUERY + RANK + DIM
     token = tl.program_id(0).to(tl.int64)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
     position = tl.load(positions + token)
-    slot = cache + cache_slots(page_table, table_stride, tl.load(rows + token), position, True, PAGE) * (RANK + DIM)
-    await_inputs(CHAINED)
+    slot = kv_cache + cache_slots(page_table, table_stride, tl.load(rows + token), position, True, PAGE) * (RANK + DIM)
+    await_inputs(PDL)
     if tl.program_id(1) == 0:
         latent = folded_columns(0, triton.next_power_of_2(RANK), 0)
         tl.store(
@@ -80,10 +80,10 @@ def mla_store(
 @triton.jit
 def rotate(
     x: tensor, token_stride: tensor, head_stride: tensor, table: tensor, positions: tensor, out: tensor,
-    HEADS: constexpr, DIM: constexpr, INTERLEAVED: constexpr, BLOCK_H: constexpr, CHAINED: constexpr,
+    HEADS: constexpr, DIM: constexpr, INTERLEAVED: constexpr, BLOCK_H: constexpr, PDL: constexpr,
 ) -> None:
     token, heads = tl.program_id(0).to(tl.int64), (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     starts, angles = x + token * token_stride + heads * head_stride, table + tl.load(positions + token) * DIM
     rotate_into(out + (token * HEADS + heads) * DIM, starts, heads < HEADS, 0, angles, 1, DIM, INTERLEAVED)
 
@@ -101,9 +101,9 @@ def _load_head(
 @triton.jit(do_not_specialize=["tokens"])
 def gqa_store(
     parts: tensor, bias: tensor, query_gains: tensor, key_gains: tensor, eps: tensor, table: tensor, rows: tensor,
-    positions: tensor, page_table: tensor, table_stride: tensor, cache: tensor, out: tensor, tokens: tensor,
+    positions: tensor, page_table: tensor, table_stride: tensor, kv_cache: tensor, out: tensor, tokens: tensor,
     PARTS: constexpr, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, DIM: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, BLOCK_H: constexpr, CHAINED: constexpr,
+    PAGE: constexpr, BLOCK_H: constexpr, PDL: constexpr,
 ) -> None:
     WIDTH: constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     token, heads = tl.program_id(0).to(tl.int64), (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
@@ -116,7 +116,7 @@ def gqa_store(
     angles = table + position * DIM + (columns // 2 if INTERLEAVED else columns % (DIM // 2))
     cos = tl.load(angles, turned, 1.0)
     sin = tl.load(angles + DIM // 2, turned, 0.0) * tl.where(columns < partners, -1, 1)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
     values = _load_head(start, mask, stride, bias, heads * SIZE + columns, PARTS)
     own, other = values, _load_head(start, mask, stride, bias, heads * SIZE + partners, PARTS)
@@ -129,24 +129,24 @@ def gqa_store(
     values = tl.where(is_value, values, own * cos + other * sin)
     tl.store(out + (token * HEADS + heads) * SIZE + columns, values, mask & is_query)
     place = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
-    tl.store(cache + (slot * 2 * KV_HEADS + place) * SIZE + columns, values, mask & (heads >= HEADS))
+    tl.store(kv_cache + (slot * 2 * KV_HEADS + place) * SIZE + columns, values, mask & (heads >= HEADS))
 
 
 @triton.jit
 def gather_context(
-    cache: tensor, blocks: tensor, page_table: tensor, table_stride: tensor, out: tensor, scales: tensor,
+    kv_cache: tensor, blocks: tensor, page_table: tensor, table_stride: tensor, out: tensor, scales: tensor,
     WIDTH: constexpr, FIRST: constexpr, COUNT: constexpr, PAGE: constexpr, TILE: constexpr, BLOCK_T: constexpr,
-    BLOCK_C: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    BLOCK_C: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     targets, first = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T), tl.program_id(1) * BLOCK_C
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     block, offsets = blocks + tl.program_id(0) * BLOCK_T // TILE * 4, targets % TILE
     if tl.load(block + 2) == 0:
         return
     present, columns = offsets < tl.load(block + 2), first + tl.arange(0, BLOCK_C)
     slots = cache_slots(page_table, table_stride, tl.load(block), tl.load(block + 1) + offsets, present, PAGE)
     values = tl.load(
-        cache + slots[:, None] * WIDTH + FIRST + columns[None, :], present[:, None] & (columns < COUNT)[None, :], 0.0
+        kv_cache + slots[:, None] * WIDTH + FIRST + columns[None, :], present[:, None] & (columns < COUNT)[None, :], 0.0
     )
     store_rows(
         values.to(tl.float32), out, scales, targets, targets >= 0, first, COUNT - first, COUNT, GROUP, POWER_OF_TWO

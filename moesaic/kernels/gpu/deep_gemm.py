@@ -9,29 +9,30 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.deep_gemm_builds import Build, Kind, build_in_parallel, rehearse
+from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.deep_gemm_builds import Build, Kind, build_in_parallel, dummy_run
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
-from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
+from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.pieces import folded_columns, quant_options, silu, store_folded
 from moesaic.kernels.gpu.rows import CHUNK, GpuRowOps
-from moesaic.kernels.operands import ExpertLoad, Quant, Routing, Rows, Sum, Weight
+from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
 
 TILE = 128
 # DeepGEMM picks and compiles a kernel by the number of rows, so it is only ever given these numbers.
 PIECE_SIZES = tuple(TILE << power for power in range(8))
-LEAST_OF_MANY = 2048  # a dense product of many rows has no smaller piece, which spares compiling those
+LEAST_OF_MANY = 2048  # a dense GEMM of many rows has no smaller piece, which spares compiling those
 EXPECTED_ROWS = 64, 128
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _activate(
     gate_up: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr,
-    GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     slot, first = tl.program_id(2), tl.program_id(1) * BLOCK
     columns = folded_columns(first, BLOCK, GROUP)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     for place in range(tl.program_id(0), rows if counts is None else tl.load(counts + slot), tl.num_programs(0)):
         row = slot.to(tl.int64) * rows + place
         gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
@@ -39,10 +40,10 @@ def _activate(
         store_folded(silu(gate) * up, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
 
 
-def activate(ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tensor | None = None) -> Rows:
+def activate(ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tensor | None = None) -> Activations:
     """silu(gate) * up. With `counts`, the rows are an equal stretch for each slot, of which so many are in use."""
     slots, width = 1 if counts is None else len(counts), gate_up.shape[1] // 2
-    out, rows = ops.empty_rows(len(gate_up), width, quant), len(gate_up) // slots
+    out, rows = ops.empty_activations(len(gate_up), width, quant), len(gate_up) // slots
     ops.launch(
         _activate, (rows if counts is None else min(rows, 64), ceil_div(width, CHUNK), slots), gate_up, counts, rows,
         out.data, out.scale, WIDTH=width, BLOCK=CHUNK, **quant_options(quant),
@@ -68,44 +69,50 @@ class DeepGemm:
     def takes(self, weight: Weight) -> bool:
         return weight.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
 
-    def dense(self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Rows:
+    def dense(self, x: Activations, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Activations:
         """Rows that the pieces leave over go to our own kernel."""
         rows = len(x.data)
         # With half of the largest, since a warm-up meets only the top of each range of sizes.
         sizes = [size for size in PIECE_SIZES if min(rows // 2, LEAST_OF_MANY) <= size <= rows]
-        out, done = self._product(x, weight, None, sizes)
+        out, done = self._gemm(x, weight, None, sizes)
         if done < rows:
-            rest = Rows(x.data[done:], None if x.scale is None else x.scale[done:])
-            self._own.product(rest, weight, False, None, Layout((1, rows - done), rows), out[done:])
-        return activate(self._ops, out, quant) if gated else Rows(out)
+            rest = Activations(x.data[done:], None if x.scale is None else x.scale[done:])
+            self._own.run(rest, weight, False, None, Layout((1, rows - done), rows), out[done:])
+        return activate(self._ops, out, quant) if gated else Activations(out)
 
-    def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
-        row_slots = routing.slots.new_empty(min(load.pairs, len(down.data) + load.pairs // TILE) * TILE)
+    def experts(
+        self, x: Activations, routing: Routing, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+    ) -> PartialSum:
+        row_slots = routing.topk_ids.new_empty(min(estimate.pairs, len(down.data) + estimate.pairs // TILE) * TILE)
         rows, index = permute(self._ops, x, routing, len(row_slots), TILE, row_slots)
-        hidden = activate(self._ops, self._product(rows, gate_up, row_slots, PIECE_SIZES)[0], down.quant)
+        hidden = activate(self._ops, self._gemm(rows, gate_up, row_slots, PIECE_SIZES)[0], down.quant)
         del rows
-        return Sum(self._product(hidden, down, row_slots, PIECE_SIZES)[0], routing.weights, index)
+        return PartialSum(self._gemm(hidden, down, row_slots, PIECE_SIZES)[0], routing.topk_weights, index)
 
-    def masked(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
-        expected = EXPECTED_ROWS[load.tokens * load.share > EXPECTED_ROWS[0]]
+    def masked(
+        self, x: Activations, counts: Tensor, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+    ) -> Tensor:
+        expected = EXPECTED_ROWS[estimate.tokens * estimate.share > EXPECTED_ROWS[0]]
         hidden = activate(self._ops, self._masked(x, counts, gate_up, expected).flatten(0, 1), down.quant, counts)
         assert hidden.scale is not None
-        stacked = Rows(hidden.data.unflatten(0, x.data.shape[:2]), hidden.scale.unflatten(0, x.data.shape[:2]))
+        stacked = Activations(hidden.data.unflatten(0, x.data.shape[:2]), hidden.scale.unflatten(0, x.data.shape[:2]))
         return self._masked(stacked, counts, down, expected)
 
     def build_wanted(self) -> None:
         """Compile what was asked for while launches only compiled."""
         build_in_parallel(self._library, self._wanted - self._built, self._ops.device)
 
-    def _masked(self, x: Rows, counts: Tensor, weight: Weight, expected: int) -> Tensor:
+    def _masked(self, x: Activations, counts: Tensor, weight: Weight, expected: int) -> Tensor:
         out = torch.empty(*x.data.shape[:2], weight.data.shape[1], dtype=self._ops.dtype, device=self._ops.device)
         if self._prepare("masked", weight, EXPECTED_ROWS):
             self._library.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, expected)
         return out
 
-    def _product(self, x: Rows, weight: Weight, row_slots: Tensor | None, sizes: Sequence[int]) -> tuple[Tensor, int]:
+    def _gemm(
+        self, x: Activations, weight: Weight, row_slots: Tensor | None, sizes: Sequence[int]
+    ) -> tuple[Tensor, int]:
         """Also returns how many rows are done."""
-        out, done = self._ops.empty_rows(len(x.data), weight.data.shape[-2]).data, 0
+        out, done = self._ops.empty_activations(len(x.data), weight.data.shape[-2]).data, 0
         if self._prepare("dense" if row_slots is None else "contiguous", weight, sizes):
             assert x.scale is not None
             for piece in pieces(len(out), sizes):
@@ -117,14 +124,14 @@ class DeepGemm:
         return out, done
 
     def _prepare(self, kind: Kind, weight: Weight, sizes: Sequence[int]) -> bool:
-        """Readies the kernels for all of these sizes, on the cores that are free. Returns whether to launch."""
+        """Readies the kernels for all of these sizes, on the SMs that are free. Returns whether to launch."""
         launch = self._ops.launch
-        builds = {Build(kind, tuple(weight.data.shape), size, launch.free_cores) for size in sizes}
+        builds = {Build(kind, tuple(weight.data.shape), size, launch.free_sms) for size in sizes}
         if launch.only_compiles:
             self._wanted |= builds
             return False
         for build in builds - self._built:
-            rehearse(self._library, build, self._ops.device, weight[:2])
+            dummy_run(self._library, build, self._ops.device, weight[:2])
             self._built.add(build)
-        self._library.set_num_sms(launch.free_cores)
+        self._library.set_num_sms(launch.free_sms)
         return True

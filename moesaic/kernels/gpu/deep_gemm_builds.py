@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
+from moesaic.arithmetic import ceil_div
 from moesaic.kernels.operands import FP8
 
 logger = logging.getLogger("moesaic")
@@ -32,22 +33,22 @@ class Build(NamedTuple):
 
     kind: Kind
     weight_shape: tuple[int, ...]
-    rows: int  # for a masked product, those that a slot can expect
-    cores: int
+    rows: int  # for a masked GEMM, those that a slot can expect
+    sms: int
 
 
 def _blank(shape: tuple[int, ...], block_rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    scale = torch.empty(*shape[:-2], -(-shape[-2] // block_rows), shape[-1] // 128, device=device)
+    scale = torch.empty(*shape[:-2], ceil_div(shape[-2], block_rows), shape[-1] // 128, device=device)
     return torch.empty(shape, dtype=FP8, device=device), scale
 
 
-def rehearse(library: Any, build: Build, device: torch.device, weight: tuple[Tensor, Any] | None = None) -> None:
+def dummy_run(library: Any, build: Build, device: torch.device, weight: tuple[Tensor, Any] | None = None) -> None:
     """Run the kernel once on blank rows."""
-    kind, (*slots, outputs, depth), rows, cores = build
+    kind, (*slots, outputs, depth), rows, sms = build
     leading = (*slots, MASKED_CAPACITY) if kind == "masked" else (rows,)
     x, weight = _blank((*leading, depth), 1, device), weight or _blank(build.weight_shape, 128, device)
     out = torch.empty(*leading, outputs, dtype=torch.bfloat16, device=device)
-    library.set_num_sms(cores)
+    library.set_num_sms(sms)
     if kind == "dense":
         library.fp8_gemm_nt(x, weight, out, compiled_dims="nk")
     elif kind == "contiguous":
@@ -92,6 +93,6 @@ def main() -> None:
     library = importlib.import_module("deep_gemm")
     for build in builds:
         if os.getppid() == parent:
-            rehearse(library, build, torch.device(device))
+            dummy_run(library, build, torch.device(device))
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

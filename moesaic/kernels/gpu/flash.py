@@ -1,4 +1,4 @@
-"""Attention kernels for any head size and card. Scores are in base 2."""
+"""Attention kernels for any head size and GPU. Scores are in base 2."""
 
 import triton
 import triton.language as tl
@@ -27,21 +27,21 @@ def _absorb_block(
 
 
 @triton.jit
-def attend_segments(
-    queries: tensor, cache: tensor, page_table: tensor, table_stride: tensor, spans: tensor, of_worker: tensor,
-    partials: tensor, log_sums: tensor, scale: tensor, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr,
-    ROTARY: constexpr, PAGE: constexpr, BLOCK_H: constexpr, BLOCK_N: constexpr, CHAINED: constexpr,
+def attend_splits(
+    queries: tensor, kv_cache: tensor, page_table: tensor, table_stride: tensor, spans: tensor, of_worker: tensor,
+    partials: tensor, lse: tensor, scale: tensor, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr,
+    ROTARY: constexpr, PAGE: constexpr, BLOCK_H: constexpr, BLOCK_N: constexpr, PDL: constexpr,
 ) -> None:
-    """Bound by reading the cache. With ROTARY this is MLA, whose latent is both key and value."""
+    """Bound by reading the KV cache. With ROTARY this is MLA, whose latent is both key and value."""
     DTYPE: constexpr = queries.dtype.element_ty
     PER_KEY: constexpr = HEADS // KV_HEADS
     WIDTH: constexpr = SIZE + ROTARY if ROTARY > 0 else 2 * KV_HEADS * SIZE
     kv_head, within = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * BLOCK_H + tl.arange(0, BLOCK_H)
     heads, real = kv_head * PER_KEY + within, within < PER_KEY
-    first_segment, last_segment = tl.load(of_worker + tl.program_id(1)), tl.load(of_worker + tl.program_id(1) + 1)
-    await_inputs(CHAINED)
-    for segment in range(first_segment, last_segment):
-        span = spans + 4 * segment
+    first_split, last_split = tl.load(of_worker + tl.program_id(1)), tl.load(of_worker + tl.program_id(1) + 1)
+    await_inputs(PDL)
+    for split in range(first_split, last_split):
+        span = spans + 4 * split
         token, row, end = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 3)
         starts = queries + (token * HEADS + heads) * (SIZE + ROTARY)
         query = _load_tile(starts, real, SIZE, DTYPE)
@@ -56,7 +56,7 @@ def attend_segments(
                 slots = cache_slots(page_table, table_stride, row, start, True, PAGE) + offsets
             else:
                 slots = cache_slots(page_table, table_stride, row, start + offsets, present, PAGE)
-            entries = cache + slots * WIDTH + kv_head * 2 * SIZE
+            entries = kv_cache + slots * WIDTH + kv_head * 2 * SIZE
             keys = _load_tile(entries, present, SIZE, DTYPE)
             scores = dot(query, tl.trans(keys), None)
             if ROTARY > 0:
@@ -66,23 +66,23 @@ def attend_segments(
                 values = _load_tile(entries + SIZE, present, SIZE, DTYPE)
             scores = tl.where(present[None, :], scores * scale, -float("inf"))
             peak, mass, mixed = _absorb_block(scores, values, peak, mass, mixed)
-        places, columns = tl.cast(segment, tl.int64) * HEADS + heads, tl.arange(0, mixed.shape[1])[None, :]
+        places, columns = tl.cast(split, tl.int64) * HEADS + heads, tl.arange(0, mixed.shape[1])[None, :]
         mixed *= (1.0 / mass)[:, None]
         tl.store(partials + places[:, None] * SIZE + columns, mixed, real[:, None] & (columns < SIZE))
-        tl.store(log_sums + places, peak + tl.log2(mass), real)
+        tl.store(lse + places, peak + tl.log2(mass), real)
 
 
 @triton.jit
-def merge_segments(
-    partials: tensor, log_sums: tensor, of_token: tensor, out: tensor, out_scales: tensor, HEADS: constexpr,
+def merge_splits(
+    partials: tensor, lse: tensor, of_token: tensor, out: tensor, out_scales: tensor, HEADS: constexpr,
     SIZE: constexpr, BLOCK_H: constexpr, BLOCK_C: constexpr, BLOCK_S: constexpr, GROUP: constexpr,
-    POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
-    """Merge a token's segments into `out`, or with none into its first segment. Bound by latency."""
+    """Merge a token's splits into `out`, or with none into its first split. Bound by latency."""
     token, first = tl.program_id(0), tl.program_id(2) * BLOCK_C
     heads, columns = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), first + tl.arange(0, BLOCK_C)[None, :]
     begin, end = tl.load(of_token + token), tl.load(of_token + token + 1)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     if out is None:
         if end - begin < 2:
             return
@@ -92,7 +92,7 @@ def merge_segments(
         # Unrolled, so that all these loads are in flight at once.
         for offset in tl.static_range(BLOCK_S):
             places, present = (start + offset) * HEADS + heads, (heads < HEADS) & (start + offset < end)
-            score = tl.load(log_sums + places, present, -float("inf"))
+            score = tl.load(lse + places, present, -float("inf"))
             starts = partials + places.to(tl.int64)[:, None] * SIZE
             values = tl.load(starts + columns, present[:, None] & (columns < SIZE), 0.0)
             new_peak = tl.maximum(peak, score)
@@ -106,24 +106,24 @@ def merge_segments(
 
 
 @triton.jit
-def merge_many_segments(
-    partials: tensor, log_sums: tensor, of_token: tensor, out: tensor, out_scales: tensor, HEADS: constexpr,
+def merge_many_splits(
+    partials: tensor, lse: tensor, of_token: tensor, out: tensor, out_scales: tensor, HEADS: constexpr,
     SIZE: constexpr, BLOCK_C: constexpr, BLOCK_S: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
-    """As `merge_segments`, for a few tokens that are spread over the whole card. A program has one head."""
+    """As `merge_splits`, for a few tokens that are spread over the whole GPU. A program has one head."""
     token, head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK_C
     columns = first + tl.arange(0, BLOCK_C)[None, :]
     begin, end = tl.load(of_token + token), tl.load(of_token + token + 1)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     if out is None:
         if end - begin < 2:
             return
     peak, mass, mixed = -1e30, 0.0, tl.zeros((1, BLOCK_C), tl.float32)
     for start in range(begin, end, BLOCK_S):
-        segments = start + tl.arange(0, BLOCK_S)[:, None]
-        places, present = segments * HEADS + head, segments < end
-        scores = tl.load(log_sums + places, present, -float("inf"))
+        kv_splits = start + tl.arange(0, BLOCK_S)[:, None]
+        places, present = kv_splits * HEADS + head, kv_splits < end
+        scores = tl.load(lse + places, present, -float("inf"))
         values = tl.load(partials + places.to(tl.int64) * SIZE + columns, present & (columns < SIZE), 0.0)
         new_peak = tl.maximum(peak, tl.max(scores))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
@@ -138,16 +138,16 @@ def merge_many_segments(
 def attend_tiles(
     queries: tensor, query_stride: tensor, query_head_stride: tensor, keys: tensor, values: tensor, key_stride: tensor,
     key_head_stride: tensor, rotary_queries: tensor, rotary_keys: tensor, tiles: tensor, carried: tensor,
-    log_sums: tensor, out: tensor, out_scales: tensor, scale: tensor, mask: tensor, mask_stride: tensor,
+    lse: tensor, out: tensor, out_scales: tensor, scale: tensor, mask: tensor, mask_stride: tensor,
     PER_KEY: constexpr, SIZE: constexpr, VALUE: constexpr, ROTARY: constexpr, TILE: constexpr, BLOCK_M: constexpr,
-    BLOCK_N: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    BLOCK_N: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
-    """Causal prefill attention over one pass; bound by arithmetic."""
+    """Causal prefill attention over one chunk; bound by arithmetic."""
     DTYPE: constexpr = queries.dtype.element_ty
     tile = tiles + 8 * (tl.program_id(0) // (TILE // BLOCK_M))
     first_row = tl.program_id(0) % (TILE // BLOCK_M) * BLOCK_M
     head, heads = tl.program_id(1), tl.num_programs(1)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     if first_row >= tl.load(tile + 1):
         return
     rows = first_row + tl.arange(0, BLOCK_M)
@@ -158,7 +158,7 @@ def attend_tiles(
     query = _load_tile(queries + token.to(tl.int64) * query_stride + head * query_head_stride, present, SIZE, DTYPE)
     if ROTARY > 0:
         rotary_query = _load_tile(rotary_queries + places * ROTARY, present, ROTARY, DTYPE)
-    peak = tl.load(log_sums + places, present & resumes, -1e30)
+    peak = tl.load(lse + places, present & resumes, -1e30)
     mass = tl.full((BLOCK_M,), 1.0, tl.float32)  # under a peak of -1e30, the first visible key decays it to nothing
     mixed = _load_tile(carried + places * VALUE, present & resumes, VALUE, tl.float32)
     last_visible = tl.minimum(lead + rows, key_count - 1)
@@ -185,4 +185,4 @@ def attend_tiles(
         store_rows(mixed, out, out_scales, token, present, head * VALUE, VALUE, heads * VALUE, GROUP, POWER_OF_TWO)
     else:
         store_rows(mixed, carried, None, token, present, head * VALUE, VALUE, heads * VALUE, 0, False)
-        tl.store(log_sums + places, peak + tl.log2(mass), present)
+        tl.store(lse + places, peak + tl.log2(mass), present)

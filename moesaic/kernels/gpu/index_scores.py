@@ -38,14 +38,14 @@ def store_index_keys(
     parts: tensor, gains: tensor, eps: tensor, bias: tensor, table: tensor, rows: tensor, positions: tensor,
     page_table: tensor, table_stride: tensor, keys: tensor, scales: tensor, weights: tensor, tokens: tensor,
     PARTS: constexpr, HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, DIM: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, DTYPE: constexpr, POWER_OF_TWO: constexpr, BLOCK_T: constexpr, CHAINED: constexpr,
+    PAGE: constexpr, DTYPE: constexpr, POWER_OF_TWO: constexpr, BLOCK_T: constexpr, PDL: constexpr,
 ) -> None:
     """Bound by latency. Of each pair of programs, the second adds up the heads' weights."""
     token = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T))[:, None]
     present, starts, stride = token < tokens, parts + token * (SIZE + HEADS), tokens * (SIZE + HEADS)
     if tl.program_id(1) == 1:
         heads = tl.arange(0, triton.next_power_of_2(HEADS))[None, :]
-        await_inputs(CHAINED)
+        await_inputs(PDL)
         total = load_parts(starts + SIZE + heads, present & (heads < HEADS), stride, PARTS)
         tl.store(weights + token * HEADS + heads, total, present & (heads < HEADS))
         return
@@ -54,7 +54,7 @@ def store_index_keys(
     partners, cos, sin = _rope_terms(table, position, columns, DIM, INTERLEAVED)
     inside = columns < SIZE
     gain, shift = tl.load(gains + columns, inside, 0.0), tl.load(bias + columns, inside, 0.0)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     values = load_parts(starts + columns, present & inside, stride, PARTS)
     values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / SIZE, 0.0)
     values = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps) * gain + shift
@@ -70,13 +70,13 @@ def form_index_queries(
     parts: tensor, weights: tensor, table: tensor, positions: tensor, queries: tensor, scaled_weights: tensor,
     count: tensor, PARTS: constexpr, HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, DIM: constexpr,
     INTERLEAVED: constexpr, DTYPE: constexpr, QUANTIZED: constexpr, POWER_OF_TWO: constexpr, BLOCK_H: constexpr,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
     """Bound by memory or latency. `count` is tokens times heads."""
     token, heads = tl.program_id(0).to(tl.int64), (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     columns, places, present = tl.arange(0, WIDTH)[None, :], token * HEADS + heads, heads < HEADS
     partners, cos, sin = _rope_terms(table, tl.load(positions + token), columns, DIM, INTERLEAVED)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     weight = tl.load(weights + places, present, 0.0)
     values = load_parts(parts + places * SIZE + columns, present & (columns < SIZE), count.to(tl.int64) * SIZE, PARTS)
     values = values * cos + tl.gather(values, tl.broadcast_to(partners, values.shape), 1) * sin
@@ -168,11 +168,11 @@ def score_keys(
     queries: tensor, weights: tensor, keys: tensor, scales: tensor, rows: tensor, positions: tensor, page_table: tensor,
     table_stride: tensor, scores: tensor, stride: tensor, tokens: tensor, TOP_K: constexpr, HEADS: constexpr,
     WIDTH: constexpr, PAGE: constexpr, TOGETHER: constexpr, BLOCK_T: constexpr, BLOCK_N: constexpr, STAGES: constexpr,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
-    """For any sizes and card. Bound by reading the keys in decode, and by arithmetic in prefill."""
+    """For any sizes and GPU. Bound by reading the keys in decode, and by arithmetic in prefill."""
     ends, block, stop = own_blocks(rows, positions, tl.arange(0, BLOCK_T), tokens, TOP_K, TOGETHER, BLOCK_N)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     while block < stop:
         token, members, begin, end = next_span(ends, block, stop, rows, positions, tokens, TOGETHER, BLOCK_N)
         own_queries, own_weights = queries + token * HEADS * WIDTH, weights + token * HEADS

@@ -9,20 +9,22 @@ from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm
 from moesaic.kernels.gpu.indexer import LIBRARY_HEADS, LIBRARY_TOKENS, GpuIndexerOps
-from moesaic.kernels.gpu.launcher import Card, Launcher
-from moesaic.kernels.gpu.parcels import GpuParcelOps
+from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
+from moesaic.kernels.gpu.packing import GpuPackingOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
 from moesaic.kernels.gpu.speculation import GpuSpeculationOps
-from moesaic.kernels.gpu.tuning import Tile
+from moesaic.kernels.gpu.tuning import GemmConfig
 from moesaic.kernels.reference import Kernels
 
 
-class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
-    def __init__(self, dtype: torch.dtype, device: torch.device, card: Card, tiles: Mapping[str, Tile]) -> None:
+class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuPackingOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, gpu: DeviceProperties, gemm_configs: Mapping[str, GemmConfig]
+    ) -> None:
         super().__init__(dtype, device)
-        self.launch = Launcher(card)
-        self.tiles = tiles
-        self.hopper = card.hopper and dtype == torch.bfloat16
+        self.launch = Launcher(gpu)
+        self.gemm_configs = gemm_configs
+        self.hopper = gpu.hopper and dtype == torch.bfloat16
         self.mla_library, self.always_mla_library = None, False
         self.gemm_library, self.always_gemm_library = None, False
         self.large = HopperGemm(self) if self.hopper else None
@@ -38,13 +40,14 @@ class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuParcelOps, GpuSamplingOps, GpuS
     def only_compiles(self) -> bool:
         return self.launch.only_compiles
 
-    def sparing(self, cores: int) -> AbstractContextManager[None]:
-        return self.launch.sparing(cores)
+    def reserving_sms(self, sms: int) -> AbstractContextManager[None]:
+        return self.launch.reserving_sms(sms)
 
     def describe(self) -> dict[str, str]:
         large_gemm = attention = "triton"
         if self.gemm_library is not None:
-            chosen = f"deep_gemm for {sum(tile.library for tile in self.tiles.values())} tuned shapes, else triton"
+            shapes = sum(config.library for config in self.gemm_configs.values())
+            chosen = f"deep_gemm for {shapes} tuned shapes, else triton"
             large_gemm = "deep_gemm" if self.always_gemm_library else chosen
         if self.mla_library is not None:
             chosen = f"flashmla for sparse attention from {LIBRARY_HEADS} heads and {LIBRARY_TOKENS} tokens"

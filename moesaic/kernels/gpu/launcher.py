@@ -1,4 +1,4 @@
-"""Launching Triton kernels, chained so that each starts up while the one before it drains."""
+"""Launching kernels with programmatic dependent launch (PDL): each starts up while the one before it drains."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,23 +15,19 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from moesaic.kernels.gpu.nvrtc import Shape, Source, compile_source, current_stream, launch, load
 
 
-class Card(NamedTuple):
+class DeviceProperties(NamedTuple):
     capability: tuple[int, int]
-    cores: int  # streaming multiprocessors
+    sm_count: int
     shared_memory: int  # the most that one block may have
 
     @staticmethod
-    def of(device: torch.device) -> "Card":
-        card: Any = torch.cuda.get_device_properties(device)
-        return Card((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)
+    def of(device: torch.device) -> "DeviceProperties":
+        gpu: Any = torch.cuda.get_device_properties(device)
+        return DeviceProperties((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
     @property
     def hopper(self) -> bool:
         return self.capability == (9, 0)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def power_of_two(count: int, least: int = 1) -> int:
@@ -39,21 +35,21 @@ def power_of_two(count: int, least: int = 1) -> int:
 
 
 @triton.jit
-def await_inputs(CHAINED: constexpr) -> None:
+def await_inputs(PDL: constexpr) -> None:
     """Wait for the kernel before this one, then let the next one start.
 
     Every kernel calls this before it writes, or reads what its predecessor wrote. Since the next one starts only now,
     whatever is two kernels old is complete, and may be read before the call.
     """
-    if CHAINED:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, CHAINED: constexpr) -> None:
+def prefetch(pointers: tl.tensor, PDL: constexpr) -> None:
     """Start cache lines on their way to L2."""
-    if CHAINED:
+    if PDL:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
@@ -84,11 +80,10 @@ def lowered(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 class Launcher:
-    def __init__(self, card: Card) -> None:
-        self.card = card
-        self.free_cores = card.cores
-        # Programmatic dependent launch came with Hopper.
-        self.chained = card.capability >= (9, 0)
+    def __init__(self, gpu: DeviceProperties) -> None:
+        self.gpu = gpu
+        self.free_sms = gpu.sm_count
+        self.pdl = gpu.capability >= (9, 0)
         self._compiled: dict[tuple[Any, ...], Any] | None = None
         self._loaded: dict[Source, Any] = {}
         self._wanted: set[Source] = set()
@@ -112,12 +107,12 @@ class Launcher:
             place = *(*grid, 1, 1)[:3], current_stream(), compiled.function, compiled.packed_metadata
             compiled.run(*place, None, None, None, *values, *constants)
         elif (compiled := self._ask(kernel, grid, arguments, options)) is not None:  # the interpreter compiles nothing
-            named = options | {"CHAINED": self.chained}
+            named = options | {"PDL": self.pdl}
             self._met[key] = _finished(compiled), [named[name] for name in kernel.arg_names[len(arguments) :]]
 
     def _ask(self, kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        chaining = {"CHAINED": self.chained, "launch_pdl": self.chained}
-        return kernel.run(*arguments, grid=grid, warmup=self.only_compiles, **chaining, **options)
+        pdl_options = {"PDL": self.pdl, "launch_pdl": self.pdl}
+        return kernel.run(*arguments, grid=grid, warmup=self.only_compiles, **pdl_options, **options)
 
     def cuda(self, source: Source, shape: Shape, arguments: Callable[[], Sequence[Any]]) -> None:
         """Launch a kernel written in CUDA C++. Its arguments are made only if it runs."""
@@ -129,13 +124,13 @@ class Launcher:
             launch(self._loaded[source], shape, arguments())
 
     @contextmanager
-    def sparing(self, cores: int) -> Iterator[None]:
-        """A kernel with a program for every core takes twice as long when a few cores are busy with something else."""
-        self.free_cores = self.card.cores - cores
+    def reserving_sms(self, sms: int) -> Iterator[None]:
+        """A kernel with a program for every SM takes twice as long when a few SMs are busy with something else."""
+        self.free_sms = self.gpu.sm_count - sms
         try:
             yield
         finally:
-            self.free_cores = self.card.cores
+            self.free_sms = self.gpu.sm_count
 
     @contextmanager
     def compiling(self, threads: int | None = None) -> Iterator[None]:

@@ -69,7 +69,7 @@ def addresses(*tensors: Tensor | None) -> list[int | None]:
 
 
 def tensor_map(matrices: Tensor, rows: int) -> Any:
-    """A matrix or a stack of them for the copy engine, in swizzled tiles of `rows` by 128 bytes."""
+    """A matrix or a stack of them for TMA, in swizzled tiles of `rows` by 128 bytes."""
     return _encode_map(matrices.data_ptr(), matrices.shape, matrices.stride(), matrices.itemsize, rows)
 
 
@@ -97,12 +97,12 @@ def current_stream() -> int:
 
 @functools.lru_cache(1024)
 def _configure(shape: Shape, stream: int) -> Any:
-    chained, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    chained.value.programmaticStreamSerializationAllowed = 1
+    pdl, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = shape.cluster, 1, 1
-    attributes = [chained, cluster] if shape.cluster > 1 else [chained]
+    attributes = [pdl, cluster] if shape.cluster > 1 else [pdl]
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *shape.grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
@@ -112,7 +112,7 @@ def _configure(shape: Shape, stream: int) -> Any:
 
 
 def launch(kernel: Any, shape: Shape, arguments: Sequence[Any]) -> None:
-    """Chained to the kernel before it. The arguments are tensor maps and ctypes structures."""
+    """With PDL. The arguments are tensor maps and ctypes structures."""
     places = [ctypes.addressof(each) if isinstance(each, ctypes.Structure) else each.getPtr() for each in arguments]
     table = (ctypes.c_void_p * len(places))(*places)
     _checked(driver.cuLaunchKernelEx(_configure(shape, current_stream()), kernel, ctypes.addressof(table), 0))

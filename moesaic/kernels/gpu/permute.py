@@ -9,18 +9,18 @@ from triton.language import constexpr, tensor
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.stream_gemm import find_tile
-from moesaic.kernels.operands import Routing, Rows
+from moesaic.kernels.operands import Activations, Routing
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _permute(
     x: tensor, x_scales: tensor, slots: tensor, counts: tensor, places: tensor, out: tensor, out_scales: tensor,
     index: tensor, row_slots: tensor, tokens: tensor, tiles: tensor, WIDTH: constexpr,
-    SCALES: constexpr, CHOICES: constexpr, SLOTS: constexpr, TILE: constexpr, CHAINED: constexpr,
+    SCALES: constexpr, CHOICES: constexpr, SLOTS: constexpr, TILE: constexpr, PDL: constexpr,
 ) -> None:
     """Copy each token to a row of each of its slots, every slot starting on a tile. Program n also labels tile n."""
     program = tl.program_id(0)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
     slot_tiles = tl.cdiv(tl.load(counts + all_slots, all_slots < SLOTS, 0), TILE)
     if row_slots is not None:
@@ -45,15 +45,15 @@ def _permute(
 
 
 def permute(
-    ops: GpuRowOps, x: Rows, routing: Routing, rows: int, tile: int, row_slots: Tensor | None = None
-) -> tuple[Rows, Tensor]:
+    ops: GpuRowOps, x: Activations, routing: Routing, rows: int, tile: int, row_slots: Tensor | None = None
+) -> tuple[Activations, Tensor]:
     """Returns `rows` rows, with every slot starting on a tile, and each pair's row. `row_slots` gets a slot or -1."""
     assert routing.buckets is not None
     (tokens, width), (counts, _, places) = x.data.shape, routing.buckets
-    out, index = ops.empty_rows(rows, width, x.quant), torch.empty_like(routing.slots)
+    out, index = ops.empty_activations(rows, width, x.quant), torch.empty_like(routing.topk_ids)
     tiles = 0 if row_slots is None else rows // tile
     ops.launch(
-        _permute, (max(tokens, tiles),), x.data, x.scale, routing.slots, counts, places, out.data, out.scale, index,
+        _permute, (max(tokens, tiles),), x.data, x.scale, routing.topk_ids, counts, places, out.data, out.scale, index,
         row_slots, tokens, tiles, WIDTH=width, SCALES=0 if x.scale is None else x.scale.shape[1],
         CHOICES=index.shape[1], SLOTS=len(counts), TILE=tile,
         num_warps=min(max(power_of_two(width * x.data.itemsize) // 2048, 1), 8),

@@ -30,7 +30,8 @@ def store_rows(
     values: tensor, data: tensor, scales: tensor, rows: tensor, present: tensor, first: tensor, count: tensor,
     width: tensor, GROUP: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:
-    """Put the first `count` columns of fp32 `values` at column `first` of a `Rows`, quantised unless GROUP is 0."""
+    """Put the first `count` columns of fp32 `values` at column `first` of a `Activations`, quantised unless GROUP is
+    0."""
     ROWS: constexpr = values.shape[0]
     COLUMNS: constexpr = values.shape[1]
     columns = tl.arange(0, COLUMNS)
@@ -61,7 +62,7 @@ def store_folded(
     values: tensor, data: tensor, scales: tensor, row: tensor, first: tensor, WIDTH: constexpr, GROUP: constexpr,
     POWER_OF_TWO: constexpr,
 ) -> None:
-    """Put fp32 values for `folded_columns`, zero past WIDTH, in a `Rows`; quantised unless GROUP is 0."""
+    """Put fp32 values for `folded_columns`, zero past WIDTH, in a `Activations`; quantised unless GROUP is 0."""
     columns = folded_columns(first, values.shape[0] * values.shape[1], GROUP)
     if GROUP > 0:
         scale = fp8_scale(tl.max(tl.abs(values), 1), POWER_OF_TWO)

@@ -1,4 +1,4 @@
-"""Deterministic inference with speculation: only the device knows a token's position, so it cuts the segments again."""
+"""Deterministic inference with speculation: only the device knows a token's position, so it cuts the splits again."""
 
 import triton
 import triton.language as tl
@@ -7,15 +7,15 @@ from triton.language import constexpr, tensor
 from moesaic.kernels import operands
 from moesaic.kernels.gpu.launcher import await_inputs
 
-UNIT, MOST = constexpr(operands.SEGMENT_UNIT), constexpr(operands.MOST_FIXED_SEGMENTS)
-POWERS, BLOCK = constexpr(operands.MOST_FIXED_SEGMENTS.bit_length()), constexpr(512)
+UNIT, MOST = constexpr(operands.KV_SPLIT_UNIT), constexpr(operands.MAX_FIXED_KV_SPLITS)
+POWERS, BLOCK = constexpr(operands.MAX_FIXED_KV_SPLITS.bit_length()), constexpr(512)
 
 
 @triton.jit
 def _sizes(
     rows: tensor, positions: tensor, tokens: tensor, end: tensor, padding_row: tensor, COARSENESS: constexpr
 ) -> tuple[tensor, tensor]:
-    """Units and segments of these tokens: none for padding, or from `end` on."""
+    """Units and splits of these tokens: none for padding, or from `end` on."""
     real = tl.load(rows + tokens, tokens < end, padding_row) != padding_row
     units = tl.where(real, tl.load(positions + tokens, real, 0) // UNIT + 1, 0)
     counts = real.to(tl.int32)
@@ -27,11 +27,11 @@ def _sizes(
 @triton.jit(do_not_specialize=["paged", "workers", "padding_row"])
 def recut(
     rows: tensor, positions: tensor, spans: tensor, of_worker: tensor, of_token: tensor, paged: tensor, workers: tensor,
-    padding_row: tensor, COARSENESS: constexpr, CHAINED: constexpr,
+    padding_row: tensor, COARSENESS: constexpr, PDL: constexpr,
 ) -> None:
     """Program n writes token n's spans, and finds worker n's first. Bound by latency."""
     own, block = tl.program_id(0), tl.arange(0, BLOCK)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     first, total = 0, 0
     for start in range(0, paged, BLOCK):
         units, counts = _sizes(rows, positions, start + block, paged, padding_row, COARSENESS)
@@ -47,7 +47,7 @@ def recut(
     tl.store(span + 2, index * own_units // parts * UNIT, used)
     tl.store(span + 3, tl.minimum((index + 1) * own_units // parts * UNIT, end), used)
 
-    # Which worker takes a segment changes no result, so a token's are taken to cost the same.
+    # Which worker takes a split changes no result, so a token's are taken to cost the same.
     left, passed = (tl.cast(total, tl.int64) * own // workers).to(tl.int32), 0
     for start in range(0, paged, BLOCK):
         units, counts = _sizes(rows, positions, start + block, paged, padding_row, COARSENESS)

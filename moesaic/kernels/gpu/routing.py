@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import await_inputs, ceil_div
+from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import Buckets, Replicas, RouterRule, Routing
@@ -25,11 +26,13 @@ def _enter(
 
 
 @triton.jit
-def _in_best_groups(merits: tensor, GROUPS: constexpr, TOP_GROUPS: constexpr, BY_TWO: constexpr) -> tensor:
-    worth, best = tl.max(merits, 1, return_indices=True)
+def _in_best_groups(biased_scores: tensor, GROUPS: constexpr, TOP_GROUPS: constexpr, BY_TWO: constexpr) -> tensor:
+    worth, best = tl.max(biased_scores, 1, return_indices=True)
     if BY_TWO:
-        worth += tl.max(tl.where(tl.arange(0, merits.shape[1])[None, :] == best[:, None], -float("inf"), merits), 1)
-    groups = tl.arange(0, merits.shape[0])
+        worth += tl.max(
+            tl.where(tl.arange(0, biased_scores.shape[1])[None, :] == best[:, None], -float("inf"), biased_scores), 1
+        )
+    groups = tl.arange(0, biased_scores.shape[0])
     keys = tl.where(groups < GROUPS, ordered(worth), LOWEST_KEY)
     earlier = groups[None, :] < groups[:, None]
     beaten_by = (keys[None, :] > keys[:, None]) | ((keys[None, :] == keys[:, None]) & earlier)
@@ -39,9 +42,9 @@ def _in_best_groups(merits: tensor, GROUPS: constexpr, TOP_GROUPS: constexpr, BY
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
     logits: tensor, bias: tensor, present: tensor, slots: tensor, weights: tensor, counts: tensor, pairs: tensor,
-    places: tensor, tally: tensor, starts: tensor, turns: tensor, near: tensor, tokens: tensor, scale: tensor,
+    places: tensor, expert_load: tensor, starts: tensor, turns: tensor, near: tensor, tokens: tensor, scale: tensor,
     PARTS: constexpr, EXPERTS: constexpr, ROUTED: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr,
-    TOP_K: constexpr, ALWAYS: constexpr, SIGMOID: constexpr, NORMALIZE: constexpr, CHAINED: constexpr,
+    TOP_K: constexpr, ALWAYS: constexpr, SIGMOID: constexpr, NORMALIZE: constexpr, PDL: constexpr,
 ) -> None:
     SIZE: constexpr = EXPERTS // GROUPS
     CHOICES: constexpr = TOP_K + ALWAYS
@@ -56,7 +59,7 @@ def _route(
         first = tl.load(starts + experts, real, 0)
         turn_of = first + token % (tl.load(starts + experts + 1, real, 1) - first)
         homes = tl.load(turns + tl.load(near) * ROUTED + turn_of, real, 0)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     live = tl.load(present + token) != 0
     values = load_parts(logits + token * EXPERTS + experts, real, tokens * EXPERTS, PARTS)
     if SIGMOID:
@@ -65,11 +68,13 @@ def _route(
         values = tl.where(real, values, -float("inf"))
         scores = tl.exp(values - tl.max(values))
         scores /= tl.sum(scores)
-    merits = tl.where(real, scores + lift, -float("inf"))
+    biased_scores = tl.where(real, scores + lift, -float("inf"))
     if TOP_GROUPS < GROUPS:
-        real &= _in_best_groups(merits, GROUPS, TOP_GROUPS, SIGMOID and SIZE > 1)
+        real &= _in_best_groups(biased_scores, GROUPS, TOP_GROUPS, SIGMOID and SIZE > 1)
 
-    keys, experts, scores = tl.ravel(tl.where(real, ordered(merits), LOWEST_KEY)), tl.ravel(experts), tl.ravel(scores)
+    keys, experts, scores = (
+        tl.ravel(tl.where(real, ordered(biased_scores), LOWEST_KEY)), tl.ravel(experts), tl.ravel(scores),
+    )
     lanes = tl.arange(0, keys.shape[0])
     choice = tl.full(keys.shape, -1, tl.int32)
     for turn in tl.static_range(TOP_K):
@@ -80,8 +85,8 @@ def _route(
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     scores *= scale
     homes = tl.ravel(homes)
-    if tally is not None:
-        tl.atomic_add(tally + experts, 1, chosen & live, sem="relaxed")
+    if expert_load is not None:
+        tl.atomic_add(expert_load + experts, 1, chosen & live, sem="relaxed")
     if ALWAYS > 0:
         # Lanes that were not chosen carry the slots that take every token, so that one round of atomics does for all.
         spare = tl.cumsum(1 - chosen.to(tl.int32), 0) - 1
@@ -97,10 +102,10 @@ def _route(
 @triton.jit(do_not_specialize=["tokens"])
 def _sort_pairs(
     slots: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor, CHOICES: constexpr, BLOCK: constexpr,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
     ids = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     chosen = tl.load(slots + ids, ids < tokens * CHOICES, -1)
     _enter(chosen, ids, chosen >= 0, counts, pairs, places, tokens)
 
@@ -114,7 +119,7 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
 
     def route(
         self, logit_parts: Tensor, bias: Tensor | None, rule: RouterRule, present: Tensor, counts: Tensor | None,
-        tally: Tensor | None = None, replicas: Replicas | None = None,
+        expert_load: Tensor | None = None, replicas: Replicas | None = None,
     ) -> Routing:
         parts, tokens, experts = logit_parts.shape
         slots = self._integers(tokens, rule.top_k + rule.always)
@@ -122,7 +127,7 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
         buckets = None if counts is None else self._buckets(counts, slots)
         self.launch(
             _route, (tokens,), logit_parts, bias, present, slots, weights, *(buckets or (None, None, None)),
-            tally, *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
+            expert_load, *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
             ROUTED=experts if replicas is None else replicas.slots.shape[1],
             GROUPS=rule.groups if rule.top_groups < rule.groups else 1, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
             ALWAYS=rule.always, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, num_warps=1,
@@ -130,7 +135,7 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
         return Routing(slots, weights, buckets)
 
     def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:
-        buckets, (tokens, choices) = self._buckets(counts, routing.slots), routing.slots.shape
+        buckets, (tokens, choices) = self._buckets(counts, routing.topk_ids), routing.topk_ids.shape
         grid = (ceil_div(tokens * choices, 128),)
-        self.launch(_sort_pairs, grid, routing.slots, *buckets, tokens, CHOICES=choices, BLOCK=128)
+        self.launch(_sort_pairs, grid, routing.topk_ids, *buckets, tokens, CHOICES=choices, BLOCK=128)
         return routing._replace(buckets=buckets)

@@ -6,13 +6,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs, power_of_two
 from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
-from moesaic.kernels.operands import Norm, Quant, Rows, Sum, Tokens
+from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Tokens
 from moesaic.kernels.reference.rows import RowOps
 
 CHUNK = 1024  # columns for each program, where a row need not be seen whole
-LONE_ROWS = 128  # up to here a row has a core to itself, and may take the registers to load all its terms at once
+LONE_ROWS = 128  # up to here a row has an SM to itself, and may take the registers to load all its terms at once
 
 
 @triton.jit
@@ -37,13 +38,13 @@ def _load_sum(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _total(
+def _reduce(
     rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, tokens: tensor, out: tensor,
     scales: tensor, WIDTH: constexpr, TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     total = _load_sum(
         rows, weights, index, plus, plus_stride, token, tokens, folded_columns(first, BLOCK, GROUP), WIDTH, TERMS
     )
@@ -51,15 +52,15 @@ def _total(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _add_norm(
+def _fused_add_rms_norm(
     rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, tokens: tensor, residual: tensor,
     update_scale: tensor, gains: tensor, eps: tensor, plain: tensor, out: tensor, scales: tensor, WIDTH: constexpr,
-    TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), folded_columns(0, BLOCK, GROUP)
     inside = columns < WIDTH
     gain = tl.load(gains + columns, inside, 0.0)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     stream = tl.load(residual + token * WIDTH + columns, inside, 0.0)
     if rows is not None:
         update = _load_sum(rows, weights, index, plus, plus_stride, token, tokens, columns, WIDTH, TERMS)
@@ -75,17 +76,17 @@ def _add_norm(
 @triton.jit(do_not_specialize=["first_id", "held"])
 def _embed(
     token_table: tensor, table_stride: tensor, rows: tensor, positions: tensor, weight: tensor, first_id: tensor,
-    held: tensor, scale: tensor, out: tensor, WIDTH: constexpr, BLOCK: constexpr, CHAINED: constexpr,
+    held: tensor, scale: tensor, out: tensor, WIDTH: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     place = tl.load(rows + token).to(tl.int64) * table_stride + tl.load(positions + token)
     row = tl.load(token_table + place).to(tl.int64) - first_id
     values = tl.load(weight + row * WIDTH + columns, (columns < WIDTH) & (row >= 0) & (row < held), 0.0)
     tl.store(out + token * WIDTH + columns, values.to(tl.float32) * scale, columns < WIDTH)
 
 
-def _sum_arguments(terms: Sum | None) -> tuple[object, ...]:
+def _sum_arguments(terms: PartialSum | None) -> tuple[object, ...]:
     if terms is None:
         return None, None, None, None, 0, 0
     return *terms, 0 if terms.plus is None else terms.plus.stride(0), terms.tokens
@@ -104,32 +105,33 @@ class GpuRowOps(RowOps):
         )
         return out
 
-    def quantize(self, values: Tensor, quant: Quant | None) -> Rows:
-        return Rows(values) if quant is None else self.sum_rows(Sum(values[None]), quant)
+    def quantize(self, values: Tensor, quant: Quant | None) -> Activations:
+        return Activations(values) if quant is None else self.reduce_and_quantize(PartialSum(values[None]), quant)
 
-    def total(self, terms: Sum) -> Tensor:
+    def reduce(self, terms: PartialSum) -> Tensor:
         if terms.weights is None and terms.plus is None and terms.terms == 1 and terms.rows.dtype == self.dtype:
             return terms.rows[0]
-        return self.sum_rows(terms, None).data
+        return self.reduce_and_quantize(terms, None).data
 
-    def sum_rows(self, terms: Sum, quant: Quant | None) -> Rows:
+    def reduce_and_quantize(self, terms: PartialSum, quant: Quant | None) -> Activations:
         width = terms.rows.shape[-1]
-        out = self.empty_rows(terms.tokens, width, quant)
+        out = self.empty_activations(terms.tokens, width, quant)
         self.launch(
-            _total, (terms.tokens, ceil_div(width, CHUNK)), *_sum_arguments(terms), out.data, out.scale,
+            _reduce, (terms.tokens, ceil_div(width, CHUNK)), *_sum_arguments(terms), out.data, out.scale,
             WIDTH=width, TERMS=terms.terms, BLOCK=CHUNK, **quant_options(quant),
         )
         return out
 
-    def add_norm(
-        self, residual: Tensor, update: Sum | None, update_scale: float, norm: Norm, quant: Quant | None
-    ) -> tuple[Tensor, Rows]:
+    def fused_add_rms_norm(
+        self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None
+    ) -> tuple[Tensor, Activations]:
         count, width = residual.shape
         plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
-        out = Rows(plain) if quant is None else self.empty_rows(count, width, quant)
+        out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
         self.launch(
-            _add_norm, (count,), *_sum_arguments(update), residual, float(update_scale), *norm, plain, out.data,
-            out.scale, WIDTH=width, TERMS=0 if update is None else update.terms, BLOCK=block, **quant_options(quant),
-            num_warps=min(max(block // 256, 1), 16), maxnreg=128 if count <= LONE_ROWS else None,
+            _fused_add_rms_norm, (count,), *_sum_arguments(update), residual, float(update_scale), *norm, plain,
+            out.data, out.scale, WIDTH=width, TERMS=0 if update is None else update.terms, BLOCK=block,
+            **quant_options(quant), num_warps=min(max(block // 256, 1), 16),
+            maxnreg=128 if count <= LONE_ROWS else None,
         )
         return plain, out

@@ -10,9 +10,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div
+from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, ordered
-from moesaic.kernels.operands import Draws
+from moesaic.kernels.operands import SamplingMetadata
 from moesaic.kernels.reference import sampling
 
 BLOCK = constexpr(4096)
@@ -46,11 +47,11 @@ def _load_logits(row: tensor, start: tensor, VOCABULARY: constexpr) -> tuple[ten
 
 @triton.jit
 def _scan(
-    logits: tensor, integers: tensor, floats: tensor, summaries: tensor, VOCABULARY: constexpr, CHAINED: constexpr
+    logits: tensor, integers: tensor, floats: tensor, summaries: tensor, VOCABULARY: constexpr, PDL: constexpr
 ) -> None:
     """For each block of a row: the largest logit (infinity for a NaN), the best score, and whose that is."""
     draw, start = tl.program_id(0), tl.program_id(1) * BLOCK
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     values, ids = _load_logits(logits + draw.to(tl.int64) * VOCABULARY, start, VOCABULARY)
     scores, temperature = values, tl.load(floats + 3 * draw)
     if temperature > 0:
@@ -120,10 +121,10 @@ def _draw_from(row: tensor, floor: tensor, draw: tensor, temperature: tensor, VO
 @triton.jit
 def _choose(
     logits: tensor, integers: tensor, floats: tensor, summaries: tensor, token_table: tensor, table_stride: tensor,
-    tokens: tensor, VOCABULARY: constexpr, BLOCKS: constexpr, CHAINED: constexpr,
+    tokens: tensor, VOCABULARY: constexpr, BLOCKS: constexpr, PDL: constexpr,
 ) -> None:
     index, blocks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(BLOCKS))
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     row, draw = logits + index.to(tl.int64) * VOCABULARY, integers + 5 * index
     summary = summaries + 3 * (index * BLOCKS + blocks)
     peak = tl.max(tl.load(summary, blocks < BLOCKS, -float("inf")))
@@ -133,15 +134,15 @@ def _choose(
     )
     temperature, top_p = tl.load(floats + 3 * index), tl.load(floats + 3 * index + 1)
     min_p = tl.load(floats + 3 * index + 2)
-    top_k, sound = tl.load(draw + 2), tl.abs(peak) < float("inf")
-    if sound & (temperature > 0):
+    top_k, finite = tl.load(draw + 2), tl.abs(peak) < float("inf")
+    if finite & (temperature > 0):
         top_k_floor = tl.full((), LOWEST_KEY, tl.int32)
         if top_k > 0:
             top_k_floor = _top_k_floor(row, peak, top_k, VOCABULARY)
         floor = top_k_floor
         if min_p > 0:
             floor = tl.maximum(floor, ordered(tl.minimum(peak + temperature * tl.log(min_p), peak)))
-        rejected = sound
+        rejected = finite
         while rejected:
             key = ordered(tl.load(row + token))
             if (key >= floor) & (top_p < 1) & (key < ordered(peak)):
@@ -152,21 +153,21 @@ def _choose(
                 drawn = _draw_from(row, floor, draw, temperature, VOCABULARY)
                 # Scores that overflowed would draw the same token for ever.
                 rejected, token = drawn != token, drawn
-    tl.store(token_table + tl.load(draw).to(tl.int64) * table_stride + tl.load(draw + 1), tl.where(sound, token, 0))
-    tl.store(tokens + index, tl.where(sound, token, -1))
+    tl.store(token_table + tl.load(draw).to(tl.int64) * table_stride + tl.load(draw + 1), tl.where(finite, token, 0))
+    tl.store(tokens + index, tl.where(finite, token, -1))
 
 
 class GpuSamplingOps(sampling.SamplingOps):
     launch: Launcher
 
-    def sample(self, logits: Tensor, draws: Draws, token_table: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingMetadata, token_table: Tensor) -> Tensor:
         count, vocabulary = logits.shape
         blocks = ceil_div(vocabulary, BLOCK.value)
         summaries = logits.new_empty(count, blocks, 3)
         tokens = torch.empty(count, dtype=torch.int32, device=logits.device)
-        self.launch(_scan, (count, blocks), logits, *draws, summaries, VOCABULARY=vocabulary, num_warps=8)
+        self.launch(_scan, (count, blocks), logits, *sampling, summaries, VOCABULARY=vocabulary, num_warps=8)
         self.launch(
-            _choose, (count,), logits, *draws, summaries, token_table, token_table.stride(0), tokens,
+            _choose, (count,), logits, *sampling, summaries, token_table, token_table.stride(0), tokens,
             VOCABULARY=vocabulary, BLOCKS=blocks, num_warps=16,
         )
         return tokens

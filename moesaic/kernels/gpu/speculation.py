@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div
-from moesaic.kernels.operands import Draws, Segments, Tokens
+from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs
+from moesaic.kernels.operands import KvSplits, SamplingMetadata, Tokens
 from moesaic.kernels.reference import speculation
 
 NO_DRAFT = constexpr(speculation.NO_DRAFT)
@@ -19,10 +20,10 @@ TOKEN_BLOCK, TEXT_BLOCK = constexpr(256), constexpr(4096)
 @triton.jit(do_not_specialize=["count", "paged"])
 def _shift(
     rows: tensor, positions: tensor, spans: tensor, of_token: tensor, shifts: tensor, count: tensor, paged: tensor,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
     tokens = tl.program_id(0) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     amounts = tl.load(shifts + tl.load(rows + tokens, tokens < count, 0), tokens < count, 0)
     tl.store(positions + tokens, tl.load(positions + tokens, amounts != 0, 0) + amounts, amounts != 0)
     first, end = tl.load(of_token + tokens, tokens < paged, 0), tl.load(of_token + tokens + 1, tokens < paged, 0)
@@ -32,9 +33,9 @@ def _shift(
 
 @triton.jit(do_not_specialize=["drafts"])
 def _match(
-    token_table: tensor, table_stride: tensor, newest: tensor, shifts: tensor, drafts: tensor, CHAINED: constexpr
+    token_table: tensor, table_stride: tensor, newest: tensor, shifts: tensor, drafts: tensor, PDL: constexpr
 ) -> None:
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     row = tl.load(newest + 2 * tl.program_id(0))
     last = tl.load(newest + 2 * tl.program_id(0) + 1) + tl.load(shifts + row)
     text = token_table + row.to(tl.int64) * table_stride
@@ -57,10 +58,10 @@ def _match(
 
 @triton.jit
 def _accept(
-    tokens: tensor, drafts: tensor, runs: tensor, integers: tensor, cursors: tensor, lasts: tensor, CHAINED: constexpr
+    tokens: tensor, drafts: tensor, runs: tensor, integers: tensor, cursors: tensor, lasts: tensor, PDL: constexpr
 ) -> None:
     run, steps = tl.program_id(0), tl.arange(0, RUN)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     first, drafted = tl.load(runs + 2 * run), steps < tl.load(runs + 2 * run + 1) - 1
     agreed = drafted & (tl.load(tokens + first + steps, drafted, 0) == tl.load(drafts + first + steps, drafted, 0))
     last = first + tl.min(tl.where(agreed, RUN, steps))
@@ -71,18 +72,20 @@ def _accept(
 class GpuSpeculationOps(speculation.SpeculationOps):
     launch: Launcher
 
-    def shift_tokens(self, tokens: Tokens, segments: Segments, shifts: Tensor) -> None:
+    def shift_tokens(self, tokens: Tokens, kv_splits: KvSplits, shifts: Tensor) -> None:
         count = len(tokens.rows)
         self.launch(
-            _shift, (ceil_div(count, TOKEN_BLOCK.value),), tokens.rows, tokens.positions, segments.spans,
-            segments.of_token, shifts, count, len(segments.of_token) - 1,
+            _shift, (ceil_div(count, TOKEN_BLOCK.value),), tokens.rows, tokens.positions, kv_splits.spans,
+            kv_splits.of_token, shifts, count, len(kv_splits.of_token) - 1,
         )
 
     def draft_ngrams(self, token_table: Tensor, newest: Tensor, shifts: Tensor, drafts: int) -> None:
         self.launch(_match, (len(newest),), token_table, token_table.stride(0), newest, shifts, drafts, num_warps=16)
 
-    def accept_drafts(self, tokens: Tensor, drafts: Tensor, runs: Tensor, draws: Draws, cursors: Tensor) -> Tensor:
+    def accept_drafts(
+        self, tokens: Tensor, drafts: Tensor, runs: Tensor, sampling: SamplingMetadata, cursors: Tensor
+    ) -> Tensor:
         # Zeros, since a launch that only compiles must still leave indices that can be used.
         lasts = torch.zeros(len(runs), dtype=torch.int32, device=tokens.device)
-        self.launch(_accept, (len(runs),), tokens, drafts, runs, draws.integers, cursors, lasts, num_warps=1)
+        self.launch(_accept, (len(runs),), tokens, drafts, runs, sampling.integers, cursors, lasts, num_warps=1)
         return lasts

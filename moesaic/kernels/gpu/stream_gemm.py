@@ -47,18 +47,18 @@ def stream_gemm(
     pairs: tensor, rows: tensor, outputs: tensor, depth: tensor, SLOTS: constexpr, PAIRS_PER_ROW: constexpr,
     GATED: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, ONE_SCALE: constexpr, EVEN: constexpr,
     BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STEPS: constexpr, STAGES: constexpr,
-    GROUP: constexpr, POWER_OF_TWO: constexpr, CHAINED: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     SWAP: constexpr = BLOCK_M < 64
     height = 2 * outputs if GATED else outputs
-    # A gated grouped product follows the routing that it reads. Any other knows its weights before its input is there.
+    # A gated grouped GEMM follows the routing that it reads. Any other knows its weights before its input is there.
     LATE: constexpr = counts is not None and GATED
     if LATE:
-        await_inputs(CHAINED)
+        await_inputs(PDL)
     if pairs is None:
         if counts is not None:  # of the leading rows that are wanted
             if tl.program_id(0) * BLOCK_M >= tl.load(counts):
-                await_inputs(CHAINED)
+                await_inputs(PDL)
                 return
         slot, first_output = 0, tl.program_id(1) * BLOCK_N
         targets = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -67,7 +67,7 @@ def stream_gemm(
         first_output = tl.program_id(0) * BLOCK_N
         slot, first_pair, count = find_tile(counts, tl.program_id(1), SLOTS, BLOCK_M)
         if count == 0:
-            await_inputs(CHAINED)
+            await_inputs(PDL)
             return
         places = first_pair + tl.arange(0, BLOCK_M)
         present = places < count
@@ -83,8 +83,8 @@ def stream_gemm(
     if not LATE:
         LINE: constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
         lines = first_round * BLOCK_K * STEPS + tl.arange(0, PREFETCHED_LINES) * LINE
-        prefetch(w_rows + tl.minimum(lines, depth - 1)[None, :], CHAINED)
-        await_inputs(CHAINED)
+        prefetch(w_rows + tl.minimum(lines, depth - 1)[None, :], PDL)
+        await_inputs(PDL)
 
     x_rows = x + sources.to(tl.int64)[:, None] * depth
     if w_scales is not None:

@@ -22,7 +22,7 @@ class Stopwatch:
         return self.side_by_side([calls], replays)[0]
 
     def side_by_side(self, sides: Sequence[Calls], replays: int) -> list[float]:
-        """The sides take turns, since the card's clock follows what it has just been doing."""
+        """The sides take turns, since the GPU's clock follows what it has just been doing."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             graphs = [self._capture(calls) for calls in sides]

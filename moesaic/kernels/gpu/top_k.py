@@ -1,4 +1,4 @@
-"""Choosing each token's best scores exactly, in two passes over them and with no sort. Bound by one core's reading.
+"""Choosing each token's best scores exactly, in two passes over them and with no sort. Bound by one SM's reading.
 
 A program folds its scores into COLUMNS columns, at least twice top-k. The top-k-th best of the columns' maxima is a
 floor that at least top-k scores reach, and seldom more than COLUMNS. Those candidates fit in registers, where
@@ -115,13 +115,13 @@ def _choose(
 def select_slots(
     scores: tensor, candidates: tensor, stride: tensor, rows: tensor, positions: tensor, page_table: tensor,
     table_stride: tensor, spans: tensor, of_token: tensor, out: tensor, TOP_K: constexpr, COLUMNS: constexpr,
-    PAGE: constexpr, CHAINED: constexpr,
+    PAGE: constexpr, PDL: constexpr,
 ) -> None:
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     row, length = tl.load(rows + token), tl.load(positions + token) + 1
-    first_segment, end_segment = tl.load(of_token + token), tl.load(of_token + token + 1)
-    await_inputs(CHAINED)
-    tl.store(spans + 4 * end_segment - 1, tl.minimum(length, TOP_K), first_segment < end_segment)
+    first_split, end_segment = tl.load(of_token + token), tl.load(of_token + token + 1)
+    await_inputs(PDL)
+    tl.store(spans + 4 * end_segment - 1, tl.minimum(length, TOP_K), first_split < end_segment)
     if length <= TOP_K:
         everything = cache_slots(page_table, table_stride, row, lanes, lanes < length, PAGE)
         tl.store(out + token * TOP_K + lanes, tl.where(lanes < length, everything, -1), lanes < TOP_K)
@@ -134,11 +134,11 @@ def select_slots(
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def select_bits(
     scores: tensor, candidates: tensor, stride: tensor, positions: tensor, out: tensor, TOP_K: constexpr,
-    COLUMNS: constexpr, WORDS: constexpr, CHAINED: constexpr,
+    COLUMNS: constexpr, WORDS: constexpr, PDL: constexpr,
 ) -> None:
     token, words = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WORDS))
     length = tl.load(positions + token) + 1
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     tl.store(out + token * WORDS + words, 0, words < WORDS)
     tl.debug_barrier()
     places = tl.arange(0, COLUMNS)

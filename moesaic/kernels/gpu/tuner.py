@@ -13,12 +13,13 @@ from typing import Literal, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.kernels import GpuKernels
-from moesaic.kernels.gpu.launcher import Card, ceil_div
+from moesaic.kernels.gpu.launcher import DeviceProperties
 from moesaic.kernels.gpu.timing import Stopwatch
-from moesaic.kernels.gpu.tuning import Product, Tile, stream_tile
-from moesaic.kernels.operands import FP8, ExpertLoad, Quant, Routing, Rows, Sum, Weight
+from moesaic.kernels.gpu.tuning import GemmConfig, GemmShape, stream_config
+from moesaic.kernels.operands import FP8, Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
 
 ROTATED_BYTES = 200 << 20
 
@@ -58,12 +59,12 @@ class _Bench:
         copies = min(ceil_div(ROTATED_BYTES, math.prod(site.shape[-2:]) * max(site.top_k, 1)), 8)
         self.weights = [[random_weight(shape, site.block, kernels) for shape in shapes] for _ in range(copies)]
 
-    def products(self, tokens: int) -> list[Product]:
+    def gemms(self, tokens: int) -> list[GemmShape]:
         site, weights = self.site, self.weights[0]
         if site.kind != "experts":
-            return [self.kernels.product(site.kind, weights[0], tokens)]
-        up = self.kernels.product("experts_up", weights[0], tokens, site.share)
-        return [up, self.kernels.product("experts_down", weights[1], tokens, site.share)]
+            return [self.kernels.gemm_shape(site.kind, weights[0], tokens)]
+        up = self.kernels.gemm_shape("experts_up", weights[0], tokens, site.share)
+        return [up, self.kernels.gemm_shape("experts_down", weights[1], tokens, site.share)]
 
     def calls(self, tokens: int) -> list[Callable[[], object]]:
         kernels, site, generator = self.kernels, self.site, torch.Generator().manual_seed(0)
@@ -78,48 +79,48 @@ class _Bench:
             routing = kernels.sort_pairs(routing, torch.zeros(site.shape[0], dtype=torch.int32, device=kernels.device))
         return [functools.partial(self._run, x, routing, *weights) for weights in self.weights]
 
-    def _run(self, x: Rows, routing: Routing | None, weight: Weight, down: Weight | None = None) -> None:
+    def _run(self, x: Activations, routing: Routing | None, weight: Weight, down: Weight | None = None) -> None:
         kernels, site = self.kernels, self.site
         if routing is not None and down is not None:
-            load = ExpertLoad(routing.slots.numel(), len(x.data), site.share)
-            kernels.total(kernels.experts(x, routing, weight, down, load))
+            estimate = RoutingEstimate(routing.topk_ids.numel(), len(x.data), site.share)
+            kernels.reduce(kernels.experts(x, routing, weight, down, estimate))
         elif site.kind == "gated":
             kernels.gated(x, weight, weight.quant)
         elif site.kind == "dense":
             kernels.linear(x, weight, site.result)
         else:
-            parts = kernels.linear_parts(x, weight, site.result)
-            kernels.sum_rows(Sum(parts), None)
+            parts = kernels.linear_split_k(x, weight, site.result)
+            kernels.reduce_and_quantize(PartialSum(parts), None)
 
 
-def candidates(product: Product, card: Card, library: bool = False) -> Iterator[Tile]:
-    yield stream_tile(product, card)
-    if product.rows >= 16 and product.kind != "experts_down":
-        splittable = product.kind == "parts" and product.weight_bytes == 1
-        yield from (Tile(splits=splits) for splits in ((1, 2, 4, 8) if splittable else (1,)))
-        if library and product.weight_bytes == 1:
-            yield Tile(library=True)
-    sizes = (product.rows, 2 * product.rows) if product.grouped else (product.rows // 2, product.rows)
-    row_choices = sorted({min(max(size, 16), max(product.tokens, 16), 128) for size in sizes})
+def candidates(gemm: GemmShape, gpu: DeviceProperties, library: bool = False) -> Iterator[GemmConfig]:
+    yield stream_config(gemm, gpu)
+    if gemm.rows >= 16 and gemm.kind != "experts_down":
+        splittable = gemm.kind == "parts" and gemm.weight_bytes == 1
+        yield from (GemmConfig(splits=splits) for splits in ((1, 2, 4, 8) if splittable else (1,)))
+        if library and gemm.weight_bytes == 1:
+            yield GemmConfig(library=True)
+    sizes = (gemm.rows, 2 * gemm.rows) if gemm.grouped else (gemm.rows // 2, gemm.rows)
+    row_choices = sorted({min(max(size, 16), max(gemm.tokens, 16), 128) for size in sizes})
     for rows, outputs, lines, residents in itertools.product(row_choices, (16, 32, 64, 128), (1, 2, 4), (1, 2, 4)):
-        if outputs >= 2 * max(product.outputs, 16) or (outputs < 64 and product.outputs > 512):
+        if outputs >= 2 * max(gemm.outputs, 16) or (outputs < 64 and gemm.outputs > 512):
             continue
-        totals = rows * outputs * (1 + product.gated)
-        tile = Tile(rows, outputs, lines, 1, 8 if totals >= 128 * 128 else 4)
-        stages = min((card.shared_memory // residents - 4096) // tile.shared_memory(product.gated), 8)
+        totals = rows * outputs * (1 + gemm.gated)
+        config = GemmConfig(rows, outputs, lines, 1, 8 if totals >= 128 * 128 else 4)
+        stages = min((gpu.shared_memory // residents - 4096) // config.shared_memory(gemm.gated), 8)
         if stages < 3 or totals > 128 * 128 or (stages == 8 and lines < 4 and residents < 4):
             continue
-        programs = ceil_div(product.outputs, outputs) * ceil_div(product.rows, rows)
-        for splits in (1, 2, 4, 8, 16) if product.kind == "parts" else (1,):
-            turns = product.depth * product.weight_bytes // (128 * lines * splits)
-            useful = turns >= 1 and programs * splits <= 2 * residents * card.cores
-            idle = product.kind == "parts" and programs * splits < card.cores // 4 and turns > 4 and splits < 16
+        programs = ceil_div(gemm.outputs, outputs) * ceil_div(gemm.rows, rows)
+        for splits in (1, 2, 4, 8, 16) if gemm.kind == "parts" else (1,):
+            turns = gemm.depth * gemm.weight_bytes // (128 * lines * splits)
+            useful = turns >= 1 and programs * splits <= 2 * residents * gpu.sm_count
+            idle = gemm.kind == "parts" and programs * splits < gpu.sm_count // 4 and turns > 4 and splits < 16
             if (splits == 1 or useful) and not idle:
-                yield replace(tile, stages=stages, splits=splits)
+                yield replace(config, stages=stages, splits=splits)
 
 
 def _plain_kernels(dtype: torch.dtype, device: str) -> GpuKernels:
-    return GpuKernels(dtype, torch.device(device), Card.of(torch.device("cuda")), {})
+    return GpuKernels(dtype, torch.device(device), DeviceProperties.of(torch.device("cuda")), {})
 
 
 def _compile_share(
@@ -130,11 +131,11 @@ def _compile_share(
         for bench in (_Bench(kernels, site) for site in sites):
             for tokens in token_counts:
                 call = bench.calls(tokens)[0]
-                for product in bench.products(tokens):
-                    for tile in candidates(product, kernels.launch.card):
+                for gemm in bench.gemms(tokens):
+                    for config in candidates(gemm, kernels.launch.gpu):
                         # Tiles that compile to the same kernel go to the same process.
-                        if hash((tile.rows, tile.outputs, tile.lines, tile.stages, product.gated)) % parts == part:
-                            kernels.tiles = {product.name: tile}
+                        if hash((config.rows, config.outputs, config.lines, config.stages, gemm.gated)) % parts == part:
+                            kernels.gemm_configs = {gemm.name: config}
                             call()
 
 
@@ -149,25 +150,25 @@ def compile_candidates(sites: Sequence[Site], token_counts: Sequence[int], dtype
 
 def tune(
     sites: Sequence[Site], token_counts: Sequence[int], dtype: torch.dtype
-) -> Iterator[tuple[Product, list[tuple[float, Tile]]]]:
-    """Each class of product, with its candidates' microseconds, the fastest first."""
+) -> Iterator[tuple[GemmShape, list[tuple[float, GemmConfig]]]]:
+    """Each class of GEMM, with its candidates' microseconds, the fastest first."""
     kernels, stopwatch = _plain_kernels(dtype, "cuda"), Stopwatch()
     if library := kernels.hopper and importlib.util.find_spec("deep_gemm") is not None:
         kernels.gemm_library = DeepGemm(kernels.large)
-    best: dict[str, Tile] = {}
+    best: dict[str, GemmConfig] = {}
     for site in sites:
         bench = _Bench(kernels, site)
         for tokens in token_counts:
             calls = bench.calls(tokens)
-            for product in bench.products(tokens):
-                if product.name in best:
+            for gemm in bench.gemms(tokens):
+                if gemm.name in best:
                     continue
-                if product.kind == "experts_down" and best[bench.products(tokens)[0].name].large:
-                    continue  # the large kernel runs both products
+                if gemm.kind == "experts_down" and best[bench.gemms(tokens)[0].name].large:
+                    continue  # the large kernel runs both GEMMs
                 times = []
-                for tile in dict.fromkeys(candidates(product, kernels.launch.card, library)):
-                    kernels.tiles = best | {product.name: tile}
-                    times.append((stopwatch.microseconds(calls), tile))
+                for config in dict.fromkeys(candidates(gemm, kernels.launch.gpu, library)):
+                    kernels.gemm_configs = best | {gemm.name: config}
+                    times.append((stopwatch.microseconds(calls), config))
                 times.sort(key=lambda entry: entry[0])
-                best[product.name] = times[0][1]
-                yield product, times
+                best[gemm.name] = times[0][1]
+                yield gemm, times

@@ -1,4 +1,4 @@
-"""Which kernel and tile a GEMM gets: a measured choice where there is one, and otherwise a rule."""
+"""Which kernel and tile sizes a GEMM gets: a measured choice where there is one, and otherwise a rule."""
 
 import codecs
 from collections.abc import Mapping
@@ -7,18 +7,19 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from moesaic.kernels.gpu.launcher import Card, ceil_div, power_of_two
+from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.launcher import DeviceProperties, power_of_two
 
 FORMAT_VERSION = 1
 HOPPER_TUNING = Path(__file__).with_name("hopper_tuning.json")
 MOST_TUNED_TOKENS = 4096  # from here up a GEMM is bound by arithmetic, and one choice serves
 
 
-Kind: TypeAlias = Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, but may be split
+Kind: TypeAlias = Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, with split-K
 GATED_KINDS = ("gated", "experts_up")
 
 
-class Product(NamedTuple):
+class GemmShape(NamedTuple):
     """A class of GEMMs that share one choice."""
 
     kind: Kind
@@ -41,8 +42,8 @@ class Product(NamedTuple):
         return self.kind in ("experts_up", "experts_down")
 
 
-class Tile(msgspec.Struct, frozen=True, array_like=True):
-    """Settings of `stream_gemm`. With no rows, it stands for the kernels made for large products."""
+class GemmConfig(msgspec.Struct, frozen=True, array_like=True):
+    """Settings of `stream_gemm`. With no rows, it stands for the kernels made for large GEMMs."""
 
     rows: int = 0
     outputs: int = 0
@@ -50,7 +51,7 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     stages: int = 0
     warps: int = 4
     splits: int = 1
-    library: bool = False  # DeepGEMM was the faster for this large product
+    library: bool = False  # DeepGEMM was the faster for this large GEMM
 
     def __post_init__(self) -> None:
         sizes = (
@@ -77,59 +78,59 @@ class _Versioned(msgspec.Struct, frozen=True):
 
 class _TuningFile(_Versioned, frozen=True):
     card: str
-    tiles: dict[str, Tile]
+    tiles: dict[str, GemmConfig]
 
 
-def read_tuning(path: Path, card: Card | None = None) -> dict[str, Tile]:
+def read_tuning(path: Path, gpu: DeviceProperties | None = None) -> dict[str, GemmConfig]:
     """Raises ValueError or OSError, with the cause."""
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     if (version := msgspec.json.decode(content, type=_Versioned).format_version) != FORMAT_VERSION:
         raise ValueError(f"its format_version is {version}, and this release reads {FORMAT_VERSION}")
-    tiles = msgspec.json.decode(content, type=_TuningFile).tiles
-    for name, tile in tiles.items():
+    gemm_configs = msgspec.json.decode(content, type=_TuningFile).tiles
+    for name, config in gemm_configs.items():
         kind = name.partition(" ")[0]
-        if tile.splits > 1 and kind != "parts":
+        if config.splits > 1 and kind != "parts":
             raise ValueError(f"{name!r} cannot be split")
-        if card is not None and tile.shared_memory(kind in GATED_KINDS) > card.shared_memory:
+        if gpu is not None and config.shared_memory(kind in GATED_KINDS) > gpu.shared_memory:
             raise ValueError(f"the tile for {name!r} needs more shared memory than this GPU has")
-    return tiles
+    return gemm_configs
 
 
-def write_tuning(path: Path, card: str, tiles: Mapping[str, Tile]) -> None:
-    entries = ",\n".join(f'  "{name}": {msgspec.json.encode(tile).decode()}' for name, tile in tiles.items())
+def write_tuning(path: Path, device_name: str, gemm_configs: Mapping[str, GemmConfig]) -> None:
+    entries = ",\n".join(f'  "{name}": {msgspec.json.encode(config).decode()}' for name, config in gemm_configs.items())
     entries = entries.replace(",false]", "]")  # the default
-    head = f'"format_version": {FORMAT_VERSION}, "card": {msgspec.json.encode(card).decode()}'
+    head = f'"format_version": {FORMAT_VERSION}, "card": {msgspec.json.encode(device_name).decode()}'
     scratch = path.with_name(path.name + ".partial")
     scratch.write_text(f'{{{head}, "tiles": {{\n{entries}\n}}}}\n')
     scratch.replace(path)
 
 
-def large_tile(product: Product, card: Card) -> Tile | None:
-    """A large kernel pays once tiles of 128 by 256 are mostly full, and there are enough of them to fill the card."""
-    if product.grouped:
-        return Tile() if product.rows >= 64 else None
-    if product.rows < 128:
+def large_config(gemm: GemmShape, gpu: DeviceProperties) -> GemmConfig | None:
+    """A large kernel pays once tiles of 128 by 256 are mostly full, and there are enough of them to fill the GPU."""
+    if gemm.grouped:
+        return GemmConfig() if gemm.rows >= 64 else None
+    if gemm.rows < 128:
         return None
-    if product.weight_bytes > 1 and not product.gated:
-        return Tile()
-    tiles = ceil_div(product.rows, 128) * ceil_div(product.outputs * (1 + product.gated), 256)
-    splits = min(card.cores // tiles, product.depth // 1024, 8) if product.kind == "parts" else 1
+    if gemm.weight_bytes > 1 and not gemm.gated:
+        return GemmConfig()
+    tile_count = ceil_div(gemm.rows, 128) * ceil_div(gemm.outputs * (1 + gemm.gated), 256)
+    splits = min(gpu.sm_count // tile_count, gemm.depth // 1024, 8) if gemm.kind == "parts" else 1
     splits = power_of_two(splits + 1, 2) // 2
-    return Tile(splits=splits) if tiles * splits >= card.cores // 2 else None
+    return GemmConfig(splits=splits) if tile_count * splits >= gpu.sm_count // 2 else None
 
 
-def stream_tile(product: Product, card: Card) -> Tile:
-    """Keep about 100 KB of weights in flight on every core, splitting the depth if the outputs are too few for that."""
-    fp32 = product.weight_bytes == 4
-    wanted = 2 * product.rows if product.grouped else product.rows  # room for an expert's luck
-    rows = min(max(min(wanted, product.tokens), 16), 64 if product.gated or fp32 else 128)
-    outputs = min(power_of_two(product.outputs, 16), 32 if fp32 else 64)
-    lines = 2 if rows <= 32 and not product.gated and not fp32 else 1
+def stream_config(gemm: GemmShape, gpu: DeviceProperties) -> GemmConfig:
+    """Keep about 100 KB of weights in flight on every SM, splitting the depth if the outputs are too few for that."""
+    fp32 = gemm.weight_bytes == 4
+    wanted = 2 * gemm.rows if gemm.grouped else gemm.rows  # room for an expert's luck
+    rows = min(max(min(wanted, gemm.tokens), 16), 64 if gemm.gated or fp32 else 128)
+    outputs = min(power_of_two(gemm.outputs, 16), 32 if fp32 else 64)
+    lines = 2 if rows <= 32 and not gemm.gated and not fp32 else 1
     splits = 1
-    if product.kind == "parts":
-        programs = ceil_div(product.outputs, outputs) * ceil_div(product.rows, rows)
-        turns = product.depth * product.weight_bytes // (128 * lines)
-        while programs * splits < card.cores * 3 // 4 and turns >= 4 * splits and splits < 16:
+    if gemm.kind == "parts":
+        programs = ceil_div(gemm.outputs, outputs) * ceil_div(gemm.rows, rows)
+        turns = gemm.depth * gemm.weight_bytes // (128 * lines)
+        while programs * splits < gpu.sm_count * 3 // 4 and turns >= 4 * splits and splits < 16:
             splits *= 2
-    stage = Tile(rows, outputs, lines, stages=1).shared_memory(product.gated)
-    return Tile(rows, outputs, lines, min(min(card.shared_memory, 112_000) // stage, 5), 4, splits)
+    stage = GemmConfig(rows, outputs, lines, stages=1).shared_memory(gemm.gated)
+    return GemmConfig(rows, outputs, lines, min(min(gpu.shared_memory, 112_000) // stage, 5), 4, splits)

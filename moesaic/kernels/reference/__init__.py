@@ -4,12 +4,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 from moesaic.kernels.reference.experts import ExpertOps
 from moesaic.kernels.reference.indexer import IndexerOps
-from moesaic.kernels.reference.parcels import ParcelOps
+from moesaic.kernels.reference.packing import PackingOps
 from moesaic.kernels.reference.sampling import SamplingOps
 from moesaic.kernels.reference.speculation import SpeculationOps
 
 
-class Kernels(IndexerOps, ExpertOps, ParcelOps, SamplingOps, SpeculationOps):
+class Kernels(IndexerOps, ExpertOps, PackingOps, SamplingOps, SpeculationOps):
     """The operations that a model is made of. `dtype` is that of activations."""
 
     invariant = False  # whether a token's results are the same bits in any batch; the engine then orders its sums too
@@ -22,8 +22,8 @@ class Kernels(IndexerOps, ExpertOps, ParcelOps, SamplingOps, SpeculationOps):
     def only_compiles(self) -> bool:
         return False
 
-    def sparing(self, cores: int) -> AbstractContextManager[None]:
-        """Within this, large products leave `cores` multiprocessors to the exchanges that run beside them."""
+    def reserving_sms(self, sms: int) -> AbstractContextManager[None]:
+        """Within this, large GEMMs leave `sms` SMs to the exchanges that run beside them."""
         return nullcontext()
 
     def describe(self) -> dict[str, str]:

@@ -1,6 +1,6 @@
-"""Attention over the paged cache.
+"""Attention over the paged KV cache.
 
-One layer's cache is [slots, width]. An MLA slot holds the normed latent and then the rotary key. A GQA slot holds
+One layer's KV cache is [slots, width]. An MLA slot holds the normed latent and then the rotary key. A GQA slot holds
 each key-value head's key and then its value.
 """
 
@@ -13,14 +13,14 @@ from torch.nn import functional
 from moesaic.kernels.operands import (
     FP8,
     PREFILL_TILE,
-    Carry,
-    ContextPass,
+    Activations,
+    ContextChunk,
+    KvSplits,
     Norm,
     PrefillHeads,
     Quant,
     Rotary,
-    Rows,
-    Segments,
+    SoftmaxState,
     Tokens,
     Weight,
     mask_place,
@@ -48,13 +48,13 @@ def _slots(tokens: Tokens, rows: Tensor, positions: Tensor) -> Tensor:
     return pages.long() * tokens.page_size + positions % tokens.page_size
 
 
-def _write(cache: Tensor, tokens: Tokens, entries: Tensor) -> None:
-    stored = to_fp8(entries) if cache.dtype == FP8 else entries.to(cache.dtype)
-    cache.view(torch.uint8)[_slots(tokens, tokens.rows, tokens.positions)] = stored.view(torch.uint8)
+def _write(kv_cache: Tensor, tokens: Tokens, entries: Tensor) -> None:
+    stored = to_fp8(entries) if kv_cache.dtype == FP8 else entries.to(kv_cache.dtype)
+    kv_cache.view(torch.uint8)[_slots(tokens, tokens.rows, tokens.positions)] = stored.view(torch.uint8)
 
 
-def _read(cache: Tensor, slots: Tensor) -> Tensor:
-    return cache.index_select(0, slots.flatten()).float().unflatten(0, slots.shape)
+def _read(kv_cache: Tensor, slots: Tensor) -> Tensor:
+    return kv_cache.index_select(0, slots.flatten()).float().unflatten(0, slots.shape)
 
 
 class AttentionOps(RowOps):
@@ -65,26 +65,26 @@ class AttentionOps(RowOps):
         latent_norm: Norm,
         rotary: Rotary,
         tokens: Tokens,
-        cache: Tensor,
+        kv_cache: Tensor,
         quant: Quant | None,
-    ) -> Rows | None:
+    ) -> Activations | None:
         """Cache the last columns of [parts, tokens, query + cache width]. Returns the normed query latent, if any."""
         rank, dim = len(latent_norm.weight), rotary.table.shape[1]
         query, latent, key = added(parts).split([parts.shape[2] - rank - dim, rank, dim], dim=1)
         key = _rotated(key[:, None], rotary, tokens.positions)[:, 0]
-        _write(cache, tokens, torch.cat([normalized(latent, latent_norm), key], 1))
+        _write(kv_cache, tokens, torch.cat([normalized(latent, latent_norm), key], 1))
         return None if query_norm is None else self.quantize(normalized(query, query_norm), quant)
 
     def mla_absorb(
-        self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
+        self, query_parts: Tensor, kv_b_proj: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
     ) -> Tensor:
-        """Take queries, [parts, tokens, heads, size], to the cache's space: [tokens, heads, cache width].
+        """Take queries, [parts, tokens, heads, size], to the KV cache's space: [tokens, heads, cache width].
 
-        With `Segments.of_token`, only the tokens that have segments are wanted.
+        With `KvSplits.of_token`, only the tokens that have splits are wanted.
         """
         queries = added(query_parts)
         plain = queries.shape[2] - rotary.table.shape[1]
-        key_up = expanded(up, torch.float32).unflatten(0, (queries.shape[1], -1))[:, :plain]
+        key_up = expanded(kv_b_proj, torch.float32).unflatten(0, (queries.shape[1], -1))[:, :plain]
         latent = torch.einsum("thd,hdr->thr", queries[..., :plain], key_up)
         return torch.cat([latent, _rotated(queries[..., plain:], rotary, positions)], 2).to(self.dtype)
 
@@ -98,42 +98,45 @@ class AttentionOps(RowOps):
         norms: tuple[Norm, Norm] | None,
         rotary: Rotary,
         tokens: Tokens,
-        cache: Tensor,
+        kv_cache: Tensor,
     ) -> Tensor:
         """Cache the keys and values of [parts, tokens, query + key + value heads, size]. Returns the queries."""
         heads = added(parts) if bias is None else added(parts) + bias.view(parts.shape[2:])
-        kv_heads = cache.shape[1] // (2 * heads.shape[2])
+        kv_heads = kv_cache.shape[1] // (2 * heads.shape[2])
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms is not None:
             queries, keys = normalized(queries, norms[0]), normalized(keys, norms[1])
-        _write(cache, tokens, torch.cat([_rotated(keys, rotary, tokens.positions), values], 2).flatten(1))
+        _write(kv_cache, tokens, torch.cat([_rotated(keys, rotary, tokens.positions), values], 2).flatten(1))
         return self.rotate(queries, rotary, tokens.positions)
 
-    def paged_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor, page_size: int) -> int:
-        """How many workers `attend_paged` wants its segments cut for."""
+    def paged_workers(self, tokens: int, heads: int, head_size: int, kv_cache: Tensor, page_size: int) -> int:
+        """How many workers `attend_paged` wants its splits cut for."""
         return 1
 
     def attend_paged(
         self,
         queries: Tensor,
-        cache: Tensor,
+        kv_cache: Tensor,
         tokens: Tokens,
-        segments: Segments,
+        kv_splits: KvSplits,
         scale: float,
-        up: Weight | None,
-        out: Rows,
+        kv_b_proj: Weight | None,
+        out: Activations,
     ) -> None:
-        """Each of the leading tokens attends to its row's cache up to itself. With `up` this is absorbed MLA."""
+        """Each of the leading tokens attends to its row's KV cache up to itself.
+
+        With `kv_b_proj` this is absorbed MLA.
+        """
         count, heads, size = queries.shape
         longest = int(tokens.positions[:count].max()) + 1
-        stride = max(GATHERED_VALUES // (longest * cache.shape[1]), 1)
+        stride = max(GATHERED_VALUES // (longest * kv_cache.shape[1]), 1)
         results = []
         for start in range(0, count, stride):
             chunk = slice(start, min(start + stride, count))
             last, context = tokens.positions[chunk, None], torch.arange(longest, device=self.device)
             # Slots past a token's own may hold anything, so its own stands in for them.
-            entries = _read(cache, _slots(tokens, tokens.rows[chunk, None], torch.minimum(context, last)))
-            if up is None:
+            entries = _read(kv_cache, _slots(tokens, tokens.rows[chunk, None], torch.minimum(context, last)))
+            if kv_b_proj is None:
                 keys, values = entries.unflatten(2, (-1, 2, size)).transpose(1, 2).unbind(3)
             else:
                 keys = values = entries[:, None]
@@ -142,23 +145,25 @@ class AttentionOps(RowOps):
             mixed = functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
             results.append(mixed.flatten(1, 2))
         result = torch.cat(results)
-        if up is not None:
-            value_up = expanded(up, torch.float32).unflatten(0, (heads, -1))[:, -(out.data.shape[1] // heads) :]
+        if kv_b_proj is not None:
+            value_up = expanded(kv_b_proj, torch.float32).unflatten(0, (heads, -1))[:, -(out.data.shape[1] // heads) :]
             result = torch.einsum("thr,hvr->thv", result[..., : value_up.shape[2]], value_up)
         self._put(out, slice(count), result.flatten(1))
 
     def gather_context(
-        self, cache: Tensor, tokens: Tokens, context: ContextPass, columns: range, quant: Quant | None
-    ) -> Rows:
-        """Copy some columns of a pass's context out of the cache. Rows that pad a block are zeros."""
+        self, kv_cache: Tensor, tokens: Tokens, context: ContextChunk, columns: range, quant: Quant | None
+    ) -> Activations:
+        """Copy some columns of a chunk's context out of the KV cache. Rows that pad a block are zeros."""
         rows, firsts, present, _ = context.blocks[..., None].unbind(1)
         offsets = torch.arange(PREFILL_TILE, device=self.device)
         slots = _slots(tokens, rows, firsts + torch.minimum(offsets, present - 1).clamp(min=0))
-        entries = _read(cache[:, columns.start : columns.stop], slots)
+        entries = _read(kv_cache[:, columns.start : columns.stop], slots)
         return self.quantize(entries.masked_fill((offsets >= present)[..., None], 0).flatten(0, 1), quant)
 
-    def attend_prefill(self, heads: PrefillHeads, context: ContextPass, scale: float, carry: Carry, out: Rows) -> None:
-        """Causal attention over one pass. Queries that a later pass ends are left in `carry`."""
+    def attend_prefill(
+        self, heads: PrefillHeads, context: ContextChunk, scale: float, softmax_state: SoftmaxState, out: Activations
+    ) -> None:
+        """Causal attention over one chunk. Queries that a later chunk ends are left in `softmax_state`."""
         for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles[
             context.tiles[:, 1] > 0
         ].tolist():
@@ -173,21 +178,21 @@ class AttentionOps(RowOps):
             if heads.mask is not None:
                 word, bit = mask_place(torch.arange(begin, begin + keys, device=self.device))
                 scores.masked_fill_(heads.mask[tile, word] >> bit & 1 == 0, -torch.inf)
-            log_sums = scores.logsumexp(3).clamp(min=-1e30)  # a mask may hide a whole pass
+            lse = scores.logsumexp(3).clamp(min=-1e30)  # a mask may hide a whole chunk
             if resumes:
-                earlier = carry.log_sums[tile].T.reshape(log_sums.shape) * math.log(2)
-                log_sums = torch.logaddexp(log_sums, earlier)
-            mix = (scores - log_sums[..., None]).exp()
+                earlier = softmax_state.lse[tile].T.reshape(lse.shape) * math.log(2)
+                lse = torch.logaddexp(lse, earlier)
+            mix = (scores - lse[..., None]).exp()
             result = torch.einsum("hgqk,khd->qhgd", mix, heads.values[span].float()).flatten(1, 2)
             if resumes:
-                result += carry.values[tile] * (earlier - log_sums).exp().flatten(0, 1).T[..., None]
+                result += softmax_state.values[tile] * (earlier - lse).exp().flatten(0, 1).T[..., None]
             if ends:
                 self._put(out, tile, result.flatten(1))
             else:
-                carry.values[tile] = result
-                carry.log_sums[tile] = log_sums.flatten(0, 1).T / math.log(2)
+                softmax_state.values[tile] = result
+                softmax_state.lse[tile] = lse.flatten(0, 1).T / math.log(2)
 
-    def _put(self, out: Rows, where: slice, values: Tensor) -> None:
+    def _put(self, out: Activations, where: slice, values: Tensor) -> None:
         rows = self.quantize(values, out.quant)
         out.data[where] = rows.data
         if out.scale is not None and rows.scale is not None:

@@ -1,10 +1,10 @@
-"""Grouped matrix products."""
+"""Grouped GEMMs."""
 
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import ExpertLoad, Routing, Rows, Sum, Weight
-from moesaic.kernels.reference.gemm import GemmOps, expanded, product, swiglu
+from moesaic.kernels.operands import Activations, PartialSum, Routing, RoutingEstimate, Weight
+from moesaic.kernels.reference.gemm import GemmOps, expanded, matmul, swiglu
 from moesaic.kernels.reference.routing import RoutingOps
 from moesaic.kernels.reference.rows import dequantized
 
@@ -13,22 +13,26 @@ def _of_slot(weight: Weight, slot: int) -> Weight:
     return Weight(weight.data[slot], None if weight.scale is None else weight.scale[slot], weight.block, weight.quant)
 
 
-def flattened(x: Rows) -> Rows:
-    return Rows(x.data.flatten(0, 1), None if x.scale is None else x.scale.flatten(0, 1).contiguous(), x.quant)
+def flattened(x: Activations) -> Activations:
+    return Activations(x.data.flatten(0, 1), None if x.scale is None else x.scale.flatten(0, 1).contiguous(), x.quant)
 
 
 class ExpertOps(GemmOps, RoutingOps):
-    def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
+    def experts(
+        self, x: Activations, routing: Routing, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+    ) -> PartialSum:
         """Each token's weighted sum of its experts' gated MLPs."""
-        slots = routing.slots.flatten()
+        slots = routing.topk_ids.flatten()
         order = slots.argsort(stable=True)
         padding, *counts = torch.bincount(slots + 1, minlength=1).tolist()
-        inputs = dequantized(self.fitted(x, gate_up))[order[padding:] // routing.slots.shape[1]]
+        inputs = dequantized(self.fitted(x, gate_up))[order[padding:] // routing.topk_ids.shape[1]]
         hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, counts)), down.quant)
         outputs = self._by_slot(dequantized(hidden), down, counts)
-        return Sum(outputs, routing.weights, (order.argsort() - padding).view_as(routing.slots).int())
+        return PartialSum(outputs, routing.topk_weights, (order.argsort() - padding).view_as(routing.topk_ids).int())
 
-    def masked_experts(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
+    def masked_experts(
+        self, x: Activations, counts: Tensor, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+    ) -> Tensor:
         """Each slot's gated MLP of its first `counts[slot]` rows. The other rows of the result are arbitrary.
 
         `x` and the result are [slots, capacity, width], and `x`'s scales may have any strides.
@@ -44,7 +48,7 @@ class ExpertOps(GemmOps, RoutingOps):
         """The first `counts[0]` rows times slot 0's matrix, and so on."""
         rows = rows.to(self.dtype)
         products = [
-            product(part, expanded(_of_slot(weight, slot), self.dtype))
+            matmul(part, expanded(_of_slot(weight, slot), self.dtype))
             for slot, part in enumerate(rows.split(counts))
             if counts[slot]
         ]

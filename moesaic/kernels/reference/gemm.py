@@ -1,22 +1,22 @@
-"""Dense matrix products."""
+"""Dense GEMMs."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import Quant, Rows, Weight
+from moesaic.kernels.operands import Activations, Quant, Weight
 from moesaic.kernels.reference.rows import RowOps, dequantized
 
 FEW_ROWS = 16
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T. With few rows a CPU's BLAS may leave cores idle, so each thread gets a slab of the weight."""
     threads, (rows, inputs), outputs = torch.get_num_threads(), x.shape, weight.shape[0]
     if not (x.is_cpu and x.dtype == torch.float32 and 0 < rows <= FEW_ROWS and 1 < threads <= outputs // 2):
         return functional.linear(x, weight)
     if spare := outputs % threads:
-        return torch.cat([product(x, weight[:-spare]), functional.linear(x, weight[-spare:])], 1)
+        return torch.cat([matmul(x, weight[:-spare]), functional.linear(x, weight[-spare:])], 1)
     slabs = weight.view(threads, outputs // threads, inputs)
     return torch.bmm(x.expand(threads, rows, inputs), slabs.mT).transpose(0, 1).reshape(rows, outputs)
 
@@ -35,23 +35,23 @@ def expanded(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 class GemmOps(RowOps):
-    def fitted(self, x: Rows, weight: Weight) -> Rows:
+    def fitted(self, x: Activations, weight: Weight) -> Activations:
         """`x` in the form that the weight wants, where the kernel that made it could not see to that."""
         return x if x.quant == weight.quant else self.quantize(x.data, weight.quant)
 
-    def linear(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
+    def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """x @ weight.T, in `dtype` if that is not the activations'."""
         dtype = dtype or self.dtype
-        return product(dequantized(self.fitted(x, weight)).to(dtype), expanded(weight, dtype))
+        return matmul(dequantized(self.fitted(x, weight)).to(dtype), expanded(weight, dtype))
 
-    def linear_leading(self, x: Rows, weight: Weight, count: Tensor | None) -> Tensor:
+    def linear_leading(self, x: Activations, weight: Weight, count: Tensor | None) -> Tensor:
         """As `linear`. With `count`, [1], only so many leading rows are wanted."""
         return self.linear(x, weight)
 
-    def linear_parts(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
-        """[parts, rows, outputs] that add up to `linear`. A GPU splits a narrow product to keep all its cores busy."""
+    def linear_split_k(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
+        """[parts, rows, outputs] that add up to `linear`. A GPU uses split-K on a narrow GEMM, to keep all SMs busy."""
         return self.linear(x, weight, dtype)[None]
 
-    def gated(self, x: Rows, gate_up: Weight, quant: Quant | None) -> Rows:
+    def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         """silu(x @ gate.T) * (x @ up.T), where the weight holds the gate's rows and then the up's."""
         return self.quantize(swiglu(self.linear(x, gate_up)), quant)

@@ -1,19 +1,19 @@
 """Sparse attention's indexer, which picks the tokens that each token attends to.
 
-A layer's index keys are a `Rows` with a row for each cache slot, padded with zeros to a power of two. Where they are
-FP8, keys and queries first go through a Hadamard transform, which spreads outliers and changes no product.
+A layer's index keys are a `Activations` with a row for each cache slot, padded with zeros to a power of two. Where they
+are FP8, keys and queries first go through a Hadamard transform, which spreads outliers and changes no product.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import Norm, Rotary, Rows, Segments, Tokens, Weight, mask_place
+from moesaic.kernels.operands import Activations, KvSplits, Norm, Rotary, Tokens, Weight, mask_place
 from moesaic.kernels.reference.attention import GATHERED_VALUES, AttentionOps, _rotated, _slots
 from moesaic.kernels.reference.rows import added, dequantized
 
 
-def _spread(heads: Tensor, keys: Rows) -> Tensor:
+def _spread(heads: Tensor, keys: Activations) -> Tensor:
     """From [tokens, heads, size] to rows in the keys' space."""
     width = keys.data.shape[1]
     rows = functional.pad(heads, (0, width - heads.shape[2])).flatten(0, 1)
@@ -36,7 +36,7 @@ class IndexerOps(AttentionOps):
     invariant: bool
 
     def index_store(
-        self, parts: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, tokens: Tokens, keys: Rows
+        self, parts: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, tokens: Tokens, keys: Activations
     ) -> Tensor:
         """Cache the keys of [parts, tokens, key size + heads]. Returns the other columns: each head's weight."""
         key, weights = added(parts).tensor_split([len(bias)], dim=1)
@@ -49,7 +49,7 @@ class IndexerOps(AttentionOps):
         return weights
 
     def index_queries(
-        self, parts: Tensor, weights: Tensor, rotary: Rotary, positions: Tensor, keys: Rows
+        self, parts: Tensor, weights: Tensor, rotary: Rotary, positions: Tensor, keys: Activations
     ) -> tuple[Tensor, Tensor]:
         """Returns the queries, [parts, tokens, heads, size], in the keys' form, and the weights times their scales."""
         queries = self.quantize(_spread(_rotated(added(parts), rotary, positions), keys), keys.quant)
@@ -57,7 +57,7 @@ class IndexerOps(AttentionOps):
         return queries.data.unflatten(0, weights.shape), weights * scales
 
     def index_scores(
-        self, queries: Tensor, weights: Tensor, keys: Rows, tokens: Tokens, top_k: int, longest: int
+        self, queries: Tensor, weights: Tensor, keys: Activations, tokens: Tokens, top_k: int, longest: int
     ) -> Tensor:
         """[tokens, longest] in fp32: the weighted sum, over heads, of the positive part of query times key.
 
@@ -71,24 +71,24 @@ class IndexerOps(AttentionOps):
             if len(own):
                 slots = _slots(tokens, row, torch.arange(int(tokens.positions[own].max()) + 1, device=self.device))
                 scale = None if keys.scale is None else keys.scale[slots]
-                context = dequantized(Rows(keys.data.index_select(0, slots), scale, keys.quant)).float()
+                context = dequantized(Activations(keys.data.index_select(0, slots), scale, keys.quant)).float()
                 for some in own.split(stride):
                     products = (queries.index_select(0, some).float() @ context.T).relu_()
                     scores[some, : len(slots)] = torch.einsum("th,thk->tk", weights[some], products)
         return scores
 
-    def select(self, scores: Tensor, tokens: Tokens, segments: Segments, out: Tensor) -> None:
-        """Fill `out`, [tokens, top-k], with the cache slots of each token's best scores up to its own, and then -1.
+    def select(self, scores: Tensor, tokens: Tokens, kv_splits: KvSplits, out: Tensor) -> None:
+        """Fill `out`, [tokens, top-k], with the KV cache slots of each token's best scores up to its own, and then -1.
 
         A tie goes to the earlier position, and the order depends on nothing but that token's scores. Each token's last
-        segment is made to end where its slots do, since the host may not have known its position.
+        split is made to end where its slots do, since the host may not have known its position.
         """
         top_k, last = out.shape[1], tokens.positions[:, None]
         best = _best(scores, tokens.positions, top_k)
         slots = _slots(tokens, tokens.rows[:, None], torch.minimum(best, last)).where(best <= last, -1)
         out.copy_(functional.pad(slots, (0, top_k - best.shape[1]), value=-1))
-        attends = segments.of_token.diff() > 0
-        segments.spans[segments.of_token[1:][attends] - 1, 3] = (tokens.positions[attends] + 1).clamp(max=top_k)
+        attends = kv_splits.of_token.diff() > 0
+        kv_splits.spans[kv_splits.of_token[1:][attends] - 1, 3] = (tokens.positions[attends] + 1).clamp(max=top_k)
 
     def select_mask(self, scores: Tensor, tokens: Tokens, top_k: int, out: Tensor) -> None:
         """The same choice, as rows of `PrefillHeads.mask`."""
@@ -98,17 +98,26 @@ class IndexerOps(AttentionOps):
             torch.zeros_like(out, dtype=torch.long).scatter_add_(1, word, (best <= tokens.positions[:, None]) << bit)
         )
 
-    def selected_cost(self, heads: int, sizes: tuple[int, int], cache: Tensor) -> float:
+    def selected_cost(self, heads: int, sizes: tuple[int, int], kv_cache: Tensor) -> float:
         """What a multiplication costs in `attend_selected`, if 1 in `attend_prefill` with these key and value sizes."""
         return 1.0
 
-    def selected_workers(self, tokens: int, heads: int, head_size: int, cache: Tensor) -> int:
-        """How many workers `attend_selected` wants its segments cut for."""
+    def selected_workers(self, tokens: int, heads: int, head_size: int, kv_cache: Tensor) -> int:
+        """How many workers `attend_selected` wants its splits cut for."""
         return 1
 
     def attend_selected(
-        self, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, scale: float, up: Weight, out: Rows
+        self,
+        queries: Tensor,
+        kv_cache: Tensor,
+        slots: Tensor,
+        kv_splits: KvSplits,
+        scale: float,
+        kv_b_proj: Weight,
+        out: Activations,
     ) -> None:
         """Absorbed MLA over each token's `slots`, as `select` leaves them."""
         rows = torch.arange(len(slots), device=self.device)
-        self.attend_paged(queries, cache, Tokens(rows, (slots >= 0).sum(1) - 1, slots, 1), segments, scale, up, out)
+        self.attend_paged(
+            queries, kv_cache, Tokens(rows, (slots >= 0).sum(1) - 1, slots, 1), kv_splits, scale, kv_b_proj, out
+        )

@@ -12,19 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.kernels.operands import (
-    Carry,
-    ContextPass,
-    ExpertLoad,
+    Activations,
+    ContextChunk,
+    KvSplits,
     Norm,
+    PartialSum,
     PrefillHeads,
     Quant,
     Replicas,
     Rotary,
     RouterRule,
     Routing,
-    Rows,
-    Segments,
-    Sum,
+    RoutingEstimate,
+    SoftmaxState,
     Tokens,
     Weight,
 )
@@ -67,7 +67,7 @@ def _activated(gate_up: Tensor) -> Tensor:
     return _in_tiles(lambda tile: [swiglu(tile)], gate_up)[0]
 
 
-def _in_order(terms: Sum) -> Tensor:
+def _in_order(terms: PartialSum) -> Tensor:
     total = torch.zeros(terms.tokens, terms.rows.shape[-1])
     if terms.weights is None:
         for part in terms.rows:
@@ -93,21 +93,21 @@ def likeliest_in_order(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
 class InvariantKernels(Kernels):
     invariant = True
 
-    def total(self, terms: Sum) -> Tensor:
+    def reduce(self, terms: PartialSum) -> Tensor:
         return _in_order(terms).to(self.dtype)
 
-    def add_norm(
-        self, residual: Tensor, update: Sum | None, update_scale: float, norm: Norm, quant: Quant | None
-    ) -> tuple[Tensor, Rows]:
+    def fused_add_rms_norm(
+        self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None
+    ) -> tuple[Tensor, Activations]:
         if update is not None:
             residual.copy_(residual + _in_order(update) * update_scale)
         (normed,) = _in_tiles(lambda tile: [normalized(tile, norm)], residual)
         return normed.to(self.dtype), self.quantize(normed, quant)
 
-    def linear(self, x: Rows, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
+    def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         return _by_row(x.data.to(dtype or self.dtype), expanded(weight, dtype or self.dtype))
 
-    def gated(self, x: Rows, gate_up: Weight, quant: Quant | None) -> Rows:
+    def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         return self.quantize(_activated(self.linear(x, gate_up)), quant)
 
     def route(
@@ -117,19 +117,21 @@ class InvariantKernels(Kernels):
         rule: RouterRule,
         present: Tensor,
         counts: Tensor | None,
-        tally: Tensor | None = None,
+        expert_load: Tensor | None = None,
         replicas: Replicas | None = None,
     ) -> Routing:
         route = super().route
         slots, weights = _in_tiles(
-            lambda logits, live: route(logits[None], bias, rule, live, None, tally, replicas)[:2],
+            lambda logits, live: route(logits[None], bias, rule, live, None, expert_load, replicas)[:2],
             logit_parts[0],
             present,
         )
         return Routing(slots, weights)
 
-    def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
-        slots, choices = routing.slots.flatten(), routing.slots.shape[1]
+    def experts(
+        self, x: Activations, routing: Routing, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+    ) -> PartialSum:
+        slots, choices = routing.topk_ids.flatten(), routing.topk_ids.shape[1]
         outputs = x.data.new_zeros(len(slots), x.data.shape[1])
         for slot in slots[slots >= 0].unique().tolist():
             (pairs,) = (slots == slot).nonzero(as_tuple=True)
@@ -137,8 +139,8 @@ class InvariantKernels(Kernels):
                 each._replace(data=each.data[slot], scale=None if each.scale is None else each.scale[slot])
                 for each in (gate_up, down)
             )
-            outputs[pairs] = self.linear(self.gated(Rows(x.data[pairs // choices]), first, None), second)
-        return Sum(outputs, routing.weights)
+            outputs[pairs] = self.linear(self.gated(Activations(x.data[pairs // choices]), first, None), second)
+        return PartialSum(outputs, routing.topk_weights)
 
     def mla_store(
         self,
@@ -147,17 +149,17 @@ class InvariantKernels(Kernels):
         latent_norm: Norm,
         rotary: Rotary,
         tokens: Tokens,
-        cache: Tensor,
+        kv_cache: Tensor,
         quant: Quant | None,
-    ) -> Rows | None:
+    ) -> Activations | None:
         store, paging = super().mla_store, _padded_paging(tokens)
 
         def store_tile(tile: Tensor, rows: Tensor, positions: Tensor) -> list[Tensor]:
-            query = store(tile[None], query_norm, latent_norm, rotary, paging(rows, positions), cache, quant)
+            query = store(tile[None], query_norm, latent_norm, rotary, paging(rows, positions), kv_cache, quant)
             return [] if query is None else [query.data]
 
         queries = _in_tiles(store_tile, parts[0], tokens.rows + 1, tokens.positions)
-        return Rows(queries[0]) if queries else None
+        return Activations(queries[0]) if queries else None
 
     def gqa_store(
         self,
@@ -166,58 +168,62 @@ class InvariantKernels(Kernels):
         norms: tuple[Norm, Norm] | None,
         rotary: Rotary,
         tokens: Tokens,
-        cache: Tensor,
+        kv_cache: Tensor,
     ) -> Tensor:
         store, paging = super().gqa_store, _padded_paging(tokens)
 
         def store_tile(tile: Tensor, rows: Tensor, positions: Tensor) -> list[Tensor]:
-            return [store(tile[None], bias, norms, rotary, paging(rows, positions), cache)]
+            return [store(tile[None], bias, norms, rotary, paging(rows, positions), kv_cache)]
 
         return _in_tiles(store_tile, parts[0], tokens.rows + 1, tokens.positions)[0]
 
     def mla_absorb(
-        self, query_parts: Tensor, up: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
+        self, query_parts: Tensor, kv_b_proj: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
     ) -> Tensor:
-        absorb, up = super().mla_absorb, Weight(expanded(up, torch.float32))
+        absorb, kv_b_proj = super().mla_absorb, Weight(expanded(kv_b_proj, torch.float32))
         tokens = zip(query_parts.split(1, 1), positions.split(1), strict=True)
-        return torch.cat([absorb(query.clone(), up, rotary, position) for query, position in tokens])
+        return torch.cat([absorb(query.clone(), kv_b_proj, rotary, position) for query, position in tokens])
 
     def attend_paged(
         self,
         queries: Tensor,
-        cache: Tensor,
+        kv_cache: Tensor,
         tokens: Tokens,
-        segments: Segments,
+        kv_splits: KvSplits,
         scale: float,
-        up: Weight | None,
-        out: Rows,
+        kv_b_proj: Weight | None,
+        out: Activations,
     ) -> None:
-        up = None if up is None else Weight(expanded(up, torch.float32))
+        kv_b_proj = None if kv_b_proj is None else Weight(expanded(kv_b_proj, torch.float32))
         for index in range(len(queries)):
             one = slice(index, index + 1)
             token = tokens._replace(rows=tokens.rows[one], positions=tokens.positions[one])
-            super().attend_paged(queries[one].clone(), cache, token, segments, scale, up, Rows(out.data[one]))
+            super().attend_paged(
+                queries[one].clone(), kv_cache, token, kv_splits, scale, kv_b_proj, Activations(out.data[one])
+            )
 
     def index_store(
-        self, parts: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, tokens: Tokens, keys: Rows
+        self, parts: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, tokens: Tokens, keys: Activations
     ) -> Tensor:
         store, each = super().index_store, zip(parts.split(1, 1), _singly(tokens), strict=True)
         return torch.cat([store(part.clone(), norm, bias, rotary, token, keys) for part, token in each])
 
     def index_queries(
-        self, parts: Tensor, weights: Tensor, rotary: Rotary, positions: Tensor, keys: Rows
+        self, parts: Tensor, weights: Tensor, rotary: Rotary, positions: Tensor, keys: Activations
     ) -> tuple[Tensor, Tensor]:
         form, each = super().index_queries, zip(parts.split(1, 1), weights.split(1), positions.split(1), strict=True)
         queries, scaled = zip(*(form(part.clone(), own, rotary, at, keys) for part, own, at in each), strict=True)
         return torch.cat(queries), torch.cat(scaled)
 
     def index_scores(
-        self, queries: Tensor, weights: Tensor, keys: Rows, tokens: Tokens, top_k: int, longest: int
+        self, queries: Tensor, weights: Tensor, keys: Activations, tokens: Tokens, top_k: int, longest: int
     ) -> Tensor:
         score, each = super().index_scores, zip(queries.split(1), weights.split(1), _singly(tokens), strict=True)
         return torch.cat([score(query, own, keys, token, top_k, longest) for query, own, token in each])
 
-    def attend_prefill(self, heads: PrefillHeads, context: ContextPass, scale: float, carry: Carry, out: Rows) -> None:
+    def attend_prefill(
+        self, heads: PrefillHeads, context: ContextChunk, scale: float, softmax_state: SoftmaxState, out: Activations
+    ) -> None:
         for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles.tolist():
             for index in range(count):
                 one = slice(first + index, first + index + 1)
@@ -228,8 +234,8 @@ class InvariantKernels(Kernels):
                     heads._replace(queries=heads.queries[one].clone(), rotary_queries=rotary, mask=mask),
                     context._replace(tiles=torch.tensor([tile])),
                     scale,
-                    Carry(carry.values[one], carry.log_sums[one]),
-                    Rows(out.data[one]),
+                    SoftmaxState(softmax_state.values[one], softmax_state.lse[one]),
+                    Activations(out.data[one]),
                 )
 
     def log_softmax(self, logits: Tensor) -> Tensor:

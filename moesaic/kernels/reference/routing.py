@@ -21,31 +21,31 @@ class RoutingOps(RowOps):
         rule: RouterRule,
         present: Tensor,
         counts: Tensor | None,
-        tally: Tensor | None = None,
+        expert_load: Tensor | None = None,
         replicas: Replicas | None = None,
     ) -> Routing:
         """Choose experts for the tokens whose `present` is not zero; the others become padding.
 
         `counts` is zeros, one for each slot. With it, a GPU also sorts the pairs by slot, as `sort_pairs` would.
-        Each expert's tokens are added to `tally`. Without `replicas`, an expert's slot is its own number.
+        Each expert's tokens are added to `expert_load`. Without `replicas`, an expert's slot is its own number.
         """
         logits = added(logit_parts)
         tokens, experts = logits.shape
         scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
-        merits = scores if bias is None else scores + bias
+        biased_scores = scores if bias is None else scores + bias
         if rule.top_groups < rule.groups:
-            grouped = merits.unflatten(1, (rule.groups, -1))
-            group_merits = grouped.topk(min(1 + rule.sigmoid, grouped.shape[2]), dim=2).values.sum(2)
-            barred = torch.ones_like(group_merits, dtype=torch.bool)
-            barred.scatter_(1, _best(group_merits, rule.top_groups), False)
-            merits = grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
-        slots = _best(merits, rule.top_k)
+            grouped = biased_scores.unflatten(1, (rule.groups, -1))
+            group_scores = grouped.topk(min(1 + rule.sigmoid, grouped.shape[2]), dim=2).values.sum(2)
+            barred = torch.ones_like(group_scores, dtype=torch.bool)
+            barred.scatter_(1, _best(group_scores, rule.top_groups), False)
+            biased_scores = grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
+        slots = _best(biased_scores, rule.top_k)
         weights = scores.gather(1, slots)
         if rule.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         padding = present[:, None] == 0
-        if tally is not None:
-            tally.index_add_(0, slots.flatten(), (~padding).expand_as(slots).flatten().to(tally.dtype))
+        if expert_load is not None:
+            expert_load.index_add_(0, slots.flatten(), (~padding).expand_as(slots).flatten().to(expert_load.dtype))
         if replicas is not None:
             turns = torch.arange(tokens, device=self.device)[:, None] % replicas.starts.diff()[slots]
             slots = replicas.slots[replicas.near, replicas.starts[slots] + turns]

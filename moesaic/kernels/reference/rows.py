@@ -4,23 +4,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import FP8, FP8_MAX, SMALLEST_AMAX, Norm, Quant, Rows, Sum, Tokens
+from moesaic.kernels.operands import FP8, FP8_MAX, SMALLEST_AMAX, Activations, Norm, PartialSum, Quant, Tokens
 
 
 def to_fp8(values: Tensor) -> Tensor:
     return values.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
-def quantized(values: Tensor, quant: Quant) -> Rows:
+def quantized(values: Tensor, quant: Quant) -> Activations:
     width = values.shape[1]
     groups = functional.pad(values.float(), (0, -width % quant.group)).unflatten(1, (-1, quant.group))
     scale = groups.abs().amax(2).clamp(min=SMALLEST_AMAX) / FP8_MAX
     if quant.power_of_two:
         scale = scale.log2().ceil().exp2()
-    return Rows(to_fp8(groups / scale[..., None]).flatten(1)[:, :width].contiguous(), scale, quant)
+    return Activations(to_fp8(groups / scale[..., None]).flatten(1)[:, :width].contiguous(), scale, quant)
 
 
-def dequantized(rows: Rows) -> Tensor:
+def dequantized(rows: Activations) -> Tensor:
     if rows.scale is None or rows.quant is None:
         return rows.data
     return rows.data.float() * rows.scale.repeat_interleave(rows.quant.group, 1)[:, : rows.data.shape[1]]
@@ -35,7 +35,7 @@ def added(parts: Tensor) -> Tensor:
     return parts[0].float() if len(parts) == 1 else parts.float().sum(0)
 
 
-def _summed(terms: Sum) -> Tensor:
+def _summed(terms: PartialSum) -> Tensor:
     if terms.weights is None:
         total = added(terms.rows)
     else:
@@ -53,8 +53,8 @@ class RowOps:
         self.dtype = dtype
         self.device = device
 
-    def empty_rows(self, rows: int, width: int, quant: Quant | None = None) -> Rows:
-        return Rows.empty(rows, width, quant, self.dtype, self.device)
+    def empty_activations(self, rows: int, width: int, quant: Quant | None = None) -> Activations:
+        return Activations.empty(rows, width, quant, self.dtype, self.device)
 
     def embed(self, token_table: Tensor, tokens: Tokens, weight: Tensor, first_id: int, scale: float) -> Tensor:
         """Look tokens up in a shard of the vocabulary. One outside the shard gives zeros."""
@@ -62,16 +62,16 @@ class RowOps:
         held = (ids >= 0) & (ids < len(weight))
         return (weight[ids * held].float() * scale * held[:, None]).to(self.dtype)
 
-    def quantize(self, values: Tensor, quant: Quant | None) -> Rows:
-        return Rows(values.to(self.dtype)) if quant is None else quantized(values, quant)
+    def quantize(self, values: Tensor, quant: Quant | None) -> Activations:
+        return Activations(values.to(self.dtype)) if quant is None else quantized(values, quant)
 
-    def total(self, terms: Sum) -> Tensor:
+    def reduce(self, terms: PartialSum) -> Tensor:
         return _summed(terms).to(self.dtype)
 
-    def add_norm(
-        self, residual: Tensor, update: Sum | None, update_scale: float, norm: Norm, quant: Quant | None
-    ) -> tuple[Tensor, Rows]:
-        """Add the update to the residual in place. Returns its norm, plain and in the form that `quant` names."""
+    def fused_add_rms_norm(
+        self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None
+    ) -> tuple[Tensor, Activations]:
+        """Add the update to the residual in place. Returns its RMSNorm, plain and in the form that `quant` names."""
         if update is not None:
             residual.copy_(torch.add(residual, _summed(update), alpha=update_scale))
         normed = normalized(residual, norm)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import Draws
+from moesaic.kernels.operands import SamplingMetadata
 
 # A 32-bit mixing function: multiplications by odd constants between xor-shifts.
 MIX_FIRST, MIX_SECOND = 0x21F0AAAD, 0x735A2D97
@@ -45,18 +45,18 @@ class SamplingOps:
         values, tokens = logprobs.topk(count, dim=1)
         return values, tokens
 
-    def sample(self, logits: Tensor, draws: Draws, token_table: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingMetadata, token_table: Tensor) -> Tensor:
         """Draw a token for each row of fp32 logits and put it in the token table.
 
         Returns the tokens. A row with a NaN, or with no finite maximum, returns -1 and puts 0 in the table.
         """
         peaks, tokens = logits.max(1)
-        sound = peaks.isfinite()
-        rows, positions, top_ks, seed_lows, seed_highs = draws.integers.long().unbind(1)
-        for draw, (temperature, top_p, min_p) in enumerate(draws.floats.tolist()):
-            if temperature > 0 and sound[draw]:
+        finite = peaks.isfinite()
+        rows, positions, top_ks, seed_lows, seed_highs = sampling.integers.long().unbind(1)
+        for draw, (temperature, top_p, min_p) in enumerate(sampling.floats.tolist()):
+            if temperature > 0 and finite[draw]:
                 scaled = _truncated((logits[draw] - peaks[draw]) / temperature, int(top_ks[draw]), top_p, min_p)
                 noise = _gumbel(seed_lows[draw], seed_highs[draw], positions[draw], len(scaled))
                 tokens[draw] = (scaled + noise).argmax()
-        token_table[rows, positions] = (tokens * sound).int()
-        return tokens.masked_fill(~sound, -1).int()
+        token_table[rows, positions] = (tokens * finite).int()
+        return tokens.masked_fill(~finite, -1).int()

@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen or given tokens, with their likeliest rivals."""
+"""Log-probabilities of chosen or given tokens, with those of the likeliest tokens."""
 
 from typing import NamedTuple
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moesaic.attention.metadata import Integers
-from moesaic.kernels.operands import Draws
+from moesaic.kernels.operands import SamplingMetadata
 from moesaic.models.decoder import Decoder
 from moesaic.protocol.steps import Admission, GrammarReport, StepHeader, StepResult, pack, unpack
 from moesaic.worker.graphs import Graphs
@@ -17,7 +17,7 @@ from moesaic.worker.sampling.grammar import Grammars
 from moesaic.worker.sampling.logprobs import Scores, by_row
 from moesaic.worker.sampling.penalties import adjust_logits, adjusts_logits
 from moesaic.worker.sampling.thinking_budget import ThinkingBudgets
-from moesaic.worker.speculation.acceptance import Acceptance, Verdict
+from moesaic.worker.speculation.verifier import AcceptResult, DraftVerifier
 from moesaic.worker.staging import download, upload
 from moesaic.worker.startup.capacity import SCORED_ROWS
 
@@ -35,7 +35,7 @@ class Sampled:
     prompt_logprobs: list[Scores]
     arrived: torch.cuda.Event | None
     speculates: bool = False
-    verdict: Verdict | None = None  # which of the tokens stand, if it speculates and has any
+    accepted: AcceptResult | None = None  # which of the tokens stand, if it speculates and has any
     grammars: GrammarReport | None = None
 
     def ready(self) -> bool:
@@ -46,13 +46,13 @@ class Sampled:
             self.arrived.synchronize()
         counts, tokens, logprobs = self.token_counts, self.tokens.numpy(), by_row(self.logprobs)
         drafts = np.zeros(len(counts) * self.speculates, np.int32)
-        if (verdict := self.verdict) is not None:
-            drew, kept = counts > 0, verdict.lasts.numpy() - verdict.firsts + 1
+        if (accepted := self.accepted) is not None:
+            drew, kept = counts > 0, accepted.lasts.numpy() - accepted.firsts + 1
             counts = counts.copy()
-            counts[drew], drafts[drew] = kept, verdict.drafted()
-            tokens = tokens[verdict.standing()]
+            counts[drew], drafts[drew] = kept, accepted.drafted()
+            tokens = tokens[accepted.standing()]
             for row, scores in logprobs.items():
-                del scores[kept[verdict.rows == row][0] :]
+                del scores[kept[accepted.rows == row][0] :]
         return StepResult(
             step=step,
             dp_rank=dp_rank,
@@ -78,11 +78,11 @@ class Sampler:
         self._graph_draws = token_table.new_empty(8 * MOST_REPLAYED_DRAWS)
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)
-        self._integers = np.zeros((rows, 5), np.int32)  # as in `Draws`
+        self._integers = np.zeros((rows, 5), np.int32)  # as in `SamplingMetadata`
         self._integers[:, 0] = np.arange(rows)
         self._floats = np.zeros((rows, 3), np.float32)
         self._special: dict[int, Admission] = {}  # by row: the requests that need more than a plain draw
-        self.acceptance: Acceptance | None = None  # with speculation
+        self.verifier: DraftVerifier | None = None  # with speculation
 
     def admit(self, request: Admission) -> None:
         row, asked = request.row, request.sampling
@@ -102,16 +102,16 @@ class Sampler:
         return np.flatnonzero(np.isin(runs.rows, asking)).tolist() if asking else []
 
     def rules(self, rows: Integers) -> list[np.ndarray]:
-        """The arrays of `Draws`, but for the positions."""
+        """The arrays of `SamplingMetadata`, but for the positions."""
         return [self._integers[rows], self._floats[rows]]
 
     def expect_drafts(self, runs: Runs) -> None:
         """Start fetching the drafts that grammars must walk. They arrive while the device verifies them."""
-        assert self.acceptance is not None
+        assert self.verifier is not None
         if constrained := [row for row, request in self._special.items() if request.sampling.grammar]:
             runs = runs.take(np.isin(runs.rows, constrained))
             if len(runs.rows):
-                drafts = download(self.acceptance.drafts_of(runs))
+                drafts = download(self.verifier.drafts_of(runs))
                 self.grammars.expect(drafts, runs.rows.tolist(), _event_after(self._token_table))
 
     def capture(self, header: StepHeader, hidden: Tensor) -> None:
@@ -125,7 +125,7 @@ class Sampler:
         """`places` says which row of `hidden` each of the runs' tokens has. See `GroupPlan` for `decodes`."""
         ends = runs.starts + runs.counts
         draws = ends >= self._admitted_lengths[runs.rows]
-        tokens, logprobs, verdict = torch.empty(0, dtype=torch.int32), list[Scores](), None
+        tokens, logprobs, accepted = torch.empty(0, dtype=torch.int32), list[Scores](), None
         # A graph can draw once from each of its leading rows, for requests that ask nothing more.
         plain = self._may_replay(header, hidden) and not any(row in self._special for row in runs.rows.tolist())
         plain = plain and not self._budgets.due(runs.rows, ends)
@@ -134,18 +134,18 @@ class Sampler:
             tokens = download(drawn[: len(ends)])
         elif draws.any():
             numbers, lengths, counts = (runs.firsts + runs.counts - 1)[draws], ends[draws], None
-            if self.acceptance is not None:  # a decode draws after its drafts too
+            if self.verifier is not None:  # a decode draws after its drafts too
                 counts = np.where(np.arange(len(draws)) < decodes, runs.counts, 1)[draws]
                 back = np.repeat(np.cumsum(counts), counts) - np.arange(1, counts.sum() + 1)
                 numbers, lengths = np.repeat(numbers, counts) - back, np.repeat(lengths, counts) - back
-            tokens, logprobs, verdict = self._draw(hidden, places[numbers], runs.rows[draws], counts, lengths)
+            tokens, logprobs, accepted = self._draw(hidden, places[numbers], runs.rows[draws], counts, lengths)
         prompt_logprobs = self._score_prompts(hidden, runs, places)
-        arrived, speculates = _event_after(hidden), self.acceptance is not None
+        arrived, speculates = _event_after(hidden), self.verifier is not None
         report = self.grammars.take_report()
-        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, arrived, speculates, verdict, report)
+        return Sampled(draws.astype(np.int32), tokens, logprobs, prompt_logprobs, arrived, speculates, accepted, report)
 
     def _may_replay(self, header: StepHeader, hidden: Tensor) -> bool:
-        return header.graph_bucket > 0 and len(hidden) <= MOST_REPLAYED_DRAWS and self.acceptance is None
+        return header.graph_bucket > 0 and len(hidden) <= MOST_REPLAYED_DRAWS and self.verifier is None
 
     def _plain_draw(self, hidden: Tensor, rows: Integers, lengths: Integers) -> Callable[[], Tensor]:
         """Uploads the rules for a draw from every row of `hidden`, of which the last may be padding."""
@@ -153,20 +153,20 @@ class Sampler:
         padded[: len(rows)] = rows
         integers, floats = self.rules(padded)
         integers[: len(rows), 1] = lengths
-        draws = Draws(*upload([integers, floats], hidden.device, self._graph_draws))
+        draws = SamplingMetadata(*upload([integers, floats], hidden.device, self._graph_draws))
         return lambda: self._kernels.sample(self._decoder.logits(hidden), draws, self._token_table)
 
     def _draw(
         self, hidden: Tensor, places: Integers, run_rows: Integers, counts: Integers | None, lengths: Integers
-    ) -> tuple[Tensor, list[Scores], Verdict | None]:
+    ) -> tuple[Tensor, list[Scores], AcceptResult | None]:
         """`places` and `lengths` are by draw. Without `counts`, each run has one."""
-        acceptance, rows = self.acceptance, run_rows if counts is None else np.repeat(run_rows, counts)
+        verifier, rows = self.verifier, run_rows if counts is None else np.repeat(run_rows, counts)
         integers, floats = self.rules(rows)
         integers[:, 1] = lengths
         index, *placed = upload([places, integers, floats], hidden.device)
-        draws, states = Draws(*placed), hidden.index_select(0, index)
+        draws, states = SamplingMetadata(*placed), hidden.index_select(0, index)
         logits = self._decoder.logits(states)
-        drafts = None if acceptance is None else acceptance.locate(draws)
+        drafts = None if verifier is None else verifier.locate(draws)
         special = [
             (at, self._special[row], int(lengths[at])) for at, row in enumerate(rows.tolist()) if row in self._special
         ]
@@ -182,18 +182,18 @@ class Sampler:
             self.grammars.mask(logits, constrained)
         self._budgets.force(logits, rows, lengths, draws.integers[:, 1])
         tokens = self._kernels.sample(logits, draws, self._token_table)
-        host_tokens, verdict = download(tokens), None
-        if acceptance is not None and counts is not None and drafts is not None:
-            verdict = acceptance.judge(run_rows, counts, draws, states, drafts, tokens)
+        host_tokens, accepted = download(tokens), None
+        if verifier is not None and counts is not None and drafts is not None:
+            accepted = verifier.judge(run_rows, counts, draws, states, drafts, tokens)
         if constrained:
             self.grammars.record(host_tokens, constrained, _event_after(hidden))
         if not scored:
-            return host_tokens, [], verdict
+            return host_tokens, [], accepted
         scored_rows, num_top_logprobs = [row for _, row, _ in scored], [count for _, _, count in scored]
         scores = Scores.start(
             self._kernels, logprobs, tokens.index_select(0, scored_index), scored_rows, num_top_logprobs
         )
-        return host_tokens, [scores], verdict
+        return host_tokens, [scores], accepted
 
     def _score_prompts(self, hidden: Tensor, runs: Runs, places: Integers) -> list[Scores]:
         batches = []

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import Draws
+from moesaic.kernels.operands import SamplingMetadata
 from moesaic.models.mtp import Predictor
 from moesaic.protocol.steps import StepHeader
 from moesaic.worker.batches import BatchBuilder, StepInput
 from moesaic.worker.graphs import Graphs
 from moesaic.worker.runs import Runs
 from moesaic.worker.sampling.sampler import Sampler
-from moesaic.worker.speculation.acceptance import Acceptance
+from moesaic.worker.speculation.verifier import DraftVerifier
 from moesaic.worker.staging import upload
 
 
@@ -23,11 +23,11 @@ def _by_batch(step: StepInput, states: Tensor) -> tuple[Tensor, ...]:
 
 
 class MtpDrafter:
-    def __init__(self, batches: BatchBuilder, sampler: Sampler, acceptance: Acceptance, graph_inputs: Tensor) -> None:
-        self._batches, self._sampler, self._acceptance = replace(batches, drafts=True), sampler, acceptance
+    def __init__(self, batches: BatchBuilder, sampler: Sampler, verifier: DraftVerifier, graph_inputs: Tensor) -> None:
+        self._batches, self._sampler, self._acceptance = replace(batches, drafts=True), sampler, verifier
         self._decoder, self._state = batches.decoder, batches.state
         self._tracer = self._decoder.groups.world.tracer
-        self._predictor = Predictor(self._decoder, self._state.token_table, self._state.cache)
+        self._predictor = Predictor(self._decoder, self._state.token_table, self._state.kv_cache)
         self._graphs = Graphs[None](self._tracer)
         self._graph_inputs, self._graph_draws = graph_inputs, torch.empty_like(graph_inputs[0])
 
@@ -37,7 +37,7 @@ class MtpDrafter:
             step, draws = self._prepare(header, runs._replace(starts=runs.starts + done))
             self._graphs.run(("pass", header.graph), partial(self._pass, step, draws))
 
-    def absorb(self, header: StepHeader, step: StepInput, hidden: Tensor) -> None:
+    def draft_extend(self, header: StepHeader, step: StepInput, hidden: Tensor) -> None:
         """Cache every position of a step, now that the token after each is known, whether or not the step drafted."""
         self._graphs.run(("store", header.graph), partial(self._store, step, hidden))
 
@@ -55,7 +55,7 @@ class MtpDrafter:
             if len(states):
                 self._predictor.store(batch.attention, states)
 
-    def _prepare(self, header: StepHeader, runs: Runs) -> tuple[StepInput, Draws]:
+    def _prepare(self, header: StepHeader, runs: Runs) -> tuple[StepInput, SamplingMetadata]:
         graphed = header.graph_bucket > 0
         step = self._batches.build(header, runs, [], self._graph_inputs if graphed else None)
         rows = np.full(sum(len(batch.attention.tokens.rows) for batch in step.batches), self._state.padding_row)
@@ -63,9 +63,9 @@ class MtpDrafter:
         placed = upload(self._sampler.rules(rows), self._decoder.kernels.device, self._graph_draws if graphed else None)
         for batch in step.batches:
             self._acceptance.shift(batch.attention)
-        return step, Draws(*placed)
+        return step, SamplingMetadata(*placed)
 
-    def _pass(self, step: StepInput, draws: Draws) -> None:
+    def _pass(self, step: StepInput, draws: SamplingMetadata) -> None:
         states, rows = self._acceptance.states, draws.integers[:, 0]
         inputs = zip(step.batches, _by_batch(step, states.index_select(0, rows)), strict=True)
         passes = [self._predictor.forward(*each) for each in inputs]

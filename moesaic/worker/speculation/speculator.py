@@ -11,8 +11,8 @@ from moesaic.protocol.steps import StepPlan
 from moesaic.worker.batches import BatchBuilder, StepInput
 from moesaic.worker.runs import Runs
 from moesaic.worker.sampling.sampler import Sampler
-from moesaic.worker.speculation.acceptance import Acceptance
 from moesaic.worker.speculation.mtp_drafter import MtpDrafter
+from moesaic.worker.speculation.verifier import DraftVerifier
 from moesaic.worker.staging import upload
 
 
@@ -22,15 +22,15 @@ class Speculation:
         self._kernels, self._group = decoder.kernels, decoder.groups.attention
         self._token_table, self._limits, self._sampler = batches.state.token_table, batches.limits, sampler
         state_size = 0 if decoder.mtp is None else decoder.spec.hidden_size
-        self.acceptance = sampler.acceptance = Acceptance(self._kernels, self._token_table, state_size)
+        self.verifier = sampler.verifier = DraftVerifier(self._kernels, self._token_table, state_size)
         self.mtp = None
         if decoder.mtp is not None:
-            self.mtp = MtpDrafter(batches, sampler, self.acceptance, torch.empty_like(graph_inputs))
+            self.mtp = MtpDrafter(batches, sampler, self.verifier, torch.empty_like(graph_inputs))
 
     def draft(self, plan: StepPlan, runs: Runs) -> None:
         """Comes before the step's batches are built."""
         header, decodes = plan.header, Runs(*(column[: plan.group.decodes] for column in runs))
-        self.acceptance.begin(decodes)
+        self.verifier.begin(decodes)
         if not header.drafts:
             return
         drafting = decodes.take(decodes.counts > 1)
@@ -46,18 +46,18 @@ class Speculation:
         """Move the step's tokens to their true positions. Places that hold no draft are spared the experts."""
         for batch in step.batches:
             tokens = batch.attention.tokens
-            self.acceptance.shift(batch.attention)
+            self.verifier.shift(batch.attention)
             if self.mtp is None and plan.header.drafts and len(tokens.rows):
                 real = (self._token_table[tokens.rows, tokens.positions] != NO_DRAFT).chunk(self._group.size)
                 batch.moe.present.mul_(real[self._group.rank])
                 batch.read.copy_(batch.moe.present)  # every position draws, not only a run's last
 
-    def absorb(self, plan: StepPlan, step: StepInput, hidden: Tensor) -> None:
+    def draft_extend(self, plan: StepPlan, step: StepInput, hidden: Tensor) -> None:
         """Comes after sampling."""
         if self.mtp is not None:
-            self.mtp.absorb(plan.header, step, hidden)
+            self.mtp.draft_extend(plan.header, step, hidden)
 
-    def rehearse(self, plan: StepPlan) -> None:
+    def dummy_run(self, plan: StepPlan) -> None:
         """Draft for a warm-up step, if a drafter could meet its runs."""
         runs = Runs.of(plan.group)
         if runs.tokens == len(runs.rows) < len(self._token_table):
@@ -79,4 +79,4 @@ class Speculation:
 
     def _draft_ngrams(self, runs: Runs, drafts: int) -> None:
         (newest,) = upload([np.stack([runs.rows, runs.starts], 1)], self._kernels.device)
-        self._kernels.draft_ngrams(self._token_table, newest, self.acceptance.shifts, drafts)
+        self._kernels.draft_ngrams(self._token_table, newest, self.verifier.shifts, drafts)

@@ -1,10 +1,11 @@
-"""Sharing a rank's memory between weights, a step's working tensors and the cache."""
+"""Sharing a rank's memory between weights, a step's working tensors and the KV cache."""
 
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
+from moesaic.arithmetic import ceil_div, round_up
 from moesaic.attention.heads import shard_heads
 from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.attention.sparse import index_keys
@@ -12,7 +13,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.model import MlaSpec
 from moesaic.config.speculation import VERIFIED_TOKENS
-from moesaic.kernels.operands import FP8, MOST_FIXED_SEGMENTS, PREFILL_TILE
+from moesaic.kernels.operands import FP8, MAX_FIXED_KV_SPLITS, PREFILL_TILE
 from moesaic.moe.deepep_limits import LOW_LATENCY_STEP, Shape, choose_modes, choose_shape
 from moesaic.moe.moving import STAGING_BYTES
 from moesaic.parallel.groups import Group
@@ -45,12 +46,12 @@ class Limits(NamedTuple):
     step_tokens: int
     page_size: int
     graph_buckets: tuple[int, ...]
-    stretch: int = 0  # see `cut_passes`
+    stretch: int = 0  # see `cut_context_chunks`
     speculates: bool = False
     mixed_graphs: tuple[MixedGraph, ...] = ()
 
     @property
-    def pass_tokens(self) -> int:
+    def context_chunk_tokens(self) -> int:
         """The most context that prefill attention holds at once."""
         return max(2 * self.step_tokens, self.stretch)
 
@@ -70,7 +71,7 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
         requests = settings.cuda_graph_max_bs or min(max(rows, PAGED_RUN_TOKENS), 512)
         largest = min(requests * (1 + settings.drafts), max(requests, VERIFIED_TOKENS), step_tokens)
         sizes = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 32), largest)
-        buckets = {-(-size // ranks) * ranks for size in sizes if size <= largest}
+        buckets = {round_up(size, ranks) for size in sizes if size <= largest}
     stretch = (8192 if on_gpu else 256) if settings.enable_deterministic_inference else 0
     return Limits(
         rows,
@@ -84,15 +85,16 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
 
 
 def choose_mixed_graphs(job: Job, step_tokens: int, paged: int) -> tuple[MixedGraph, ...]:
-    """A graph's exchanges keep room for every token on every rank, which is too dear for prompts on several groups."""
+    """A graph's exchanges keep room for every token on every rank, which is too expensive for prompts on several
+    groups."""
     settings, ranks = job.settings, job.layout.attn_tp_size
     wide = job.layout.attn_dp_size > 1 or settings.moe_a2a_backend == "deepep" or settings.enable_two_batch_overlap
     if wide or job.model.indexer or settings.enable_deterministic_inference:
         return ()
     if min(step_tokens, job.context_length) <= PAGED_RUN_TOKENS:
         return ()
-    sizes = sorted({-(-min(size, step_tokens) // ranks) * ranks for size in MIXED_BUCKETS})
-    context_tiles = -(-min(MIXED_CONTEXT * ranks // job.model.attention.heads, 2 * step_tokens) // PREFILL_TILE)
+    sizes = sorted({round_up(min(size, step_tokens), ranks) for size in MIXED_BUCKETS})
+    context_tiles = ceil_div(min(MIXED_CONTEXT * ranks // job.model.attention.heads, 2 * step_tokens), PREFILL_TILE)
     # An unused tile of queries still costs every head a launch, so there is room for tiles that are half full.
     return tuple(MixedGraph(size, min(size, paged), 2 * size // PREFILL_TILE + 2, context_tiles) for size in sizes)
 
@@ -101,7 +103,7 @@ def deepep_shape(job: Job, limits: Limits) -> Shape | None:
     if job.settings.moe_a2a_backend != "deepep":
         return None
     buckets = limits.graph_buckets or (min(limits.rows, limits.step_tokens, 512),)
-    at_once = [-(-size // 2) if job.settings.splits(below + 1) else size for below, size in pairwise((0, *buckets))]
+    at_once = [ceil_div(size, 2) if job.settings.splits(below + 1) else size for below, size in pairwise((0, *buckets))]
     return choose_shape(job, limits.step_tokens, max(at_once))
 
 
@@ -125,7 +127,7 @@ def cache_bytes_per_token(job: Job, group: Group, dtype: torch.dtype) -> int:
     return slot.nbytes + sum(keys.nbytes for keys in index_keys(job.model, slot, dtype).values())
 
 
-def _step_values(job: Job, limits: Limits, tokens: int, pass_tokens: int) -> int:
+def _step_values(job: Job, limits: Limits, tokens: int, context_chunk_tokens: int) -> int:
     """The most activations that a step holds at once."""
     model, layout, spec = job.model, job.layout, job.model.attention
     shard = shard_heads(spec, Group(0, layout.attn_tp_size))
@@ -133,20 +135,20 @@ def _step_values(job: Job, limits: Limits, tokens: int, pass_tokens: int) -> int
     paged = min(tokens, SLAB_TOKENS if model.indexer else limits.rows * PAGED_RUN_TOKENS) * heads * 2 * shard.query_size
     if isinstance(spec, MlaSpec):
         queries = tokens * heads * (spec.nope_dim + 2 * spec.rope.dim + 2 * spec.v_dim)
-        context = pass_tokens * (heads * (spec.nope_dim + spec.v_dim) + shard.cache_width)
+        context = context_chunk_tokens * (heads * (spec.nope_dim + spec.v_dim) + shard.cache_width)
     else:
-        queries, context = tokens * heads * 5 * spec.head_dim, pass_tokens * shard.cache_width
-    moe, own_tokens = model.moe, -(-tokens // layout.attn_tp_size)
+        queries, context = tokens * heads * 5 * spec.head_dim, context_chunk_tokens * shard.cache_width
+    moe, own_tokens = model.moe, ceil_div(tokens, layout.attn_tp_size)
     pairs = tokens * layout.attn_dp_size * (moe.top_k + moe.shared_experts)
     pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
     experts = pairs * (2 * hidden + moe.width // layout.expert_tp_size)
     if job.settings.enable_deterministic_inference:
-        # Every segment has a result, and every pair a row going home. A graph keeps room for the most there can be.
+        # Every split has a result, and every pair a row going home. A graph keeps room for the most there can be.
         graphed = max(limits.graph_buckets, default=0)
         eager = min(tokens, max(limits.rows, VERIFIED_TOKENS * bool(job.settings.drafts)) + REPLAY_TOKENS)
-        paged += (eager + graphed) * MOST_FIXED_SEGMENTS * heads * shard.query_size
+        paged += (eager + graphed) * MAX_FIXED_KV_SPLITS * heads * shard.query_size
         if layout.tp_size > 1:
-            lanes = min(moe.top_k, -(-(moe.experts + job.settings.ep_num_redundant_experts) // layout.ep_size))
+            lanes = min(moe.top_k, ceil_div(moe.experts + job.settings.ep_num_redundant_experts, layout.ep_size))
             returning = pairs + own_tokens * moe.top_k * layout.expert_tp_size
             experts += hidden * (returning + 2 * graphed * layout.attn_dp_size * lanes)
     largest = max(queries + max(paged, context), experts, own_tokens * 3 * model.dense_width) + 6 * tokens * hidden
@@ -160,7 +162,7 @@ def working_bytes(job: Job, limits: Limits, dtype: torch.dtype, on_gpu: bool) ->
     """A generous estimate of what the largest step, the graphs and the per-request tables need."""
     model, tokens = job.model, limits.step_tokens
     # Half as much again covers the allocator's fragmentation.
-    values = _step_values(job, limits, tokens, limits.pass_tokens) * 3 // 2
+    values = _step_values(job, limits, tokens, limits.context_chunk_tokens) * 3 // 2
     if mixed := limits.mixed_graphs:  # they share their working memory, but each keeps its result
         values += _step_values(job, limits, mixed[-1].tokens, mixed[-1].context_tiles * PREFILL_TILE) * 3 // 2
         values += sum(graph.tokens for graph in mixed) * model.hidden_size

@@ -29,11 +29,11 @@ def _site(
 def _layer_sites(layer: Layer) -> Iterator[Site]:
     attention, mlp = layer.attention, layer.mlp
     yield _site("parts", attention.project)
-    if isinstance(attention, Mla) and attention.query_up is not None:
-        yield _site("parts", attention.query_up)
+    if isinstance(attention, Mla) and attention.q_b_proj is not None:
+        yield _site("parts", attention.q_b_proj)
     if isinstance(attention, SparseMla) and attention.indexer is not None:
         yield _site("parts", attention.indexer.project, torch.float32)
-        yield _site("parts", attention.indexer.query_up)
+        yield _site("parts", attention.indexer.q_b_proj)
     yield _site("parts", attention.output)
     if isinstance(mlp, Moe):
         yield _site("parts", mlp.router.weight, torch.float32)

@@ -14,8 +14,8 @@ from moesaic.kernels.gpu.flash_mla import FlashMla
 from moesaic.kernels.gpu.indexer import LIBRARY_HEADS
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
-from moesaic.kernels.gpu.launcher import Card
-from moesaic.kernels.gpu.tuning import HOPPER_TUNING, Tile, read_tuning
+from moesaic.kernels.gpu.launcher import DeviceProperties
+from moesaic.kernels.gpu.tuning import HOPPER_TUNING, GemmConfig, read_tuning
 from moesaic.worker.startup.device import check_gpu_flags, suits_flash_mla
 
 logger = logging.getLogger("moesaic")
@@ -33,13 +33,13 @@ FLASH_MLA = Library("--attention-backend flashmla", "--no-deps sgl-flash-mla==1.
 
 
 def gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernels:
-    settings, card = job.settings, Card.of(device)
-    check_gpu_flags(job, torch.cuda.get_device_name(device), card.capability)
-    kernels = GpuKernels(dtype, device, card, choose_tiles(settings.kernel_tuning, card))
+    settings, gpu = job.settings, DeviceProperties.of(device)
+    check_gpu_flags(job, torch.cuda.get_device_name(device), gpu.capability)
+    kernels = GpuKernels(dtype, device, gpu, choose_gemm_configs(settings.kernel_tuning, gpu))
     kernels.always_gemm_library = settings.moe_runner_backend == "deep_gemm"
     kernels.always_mla_library = settings.attention_backend == "flashmla"
     free_choice = kernels.hopper and not settings.enable_deterministic_inference
-    tuned_for_library = any(tile.library for tile in kernels.tiles.values()) and job.model.fp8 is not None
+    tuned_for_library = any(config.library for config in kernels.gemm_configs.values()) and job.model.fp8 is not None
     if kernels.always_gemm_library or (free_choice and settings.moe_runner_backend == "auto" and tuned_for_library):
         kernels.gemm_library = _load(DEEP_GEMM, lambda: DeepGemm(kernels.large), kernels.always_gemm_library)
     heads = job.model.attention.heads // job.layout.attn_tp_size
@@ -52,9 +52,9 @@ def gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernel
 
 
 def invariant_gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernels:
-    card = Card.of(device)
-    check_gpu_flags(job, torch.cuda.get_device_name(device), card.capability)
-    return InvariantGpuKernels(dtype, device, card, choose_tiles(job.settings.kernel_tuning, card))
+    gpu = DeviceProperties.of(device)
+    check_gpu_flags(job, torch.cuda.get_device_name(device), gpu.capability)
+    return InvariantGpuKernels(dtype, device, gpu, choose_gemm_configs(job.settings.kernel_tuning, gpu))
 
 
 def _load(library: Library, load: Callable[[], Loaded], asked: bool) -> Loaded | None:
@@ -68,11 +68,11 @@ def _load(library: Library, load: Callable[[], Loaded], asked: bool) -> Loaded |
         return None
 
 
-def choose_tiles(path: str | None, card: Card) -> dict[str, Tile]:
-    tiles = read_tuning(HOPPER_TUNING) if card.hopper else {}
+def choose_gemm_configs(path: str | None, gpu: DeviceProperties) -> dict[str, GemmConfig]:
+    gemm_configs = read_tuning(HOPPER_TUNING) if gpu.hopper else {}
     if path is None:
-        return tiles
+        return gemm_configs
     try:
-        return tiles | read_tuning(Path(path), card)
+        return gemm_configs | read_tuning(Path(path), gpu)
     except (OSError, ValueError) as error:
         raise ConfigError(f"--kernel-tuning cannot read {path}: {error}. Make it again with `moesaic tune`.") from None

@@ -13,17 +13,17 @@ from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 from moesaic.worker.startup.capacity import REPLAY_TOKENS
 
 logger = logging.getLogger("moesaic")
 
-PROMPT_TOKENS = 500  # enough for several tiles and segments
+PROMPT_TOKENS = 500  # enough for several tiles and splits
 OUTPUT_TOKENS = 8  # rounding to 16 bits hides most differences, so one token would be too few
 _ROW = 0
 
 
-def start_deterministic(runner: Runner, context: int) -> None:
+def start_deterministic(runner: ModelRunner, context: int) -> None:
     on_gpu = runner.decoder.kernels.device.type == "cuda"
     steps = check_invariance(runner, context) if on_gpu else 0
     if runner.decoder.groups.world.rank > 0:
@@ -43,7 +43,7 @@ def _sizes(largest: int) -> list[int]:
     return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]
 
 
-def _probe(runner: Runner, span: range, tokens: int, filler: int, bucket: int = 0) -> tuple[int, str]:
+def _probe(runner: ModelRunner, span: range, tokens: int, filler: int, bucket: int = 0) -> tuple[int, str]:
     """Compute these positions again, last in steps of `tokens` that runs of `filler` on the padding row fill up.
 
     Returns what came of it: a digest of the probe's cache up to there, and any log-probabilities.
@@ -57,12 +57,12 @@ def _probe(runner: Runner, span: range, tokens: int, filler: int, bucket: int = 
         rows, starts = [state.padding_row] * len(others) + [_ROW], [0] * len(others) + [start]
         group = GroupPlan(rows=pack(rows), starts=pack(starts), counts=pack([*others, count]))
         result = runner.run(StepPlan(header, group)).result(0, 0)
-    entries = state.cache[: runner.decoder.spec.layers, state.page_size : state.page_size + span.stop]
+    entries = state.kv_cache[: runner.decoder.spec.layers, state.page_size : state.page_size + span.stop]
     # As text, since NaNs differ from themselves. They are the weights' fault, and each request will say so.
     return zlib.crc32(entries.contiguous().view(torch.uint8).cpu().numpy().data), repr(result.logprobs.get(_ROW))
 
 
-def check_invariance(runner: Runner, context: int) -> int:
+def check_invariance(runner: ModelRunner, context: int) -> int:
     """Raise ConfigError unless one request has the same bits in steps of every size. All ranks call it.
 
     Returns how many kinds of step agreed. It overwrites a row and some pages, so no request may be running.

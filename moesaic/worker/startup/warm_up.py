@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from moesaic.arithmetic import ceil_div
 from moesaic.attention.metadata import PAGED_RUN_TOKENS
-from moesaic.kernels.operands import PREFILL_TILE, ExpertLoad, Routing, Rows
+from moesaic.kernels.operands import PREFILL_TILE, Activations, Routing, RoutingEstimate
 from moesaic.moe.block import Moe
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 from moesaic.worker.startup.capacity import SCORED_ROWS
 
 
@@ -18,7 +19,7 @@ def _doublings(largest: int) -> list[int]:
     return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]
 
 
-def _plan(runner: Runner, runs: list[tuple[int, int]], **header: Any) -> StepPlan:
+def _plan(runner: ModelRunner, runs: list[tuple[int, int]], **header: Any) -> StepPlan:
     """Every group has the same runs of (start, count), on the padding row."""
     starts, counts = zip(*runs, strict=True)
     tokens = [sum(counts)] * runner.decoder.groups.layout.attn_dp_size
@@ -30,13 +31,13 @@ def _chunks(tokens: int, size: int) -> list[tuple[int, int]]:
     return [(0, min(size, tokens - done)) for done in range(0, tokens, size)]
 
 
-def _heaviest_plan(runner: Runner, context: int) -> StepPlan:
+def _heaviest_plan(runner: ModelRunner, context: int) -> StepPlan:
     """The step that needs the most memory."""
     count = min(runner.limits.step_tokens, context)
-    return _plan(runner, [(min(runner.limits.pass_tokens, context - count), count)])
+    return _plan(runner, [(min(runner.limits.context_chunk_tokens, context - count), count)])
 
 
-def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
+def _sample_plans(runner: ModelRunner, context: int) -> Iterator[StepPlan]:
     """Kernels are chosen by sizes rounded up to a power of two, so these steps meet every one.
 
     None has more tokens than a real step can, in all or in short runs, since no room is kept for more.
@@ -45,24 +46,24 @@ def _sample_plans(runner: Runner, context: int) -> Iterator[StepPlan]:
     has_long_runs = min(context, limits.step_tokens) >= long_run
     for tokens in _doublings(limits.step_tokens):
         if tokens < 2 * (paged := min(tokens, limits.rows * PAGED_RUN_TOKENS)):
-            short = min(-(-paged // limits.rows), context)
+            short = min(ceil_div(paged, limits.rows), context)
             yield _plan(runner, _chunks(paged, short))
             if has_long_runs:
                 yield _plan(runner, [*_chunks(min(paged, limits.step_tokens - long_run), short), (0, long_run)])
         yield _plan(runner, _chunks(tokens, context))
         if runner.job.settings.splits(tokens, launched=bool(limits.graph_buckets)):
-            yield _plan(runner, _chunks(tokens, context), split=True)  # its GEMMs may have fewer cores
+            yield _plan(runner, _chunks(tokens, context), split=True)  # its GEMMs may have fewer SMs
         if sparse := runner.batches.selections:
             for start, end in pairwise((sparse.top_k, min(sparse.reach, context), context)):
                 if start < end:
                     yield _plan(runner, [(start, count) for _, count in _chunks(tokens, end - start)])
     yield _heaviest_plan(runner, context)
     if has_long_runs:  # the step that reads the most context
-        runs = min(limits.pass_tokens // PREFILL_TILE + 1, limits.rows, limits.step_tokens // long_run)
+        runs = min(limits.context_chunk_tokens // PREFILL_TILE + 1, limits.rows, limits.step_tokens // long_run)
         yield _plan(runner, [(0, long_run)] * runs)
 
 
-def _graph_plans(runner: Runner) -> Iterator[StepPlan]:
+def _graph_plans(runner: ModelRunner) -> Iterator[StepPlan]:
     """The largest comes first. The bucket that `--tbo-min-tokens` falls in has two graphs."""
     for graph in reversed(runner.limits.mixed_graphs):
         yield _plan(runner, [(0, PAGED_RUN_TOKENS + 1)], graph_bucket=graph.tokens, mixed=True)
@@ -71,7 +72,7 @@ def _graph_plans(runner: Runner) -> Iterator[StepPlan]:
             yield _plan(runner, _chunks(bucket, 1), graph_bucket=bucket, split=split)
 
 
-def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
+def _dummy_run_experts(moe: Moe, job_tokens: int) -> None:
     """The sample steps repeat one token, so they need not reach this rank's experts."""
     kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
     chosen = torch.tensor(
@@ -80,36 +81,38 @@ def _rehearse_experts(moe: Moe, job_tokens: int) -> None:
     x = kernels.quantize(torch.zeros(1, hidden, dtype=kernels.dtype, device=kernels.device), moe.gate_up.quant)
     for tokens in _doublings(job_tokens):
         routing = kernels.sort_pairs(Routing(chosen, (chosen == 0).float()), chosen.new_zeros(slots))
-        kernels.total(kernels.experts(x, routing, moe.gate_up, moe.down, ExpertLoad(1, tokens, moe.router.share)))
+        kernels.reduce(kernels.experts(x, routing, moe.gate_up, moe.down, RoutingEstimate(1, tokens, moe.router.share)))
 
 
-def _rehearse_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
+def _dummy_run_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
     """The sample steps give tokens to every group, so they leave out the smallest loads."""
     kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
-    data, scale, quant = kernels.empty_rows(slots * capacity, hidden, moe.gate_up.quant)
-    x = Rows(data.view(slots, capacity, -1), None if scale is None else scale.view(slots, -1, capacity).mT, quant)
+    data, scale, quant = kernels.empty_activations(slots * capacity, hidden, moe.gate_up.quant)
+    x = Activations(
+        data.view(slots, capacity, -1), None if scale is None else scale.view(slots, -1, capacity).mT, quant
+    )
     counts = torch.zeros(slots, dtype=torch.int32, device=kernels.device)
     for tokens in _doublings(groups):
-        kernels.masked_experts(x, counts, moe.gate_up, moe.down, ExpertLoad(capacity, tokens, moe.router.share))
+        kernels.masked_experts(x, counts, moe.gate_up, moe.down, RoutingEstimate(capacity, tokens, moe.router.share))
 
 
-def rehearse(runner: Runner, context: int, graphs: bool = True) -> None:
+def dummy_run(runner: ModelRunner, context: int, graphs: bool = True) -> None:
     if (world := runner.decoder.groups.world).size > 1:
         # Ranks load and compile at their own pace, and DeepEP gives up on a peer after 100 seconds.
         world.least(0, runner.decoder.kernels.device)
     for plan in chain(_sample_plans(runner, context), _graph_plans(runner) if graphs else ()):
         runner.run(plan)
         if runner.speculation:
-            runner.speculation.rehearse(plan)
+            runner.speculation.dummy_run(plan)
     decoder, layout = runner.decoder, runner.decoder.groups.layout
     moe = next((layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Moe)), None)
     if moe is not None and layout.tp_size > 1:
         job_tokens = max(runner.limits.step_tokens, *runner.limits.graph_buckets, 1) * layout.attn_dp_size
-        for cores in {0, runner.batches.dispatchers.spared_cores * runner.job.settings.enable_two_batch_overlap}:
-            with decoder.kernels.sparing(cores):
-                _rehearse_experts(moe, job_tokens)
+        for sms in {0, runner.batches.dispatchers.reserved_sms * runner.job.settings.enable_two_batch_overlap}:
+            with decoder.kernels.reserving_sms(sms):
+                _dummy_run_experts(moe, job_tokens)
         if capacity := runner.batches.dispatchers.slot_capacity:
-            _rehearse_masked_experts(moe, capacity, layout.attn_dp_size)
+            _dummy_run_masked_experts(moe, capacity, layout.attn_dp_size)
     for rows in _doublings(max(SCORED_ROWS, runner.limits.rows)):
         decoder.logits(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
 
@@ -120,10 +123,10 @@ def _release_spare_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def warm_up(runner: Runner, context: int) -> None:
+def warm_up(runner: ModelRunner, context: int) -> None:
     with runner.decoder.kernels.compiling():
-        rehearse(runner, context)
-    rehearse(runner, context, graphs=False)
+        dummy_run(runner, context)
+    dummy_run(runner, context, graphs=False)
     _release_spare_memory()
     with torch.cuda.stream(torch.cuda.Stream()):
         for plan in _graph_plans(runner):

@@ -6,7 +6,7 @@
 struct Problem {
   const char* parts;
   const float *scales, *angles;
-  const int *positions, *of_token;  // with the second, tokens that have no segment are not wanted
+  const int *positions, *of_token;  // with the second, tokens that have no split are not wanted
   uint4* out;
   long long part_bytes;
   int token_bytes, part_count, tokens, tile, interleaved;

@@ -5,30 +5,30 @@
 // A gated tile holds 128 gate rows and their up rows, which makes one quantisation group of the output. In a cluster,
 // two blocks take neighbouring rows and each fetches half of the weights for both.
 //
-// One core can draw only about a hundredth of the memory's speed, so a last round with few tiles would be slow. The
+// One SM can draw only about a hundredth of the memory's speed, so a last round with few tiles would be slow. The
 // last two rounds are therefore shared out by steps. A block begins with the first steps of a tile that its neighbour
 // ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
 //
 // The compiler is given FP8, GATED, QUANTIZES and these:
-// - X_BY_MAP has the copy engine fetch the rows too, which leaves more of shared memory's speed to the tensor cores,
-//   but less of the engine's to the weights.
-// - NARROW fills more cores where one tile holds all the rows. A cluster shares those, and takes three times 128 weight
-//   rows: each block has one end and half of the middle. Such a product is dense, ungated, in FP8 and of one round.
+// - X_BY_MAP has TMA fetch the rows too, which leaves more of shared memory's speed to the tensor cores,
+//   but less of TMA's to the weights.
+// - NARROW fills more SMs where one tile holds all the rows. A cluster shares those, and takes three times 128 weight
+//   rows: each block has one end and half of the middle. Such a GEMM is dense, ungated, in FP8 and of one round.
 
 struct Problem {
   const char* x;
   const float *x_scales, *w_scales;
   float* out_scales;
-  const int* counts;  // of each slot's rows; null for a dense product
+  const int* counts;  // of each slot's rows; null for a dense GEMM
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
   uint4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes] all UNSENT between launches
-  int rows;  // of a dense product, or the most that a slot can have
+  int rows;  // of a dense GEMM, or the most that a slot can have
   int slots, choices, outputs, row_bytes, splits;
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
   int slot_stride, row_stride, group_stride;  // of `x_scales`
   int power_of_two;
-  int read_once;  // whether the product is bound by memory, and its weights should be the first to leave L2
+  int read_once;  // whether the GEMM is bound by memory, and its weights should be the first to leave L2
 };
 
 constexpr int STAGES = 4, GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
@@ -96,15 +96,15 @@ struct Place {
   int mailbox = 0, last_stage = STAGES - 1, stage_before = STAGES - 1;
 };
 
-// One lane does this, and nothing else: it stalls while the copy engine is busy.
+// One lane does this, and nothing else: it stalls while TMA is busy.
 DEVICE void fetch_tiles(
     Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p, Place& at) {
   const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = at.second_column - at.column;
   ROLLED for (int step = 0; step < at.steps; ++step) {
     const int stage = step % STAGES, byte = (at.first_group + step) * 128, rank = cluster_rank();
     const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
-    // Busy memory serves each core by what it has asked for. Two steps at a time from every core are enough to keep it
-    // busy, and then a core whose tiles take long to multiply gets the same share as the others.
+    // Busy memory serves each SM by what it has asked for. Two steps at a time from every SM are enough to keep it
+    // busy, and then an SM whose tiles take long to multiply gets the same share as the others.
     if (p.read_once && !NARROW)
       await_phase(shared_address(shared.filled + at.stage_before), phases.bits >> at.stage_before & 1);
     at.stage_before = at.last_stage, at.last_stage = stage;
@@ -125,7 +125,7 @@ DEVICE void fetch_tiles(
   }
 }
 
-// Three warps bring the scales, and the rows unless the copy engine does. A thread has one chunk of every twelfth row.
+// Three warps bring the scales, and the rows unless TMA does. A thread has one chunk of every twelfth row.
 DEVICE void gather_rows(Shared& shared, Phases& phases, const TensorMap& x_map, const Problem& p, const Place& at) {
   constexpr int APART = GATHERERS / 8, OWN_ROWS = (128 + APART - 1) / APART;
   const int first = threadIdx.x / 8 - 4, chunk = threadIdx.x % 8, groups = ceil_div(p.row_bytes, 128);
@@ -146,7 +146,7 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const TensorMap& x_map, 
   const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
   const int w_block = at.slot * ceil_div(height, 128) + min(half ? at.second_column : at.column, height - 1) / 128;
 
-  // A narrow product's rows are asked for here, so that its weights need not wait for the input.
+  // A narrow GEMM's rows are asked for here, so that its weights need not wait for the input.
   const bool fetches_rows = NARROW && uniform(threadIdx.x / 32) == 1;
   ROLLED for (int step = 0; step < at.steps; step += X_BY_MAP && !fetches_rows ? STAGES : 1) {
     const int stage = step % STAGES, group = at.first_group + step, byte = group * 128 + chunk * 16;
@@ -183,7 +183,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
   const bool gathers = uniform(threadIdx.x) >= 32;
   const int span = NARROW ? 128 : 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128);
   const int share = ceil_div(groups, p.splits), columns = ceil_div(p.outputs, WIDTH) * p.splits;
-  // A gated grouped product follows the routing that it reads. Any other can fetch weights before its input is there.
+  // A gated grouped GEMM follows the routing that it reads. Any other can fetch weights before its input is there.
   if (gathers || (X_BY_MAP && !NARROW) || (GATED && p.counts)) await_inputs();
 
   int all_row_tiles = ceil_div(p.rows, span);

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.hopper.sources import cuda_source
-from moesaic.kernels.gpu.launcher import ceil_div, power_of_two
+from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.rows import GpuRowOps
-from moesaic.kernels.operands import ExpertLoad, Quant, Routing, Rows, Sum, Weight
+from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
 
 # In rows of one weight matrix.
 CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
-MEMORY_ROWS = 128  # up to here a product is bound by memory, and reads its weights once
-PERMUTED_ROWS = 256  # above this it pays to copy FP8 tokens into order, for the copy engine
+MEMORY_ROWS = 128  # up to here a GEMM is bound by memory, and reads its weights once
+PERMUTED_ROWS = 256  # above this it pays to copy FP8 tokens into order, for TMA
 
 NARROW_OUTPUTS = 384  # of a cluster
 
@@ -32,7 +33,7 @@ class _Problem(ctypes.Structure):
 
 
 class Layout(NamedTuple):
-    """Where the rows of a product are, as `Problem` in the kernel says."""
+    """Where the rows of a GEMM are, as `Problem` in the kernel says."""
 
     out: tuple[int, int]  # matrices, and the rows of each
     expected: float  # rows of one weight matrix
@@ -43,50 +44,57 @@ class Layout(NamedTuple):
 
 
 class HopperGemm:
-    """Its products share a workspace, so they must not run side by side."""
+    """Its GEMMs share a workspace, so they must not run side by side."""
 
     def __init__(self, ops: GpuRowOps) -> None:
-        self.ops, cores = ops, ops.launch.card.cores
-        self._handed_sums = torch.full((cores, 128, 256), -1, dtype=torch.int32, device=ops.device)  # UNSENT
+        self.ops, sms = ops, ops.launch.gpu.sm_count
+        self._handed_sums = torch.full((sms, 128, 256), -1, dtype=torch.int32, device=ops.device)  # UNSENT
 
     def takes(self, weight: Weight) -> bool:
         aligned = weight.data.shape[-1] % 16 == 0 and weight.data.shape[-2] % 32 == 0
         return aligned and (weight.data.dtype == torch.bfloat16 or weight.block == (128, 128))
 
-    def dense(self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Rows:
+    def dense(self, x: Activations, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Activations:
         steps = ceil_div(x.data.shape[1] * x.data.itemsize, 128)
         splits = ceil_div(steps, ceil_div(steps, splits))  # so that no part is empty
-        return self.product(x, weight, gated, quant, Layout((splits, len(x.data)), len(x.data)))
+        return self.run(x, weight, gated, quant, Layout((splits, len(x.data)), len(x.data)))
 
-    def experts(self, x: Rows, routing: Routing, gate_up: Weight, down: Weight, load: ExpertLoad) -> Sum:
+    def experts(
+        self, x: Activations, routing: Routing, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+    ) -> PartialSum:
         assert routing.buckets is not None
-        (counts, pairs, _), places = routing.buckets, torch.empty_like(routing.slots)
+        (counts, pairs, _), places = routing.buckets, torch.empty_like(routing.topk_ids)
         # Rounded, as are all sizes that choose a kernel, so that a warm-up meets every choice.
-        layout = Layout((1, load.pairs + 16 * len(counts)), power_of_two(load.tokens) * load.share, counts)
+        layout = Layout((1, estimate.pairs + 16 * len(counts)), power_of_two(estimate.tokens) * estimate.share, counts)
         if layout.expected > PERMUTED_ROWS and x.scale is not None:
             ordered, places = permute(self.ops, x, routing, layout.out[1], 16)
-            hidden = self.product(ordered, gate_up, True, down.quant, layout)
+            hidden = self.run(ordered, gate_up, True, down.quant, layout)
             del ordered
         else:
-            hidden = self.product(x, gate_up, True, down.quant, layout._replace(pairs=pairs, places=places))
-        return Sum(self.product(hidden, down, False, None, layout).data, routing.weights, places)
+            hidden = self.run(x, gate_up, True, down.quant, layout._replace(pairs=pairs, places=places))
+        return PartialSum(self.run(hidden, down, False, None, layout).data, routing.topk_weights, places)
 
-    def masked(self, x: Rows, counts: Tensor, gate_up: Weight, down: Weight, load: ExpertLoad) -> Tensor:
-        layout = Layout((len(counts), x.data.shape[1]), power_of_two(load.tokens) * load.share, counts, stacked=True)
-        hidden = self.product(x, gate_up, True, down.quant, layout)
-        return self.product(hidden, down, False, None, layout).data.view(x.data.shape)
+    def masked(
+        self, x: Activations, counts: Tensor, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+    ) -> Tensor:
+        layout = Layout(
+            (len(counts), x.data.shape[1]), power_of_two(estimate.tokens) * estimate.share, counts, stacked=True
+        )
+        hidden = self.run(x, gate_up, True, down.quant, layout)
+        return self.run(hidden, down, False, None, layout).data.view(x.data.shape)
 
-    def product(
-        self, x: Rows, weight: Weight, gated: bool, quant: Quant | None, layout: Layout, into: Tensor | None = None
-    ) -> Rows:
+    def run(
+        self, x: Activations, weight: Weight, gated: bool, quant: Quant | None, layout: Layout,
+        into: Tensor | None = None,
+    ) -> Activations:
         (matrices, rows), outputs, launch = layout.out, weight.data.shape[-2] // (1 + gated), self.ops.launch
         fused = quant if quant is not None and quant.group == 128 else None
-        out = self.ops.empty_rows(matrices * rows, outputs, fused) if into is None else Rows(into)
+        out = self.ops.empty_activations(matrices * rows, outputs, fused) if into is None else Activations(into)
         pairs_up = layout.counts is None and ceil_div(rows, 128) % 2 == 0
         narrow = layout.counts is None and layout.expected <= MEMORY_ROWS and weight.scale is not None and not gated
-        narrow = narrow and ceil_div(outputs, NARROW_OUTPUTS) * matrices <= launch.free_cores // 2  # in one round
+        narrow = narrow and ceil_div(outputs, NARROW_OUTPUTS) * matrices <= launch.free_sms // 2  # in one round
         cluster = 2 if layout.expected >= CLUSTERED_ROWS or pairs_up or narrow else 1
-        clusters = launch.free_cores // cluster
+        clusters = launch.free_sms // cluster
         if layout.counts is None:
             width = NARROW_OUTPUTS if narrow else 256
             clusters = min(clusters, ceil_div(rows, 128 * cluster) * ceil_div(outputs * (1 + gated), width) * matrices)

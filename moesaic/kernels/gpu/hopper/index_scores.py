@@ -1,7 +1,7 @@
 """The indexer's scores over FP8 keys of 128. Bound by reading the keys in decode, and by arithmetic in prefill.
 
 A program is one warp group, which streams blocks of 64 keys past the queries of a team of tokens. Three programs share
-a core, so that one weighs its products while another has the tensor cores.
+an SM, so that one weighs its products while another has the tensor cores.
 """
 
 from torch import Tensor
@@ -23,7 +23,7 @@ from moesaic.kernels.gpu.hopper.pieces import (
 )
 from moesaic.kernels.gpu.index_scores import next_span, own_blocks, token_block
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, prefetch
-from moesaic.kernels.operands import Rows, Tokens
+from moesaic.kernels.operands import Activations, Tokens
 
 STAGES = constexpr(4)
 LANES = constexpr(128)  # heads in one product; a full team takes two, or L2 could not keep up
@@ -98,7 +98,7 @@ def _score_span(
 def _score_pages(
     queries: tensor, weights: tensor, keys: tensor, scales: tensor, rows: tensor, positions: tensor, page_table: tensor,
     table_stride: tensor, scores: tensor, stride: tensor, tokens: tensor, TOP_K: constexpr, HEADS: constexpr,
-    PAGE: constexpr, BLOCK_T: constexpr, CHAINED: constexpr,
+    PAGE: constexpr, BLOCK_T: constexpr, PDL: constexpr,
 ) -> None:
     TOGETHER: constexpr = 2 * LANES // HEADS
     ring = buffers(keys, STAGES), barriers(STAGES, 1)
@@ -106,7 +106,7 @@ def _score_pages(
     fence_async_shared()
     every_token = gl.arange(0, BLOCK_T, gl.BlockedLayout([BLOCK_T // 128], [32], [4], [0]))
     ends, block, stop = own_blocks(rows, positions, every_token, tokens, TOP_K, TOGETHER, 64)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     turn, spans, sources = 0, 0, (keys, scales)
     while block < stop:
         token, members, begin, end = next_span(ends, block, stop, rows, positions, tokens, TOGETHER, 64)
@@ -129,11 +129,11 @@ def _score_pages(
 
 
 def score_pages(
-    launch: Launcher, queries: Tensor, weights: Tensor, keys: Rows, tokens: Tokens, top_k: int, scores: Tensor
+    launch: Launcher, queries: Tensor, weights: Tensor, keys: Activations, tokens: Tokens, top_k: int, scores: Tensor
 ) -> None:
     count, heads, _ = queries.shape
     launch(
-        _score_pages, (3 * launch.free_cores,), tiled(queries.flatten(0, 1), heads, 128), weights,
+        _score_pages, (3 * launch.free_sms,), tiled(queries.flatten(0, 1), heads, 128), weights,
         tiled(keys.data, 64, 128), keys.scale, tokens.rows, tokens.positions, tokens.page_table,
         tokens.page_table.stride(0), scores, scores.stride(0), count, TOP_K=top_k, HEADS=heads, PAGE=tokens.page_size,
         BLOCK_T=token_block(count), num_warps=4, maxnreg=REGISTERS,

@@ -82,7 +82,7 @@ DEVICE void copy_float(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-// These two pass words between cores, with no order among them.
+// These two pass words between SMs, with no order among them.
 DEVICE void store_for_all(uint4* target, uint4 words) {
   asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
@@ -129,7 +129,7 @@ DEVICE void prefetch_tile(const TensorMap& map, int byte, int row) {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Lets the copy engine and the tensor cores read what threads wrote.
+// Lets TMA and the tensor cores read what threads wrote.
 DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A warp's stores to `source` go out as one tile.

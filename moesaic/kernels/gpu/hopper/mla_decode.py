@@ -4,7 +4,7 @@ A program has 64 heads. One warp group turns each block of 64 tokens into weight
 columns in registers, which is all that fit, and that leaves shared memory for three blocks of latents. Two more groups
 each mix half of the latent's columns, and the first of them refills the buffers once both are done with a block.
 
-Everything travels through those buffers: a segment's queries as a block before its first, the weights in place of the
+Everything travels through those buffers: a split's queries as a block before its first, the weights in place of the
 spent rotary keys, and the result in place of the last latents.
 """
 
@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.hopper.pieces import (
     REGISTERS,
     accumulator_layout,
@@ -35,8 +36,8 @@ from moesaic.kernels.gpu.hopper.pieces import (
     sync_warps,
     tiled,
 )
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div
-from moesaic.kernels.operands import Segments, Tokens
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs
+from moesaic.kernels.operands import KvSplits, Tokens
 
 STAGES = constexpr(3)
 ROTARY_STAGES = constexpr(2)
@@ -69,11 +70,11 @@ def _publish(
 
 @gluon.jit
 def _score(
-    shared: tensor, signals: tensor, segments: tensor, log_sums: tensor, scale: tensor, HEADS: constexpr
+    shared: tensor, signals: tensor, kv_splits: tensor, lse: tensor, scale: tensor, HEADS: constexpr
 ) -> None:
     latents, rotary_keys, decays, last_queries = shared
     filled, rotary_filled, scored, _ = signals
-    spans, first_segment, last_segment = segments
+    spans, first_split, last_split = kv_splits
     SCORES: constexpr = accumulator_layout(64, 16)
     OPERAND: constexpr = gl.DotOperandLayout(0, SCORES, 2)
     WIDE: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
@@ -81,8 +82,8 @@ def _score(
     # Its mixing then has the tensor cores during the next softmax, when they would stand idle.
     HELD_BACK: constexpr = HEADS > 64
     turn = 0
-    for segment in range(first_segment, last_segment):
-        begin, end, home = gl.load(spans + 4 * segment + 2), gl.load(spans + 4 * segment + 3), stage_of(turn, STAGES)
+    for split in range(first_split, last_split):
+        begin, end, home = gl.load(spans + 4 * split + 2), gl.load(spans + 4 * split + 3), stage_of(turn, STAGES)
         await_turn(filled, turn)
         await_turn(rotary_filled, turn)
         last_queries.index(0).store(_columns(latents, home, 448, 64).load(WIDE))
@@ -129,14 +130,14 @@ def _score(
             end_turn(scored, turn, (start + 64 >= end) | (not HELD_BACK))
             turn += 1
         heads = gl.program_id(0) * 64 + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
-        gl.store(log_sums + segment * HEADS + heads, peak + gl.log2(mass), heads < HEADS)
+        gl.store(lse + split * HEADS + heads, peak + gl.log2(mass), heads < HEADS)
 
 
 @gluon.jit
 def _fetch(sources: tensor, block: tensor, COLUMN: constexpr, barrier: tensor, buffer: tensor) -> None:
-    cache, queries = sources
+    kv_cache, queries = sources
     mbarrier.expect(barrier, buffer.numel * 2, pred=block != NO_BLOCK)
-    copy_in(cache, [block, COLUMN], barrier, buffer, pred=block > NO_BLOCK)
+    copy_in(kv_cache, [block, COLUMN], barrier, buffer, pred=block > NO_BLOCK)
     copy_in(
         queries, [QUERIES - block, gl.program_id(0) * 64, COLUMN], barrier, stacked(buffer, queries),
         pred=block < NO_BLOCK,
@@ -152,28 +153,28 @@ def _refill(shared: tensor, signals: tensor, sources: tensor, turn: tensor, bloc
 
 
 @gluon.jit
-def _advance(cursor: tensor, segments: tensor, paging: tensor, PAGE: constexpr) -> tuple[tensor, tensor, tensor]:
-    """A cursor is a segment, a position in it (-1 for its queries), and the block that it has just passed."""
-    segment, position, _ = cursor
-    spans, _first, last_segment = segments
-    live, span = segment < last_segment, spans + 4 * segment
+def _advance(cursor: tensor, kv_splits: tensor, paging: tensor, PAGE: constexpr) -> tuple[tensor, tensor, tensor]:
+    """A cursor is a split, a position in it (-1 for its queries), and the block that it has just passed."""
+    split, position, _ = cursor
+    spans, _first, last_split = kv_splits
+    live, span = split < last_split, spans + 4 * split
     token, row = gl.load(span, live, 0), gl.load(span + 1, live, 0)
     begin, end = gl.load(span + 2, live, 0), gl.load(span + 3, live, 0)
     page = gl.load(paging[0] + row * paging[1] + position // PAGE, live & (position >= 0), 0)
     block = gl.where(position < 0, QUERIES - token, page * PAGE + position % PAGE)
     position = gl.where(position < 0, begin, position + 64)
     return (
-        segment + (position >= end).to(gl.int32), gl.where(position >= end, -1, position),
+        split + (position >= end).to(gl.int32), gl.where(position >= end, -1, position),
         gl.where(live, block, NO_BLOCK),
     )
 
 
 @gluon.jit
 def _mix_turn(
-    shared: tensor, signals: tensor, partials: tensor, mixed: tensor, turn: tensor, segment: tensor, start: tensor,
+    shared: tensor, signals: tensor, partials: tensor, mixed: tensor, turn: tensor, split: tensor, start: tensor,
     begin: tensor, end: tensor, HALF: constexpr,
 ) -> tensor:
-    """Add a block's weighted latents, unless it holds queries. A segment's last block also writes its result."""
+    """Add a block's weighted latents, unless it holds queries. A split's last block also writes its result."""
     latents, weights, decays, _ = shared
     scored, emptied = signals[2], signals[3]
     await_turn(scored, turn)
@@ -186,7 +187,7 @@ def _mix_turn(
             own.store(mixed.to(gl.bfloat16))
             fence_async_shared()
             sync_warps()
-            copy_out(partials, [segment, gl.program_id(0) * 64, 256 * HALF], stacked(own, partials))
+            copy_out(partials, [split, gl.program_id(0) * 64, 256 * HALF], stacked(own, partials))
             tma.store_wait(0)
     end_turn(emptied, turn)
     return mixed
@@ -194,19 +195,19 @@ def _mix_turn(
 
 @gluon.jit
 def _mix(
-    shared: tensor, signals: tensor, segments: tensor, sources: tensor, paging: tensor, cursor: tensor,
+    shared: tensor, signals: tensor, kv_splits: tensor, sources: tensor, paging: tensor, cursor: tensor,
     partials: tensor, HALF: constexpr, PAGE: constexpr,
 ) -> None:
-    spans, first_segment, last_segment = segments
+    spans, first_split, last_split = kv_splits
     MIXED: constexpr = accumulator_layout(256, 16)
     turn = 0
-    for segment in range(first_segment, last_segment):
-        begin, end = gl.load(spans + 4 * segment + 2), gl.load(spans + 4 * segment + 3)
+    for split in range(first_split, last_split):
+        begin, end = gl.load(spans + 4 * split + 2), gl.load(spans + 4 * split + 3)
         mixed = gl.zeros([64, 256], gl.float32, MIXED)
         for start in range(begin - 64, end, 64):
             if HALF == 0:
-                earlier, cursor = cursor[2], _advance(cursor, segments, paging, PAGE)
-            mixed = _mix_turn(shared, signals, partials, mixed, turn, segment, start, begin, end, HALF)
+                earlier, cursor = cursor[2], _advance(cursor, kv_splits, paging, PAGE)
+            mixed = _mix_turn(shared, signals, partials, mixed, turn, split, start, begin, end, HALF)
             if HALF == 0:
                 await_turn(signals[3], turn)
                 _refill(shared, signals, sources, turn + STAGES, cursor[2], earlier)
@@ -216,8 +217,8 @@ def _mix(
 @gluon.jit
 def _decode(
     latents: tensor, latent_queries: tensor, rotary_keys: tensor, rotary_queries: tensor, partials: tensor,
-    page_table: tensor, table_stride: tensor, spans: tensor, of_worker: tensor, log_sums: tensor,
-    scale: tensor, HEADS: constexpr, PAGE: constexpr, CHAINED: constexpr,
+    page_table: tensor, table_stride: tensor, spans: tensor, of_worker: tensor, lse: tensor,
+    scale: tensor, HEADS: constexpr, PAGE: constexpr, PDL: constexpr,
 ) -> None:
     shared = (
         buffers(latents, STAGES), buffers(rotary_keys, ROTARY_STAGES), plain_buffers(STAGES, 64),
@@ -226,22 +227,22 @@ def _decode(
     signals = barriers(STAGES, 1), barriers(ROTARY_STAGES, 1), barriers(STAGES, 1), barriers(STAGES, 2)
     fence_async_shared()
     sync_warps()
-    segments = spans, gl.load(of_worker + gl.program_id(1)), gl.load(of_worker + gl.program_id(1) + 1)
+    kv_splits = spans, gl.load(of_worker + gl.program_id(1)), gl.load(of_worker + gl.program_id(1) + 1)
     sources, paging = ((latents, latent_queries), (rotary_keys, rotary_queries)), (page_table, table_stride)
-    first = _advance((segments[1], gl.to_tensor(-1), 0), segments, paging, PAGE)
-    second = _advance(first, segments, paging, PAGE)
-    third = _advance(second, segments, paging, PAGE)
-    # The second block is of the cache, which was written at least two kernels ago.
+    first = _advance((kv_splits[1], gl.to_tensor(-1), 0), kv_splits, paging, PAGE)
+    second = _advance(first, kv_splits, paging, PAGE)
+    third = _advance(second, kv_splits, paging, PAGE)
+    # The second block is of the KV cache, which was written at least two kernels ago.
     _refill(shared, signals, sources, 1, second[2], gl.to_tensor(NO_BLOCK))
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     _refill(shared, signals, sources, 1, gl.to_tensor(NO_BLOCK), first[2])
     _refill(shared, signals, sources, 0, first[2], gl.to_tensor(NO_BLOCK))
     _refill(shared, signals, sources, 2, third[2], second[2])
     gl.warp_specialize(
         [
-            (_score, (shared, signals, segments, log_sums, scale, HEADS)),
-            (_mix, (shared, signals, segments, sources, paging, third, partials, 0, PAGE)),
-            (_mix, (shared, signals, segments, sources, paging, third, partials, 1, PAGE)),
+            (_score, (shared, signals, kv_splits, lse, scale, HEADS)),
+            (_mix, (shared, signals, kv_splits, sources, paging, third, partials, 0, PAGE)),
+            (_mix, (shared, signals, kv_splits, sources, paging, third, partials, 1, PAGE)),
         ],
         [4, 4],
         [160, 160],
@@ -249,13 +250,13 @@ def _decode(
 
 
 def decode_mla(
-    launch: Launcher, queries: Tensor, cache: Tensor, tokens: Tokens, segments: Segments, partials: Tensor,
-    log_sums: Tensor, scale: float,
+    launch: Launcher, queries: Tensor, kv_cache: Tensor, tokens: Tokens, kv_splits: KvSplits, partials: Tensor,
+    lse: Tensor, scale: float,
 ) -> None:
     heads = queries.shape[1]
     launch(
-        _decode, (ceil_div(heads, 64), len(segments.of_worker) - 1), tiled(cache, 64, 512), tiled(queries, 64, 512),
-        tiled(cache, 64, 64), tiled(queries, 64, 64), tiled(partials, 64, 256), tokens.page_table,
-        tokens.page_table.stride(0), segments.spans, segments.of_worker, log_sums, scale, HEADS=heads,
+        _decode, (ceil_div(heads, 64), len(kv_splits.of_worker) - 1), tiled(kv_cache, 64, 512), tiled(queries, 64, 512),
+        tiled(kv_cache, 64, 64), tiled(queries, 64, 64), tiled(partials, 64, 256), tokens.page_table,
+        tokens.page_table.stride(0), kv_splits.spans, kv_splits.of_worker, lse, scale, HEADS=heads,
         PAGE=tokens.page_size, num_warps=4, maxnreg=REGISTERS,
     )

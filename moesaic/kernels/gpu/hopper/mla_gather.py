@@ -1,6 +1,6 @@
 """MLA over listed cache slots, as sparse attention selects them. Bound by arithmetic, and nearly by L2's bandwidth.
 
-This is `mla_decode` with another way to fill the buffers. The copy engine cannot gather rows, so each group that mixes
+This is `mla_decode` with another way to fill the buffers. TMA cannot gather rows, so each group that mixes
 fetches its own half of the latents with its threads' asynchronous copies, and the second also the rotary keys.
 """
 
@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
+from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.hopper.mla_decode import ROTARY_STAGES, STAGES, _columns, _mix_turn, _score
 from moesaic.kernels.gpu.hopper.pieces import (
     REGISTERS,
@@ -22,8 +23,8 @@ from moesaic.kernels.gpu.hopper.pieces import (
     sync_warps,
     tiled,
 )
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, ceil_div
-from moesaic.kernels.operands import Segments
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs
+from moesaic.kernels.operands import KvSplits
 
 NO_BLOCK, QUERIES, SLOTS = constexpr(0), constexpr(1), constexpr(2)
 WIDE = constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -31,19 +32,19 @@ WIDE = constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 @gluon.jit
 def _next_block(
-    cursor: tensor, segments: tensor, slots: tensor, HEADS: constexpr, TOP_K: constexpr
+    cursor: tensor, kv_splits: tensor, slots: tensor, HEADS: constexpr, TOP_K: constexpr
 ) -> tuple[tensor, tensor]:
-    """A cursor is a segment and a place in it, -1 for its queries. A block is its kind and its rows, -1 for zeros."""
-    segment, place = cursor
+    """A cursor is a split and a place in it, -1 for its queries. A block is its kind and its rows, -1 for zeros."""
+    split, place = cursor
     lanes = gl.arange(0, 64, gl.SliceLayout(1, WIDE))
-    live, span = segment < segments[2], segments[0] + 4 * segment
+    live, span = split < kv_splits[2], kv_splits[0] + 4 * split
     token, begin, end = gl.load(span, live, 0), gl.load(span + 2, live, 0), gl.load(span + 3, live, 0)
     heads = gl.program_id(0) * 64 + lanes
     queries = gl.where((place < 0) & (heads < HEADS), token * HEADS + heads, -1)
     rows = gl.load(slots + token * TOP_K + place + lanes, (place >= 0) & (place + lanes < end), queries)
     kind = gl.where(live, gl.where(place < 0, QUERIES, SLOTS), NO_BLOCK)
     place = gl.where(place < 0, begin, place + 64)
-    return (segment + (place >= end).to(gl.int32), gl.where(place >= end, -1, place)), (kind, rows)
+    return (split + (place >= end).to(gl.int32), gl.where(place >= end, -1, place)), (kind, rows)
 
 
 @gluon.jit
@@ -72,25 +73,25 @@ def _refill(
 
 @gluon.jit
 def _mix(
-    shared: tensor, signals: tensor, segments: tensor, sources: tensor, slots: tensor, partials: tensor,
+    shared: tensor, signals: tensor, kv_splits: tensor, sources: tensor, slots: tensor, partials: tensor,
     HALF: constexpr, HEADS: constexpr, TOP_K: constexpr,
 ) -> None:
-    spans, first_segment, last_segment = segments
+    spans, first_split, last_split = kv_splits
     MIXED: constexpr = accumulator_layout(256, 16)
-    cursor = first_segment, gl.to_tensor(-1)
+    cursor = first_split, gl.to_tensor(-1)
     block = gl.to_tensor(NO_BLOCK), gl.zeros([64], gl.int32, gl.SliceLayout(1, WIDE))
     for ahead in range(STAGES):
         earlier = block
-        cursor, block = _next_block(cursor, segments, slots, HEADS, TOP_K)
+        cursor, block = _next_block(cursor, kv_splits, slots, HEADS, TOP_K)
         _refill(shared, signals, sources, ahead, block, earlier, HALF)
     turn = 0
-    for segment in range(first_segment, last_segment):
-        begin, end = gl.load(spans + 4 * segment + 2), gl.load(spans + 4 * segment + 3)
+    for split in range(first_split, last_split):
+        begin, end = gl.load(spans + 4 * split + 2), gl.load(spans + 4 * split + 3)
         mixed = gl.zeros([64, 256], gl.float32, MIXED)
         for start in range(begin - 64, end, 64):
             earlier = block
-            cursor, block = _next_block(cursor, segments, slots, HEADS, TOP_K)
-            mixed = _mix_turn(shared, signals, partials, mixed, turn, segment, start, begin, end, HALF)
+            cursor, block = _next_block(cursor, kv_splits, slots, HEADS, TOP_K)
+            mixed = _mix_turn(shared, signals, partials, mixed, turn, split, start, begin, end, HALF)
             if HALF == 1:
                 await_turn(signals[3], turn)
             _refill(shared, signals, sources, turn + STAGES, block, earlier, HALF)
@@ -99,8 +100,8 @@ def _mix(
 
 @gluon.jit
 def _attend_slots(
-    cache: tensor, queries: tensor, partials: tensor, slots: tensor, spans: tensor, of_worker: tensor, log_sums: tensor,
-    scale: tensor, HEADS: constexpr, TOP_K: constexpr, CHAINED: constexpr,
+    kv_cache: tensor, queries: tensor, partials: tensor, slots: tensor, spans: tensor, of_worker: tensor, lse: tensor,
+    scale: tensor, HEADS: constexpr, TOP_K: constexpr, PDL: constexpr,
 ) -> None:
     LAYOUT: constexpr = buffer_layout(gl.bfloat16)
     shared = (
@@ -112,13 +113,13 @@ def _attend_slots(
     signals = barriers(STAGES, 256), barriers(ROTARY_STAGES, 128), barriers(STAGES, 1), barriers(STAGES, 2)
     fence_async_shared()
     sync_warps()
-    segments = spans, gl.load(of_worker + gl.program_id(1)), gl.load(of_worker + gl.program_id(1) + 1)
-    await_inputs(CHAINED)
+    kv_splits = spans, gl.load(of_worker + gl.program_id(1)), gl.load(of_worker + gl.program_id(1) + 1)
+    await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_score, (shared, signals, segments, log_sums, scale, HEADS)),
-            (_mix, (shared, signals, segments, (cache, queries), slots, partials, 0, HEADS, TOP_K)),
-            (_mix, (shared, signals, segments, (cache, queries), slots, partials, 1, HEADS, TOP_K)),
+            (_score, (shared, signals, kv_splits, lse, scale, HEADS)),
+            (_mix, (shared, signals, kv_splits, (kv_cache, queries), slots, partials, 0, HEADS, TOP_K)),
+            (_mix, (shared, signals, kv_splits, (kv_cache, queries), slots, partials, 1, HEADS, TOP_K)),
         ],
         [4, 4],
         [160, 160],
@@ -126,12 +127,12 @@ def _attend_slots(
 
 
 def attend_slots(
-    launch: Launcher, queries: Tensor, cache: Tensor, slots: Tensor, segments: Segments, partials: Tensor,
-    log_sums: Tensor, scale: float,
+    launch: Launcher, queries: Tensor, kv_cache: Tensor, slots: Tensor, kv_splits: KvSplits, partials: Tensor,
+    lse: Tensor, scale: float,
 ) -> None:
     heads = queries.shape[1]
     launch(
-        _attend_slots, (ceil_div(heads, 64), len(segments.of_worker) - 1), cache, queries, tiled(partials, 64, 256),
-        slots, segments.spans, segments.of_worker, log_sums, scale, HEADS=heads, TOP_K=slots.shape[1], num_warps=4,
+        _attend_slots, (ceil_div(heads, 64), len(kv_splits.of_worker) - 1), kv_cache, queries, tiled(partials, 64, 256),
+        slots, kv_splits.spans, kv_splits.of_worker, lse, scale, HEADS=heads, TOP_K=slots.shape[1], num_warps=4,
         maxnreg=REGISTERS,
     )

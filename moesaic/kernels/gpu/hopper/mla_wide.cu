@@ -1,21 +1,21 @@
 // Paged MLA decoding for many heads, a latent of 512 and a rotary key of 64. Bound by arithmetic and power.
 //
-// A block has 64 heads, and with 128 the two blocks of a cluster each fetch half of the cache for both. One warp group
+// A block has 64 heads, and with 128 the two blocks of a cluster each fetch half of the KV for both. One warp group
 // keeps the queries in registers and turns each 64 tokens into weights. Two more each mix half of the latent's
 // columns, and between turns refill the buffers. Each of their warps has a small part in that, since any one that did
 // it all would hold up its group.
 //
-// Everything travels through those buffers: a segment's queries before its first tokens, the weights in place of the
+// Everything travels through those buffers: a split's queries before its first tokens, the weights in place of the
 // spent rotary keys, and the result in place of the last latents.
 //
-// With FP8 the cache lands in some of its stage's strips, and the mixing groups widen it in place two turns ahead.
+// With FP8 the KV cache lands in some of its stage's strips, and the mixing groups widen it in place two turns ahead.
 
 struct Span { int token, row, begin, end; };
 
 struct Problem {
   const Span* spans;
   const int *of_worker, *page_table;
-  float* log_sums;
+  float* lse;
   int table_stride, page_bits, heads;
   float scale;  // for powers of two
 };
@@ -25,10 +25,10 @@ struct Problem {
 constexpr int STAGES = 3, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;
 constexpr float HEADROOM = 8;  // the softmax keeps its peak until a score is this far above it, so it seldom rescales
 
-constexpr int NOTHING = -1, QUERIES = -2;  // a load is a first slot of the cache, or QUERIES less a token
+constexpr int NOTHING = -1, QUERIES = -2;  // a load is a first slot of the KV cache, or QUERIES less a token
 constexpr int ROTARY = 8;  // its strip
 constexpr int LEAD = 5;  // the turns by which loads are looked up ahead
-struct alignas(16) Cursor { int segment, position, end, table_row; };  // the next segment, and what is left of this one
+struct alignas(16) Cursor { int split, position, end, table_row; };  // the next split, and what is left of this one
 
 struct Shared {
   char latents[STAGES][8][STRIP_BYTES], rotary[2][STRIP_BYTES], last_queries[2][STRIP_BYTES];
@@ -73,11 +73,11 @@ DEVICE void add_latents(float (&sums)[128], unsigned weights, unsigned latents) 
 
 struct Sources { const TensorMap &cache, &queries; };
 
-DEVICE int next_load(Cursor& cursor, const Problem& p, int last_segment) {
+DEVICE int next_load(Cursor& cursor, const Problem& p, int last_split) {
   if (cursor.position >= cursor.end) {
-    if (cursor.segment == last_segment) return NOTHING;
-    const Span span = p.spans[cursor.segment];
-    cursor = {cursor.segment + 1, span.begin, span.end, span.row * p.table_stride};
+    if (cursor.split == last_split) return NOTHING;
+    const Span span = p.spans[cursor.split];
+    cursor = {cursor.split + 1, span.begin, span.end, span.row * p.table_stride};
     return QUERIES - span.token;
   }
   const int position = cursor.position, page = p.page_table[cursor.table_row + (position >> p.page_bits)];
@@ -141,7 +141,7 @@ DEVICE void fetch(Shared& shared, const Sources& sources, Turn turn, int strip, 
 }
 
 // A mixing warp is done with a turn. Once all are, its buffers get the loads of later turns.
-DEVICE void release(Shared& shared, const Sources& sources, const Problem& p, Turn turn, int warp, int last_segment) {
+DEVICE void release(Shared& shared, const Sources& sources, const Problem& p, Turn turn, int warp, int last_split) {
   const Turn second{turn.number + 2}, third{turn.number + STAGES};
   const unsigned emptied = shared_address(shared.emptied + turn.stage());
   if (elected()) {
@@ -151,7 +151,7 @@ DEVICE void release(Shared& shared, const Sources& sources, const Problem& p, Tu
   const int second_load = uniform(shared.loads[second.number % 8]), load = uniform(shared.loads[third.number % 8]);
   if (warp == 7) {
     Cursor cursor = shared.cursor;
-    shared.loads[(turn.number + LEAD) % 8] = next_load(cursor, p, last_segment);
+    shared.loads[(turn.number + LEAD) % 8] = next_load(cursor, p, last_split);
     __syncwarp();
     shared.cursor = cursor;
   }
@@ -195,8 +195,8 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
   const unsigned fragments = swizzled(16 * warp + lane % 16, lane / 16);
   const auto announce = [&](unsigned turn) { if (lane == 0) arrive(shared_address(shared.scored + turn % STAGES)); };
   Turn turn;
-  ROLLED for (int segment = first; segment < last; ++segment) {
-    const int tokens = uniform(p.spans[segment].end - p.spans[segment].begin);
+  ROLLED for (int split = first; split < last; ++split) {
+    const int tokens = uniform(p.spans[split].end - p.spans[split].begin);
     turn.await(shared.filled[turn.stage()]), turn.await_rotary(shared);
     UNROLLED for (int i = 0, chunk = threadIdx.x; i < STRIP_CHUNKS / 128; ++i, chunk += 128) {
       ((uint4*)shared.last_queries[0])[chunk] = ((uint4*)shared.latents[turn.stage()][7])[chunk];
@@ -220,7 +220,8 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
         if (k == 32) turn.await_rotary(shared), begin_products();
         const unsigned keys = (k < 32 ? latents + k / 4 * STRIP_CHUNKS : rotary) + k % 4 * 2;
         if (k < 28) add_held(sums, queries[k % 28], keys, k);
-        else add_product<false>(sums, chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2, keys, true);
+        else
+          add_product<false>(sums, chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2, keys, true);
       }
       end_products();
       // The turn before is announced only now, so that its mixing has the tensor cores during this softmax.
@@ -253,7 +254,7 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
           float mass = masses[lower];
           UNROLLED for (int apart = 1; apart < 4; apart *= 2) mass += __shfl_xor_sync(~0u, mass, apart);
           shared.inverse_masses[turn.stage()][own_row + 8 * lower] = divided(1, mass);
-          if (head < p.heads && lane % 4 == 0) p.log_sums[segment * p.heads + head] = peaks[lower] + __log2f(mass);
+          if (head < p.heads && lane % 4 == 0) p.lse[split * p.heads + head] = peaks[lower] + __log2f(mass);
         }
         // The rest of a page may hold NaNs, which a weight of zero would not silence.
         ROLLED for (int token = left + threadIdx.x / 64; token < 64; token += 2)
@@ -274,8 +275,8 @@ DEVICE void mix(
   const auto end_turn = [&] { release(shared, sources, p, {turn.number++}, 4 * half + warp, last); };
   start_fetching(shared, sources, p, 4 * half + warp, first, last);
   if (FP8) widen(shared, {1}, 0), widen(shared, {1}, 1);
-  ROLLED for (int segment = first; segment < last; ++segment) {
-    const int tokens = uniform(p.spans[segment].end - p.spans[segment].begin);
+  ROLLED for (int split = first; split < last; ++split) {
+    const int tokens = uniform(p.spans[split].end - p.spans[split].begin);
     turn.await(shared.scored[turn.stage()]);  // of the queries
     float sums[128] = {};
     ROLLED for (int left = tokens; left > 0; left -= 64) {
@@ -300,7 +301,7 @@ DEVICE void mix(
       const unsigned box = shared_address(shared.latents[turn.stage()][4 * half + strip]) + 16 * warp * 128;
       UNROLLED for (int k = 0; k < 4; ++k)
         store_bf16_fragment(box + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * strip + 8 * k);
-      send_tile(partials, 128 * (4 * half + strip), first_head() + 16 * warp, segment, box);
+      send_tile(partials, 128 * (4 * half + strip), first_head() + 16 * warp, split, box);
     }
     await_sent_tiles<0>();
     end_turn();

@@ -23,7 +23,7 @@ def _swizzled(bits: int, rank: int) -> gl.NVMMASharedLayout:
 
 
 def tiled(matrices: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """A matrix, or a stack of them, for the copy engine, which reads zeros past the edges and writes nothing there."""
+    """A matrix, or a stack of them, for TMA, which reads zeros past the edges and writes nothing there."""
     block = [1, rows, columns][-matrices.ndim :]
     return TensorDescriptor.from_tensor(matrices, block, _swizzled(8 * matrices.itemsize, matrices.ndim))
 
@@ -47,7 +47,7 @@ def buffers(tiles: tensor, COUNT: constexpr) -> tensor:
 
 @gluon.jit
 def stacked(buffer: tensor, tiles: tensor) -> tensor:
-    """A buffer as the copy engine sees it when it copies from or to a stack of matrices."""
+    """A buffer as TMA sees it when it copies from or to a stack of matrices."""
     return buffer._reinterpret(tiles.dtype, tiles.block_shape, tiles.layout)
 
 

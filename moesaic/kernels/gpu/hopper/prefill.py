@@ -159,7 +159,7 @@ def _work(
     shared: tensor, signals: tensor, tile: tensor, results: tensor, out_scales: tensor, scale: tensor, mask: tensor,
     mask_stride: tensor, HALF: constexpr, ROTARY: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:
-    carried, log_sums, out = results
+    carried, lse, out = results
     SIZE: constexpr = shared[0].shape[2]
     WIDE: constexpr = gl.BlockedLayout([1, 16], [512 // SIZE, SIZE // 16], [4, 1], [1, 0])
     head, heads, own_buffer = gl.program_id(1), gl.num_programs(1), shared[0].index(HALF)
@@ -167,7 +167,7 @@ def _work(
     resumes, ends = gl.load(tile + 5) != 0, gl.load(tile + 6) != 0
     MIXED: constexpr = accumulator_layout(SIZE, 16)
     rows = 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(BLOCK, 16)))
-    peak = gl.load(log_sums + (first_query + rows) * heads + head, (rows < count) & resumes, -1e30)
+    peak = gl.load(lse + (first_query + rows) * heads + head, (rows < count) & resumes, -1e30)
     mass = gl.full_like(peak, 1.0)  # under a peak of -1e30, the first visible key decays it to nothing
     mixed = gl.zeros([64, SIZE], gl.float32, MIXED)
     if resumes:
@@ -199,7 +199,7 @@ def _work(
     operand, mixed = _prepare_mix(weights, decay, mixed)
     mixed = warpgroup_mma(operand, shared[2].index((blocks - 1) % STAGES), mixed)
 
-    gl.store(log_sums + (first_query + rows) * heads + head, peak + gl.log2(mass), (rows < count) & (ends == 0))
+    gl.store(lse + (first_query + rows) * heads + head, peak + gl.log2(mass), (rows < count) & (ends == 0))
     # The spent query buffer turns the result around for wide stores.
     own_buffer.store((mixed * gl.convert_layout(1.0 / mass, gl.SliceLayout(1, MIXED))[:, None]).to(gl.bfloat16))
     sync_warps()
@@ -220,9 +220,9 @@ def _work(
 @gluon.jit
 def _attend(
     queries: tensor, keys: tensor, values: tensor, rotary_queries: tensor, rotary_keys: tensor, query_stride: tensor,
-    key_stride: tensor, tiles: tensor, carried: tensor, log_sums: tensor, out: tensor, out_scales: tensor,
+    key_stride: tensor, tiles: tensor, carried: tensor, lse: tensor, out: tensor, out_scales: tensor,
     scale: tensor, mask: tensor, mask_stride: tensor, PER_KEY: constexpr, ROTARY: constexpr, POWER_OF_TWO: constexpr,
-    CHAINED: constexpr,
+    PDL: constexpr,
 ) -> None:
     query_buffers, key_buffers = buffers(queries, 2), buffers(keys, STAGES)
     if ROTARY > 0:
@@ -232,12 +232,12 @@ def _attend(
     shared = query_buffers, key_buffers, buffers(values, STAGES), rotary_query_buffers, rotary_key_buffers
     signals = barriers(1, 1), barriers(STAGES, 1), barriers(STAGES, 2), barriers(STAGES, 1), barriers(STAGES, 2)
     fence_async_shared()
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     tile, head = tiles + 8 * gl.program_id(0), gl.program_id(1)
     if gl.load(tile + 1) == 0:
         return
     columns = head * query_stride, head // PER_KEY * key_stride
-    results = carried, log_sums, out
+    results = carried, lse, out
     gl.warp_specialize(
         [
             (_work, (shared, signals, tile, results, out_scales, scale, mask, mask_stride, 0, ROTARY, POWER_OF_TWO)),

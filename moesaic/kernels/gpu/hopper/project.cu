@@ -1,12 +1,12 @@
-// Takes attention's results out of MLA's latent space and merges each token's segments, at DeepSeek-V3's sizes and
-// with an FP8 weight. Bound by how fast one core can read.
+// Takes attention's results out of MLA's latent space and merges each token's splits, at DeepSeek-V3's sizes and
+// with an FP8 weight. Bound by how fast one SM can read.
 //
 // A block has one head, whose weight it widens into registers as the tensor cores' left operand. The product comes
-// before the merge: segments lie in order, so the copy engine can fetch them, and a product is a quarter as wide.
+// before the merge: splits lie in order, so TMA can fetch them, and a product is a quarter as wide.
 
 struct Problem {
-  const int* of_token;  // null where each token is one segment
-  const float *log_sums, *scales;
+  const int* of_token;  // null where each token is one split
+  const float *lse, *scales;
   char* out;
   float* out_scales;  // null for a BF16 result
   int tokens, tile, roomy, power_of_two;
@@ -14,10 +14,10 @@ struct Problem {
 
 constexpr int STRIP_BYTES = 64 * 128, BOX_BYTES = 16 * 128, STAGES = 2;
 
-// A turn takes 64 segments.
+// A turn takes 64 splits.
 struct Shared {
   char weights[4][2 * STRIP_BYTES], latents[STAGES][8][STRIP_BYTES];
-  float values[64][132], log_sums[64];  // padded to spread over the banks
+  float values[64][132], lse[64];  // padded to spread over the banks
   unsigned long long weights_filled[4], filled[STAGES][4];
   int starts[MOST_TOKENS + 1];
 };
@@ -41,7 +41,7 @@ DEVICE void widen(uint4 (&fragments)[8], const char* weights) {
   }
 }
 
-// Sixteen lanes have a token. They take its segments one by one, so its bits do not depend on where a turn ends.
+// Sixteen lanes have a token. They take its splits one by one, so its bits do not depend on where a turn ends.
 struct Merge {
   float peak = -1e30f, mass = 0, mixed[8] = {};
 
@@ -105,7 +105,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void project(
   Merge merge;
   ROLLED for (int turn = 0; turn == 0 || first < last; ++turn, first += 64) {
     const int stage = turn % STAGES, end = min(first + 64, last), own = first + threadIdx.x;
-    const float log_sum = p.log_sums && own < end ? __ldcg(p.log_sums + own * gridDim.y + head) : 0;
+    const float log_sum = p.lse && own < end ? __ldcg(p.lse + own * gridDim.y + head) : 0;
     float total[32] = {}, sums[32];
     UNROLLED for (int block = 0; block < 4; ++block) {
       if (turn == 0) {
@@ -120,13 +120,13 @@ extern "C" __global__ __launch_bounds__(256, 1) void project(
     if (warp == 0) fetch(shared, latents, stage, first + 64 * STAGES, last);
     UNROLLED for (int i = 0; i < 32; ++i)
       shared.values[i / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + lane / 4 + (i & 2) * 4] = total[i];
-    if (threadIdx.x < 64) shared.log_sums[threadIdx.x] = log_sum;
+    if (threadIdx.x < 64) shared.lse[threadIdx.x] = log_sum;
     __syncthreads();
 
     ROLLED for (; token < tokens; token += 16) {
       const int stop = shared.starts[token + 1];
       _Pragma("unroll 2") for (int row = max(shared.starts[token] - first, 0); row < min(stop, end) - first; ++row)
-        merge.add(shared.values[row], shared.log_sums[row]);
+        merge.add(shared.values[row], shared.lse[row]);
       if (stop > end) break;
       merge.write(p, first_token + token), merge = {};
     }

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moesaic.attention.metadata import AttentionWork, Integers
+from moesaic.attention.metadata import AttentionMetadata, Integers
 from moesaic.config.checks import INT32_MAX
-from moesaic.kernels.operands import Draws
+from moesaic.kernels.operands import SamplingMetadata
 from moesaic.kernels.reference import Kernels
 from moesaic.worker.runs import Runs
 from moesaic.worker.staging import download, upload
 
 
-class Verdict(NamedTuple):
+class AcceptResult(NamedTuple):
     """For each run that draws. The tensors are on their way to the host."""
 
     rows: Integers
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
         return np.add.reduceat(real, self.firsts, dtype=np.int32)
 
 
-class Acceptance:
+class DraftVerifier:
     def __init__(self, kernels: Kernels, token_table: Tensor, state_size: int) -> None:
         self._kernels, self._token_table = kernels, token_table
         self._cursors = token_table.new_zeros(len(token_table))  # by row: the position of its newest token
@@ -52,11 +52,11 @@ class Acceptance:
         (placed,) = upload([floors], self._cursors.device)
         torch.sub(self._cursors, placed, out=self.shifts).clamp_(min=0)
 
-    def shift(self, work: AttentionWork) -> None:
+    def shift(self, metadata: AttentionMetadata) -> None:
         """Move tokens to their true positions."""
-        self._kernels.shift_tokens(work.tokens, work.segments, self.shifts)
+        self._kernels.shift_tokens(metadata.tokens, metadata.kv_splits, self.shifts)
 
-    def locate(self, draws: Draws) -> Tensor:
+    def locate(self, draws: SamplingMetadata) -> Tensor:
         """Give the draws their true positions, in place. Returns what the token table holds there."""
         rows, positions = draws.integers[:, 0], draws.integers[:, 1]
         positions.add_(self.shifts.index_select(0, rows))
@@ -69,12 +69,12 @@ class Acceptance:
         return self._token_table[rows[:, None], self._cursors[rows, None] + steps]
 
     def judge(
-        self, rows: Integers, counts: Integers, draws: Draws, states: Tensor, drafts: Tensor, tokens: Tensor
-    ) -> Verdict:
+        self, rows: Integers, counts: Integers, draws: SamplingMetadata, states: Tensor, drafts: Tensor, tokens: Tensor
+    ) -> AcceptResult:
         """`rows` and `counts` are by run, and the others by draw."""
         firsts = np.cumsum(counts) - counts
         runs, placed_rows = upload([np.stack([firsts, counts], 1), rows], tokens.device)
         lasts = self._kernels.accept_drafts(tokens, drafts, runs, draws, self._cursors)
         if self.states.numel():
             self.states[placed_rows] = states.index_select(0, lasts)
-        return Verdict(rows, firsts, counts, download(lasts), download(drafts))
+        return AcceptResult(rows, firsts, counts, download(lasts), download(drafts))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moesaic.kernels.reference.gemm import FEW_ROWS, product
+from moesaic.kernels.reference.gemm import FEW_ROWS, matmul
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])
@@ -11,5 +11,5 @@ def test_a_product_is_the_same_on_any_number_of_threads(monkeypatch, threads):
     for rows in (0, 1, 5, FEW_ROWS + 1):
         for outputs, inputs in ((0, 4), (2, 4), (24, 0), (24, 7), (263, 7)):
             x, weight = (torch.randint(-9, 9, (n, inputs), generator=generator) for n in (rows, outputs))
-            result = product(x.float(), weight.float())
+            result = matmul(x.float(), weight.float())
             assert result.is_contiguous() and torch.equal(result, (x @ weight.T).float())
