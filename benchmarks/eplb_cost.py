@@ -87,7 +87,7 @@ def compare_routing(runner, plan):
 
 def rebalance(runner, plan, moved):
     """Moves `moved` experts in every layer, as the scheduler would send them."""
-    layers, chunk = list(runner.decoder.spec.moe.layers), runner.job.settings.eplb_rebalance_layers_per_chunk
+    layers, chunk = list(runner.decoder.spec.moe_layers), runner.job.settings.eplb_rebalance_layers_per_chunk
     table, commands = runner.experts.placement.table.copy(), []
     table[:, :moved] = np.roll(table[:, :moved], 1, 1)
     for first in range(0, len(layers), chunk):
@@ -121,7 +121,7 @@ def main():
     parser.add_argument("--layers", type=int, help="fewer than the model has")
     args = parser.parse_args()
     runner = load(args.model, args.layers)
-    print(f"{args.model}, {runner.decoder.spec.layers} layers, on {torch.cuda.get_device_name()}")
+    print(f"{args.model}, {len(runner.decoder.spec.layers)} layers, on {torch.cuda.get_device_name()}")
     prefill, one, _, many = standard_workloads(args.model)
     for decode, prompts, length in (one, many, prefill._replace(prompts=PREFILL_TOKENS // prefill.length)):
         print(f"{'decode' if decode else 'prefill'} {prompts} x {length}", flush=True)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from moesaic.attention.metadata import cut_context_chunks, cut_kv_splits
+from moesaic.attention.context_chunks import cut_context_chunks
+from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.gpu.flash_mla import FlashMla
 from moesaic.kernels.gpu.hopper.gemm import Layout
 from moesaic.kernels.gpu.kernels import GpuKernels
@@ -69,7 +70,7 @@ class Comparison:
             unit,
             # Ours pays here for adding up a split product, which in a model the next kernel does as it reads.
             lambda weight: kernels.reduce(PartialSum(kernels.linear_split_k(x, weight))),
-            lambda weight: deep_gemm.fp8_gemm_nt((x.data, scale), weight[:2], out, compiled_dims="nk"),
+            lambda weight: deep_gemm.fp8_gemm_nt((x.data, scale), weight.tensors, out, compiled_dims="nk"),
             self.weights(outputs, depth),
         )
 
@@ -83,7 +84,7 @@ class Comparison:
             2 * experts * rows * outputs * depth,
             "TFLOP/s",
             lambda weight: self.kernels.large.run(x, weight, False, None, layout),
-            lambda weight: deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x.data, scale), weight[:2], out, row_slots),
+            lambda weight: deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x.data, scale), weight.tensors, out, row_slots),
             self.weights(experts, outputs, depth),
         )
 
@@ -97,7 +98,7 @@ class Comparison:
             experts * outputs * depth,
             "TB/s",
             lambda weight: self.kernels.large.run(x, weight, False, None, layout),
-            lambda weight: deep_gemm.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, rows),
+            lambda weight: deep_gemm.fp8_m_grouped_gemm_nt_masked(x[:2], weight.tensors, out, counts, rows),
             self.weights(experts, outputs, depth),
         )
 

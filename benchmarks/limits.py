@@ -25,10 +25,9 @@ from moesaic.cli.bench.models import write_config
 from moesaic.config.settings import Settings
 from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
-from moesaic.parallel.groups import Groups
 from moesaic.weights.dummy import RandomWeights
 from moesaic.worker.startup.capacity import GIB
-from moesaic.worker.startup.loading import weigh
+from moesaic.worker.startup.loading import memory_needs
 from tests.checkpoints import edit_config, read_config
 from tests.launch.jobs import PYTHON, SERVE, Jobs, Stream
 
@@ -101,7 +100,7 @@ def write_weights(folder):
             return super().expect(name, shape, quantizable)
 
     source, kernels = Noting(job.model, torch.device("cuda")), Kernels(torch.bfloat16, torch.device("meta"))
-    weigh(job, Groups.unconnected(job.layout, 0), kernels, source)
+    memory_needs(job, 0, kernels, source)
     tensors = {}
     for name, shape in wanted.items():
         values = source.read(name, shape, (slice(None),))

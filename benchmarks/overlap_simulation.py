@@ -54,7 +54,7 @@ class Link(Dispatchers):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.free_at, self.delayed = (torch.zeros(1, dtype=torch.int64, device="cuda") for _ in range(2))
-        self.held_cores = 0  # multiprocessors that an exchange keeps busy
+        self.held_sms = 0  # multiprocessors that an exchange keeps busy
 
     def choose(self, most_tokens, *, fixed_shapes):
         return LowLatency(self) if fixed_shapes else Normal(self)
@@ -97,13 +97,13 @@ class Normal(LowLatency):
             if host_waits:
                 ready.synchronize()
 
-        if not link.held_cores:
+        if not link.held_sms:
             wait = link.send(nanoseconds)
             return lambda: (await_counts(), wait(), result)[2]
 
         def launch():
             await_counts()
-            link.send(nanoseconds, link.held_cores)()
+            link.send(nanoseconds, link.held_sms)()
             return lambda: None
 
         finish = link.side.later(launch)
@@ -113,13 +113,16 @@ class Normal(LowLatency):
         return super().combine(nanoseconds, PartialSum(self.link.kernels.reduce(results)[None]))
 
     def drive(self, passes):
-        with self.link.kernels.reserving_sms(self.link.held_cores if len(passes) > 1 else 0):
+        with self.link.kernels.reserving_sms(self.link.held_sms if len(passes) > 1 else 0):
             return super().drive(passes)
 
 
 def load(rows):
     """As on a rank of a real deployment, the shared expert runs apart from the routed ones."""
-    with mock.patch.object(MlpBuilder, "_shared_slots", 0), mock.patch.object(step_profile, "warm_up"):
+    with (
+        mock.patch.object(MlpBuilder, "_may_fuse_shared", return_value=False),
+        mock.patch.object(step_profile, "warm_up"),
+    ):
         runner = step_profile.load("v3-rank", max_running_requests=rows, max_total_tokens=rows * 4224)
     link = Link(runner.decoder.kernels, runner.decoder.groups, runner.decoder.expert_slots)
     object.__setattr__(runner.batches, "dispatchers", link)
@@ -139,7 +142,7 @@ def milliseconds(runner, plan, steps):
 
 def report(runner, link, label, plans):
     tokens, decode = int(unpack(plans[0].header.group_tokens)[0]), plans[0].header.graph_bucket
-    exchanges = len(runner.decoder.spec.moe.layers) * tokens * sum(LOW_LATENCY if decode else NORMAL) / 1e6
+    exchanges = len(runner.decoder.spec.moe_layers) * tokens * sum(LOW_LATENCY if decode else NORMAL) / 1e6
     times, steps = [], 20 if decode else 3
     for delayed in (0, 1):
         link.delayed.fill_(delayed)
@@ -152,9 +155,9 @@ def report(runner, link, label, plans):
 
     show(label, on)
     if not decode:
-        link.held_cores = NORMAL_SMS
+        link.held_sms = NORMAL_SMS
         show(f"  with {NORMAL_SMS} multiprocessors held", milliseconds(runner, plans[1], steps))
-        link.held_cores = 0
+        link.held_sms = 0
 
 
 def main(args):

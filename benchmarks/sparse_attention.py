@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.step_profile import account, admit, make_plan, step_milliseconds
+from moesaic.attention.sparse import INDEX_KEY_SCALES, INDEX_KEYS
 from moesaic.cli.bench.models import write_config
 from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
@@ -36,9 +37,10 @@ def load(model_type, layers, decodes, chunks):
         edit_config(write_config("v3-rank", Path(folder)), model_type=model_type, num_hidden_layers=layers)
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **sizes))
     runner, _ = load_runner(job, RankPlacement(), torch.distributed.HashStore())
-    for keys in runner.state.index_keys.values():
-        keys.data.copy_(torch.randn_like(keys.data, dtype=torch.bfloat16) * 100)
-        keys.scale.fill_(0.01)
+    for kv in map(runner.state.kv_cache.layer, range(layers)):
+        if INDEX_KEYS in kv:
+            kv[INDEX_KEYS].copy_(torch.randn_like(kv[INDEX_KEYS], dtype=torch.bfloat16) * 100)
+            kv[INDEX_KEY_SCALES].fill_(0.01)
     return runner
 
 
@@ -67,7 +69,7 @@ def measure(model_type, layers, decodes, chunks):
         times[name] = step_milliseconds(runner, plan, 20 if plan.header.graph_bucket else 1)
         working = (torch.cuda.max_memory_allocated() - held) / 2**30
         print(f"{model_type}, {name}: {times[name]:.2f} ms, in {working:.2f} GiB of working memory", flush=True)
-        if runner.state.index_keys or plan.header.graph_bucket:
+        if runner.job.model.indexer or plan.header.graph_bucket:
             account(runner, plan)
     return times
 

@@ -10,7 +10,7 @@ import flash_mla
 import numpy as np
 import torch
 
-from moesaic.attention.metadata import cut_kv_splits
+from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.gpu.hopper.mla_gather import attend_slots
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import DeviceProperties

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from moesaic.attention.kv_cache import KV
 from moesaic.cli.bench.models import BUILT_IN, write_config
 from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
@@ -31,7 +32,8 @@ from moesaic.worker.startup.warm_up import warm_up
 def admit(runner, prompts, length):
     """Give rows random tokens, and pages that hold random entries."""
     pages = length // runner.state.page_size + 1
-    runner.state.kv_cache[:, : (prompts * pages + 1) * runner.state.page_size].normal_()
+    for layer in runner.decoder.all_layers:
+        runner.state.kv_cache.layer(layer.index)[KV][: (prompts * pages + 1) * runner.state.page_size].normal_()
     tokens = np.random.default_rng(0).integers(runner.decoder.spec.vocab_size, size=(prompts, length))
     greedy = SamplingParams(temperature=0, seed=0)
     admitted = [
@@ -55,7 +57,7 @@ def make_plan(runner, prompts, length, decode):
 
 def mixed_plan(runner, prompts, length, cached, new):
     """Decodes, and the new tokens of one prompt."""
-    capacity = make_capacity(runner.job, runner.limits, runner.state.kv_cache.shape[1] // runner.state.page_size)
+    capacity = make_capacity(runner.job, runner.limits, runner.state.kv_cache.pages - 1)
     bucket, mixed = choose_graph(capacity, prompts + new, [Chunk(prompts, cached, new)])
     starts, counts = [length - 1] * prompts + [cached], [1] * prompts + [new]
     group = GroupPlan(rows=pack(range(prompts + 1)), starts=pack(starts), counts=pack(counts))

@@ -46,7 +46,7 @@ def run_balancer(job: Job, address: str) -> None:
 
 
 def perform(job: Job, task: Task) -> dict[str, Any]:
-    layers, settings, cluster = job.model.layers, job.settings, cluster_of(job, task.nodes)
+    layers, settings, cluster = len(job.model.layers), job.settings, cluster_of(job, task.nodes)
     loads = np.frombuffer(task.loads).reshape(layers, -1)
     first, now = (
         Placement(unpack(table).reshape(layers, -1), job.model.moe.experts) for table in (task.first_table, task.table)

@@ -7,6 +7,7 @@ These have none of that. Their sizes suit the GPU kernels too.
 import copy
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -156,11 +157,16 @@ def copy_with_tensors(source, folder, tensors, shards=1) -> Path:
     return folder
 
 
-def quantize_checkpoint(source, folder, block=(128, 128), scale_fmt=None) -> tuple[Path, Path]:
-    """Write `source` in DeepSeek's block-FP8 layout, and an fp32 twin that holds exactly the same values."""
+def quantize_checkpoint(source, folder, block=(128, 128), scale_fmt=None, unquantised=None) -> tuple[Path, Path]:
+    """Write `source` in DeepSeek's block-FP8 layout, and an fp32 twin that holds exactly the same values.
+
+    Weights whose names match the pattern `unquantised` are left as they are.
+    """
     quantized = read_tensors(source)
     twin, generator = dict(quantized), torch.Generator().manual_seed(0)
     for name, weight in sorted(twin.items()):
+        if unquantised and re.search(unquantised, name):
+            continue
         if name.endswith(("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")) and "weights_proj" not in name:
             quantized[name], quantized[name + "_scale_inv"], twin[name] = _quantize(weight, block, scale_fmt, generator)
     fp8_folder = copy_with_tensors(source, Path(folder) / "fp8", quantized, shards=3)

@@ -1,1 +1,1 @@
-"""The paged KV cache, and MLA and GQA over it."""
+"""The paged KV cache, and MLA, GQA and sparse attention over it."""

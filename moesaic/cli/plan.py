@@ -20,14 +20,14 @@ from moesaic.kernels.reference import Kernels
 from moesaic.launch.diagnosis import name_ranks
 from moesaic.launch.launchers import detect_launch
 from moesaic.launch.prepare import prepare_job
-from moesaic.parallel.groups import Groups
+from moesaic.models.memory import MemoryNeeds
 from moesaic.protocol.steps import Capacity
-from moesaic.weights.dummy import RandomWeights
-from moesaic.worker.startup import capacity as sizing
-from moesaic.worker.startup.capacity import GIB, Memory
-from moesaic.worker.startup.device import activation_dtype, check_gpu_flags, choose_kernels
+from moesaic.worker.limits import choose_limits, deepep_shape
+from moesaic.worker.startup.capacity import GIB, Memory, affordable_pages, make_capacity, working_bytes
+from moesaic.worker.startup.device import activation_dtype, choose_kernels
 from moesaic.worker.startup.dispatchers import check_nodes, describe_deepep
-from moesaic.worker.startup.loading import measure_memory, weigh
+from moesaic.worker.startup.gpu_checks import check_gpu_flags
+from moesaic.worker.startup.loading import measure_memory
 
 
 class Gpu(NamedTuple):
@@ -92,7 +92,8 @@ def run(args: argparse.Namespace) -> int:
     device, model = _device(job, args, ranks), job.model
     weights = "FP8" if model.fp8 else str(device.kernels.dtype).removeprefix("torch.")
     print(
-        f"{settings.model}: {model.model_type}, {model.layers} layers, {model.moe.experts} experts, {weights} weights"
+        f"{settings.model}: {model.model_type}, {len(model.layers)} layers, "
+        f"{model.moe.experts} experts, {weights} weights"
     )
     print(f"{ranks} x {device.name}, each with {device.memory.free / GIB:.1f} GiB free\n")
     if args.gpus:
@@ -116,37 +117,18 @@ def _device(job: Job, args: argparse.Namespace, ranks: int) -> Device:
     return Device(args.gpu.upper(), Memory(int(gib * GIB) - TAKEN_AT_START, int(gib * GIB)), kernels, on_gpu=True)
 
 
-def weight_bytes(job: Job, kernels: Kernels, rank: int) -> int:
-    """Layers of a kind weigh the same, so one of each is enough."""
-    model, groups = job.model, Groups.unconnected(job.layout, rank)
-
-    def cut_to(layers: int, moe_layers: tuple[int, ...], shared_layers: tuple[int, ...] = ()) -> int:
-        short = replace(model, layers=layers, moe=replace(model.moe, layers=moe_layers))
-        if model.indexer:
-            indexer = replace(model.indexer, shared_layers=shared_layers)
-            short = replace(short, attention=replace(model.attention, indexer=indexer))
-        return weigh(replace(job, model=short), groups, kernels, RandomWeights(short, kernels.device))
-
-    ends, sparse = cut_to(0, ()), len(model.moe.layers)
-    dense = model.layers - sparse
-    absent = len(model.indexer.shared_layers) * (cut_to(1, ()) - cut_to(1, (), (0,))) if model.indexer else 0
-    return ends - absent + (dense and dense * (cut_to(1, ()) - ends)) + (sparse and sparse * (cut_to(1, (0,)) - ends))
-
-
 def _size(job: Job, device: Device, ranks: Iterable[int]) -> tuple[dict[int, Share], Capacity]:
-    dtype, limits = device.kernels.dtype, sizing.choose_limits(job, device.on_gpu)
-    weights = {rank: weight_bytes(job, device.kernels, rank) for rank in ranks}
-    groups = {rank: Groups.unconnected(job.layout, rank).attention for rank in weights}
-    pages = min(
-        sizing.affordable_pages(job, limits, groups[rank], dtype, device.on_gpu, device.memory, weights[rank])
-        for rank in weights
-    )
-    working, slots = sizing.working_bytes(job, limits, dtype, device.on_gpu), (pages + 1) * limits.page_size
+    limits = choose_limits(job, device.on_gpu)
+    by_rank = {rank: MemoryNeeds.from_config(job, device.kernels, rank) for rank in ranks}
+    pages = min(affordable_pages(job, limits, needs, device.on_gpu, device.memory) for needs in by_rank.values())
+    slots = (pages + 1) * limits.page_size
     shares = {
-        rank: Share(weights[rank], working, slots * sizing.cache_bytes_per_token(job, groups[rank], dtype))
-        for rank in weights
+        rank: Share(
+            needs.weight_bytes, working_bytes(job, limits, needs, device.on_gpu), slots * needs.kv_bytes_per_token
+        )
+        for rank, needs in by_rank.items()
     }
-    return shares, sizing.make_capacity(job, limits, pages)
+    return shares, make_capacity(job, limits, pages)
 
 
 def _describe(job: Job, device: Device) -> None:
@@ -156,9 +138,9 @@ def _describe(job: Job, device: Device) -> None:
         f"Experts: EP {layout.ep_size} x TP {layout.expert_tp_size}, in {job.routed_slots} slots per layer. "
         f"The first {job.routed_slots // layout.ep_size} slots are on {name_ranks(range(layout.expert_tp_size))}.\n"
     )
-    if shape := sizing.deepep_shape(job, sizing.choose_limits(job, device.on_gpu)):
+    if shape := deepep_shape(job, choose_limits(job, device.on_gpu)):
         if shape.normal and job.settings.nnodes > 1:
-            check_nodes(shape, RankPlacement(local_size=layout.tp_size // job.settings.nnodes))
+            check_nodes(shape, RankPlacement(local_size=layout.world_size // job.settings.nnodes))
         print(describe_deepep(job, shape), end="\n\n")
     if drafts := job.settings.drafts:
         source = "the MTP layer, which the figures include" if job.model.mtp else "the request's own text"
@@ -166,7 +148,7 @@ def _describe(job: Job, device: Device) -> None:
     period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
     shares, capacity = _size(job, device, range(period))
     alike: dict[str, list[int]] = {}
-    for rank in range(layout.tp_size):
+    for rank in range(layout.world_size):
         alike.setdefault("".join(f"{part / GIB:9.2f}" for part in shares[rank % period]), []).append(rank)
     print("  weights  buffers    cache  (GiB)")
     for figures, ranks in alike.items():

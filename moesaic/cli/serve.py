@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if launch.leads:
         logger.info(
             "Starting %s on %d rank(s): attention DP %d x TP %d, experts EP %d x TP %d.",
-            *(settings.model, layout.tp_size),
+            *(settings.model, layout.world_size),
             *(layout.attn_dp_size, layout.attn_tp_size, layout.ep_size, layout.expert_tp_size),
         )
     return run_job(job, launch, listener)

@@ -43,5 +43,5 @@ def _on_rank(
     store.set(f"done/{this_rank.rank}", "")
     while this_rank.rank:
         signal.pause()
-    store.wait([f"done/{rank}" for rank in range(job.layout.tp_size)])
+    store.wait([f"done/{rank}" for rank in range(job.layout.world_size)])
     file.write(msgspec.msgpack.encode(result))

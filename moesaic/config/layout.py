@@ -18,17 +18,18 @@ def share(total: int, parts: int, index: int, unit: int = 1) -> range:
 class Layout(msgspec.Struct, frozen=True):
     """Neighbouring ranks form an attention group, and neighbouring ranks split the same experts."""
 
-    tp_size: int = 1
+    # All of the job's ranks. SGLang calls their number the TP size, and so do our flags, replies and files.
+    world_size: int = msgspec.field(default=1, name="tp_size")
     attn_dp_size: int = 1
     ep_size: int = 1
 
     @property
     def attn_tp_size(self) -> int:
-        return self.tp_size // self.attn_dp_size
+        return self.world_size // self.attn_dp_size
 
     @property
     def expert_tp_size(self) -> int:
-        return self.tp_size // self.ep_size
+        return self.world_size // self.ep_size
 
     def dp_rank(self, rank: int) -> int:
         return rank // self.attn_tp_size
@@ -47,17 +48,20 @@ class Layout(msgspec.Struct, frozen=True):
 
     def check(self, model: ModelSpec) -> None:
         """Raise ConfigError unless `model` can be laid out this way."""
-        divisors = ", ".join(str(size) for size in range(1, self.tp_size + 1) if self.tp_size % size == 0)
+        divisors = ", ".join(str(size) for size in range(1, self.world_size + 1) if self.world_size % size == 0)
         for flag, size in (("--attn-dp-size", self.attn_dp_size), ("--ep-size", self.ep_size)):
-            if size < 1 or self.tp_size % size:
-                raise ConfigError(f"{flag} {size} does not divide --tp-size {self.tp_size}. Use one of: {divisors}.")
+            if size < 1 or self.world_size % size:
+                raise ConfigError(f"{flag} {size} does not divide --tp-size {self.world_size}. Use one of: {divisors}.")
         if self.ep_size > model.moe.experts:
             raise ConfigError(
                 f"--ep-size {self.ep_size} is more than the model's {model.moe.experts} experts. Lower --ep-size."
             )
-        attention, ranks = model.attention, self.attn_tp_size
+        ranks = self.attn_tp_size
         way_out = f"Attention TP is --tp-size / --attn-dp-size = {ranks}: raise --attn-dp-size."
-        if ranks > attention.heads:
-            raise ConfigError(f"The model's {attention.heads} attention heads are too few to split. {way_out}")
-        if isinstance(attention, GqaSpec) and ranks > attention.kv_heads and ranks % attention.kv_heads:
-            raise ConfigError(f"The model's {attention.kv_heads} key-value heads cannot be shared evenly. {way_out}")
+        for attention in model.attention_specs:
+            if ranks > attention.heads:
+                raise ConfigError(f"The model's {attention.heads} attention heads are too few to split. {way_out}")
+            if isinstance(attention, GqaSpec) and ranks > attention.kv_heads and ranks % attention.kv_heads:
+                raise ConfigError(
+                    f"The model's {attention.kv_heads} key-value heads cannot be shared evenly. {way_out}"
+                )

@@ -28,7 +28,7 @@ class IndexerSpec(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: int
     top_k: int
     interleaved: bool  # its rope has MLA's angles, but may pair the columns otherwise
-    shared_layers: tuple[int, ...] = ()  # these have no indexer, and reuse the last selection
+    reuses_topk: bool = False  # the layer has no indexer of its own, and takes the last one's top-k indices
 
 
 class MlaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -53,8 +53,11 @@ class GqaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     output_bias: bool = False
 
 
-class MoeSpec(msgspec.Struct, frozen=True, kw_only=True):
-    layers: tuple[int, ...]  # the others have a dense MLP
+class DenseSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    width: int  # the intermediate size
+
+
+class MoeSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     experts: int
     top_k: int
     width: int  # one expert's intermediate size
@@ -70,6 +73,15 @@ class MoeSpec(msgspec.Struct, frozen=True, kw_only=True):
     stacked_names: tuple[str, str] | None = None  # gate-and-up and down, where one tensor holds all experts
 
 
+class LayerSpec(msgspec.Struct, frozen=True):
+    attention: MlaSpec | GqaSpec
+    mlp: DenseSpec | MoeSpec
+
+    @property
+    def indexer(self) -> IndexerSpec | None:
+        return self.attention.indexer if isinstance(self.attention, MlaSpec) else None
+
+
 class Fp8Spec(msgspec.Struct, frozen=True, kw_only=True):
     block: tuple[int, int]  # output rows and input columns that share a scale
     power_of_two_scales: bool = False
@@ -79,21 +91,34 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     model_type: str
     vocab_size: int
     hidden_size: int
-    layers: int
-    dense_width: int
+    layers: tuple[LayerSpec, ...]
     norm_eps: float
     max_context: int
-    attention: MlaSpec | GqaSpec
-    moe: MoeSpec
+    moe: MoeSpec  # that of every MoE layer, since dispatch and EPLB are sized once for all
     fp8: Fp8Spec | None
     eos_token_ids: tuple[int, ...]  # all within the vocabulary
     tied_embeddings: bool
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    has_mtp: bool = False  # the checkpoint has a multi-token prediction layer, numbered `layers`
-    mtp: bool = False  # and this job runs it
+    mtp_layer: LayerSpec | None = None  # the checkpoint's multi-token prediction layer, numbered after the last
+    mtp: bool = False  # whether this job runs it
+
+    @property
+    def all_layers(self) -> tuple[LayerSpec, ...]:
+        """With the MTP layer, if it runs."""
+        return (*self.layers, self.mtp_layer) if self.mtp and self.mtp_layer else self.layers
+
+    @property
+    def moe_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoeSpec))
+
+    @property
+    def attention_specs(self) -> list[MlaSpec | GqaSpec]:
+        """The distinct ones."""
+        return list(dict.fromkeys(layer.attention for layer in self.all_layers))
 
     @property
     def indexer(self) -> IndexerSpec | None:
-        return self.attention.indexer if isinstance(self.attention, MlaSpec) else None
+        """Sparse attention is in all layers or in none."""
+        return self.layers[0].indexer

@@ -26,7 +26,7 @@ def speculating(model: ModelSpec, settings: Settings) -> ModelSpec:
         )
     if algorithm == "NGRAM":
         return model
-    if not model.has_mtp:
+    if model.mtp_layer is None:
         raise ConfigError(
             f"--speculative-algorithm NEXTN needs an MTP layer, and this {model.model_type} checkpoint has none "
             "(num_nextn_predict_layers in config.json). Use NGRAM."

@@ -46,7 +46,7 @@ class ExpertLayout(NamedTuple):
                 raise ConfigError(f"--ep-num-redundant-experts {redundant}: {error}") from None
         direct = slots == model.moe.experts and not (settings.enable_eplb or _location(job))
         return cls(
-            placement or Placement.in_order(model.layers, model.moe.experts, slots), cluster_of(job, nodes), direct
+            placement or Placement.in_order(len(model.layers), model.moe.experts, slots), cluster_of(job, nodes), direct
         )
 
     @classmethod
@@ -55,7 +55,7 @@ class ExpertLayout(NamedTuple):
         if (
             not path and expert_layout.cluster.groups and not expert_layout.direct
         ):  # slots in order may cut a group in two
-            no_loads = np.zeros((job.model.layers, job.model.moe.experts))
+            no_loads = np.zeros((len(job.model.layers), job.model.moe.experts))
             return expert_layout._replace(placement=plan(no_loads, expert_layout.cluster, job.routed_slots))
         try:
             return (
@@ -69,7 +69,7 @@ class ExpertLayout(NamedTuple):
 
 def _from_file(job: Job, path: str, cluster: Cluster) -> Placement:
     """As in SGLang, JSON may stand in the path's place."""
-    layers, experts = job.model.layers, job.model.moe.experts
+    layers, experts = len(job.model.layers), job.model.moe.experts
     if path.lstrip().startswith("{"):
         fields, path = parse_fields(path.encode(), "the text"), "the text"
     else:

@@ -30,9 +30,8 @@ class Activations(NamedTuple):
     scale: Tensor | None = None  # [rows, groups] fp32
     quant: Quant | None = None
 
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+    def part(self, rows: slice) -> "Activations":
+        return Activations(self.data[rows], None if self.scale is None else self.scale[rows], self.quant)
 
     @staticmethod
     def empty(rows: int, width: int, quant: Quant | None, dtype: torch.dtype, device: torch.device) -> "Activations":
@@ -42,15 +41,41 @@ class Activations(NamedTuple):
         return Activations(torch.empty(rows, width, dtype=FP8, device=device), scale, quant)
 
 
+class WeightFormat(NamedTuple):
+    """How a GEMM reads a weight in memory, whatever form the checkpoint had it in."""
+
+    block: tuple[int, int] = (1, 1)  # the outputs and inputs that share a scale
+    input_quant: Quant | None = None  # the form in which the GEMM wants its activations
+
+
 class Weight(NamedTuple):
     data: Tensor  # [outputs, inputs], or [slots, outputs, inputs] for experts
     scale: Tensor | None = None  # fp32, one for each block of an FP8 weight; it multiplies
-    block: tuple[int, int] = (1, 1)
-    quant: Quant | None = None  # the form in which a GEMM wants its input
+    format: WeightFormat = WeightFormat()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """All that the weight consists of. For experts, each one's first axis is the slot."""
+        return (self.data,) if self.scale is None else (self.data, self.scale)
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def of_slot(self, slot: int) -> "Weight":
+        return Weight(self.data[slot], None if self.scale is None else self.scale[slot], self.format)
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        """Of one matrix."""
+        if self.scale is None:
+            return self.data.to(dtype)
+        (outputs, inputs), (height, width) = self.shape, self.format.block
+        scale = self.scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
+        return (self.data.float() * scale[:outputs, :inputs]).to(dtype)
 
 
 class PartialSum(NamedTuple):
@@ -137,11 +162,14 @@ class Tokens(NamedTuple):
     page_size: int
 
 
+SPAN_TOKEN, SPAN_ROW, SPAN_BEGIN, SPAN_END = range(4)  # the columns of `KvSplits.spans`; the last two are positions
+
+
 class KvSplits(NamedTuple):
     """Split-KV decoding: the contexts of paged attention, cut so that each GPU worker gets an equal share, whatever
     their lengths."""
 
-    spans: Tensor  # [splits, 4] token, row, first position, end position
+    spans: Tensor  # [splits, 4]
     of_worker: Tensor  # [workers + 1] each worker's first split
     of_token: Tensor  # [tokens + 1] each token's first split; padding has none
     memo: dict[str, Any]  # starts empty; what a library derives from these in the first layer, kept for the others
@@ -149,13 +177,33 @@ class KvSplits(NamedTuple):
     roomy: bool = False  # most tokens may have no split, so kernels pass over those and leave their results unset
 
 
+class ContextBlock(NamedTuple):
+    """A row of `ContextChunk.blocks`: up to PREFILL_TILE tokens of one request's context."""
+
+    row: int
+    position: int  # of the first
+    tokens: int
+    unused: int = 0
+
+
+class QueryTile(NamedTuple):
+    """A row of `ContextChunk.tiles`: up to PREFILL_TILE queries of one run, and their keys in the chunk."""
+
+    first_query: int
+    queries: int
+    lead: int  # the first query's position less the first key's
+    first_key: int
+    keys: int
+    resumes: int  # whether an earlier chunk began these queries
+    ends: int  # whether this chunk ends them
+    key_position: int  # of the first key
+
+
 class ContextChunk(NamedTuple):
     """As much context as prefill attention holds at once. A longer context spans several chunks."""
 
-    blocks: Tensor  # [context / PREFILL_TILE, 4] row, first position, tokens present, unused
-    # [tiles, 8] first query, queries, first query's position less the first key's, first key, keys,
-    # whether an earlier chunk began these queries, whether this one ends them, the first key's position
-    tiles: Tensor
+    blocks: Tensor  # rows of `ContextBlock`
+    tiles: Tensor  # rows of `QueryTile`
     # [1] Given where a graph keeps room for more: the rows of context in use. Unused blocks and tiles are zeros.
     used: Tensor | None = None
 
@@ -183,8 +231,19 @@ def mask_place(positions: Tensor) -> tuple[Tensor, Tensor]:
     return positions // 128 * 4 + positions % 8 // 2, positions % 128 // 8 * 2 + positions % 2
 
 
+DRAW_ROW, DRAW_POSITION = 0, 1  # the first columns of `SamplingMetadata.integers`
+
+
 class SamplingMetadata(NamedTuple):
     """How to sample from each row of logits, and where the token goes."""
 
     integers: Tensor  # [draws, 5] row, position of the new token, top-k, the seed's low and high halves
     floats: Tensor  # [draws, 3] temperature, top-p, min-p
+
+    @property
+    def rows(self) -> Tensor:
+        return self.integers[:, DRAW_ROW]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.integers[:, DRAW_POSITION]

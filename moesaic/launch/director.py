@@ -46,7 +46,7 @@ class Director:
         self.ready_note = ""
         self.outcome: End | None = None
 
-        self._settings, self._world_size = job.settings, job.layout.tp_size
+        self._settings, self._world_size = job.settings, job.layout.world_size
         self._members: dict[bytes, control.Join] = {}
         self._heard: dict[bytes, float] = {}
         self._checkpoints: dict[bytes, str] = {}

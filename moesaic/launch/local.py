@@ -82,7 +82,7 @@ def supervise() -> None:
             (folder / "draft").write_bytes(msgspec.msgpack.encode(end))
             (folder / "draft").rename(folder / "outcome")
 
-    Supervisor(job, on_this_node(job.layout.tp_size), str(folder), None, parent).run(report)
+    Supervisor(job, on_this_node(job.layout.world_size), str(folder), None, parent).run(report)
     if os.getppid() != parent:
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # tearing torch down would keep the caller waiting for a second

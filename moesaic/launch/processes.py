@@ -37,7 +37,7 @@ def shared_facts(job: Job) -> dict[str, str]:
     return {
         "Moesaic's version": __version__,
         "torch's version": importlib.metadata.version("torch"),
-        "--tp-size": str(job.layout.tp_size),
+        "--tp-size": str(job.layout.world_size),
         **{flag_name(name): str(value) for name, value in settings.items() if name not in LOCAL_SETTINGS},
         "The digest of config.json": hashlib.sha256(msgspec.json.encode(job.model)).hexdigest()[:12],
     }

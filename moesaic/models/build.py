@@ -1,66 +1,116 @@
-"""Putting a rank's decoder together from a checkpoint."""
+"""Putting a rank's decoder together: every weight is declared by its name in the checkpoint, and loaded afterwards."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 
-from moesaic.attention.rope import fill_rotary_table
 from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
 from moesaic.config.layout import share
-from moesaic.config.model import ModelSpec
 from moesaic.eplb.expert_layout import ExpertLayout
-from moesaic.kernels.operands import Norm, Rotary, Weight
+from moesaic.eplb.placement import Placement
+from moesaic.eplb.replicas import replica_turns
+from moesaic.kernels.operands import FP8, Norm, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.models.build_attention import AttentionBuilder
 from moesaic.models.build_mlp import MlpBuilder
-from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Layer, Mtp
+from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Mtp
+from moesaic.models.layer import Layer
+from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Groups
-from moesaic.weights.shards import Piece, ShardReader
+from moesaic.weights.formats import Formats
+from moesaic.weights.source import Piece, Source
+from moesaic.weights.store import WeightStore
 
 
-def build_decoder(
-    spec: ModelSpec, context: int, groups: Groups, kernels: Kernels, reader: ShardReader, expert_layout: ExpertLayout
-) -> Decoder:
-    group, rope = groups.attention, spec.attention.rope
-    if spec.vocab_size <= (group.size - 1) * VOCABULARY_UNIT:
-        raise ConfigError(f"A vocabulary of {spec.vocab_size} is too small to split. Raise --attn-dp-size.")
-    vocabulary = share(spec.vocab_size, group.size, group.rank, VOCABULARY_UNIT)
-    rotary = Rotary(reader.allocate((context + 1, rope.dim), torch.float32), rope.interleaved)
-    if reader.device.type != "meta":
-        fill_rotary_table(rotary.table, rope)
-    attention = AttentionBuilder(spec, groups, kernels, reader, rotary)
-    mlp = MlpBuilder(spec, groups, kernels, reader, expert_layout)
+class DecoderBuilder:
+    def __init__(
+        self,
+        job: Job,
+        groups: Groups,
+        kernels: Kernels,
+        catalog: Source,
+        device: torch.device,
+        expert_layout: ExpertLayout | None = None,
+    ) -> None:
+        spec, group = job.model, groups.attention
+        if spec.vocab_size <= (group.size - 1) * VOCABULARY_UNIT:
+            raise ConfigError(f"A vocabulary of {spec.vocab_size} is too small to split. Raise --attn-dp-size.")
+        self._spec, self._groups, self._kernels = spec, groups, kernels
+        self._expert_layout = expert_layout or ExpertLayout.of(job)
+        self._vocabulary = share(spec.vocab_size, group.size, group.rank, VOCABULARY_UNIT)
+        self.weights = WeightStore(catalog, Formats(spec.fp8, kernels.dtype, kernels.quantizes), device)
+        kv_dtype = FP8 if job.settings.kv_cache_dtype == "fp8_e4m3" else kernels.dtype
+        self._attention = AttentionBuilder(spec, group, kernels, self.weights, kv_dtype, job.context_length)
+        self._mlp = MlpBuilder(spec, groups, kernels, self.weights, self._expert_layout)
 
-    def by_token(module: str) -> Weight:
-        return reader.matrix(Piece.of(module, spec.vocab_size, spec.hidden_size, vocabulary), quantizable=False)
-
-    def norm(module: str) -> Norm:
-        return Norm(reader.vector(f"{module}.weight", spec.hidden_size), spec.norm_eps)
-
-    def layer(index: int) -> Layer:
-        name = f"model.layers.{index}"
+    def layer(self, index: int) -> Layer:
+        """The layer after the last is the MTP layer."""
+        name, spec = f"model.layers.{index}", self._spec.all_layers[index]
         return Layer(
-            norm(f"{name}.input_layernorm"),
-            attention.build(index),
-            norm(f"{name}.post_attention_layernorm"),
-            mlp.build(index),
+            index=index,
+            is_final=index >= len(self._spec.layers) - 1,
+            input_layernorm=self._norm(f"{name}.input_layernorm"),
+            attention=self._attention.build(f"{name}.self_attn", spec.attention),
+            post_attention_layernorm=self._norm(f"{name}.post_attention_layernorm"),
+            mlp=self._mlp.build(index, spec.mlp),
         )
 
-    def mtp(name: str) -> Mtp:
-        join = reader.matrix(Piece.of(f"{name}.eh_proj", spec.hidden_size, 2 * spec.hidden_size))
+    def decoder(self, layers: list[Layer] | None = None) -> Decoder:
+        """With all of the model's layers by default."""
+        spec = self._spec
+        embedding = self._by_token("model.embed_tokens")
+        layers = [self.layer(index) for index in range(len(spec.layers))] if layers is None else layers
+        return Decoder(
+            spec=spec,
+            kernels=self._kernels,
+            groups=self._groups,
+            weights=self.weights,
+            vocabulary=self._vocabulary,
+            embedding=embedding.data,
+            layers=layers,
+            norm=self._norm("model.norm"),
+            lm_head=embedding if spec.tied_embeddings else self._by_token("lm_head"),
+            expert_slots=self._mlp.most_slots,
+            expert_layout=self._expert_layout,
+            mtp=self._mtp() if spec.mtp else None,
+        )
+
+    def _mtp(self) -> Mtp:
+        index, hidden = len(self._spec.layers), self._spec.hidden_size
+        name = f"model.layers.{index}"
+        eh_proj = self.weights.matrix(Piece.of(f"{name}.eh_proj", hidden, 2 * hidden))  # first: its absence says most
         return Mtp(
-            norm(f"{name}.enorm"), norm(f"{name}.hnorm"), join, layer(spec.layers), norm(f"{name}.shared_head.norm")
+            enorm=self._norm(f"{name}.enorm"),
+            hnorm=self._norm(f"{name}.hnorm"),
+            eh_proj=eh_proj,
+            layer=self.layer(index),
+            norm=self._norm(f"{name}.shared_head.norm"),
         )
 
-    embedding = by_token("model.embed_tokens")
-    return Decoder(
-        spec=spec,
-        kernels=kernels,
-        groups=groups,
-        vocabulary=vocabulary,
-        embedding=embedding.data,
-        layers=[layer(index) for index in range(spec.layers)],
-        norm=norm("model.norm"),
-        head=embedding if spec.tied_embeddings else by_token("lm_head"),
-        expert_slots=mlp.slots,
-        expert_layout=expert_layout,
-        mtp=mtp(f"model.layers.{spec.layers}") if spec.mtp else None,
-    )
+    def _by_token(self, module: str) -> Weight:
+        piece = Piece.of(module, self._spec.vocab_size, self._spec.hidden_size, self._vocabulary)
+        return self.weights.matrix(piece, quantizable=False)
+
+    def _norm(self, module: str) -> Norm:
+        return Norm(self.weights.vector(f"{module}.weight", self._spec.hidden_size), self._spec.norm_eps)
+
+
+def load_weights(
+    decoder: Decoder, source: Source, placement: Placement, progress: Callable[[int, int], object] | None = None
+) -> None:
+    """Read every weight in place, with the experts where `placement` has them. It may be called again at any time."""
+    layout = decoder.groups.layout
+    ep_rank, slots = layout.ep_rank(decoder.groups.world.rank), placement.slots // layout.ep_size
+    blocks = {layer.index: layer.mlp for layer in decoder.all_layers if isinstance(layer.mlp, Moe)}
+    # No placement has a row for the MTP layer, so its experts stay in order.
+    table = np.vstack([placement.table, np.arange(placement.slots) % placement.experts])
+    held = {}
+    for index, moe in blocks.items():
+        shared = range(placement.experts, placement.experts + moe.router.rule.always)
+        held[index] = [*table[index, ep_rank * slots : (ep_rank + 1) * slots].tolist(), *shared]
+    decoder.weights.load(source, held, progress)
+    for index, moe in blocks.items():
+        if moe.router.replicas is not None:
+            moe.router.follow(replica_turns(table[index], decoder.expert_layout.cluster, ep_rank))

@@ -1,18 +1,20 @@
 """Attention's checkpoint names, and which heads a rank takes."""
 
-from dataclasses import dataclass, replace
-
 import torch
 
+from moesaic.attention.base import Attention
+from moesaic.attention.gqa import Gqa
 from moesaic.attention.heads import shard_heads
-from moesaic.attention.layers import Gqa, Mla
-from moesaic.attention.sparse import Indexer, SparseMla
-from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec
-from moesaic.kernels.operands import Norm, Rotary, Weight
+from moesaic.attention.mla import Mla
+from moesaic.attention.rope import fill_rotary_table
+from moesaic.attention.sparse import Indexer, SparseMla, index_key_width
+from moesaic.config.layout import share
+from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
+from moesaic.kernels.operands import FP8, Norm, Quant, Rotary
 from moesaic.kernels.reference import Kernels
-from moesaic.kernels.reference.gemm import expanded
-from moesaic.parallel.groups import Groups
-from moesaic.weights.shards import Piece, ShardReader
+from moesaic.parallel.groups import Group
+from moesaic.weights.source import Piece
+from moesaic.weights.store import VectorPiece, WeightStore
 
 INDEX_KEY_EPS = 1e-6  # whatever rms_norm_eps is
 
@@ -21,96 +23,109 @@ def _times(span: range, size: int) -> range:
     return range(span.start * size, span.stop * size)
 
 
-@dataclass(frozen=True)
 class AttentionBuilder:
-    spec: ModelSpec
-    groups: Groups
-    kernels: Kernels
-    reader: ShardReader
-    rotary: Rotary
+    def __init__(
+        self,
+        model: ModelSpec,
+        group: Group,
+        kernels: Kernels,
+        weights: WeightStore,
+        kv_dtype: torch.dtype,
+        context: int,
+    ) -> None:
+        self._model, self._group, self._kernels, self._weights = model, group, kernels, weights
+        self._kv_dtype = kv_dtype
+        self._rotaries = {rope: self._rotary(rope, context) for rope in {spec.rope for spec in model.attention_specs}}
 
-    def build(self, index: int) -> Mla | Gqa:
-        block, attention = f"model.layers.{index}.self_attn", self.spec.attention
-        if not isinstance(attention, MlaSpec):
-            return self._gqa(block, attention)
-        mla, sparse = self._mla(block, attention), attention.indexer
-        if sparse is None:
+    def build(self, block: str, spec: MlaSpec | GqaSpec) -> Attention:
+        if isinstance(spec, GqaSpec):
+            return self._gqa(block, spec)
+        mla = self._mla(block, spec)
+        if spec.indexer is None:
             return mla
-        assert attention.q_rank is not None
-        own = index not in sparse.shared_layers
-        indexer = self._indexer(f"{block}.indexer", index, sparse, attention.q_rank) if own else None
+        indexer = None if spec.indexer.reuses_topk else self._indexer(f"{block}.indexer", spec.indexer, mla)
         return SparseMla(**vars(mla), indexer=indexer)
 
-    def _norm(self, module: str, size: int) -> Norm:
-        return Norm(self.reader.vector(f"{module}.weight", size), self.spec.norm_eps)
+    def _rotary(self, rope: Rope, context: int) -> Rotary:
+        table = self._weights.buffer((context + 1, rope.dim), torch.float32)
+        if not table.is_meta:
+            fill_rotary_table(table, rope)
+        return Rotary(table, rope.interleaved)
 
-    def _mla(self, block: str, mla: MlaSpec) -> Mla:
-        hidden, matrix = self.spec.hidden_size, self.reader.matrix
-        heads = shard_heads(mla, self.groups.attention).queries
+    def _norm(self, module: str, size: int) -> Norm:
+        return Norm(self._weights.vector(f"{module}.weight", size), self._model.norm_eps)
+
+    def _mla(self, block: str, spec: MlaSpec) -> Mla:
+        hidden, matrix = self._model.hidden_size, self._weights.matrix
+        heads = share(spec.heads, self._group.size, self._group.rank)
 
         def by_head(module: str, size: int, inputs: int) -> Piece:
-            return Piece.of(f"{block}.{module}", mla.heads * size, inputs, _times(heads, size))
+            return Piece.of(f"{block}.{module}", spec.heads * size, inputs, _times(heads, size))
 
-        query_size, rank = mla.nope_dim + mla.rope.dim, mla.q_rank
+        query_size, rank = spec.nope_dim + spec.rope.dim, spec.q_rank
         query = Piece.of(f"{block}.q_a_proj", rank, hidden) if rank else by_head("q_proj", query_size, hidden)
         return Mla(
-            kernels=self.kernels,
-            rotary=self.rotary,
+            kernels=self._kernels,
+            rotary=self._rotaries[spec.rope],
             heads=len(heads),
-            project=matrix(query, Piece.of(f"{block}.kv_a_proj_with_mqa", mla.kv_rank + mla.rope.dim, hidden)),
-            output=matrix(Piece.of(f"{block}.o_proj", hidden, mla.heads * mla.v_dim, columns=_times(heads, mla.v_dim))),
-            spec=mla,
-            query_norm=self._norm(f"{block}.q_a_layernorm", rank) if rank else None,
-            q_b_proj=matrix(by_head("q_b_proj", query_size, rank)) if rank else None,
-            latent_norm=self._norm(f"{block}.kv_a_layernorm", mla.kv_rank),
-            up=matrix(by_head("kv_b_proj", mla.nope_dim + mla.v_dim, mla.kv_rank)),
-        )
-
-    def _indexer(self, block: str, layer: int, spec: IndexerSpec, query_rank: int) -> Indexer:
-        hidden, size, reader = self.spec.hidden_size, spec.head_dim, self.reader
-        # Releases have the key's projection in FP8 and the heads' weights not. Expanding it makes them one product.
-        project = reader.allocate((size + spec.heads, hidden), reader.dtype)
-        passing = replace(reader, progress=lambda nbytes: None)
-        for module, rows in zip(("wk", "weights_proj"), project.split([size, spec.heads]), strict=True):
-            stored = passing.matrix(Piece.of(f"{block}.{module}", len(rows), hidden))
-            if reader.device.type != "meta":
-                rows.copy_(expanded(stored, rows.dtype))
-        return Indexer(
-            kernels=self.kernels,
+            kv_dtype=self._kv_dtype,
             spec=spec,
-            layer=layer,
-            rotary=self.rotary._replace(interleaved=spec.interleaved),
-            project=Weight(project),
-            key_norm=Norm(reader.vector(f"{block}.k_norm.weight", size, dtype=torch.float32), INDEX_KEY_EPS),
-            key_bias=reader.vector(f"{block}.k_norm.bias", size, dtype=torch.float32),
-            q_b_proj=reader.matrix(Piece.of(f"{block}.wq_b", spec.heads * size, query_rank)),
+            qkv_a_proj=matrix(query, Piece.of(f"{block}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope.dim, hidden)),
+            q_a_layernorm=self._norm(f"{block}.q_a_layernorm", rank) if rank else None,
+            q_b_proj=matrix(by_head("q_b_proj", query_size, rank)) if rank else None,
+            kv_a_layernorm=self._norm(f"{block}.kv_a_layernorm", spec.kv_rank),
+            kv_b_proj=matrix(by_head("kv_b_proj", spec.nope_dim + spec.v_dim, spec.kv_rank)),
+            o_proj=matrix(
+                Piece.of(f"{block}.o_proj", hidden, spec.heads * spec.v_dim, columns=_times(heads, spec.v_dim))
+            ),
         )
 
-    def _gqa(self, block: str, gqa: GqaSpec) -> Gqa:
-        hidden, size, reader = self.spec.hidden_size, gqa.head_dim, self.reader
-        shard = shard_heads(gqa, self.groups.attention)
-        pieces = [
-            Piece.of(f"{block}.q_proj", gqa.heads * size, hidden, _times(shard.queries, size)),
-            Piece.of(f"{block}.k_proj", gqa.kv_heads * size, hidden, _times(shard.keys, size)),
-            Piece.of(f"{block}.v_proj", gqa.kv_heads * size, hidden, _times(shard.keys, size)),
+    def _indexer(self, block: str, spec: IndexerSpec, mla: Mla) -> Indexer:
+        hidden, size, weights, fp8 = self._model.hidden_size, spec.head_dim, self._weights, self._model.fp8
+        assert mla.spec.q_rank is not None
+        # Keys are cached in FP8, as DeepSeek's are, if the KV cache is, or if an FP8 checkpoint runs in bfloat16.
+        fp8_keys = self._kv_dtype == FP8 or (fp8 is not None and self._kernels.dtype == torch.bfloat16)
+        return Indexer(
+            kernels=self._kernels,
+            spec=spec,
+            rotary=mla.rotary._replace(interleaved=spec.interleaved),
+            key_quant=Quant(index_key_width(spec), fp8 is not None and fp8.power_of_two_scales) if fp8_keys else None,
+            # Releases have the key's projection in FP8 and the heads' weights not. Dequantised, they are one GEMM.
+            wk_weights_proj=weights.dequantized_matrix(
+                Piece.of(f"{block}.wk", size, hidden), Piece.of(f"{block}.weights_proj", spec.heads, hidden)
+            ),
+            k_norm=Norm(weights.vector(f"{block}.k_norm.weight", size, torch.float32), INDEX_KEY_EPS),
+            k_bias=weights.vector(f"{block}.k_norm.bias", size, torch.float32),
+            wq_b=weights.matrix(Piece.of(f"{block}.wq_b", spec.heads * size, mla.spec.q_rank)),
+        )
+
+    def _gqa(self, block: str, spec: GqaSpec) -> Gqa:
+        hidden, size, weights = self._model.hidden_size, spec.head_dim, self._weights
+        shard = shard_heads(spec, self._group)
+        qkv = [
+            Piece.of(f"{block}.q_proj", spec.heads * size, hidden, _times(shard.queries, size)),
+            Piece.of(f"{block}.k_proj", spec.kv_heads * size, hidden, _times(shard.keys, size)),
+            Piece.of(f"{block}.v_proj", spec.kv_heads * size, hidden, _times(shard.keys, size)),
         ]
-        project_bias = output_bias = norms = None
-        if gqa.qkv_bias:
-            project_bias = torch.cat(
-                [reader.vector(f"{each.module}.bias", each.shape[0], each.rows) for each in pieces]
+        qkv_bias = o_bias = qk_norms = None
+        if spec.qkv_bias:
+            qkv_bias = weights.joined_vector(
+                *(VectorPiece(f"{each.module}.bias", each.shape[0], each.rows) for each in qkv)
             )
-        if gqa.output_bias:
-            output_bias = reader.vector(f"{block}.o_proj.bias", hidden)
-        if gqa.qk_norm:
-            norms = self._norm(f"{block}.q_norm", size), self._norm(f"{block}.k_norm", size)
+        if spec.output_bias:
+            o_bias = weights.vector(f"{block}.o_proj.bias", hidden)
+        if spec.qk_norm:
+            qk_norms = self._norm(f"{block}.q_norm", size), self._norm(f"{block}.k_norm", size)
         return Gqa(
-            kernels=self.kernels,
-            rotary=self.rotary,
+            kernels=self._kernels,
+            rotary=self._rotaries[spec.rope],
             heads=len(shard.queries),
-            project=reader.matrix(*pieces),
-            output=reader.matrix(Piece.of(f"{block}.o_proj", hidden, gqa.heads * size, columns=pieces[0].rows)),
-            spec=gqa,
-            project_bias=project_bias,
-            output_bias=output_bias if self.groups.attention.rank == 0 else None,
-            norms=norms,
+            kv_dtype=self._kv_dtype,
+            spec=spec,
+            kv_heads=len(shard.keys),
+            qkv_proj=weights.matrix(*qkv),
+            qkv_bias=qkv_bias,
+            qk_norms=qk_norms,
+            o_proj=weights.matrix(Piece.of(f"{block}.o_proj", hidden, spec.heads * size, columns=qkv[0].rows)),
+            o_bias=o_bias if self._group.rank == 0 else None,
         )

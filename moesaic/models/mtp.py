@@ -9,37 +9,37 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from moesaic.attention.kv_cache import KvCache
 from moesaic.attention.metadata import AttentionMetadata
-from moesaic.kernels.operands import Activations, PartialSum
-from moesaic.models.decoder import Decoder, ForwardBatch
+from moesaic.kernels.operands import Activations, PartialSum, Tokens
+from moesaic.models.decoder import Decoder
+from moesaic.models.layer import ForwardBatch
 from moesaic.parallel.overlap import Pausing
 
 
 class Predictor:
     """`states` are always [the group's tokens, hidden size], after the final norm."""
 
-    def __init__(self, model: Decoder, token_table: Tensor, kv_cache: Tensor) -> None:
+    def __init__(self, model: Decoder, token_table: Tensor, kv_cache: KvCache) -> None:
         assert model.mtp is not None
-        self._mtp = model.mtp
-        self._decoder = replace(model, layers=[model.mtp.layer], norm=model.mtp.norm)
+        self._mtp, self._kv_cache = model.mtp, kv_cache
+        self.decoder = replace(model, layers=[model.mtp.layer], norm=model.mtp.norm, mtp=None)
         self._following = token_table[:, 1:]
-        self._cache = kv_cache[len(model.layers) :]
 
     def forward(self, batch: ForwardBatch, states: Tensor) -> Pausing[Tensor]:
-        return self._decoder.run_layers(batch, self._residual(batch.attention, states), self._cache)
+        return self.decoder.run_layers(batch, self._joined(batch.attention.tokens, states), self._kv_cache)
 
     def store(self, metadata: AttentionMetadata, states: Tensor) -> None:
-        self._decoder.fill_cache(metadata, self._residual(metadata, states), self._cache)
+        """Only fill the layer's KV cache. That takes neither attention nor experts, and so no other DP group."""
+        layer, residual = self._mtp.layer, self.decoder.residual(self._joined(metadata.tokens, states))
+        layer.store(residual, metadata, self._kv_cache.layer(layer.index))
 
-    def _residual(self, metadata: AttentionMetadata, states: Tensor) -> Tensor:
-        kernels, mtp, group = self._decoder.kernels, self._mtp, self._decoder.groups.attention
+    def _joined(self, tokens: Tokens, states: Tensor) -> Tensor:
+        kernels, mtp, group = self.decoder.kernels, self._mtp, self.decoder.groups.attention
         if not len(states):
             return states
-        embedded, _ = kernels.fused_add_rms_norm(
-            self._decoder.embed(metadata, self._following), None, 1, mtp.token_norm, None
-        )
-        previous, _ = kernels.fused_add_rms_norm(states.chunk(group.size)[group.rank], None, 1, mtp.state_norm, None)
+        embedded, _ = kernels.fused_add_rms_norm(self.decoder.embed(tokens, self._following), None, 1, mtp.enorm, None)
+        previous, _ = kernels.fused_add_rms_norm(states.chunk(group.size)[group.rank], None, 1, mtp.hnorm, None)
         # The V3 report writes the state first, but the released weights take the embedding first.
-        return kernels.reduce(
-            PartialSum(kernels.linear_split_k(Activations(torch.cat([embedded, previous], 1)), mtp.join))
-        )
+        joined = Activations(torch.cat([embedded, previous], 1))
+        return kernels.reduce(PartialSum(kernels.linear_split_k(joined, mtp.eh_proj)))

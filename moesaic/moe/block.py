@@ -1,21 +1,28 @@
 """The feed-forward half of a layer: a dense MLP, or routed experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from moesaic.kernels.operands import Activations, PartialSum, RoutingEstimate, Weight
+from moesaic.arithmetic import ceil_div
+from moesaic.config.model import MoeSpec
+from moesaic.config.workspace import StepBounds, Workspace
+from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.moe.dispatch import Dispatcher, LocalDispatcher, MaskedDispatchOutput
 from moesaic.moe.router import Router
 from moesaic.parallel.overlap import Pause, Pausing
 
+EXPERT_SKEW = 2  # a rank may get this many times its fair share of a step's tokens
 
-class MoeWork(NamedTuple):
+
+class MoeMetadata(NamedTuple):
     dispatcher: Dispatcher
     present: Tensor  # [this rank's tokens] zero for those that need no experts, such as padding
     job_tokens: int  # of all ranks
+    observe: Callable[[Routing], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -26,40 +33,71 @@ class Mlp:
     gate_up: Weight
     down: Weight
 
+    @property
+    def input_quant(self) -> Quant | None:
+        return self.gate_up.format.input_quant
+
+    def workspace(self, step: StepBounds) -> Workspace:
+        own_tokens = ceil_div(step.tokens, step.layout.attn_tp_size)
+        return Workspace(own_tokens * 3 * self.down.shape[1] * self.kernels.dtype.itemsize)
+
     def __call__(self, x: Activations) -> PartialSum:
-        return PartialSum(self.kernels.linear_split_k(self.kernels.gated(x, self.gate_up, self.down.quant), self.down))
+        hidden = self.kernels.gated(x, self.gate_up, self.down.format.input_quant)
+        return PartialSum(self.kernels.linear_split_k(hidden, self.down))
 
 
 @dataclass(frozen=True)
 class Moe:
     kernels: Kernels
+    spec: MoeSpec
     router: Router
     gate_up: Weight
     down: Weight
     shared: Mlp | None  # None too where the shared experts run as further slots; see `RouterRule.always`
 
-    def __call__(self, plain: Tensor, x: Activations, work: MoeWork, counts: Tensor) -> Pausing[PartialSum]:
-        """`counts` is zeros, one for each of this rank's slots."""
-        kernels, local = self.kernels, isinstance(work.dispatcher, LocalDispatcher)
-        routing = self.router(plain, work.present, counts if local else None)
+    @property
+    def input_quant(self) -> Quant | None:
+        return self.gate_up.format.input_quant
+
+    def workspace(self, step: StepBounds) -> Workspace:
+        layout, top_k = step.layout, self.spec.top_k
+        slots, hidden, width = self.down.shape
+        own_tokens, job_tokens = ceil_div(step.tokens, layout.attn_tp_size), step.tokens * layout.attn_dp_size
+        pairs = job_tokens * (top_k + self.spec.shared_experts)
+        pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
+        computing, travelling = pairs * (2 * hidden + width), 0
+        if layout.world_size > 1:  # exchanges have a stream of their own, and streams share no memory
+            copies = own_tokens * min(layout.world_size, top_k * layout.expert_tp_size)
+            travelling = 2 * hidden * (copies + min(pairs, job_tokens))
+            if self.kernels.invariant:  # every pair's result goes home, and a graph keeps room for the most
+                in_graph = 2 * step.graph_tokens * layout.attn_dp_size * min(top_k, slots)
+                computing += hidden * (pairs + own_tokens * top_k * layout.expert_tp_size + in_graph)
+        return Workspace(computing * self.kernels.dtype.itemsize, travelling * self.kernels.dtype.itemsize)
+
+    def __call__(self, plain: Tensor, x: Activations, metadata: MoeMetadata, counts: Tensor) -> Pausing[PartialSum]:
+        """`x` is `plain` in the form that the routed experts want. `counts` is zeros, at least one for each slot."""
+        kernels, dispatcher = self.kernels, metadata.dispatcher
+        local, counts = isinstance(dispatcher, LocalDispatcher), counts[: self.down.shape[0]]
+        routing = self.router(plain, metadata.present, counts if local else None)
+        if metadata.observe is not None:
+            metadata.observe(routing)
         yield Pause.ROUTED
-        finish_dispatch = work.dispatcher.dispatch(plain, x, routing)
-        shared = None if self.shared is None else kernels.reduce(self.shared(x))
+        finish_dispatch = dispatcher.dispatch(plain, x, routing)
+        shared = None if self.shared is None else self._run_shared(self.shared, plain, x)
         yield Pause.DISPATCHING
         dispatched = finish_dispatch()
-        weights, estimate = (
-            (self.gate_up, self.down),
-            RoutingEstimate(dispatched.pairs, work.job_tokens, self.router.share),
-        )
+        operands = self.gate_up, self.down, RoutingEstimate(dispatched.pairs, metadata.job_tokens, self.router.share)
         if isinstance(dispatched, MaskedDispatchOutput):
-            finish_combine = dispatched.combine(
-                kernels.masked_experts(dispatched.rows, dispatched.counts, *weights, estimate)
-            )
+            finish_combine = dispatched.combine(kernels.masked_experts(dispatched.rows, dispatched.counts, *operands))
         else:
             routing = dispatched.routing if local else kernels.sort_pairs(dispatched.routing, counts)
-            finish_combine = dispatched.combine(kernels.experts(dispatched.rows, routing, *weights, estimate))
+            finish_combine = dispatched.combine(kernels.experts(dispatched.rows, routing, *operands))
         del dispatched, finish_dispatch  # or they would hold their memory through the other micro-batch's turn
         yield Pause.COMBINING
         results = finish_combine()._replace(plus=shared)
         yield Pause.COMBINED
         return results
+
+    def _run_shared(self, expert: Mlp, plain: Tensor, x: Activations) -> Tensor:
+        """A checkpoint may quantise a shared expert otherwise than the routed ones."""
+        return self.kernels.reduce(expert(x if x.quant == expert.input_quant else Activations(plain)))

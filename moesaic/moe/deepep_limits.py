@@ -55,26 +55,26 @@ def _either(sizes: tuple[int, ...]) -> str:
 
 
 def normal_obstacle(job: Job) -> str | None:
-    ranks, hidden, top_k = job.layout.tp_size, job.model.hidden_size, job.model.moe.top_k
+    ranks, hidden, top_k = job.layout.world_size, job.model.hidden_size, job.model.moe.top_k
     if ranks not in NORMAL_RANKS:
         return f"takes {_either(NORMAL_RANKS)} ranks, not {ranks}"
     if hidden % 256 or hidden >= 8192:
         return f"takes a hidden size that is a multiple of 256 and below 8192, not {hidden}"
     if (slots := job.routed_slots // ranks) > (most := 128 if ranks <= NODE_RANKS else 64):
-        return f"takes at most {most} experts a rank on {ranks} ranks, not {slots}"
+        return f"takes at most {most} experts per rank on {ranks} ranks, not {slots}"
     if top_k > (most := 32 if ranks <= 8 * NODE_RANKS else 8):  # a token can go to eight nodes
-        return f"takes at most {most} experts a token on {ranks} ranks, not {top_k}"
+        return f"takes at most {most} experts per token on {ranks} ranks, not {top_k}"
     return None
 
 
 def low_latency_obstacle(job: Job) -> str | None:
-    ranks, hidden, top_k, fp8 = job.layout.tp_size, job.model.hidden_size, job.model.moe.top_k, job.model.fp8
+    ranks, hidden, top_k, fp8 = job.layout.world_size, job.model.hidden_size, job.model.moe.top_k, job.model.fp8
     if ranks > NODE_RANKS and ranks % NODE_RANKS:
         return f"takes up to {NODE_RANKS} ranks or a multiple of {NODE_RANKS}, not {ranks}"
     if hidden not in LOW_LATENCY_HIDDEN:
         return f"takes a hidden size of {_either(LOW_LATENCY_HIDDEN)}, not {hidden}"
     if top_k > 11:
-        return f"takes at most 11 experts a token, not {top_k}"
+        return f"takes at most 11 experts per token, not {top_k}"
     if job.routed_slots > 1024:
         return f"takes at most 1024 expert slots, not {job.routed_slots}"
     if fp8 and fp8.block[1] != 128:
@@ -85,11 +85,11 @@ def low_latency_obstacle(job: Job) -> str | None:
 def choose_modes(job: Job) -> Modes:
     """`auto` takes those that can run. Raises ConfigError if that leaves none."""
     settings, layout, fp8 = job.settings, job.layout, job.model.fp8
-    if layout.tp_size == 1:
+    if layout.world_size == 1:
         raise ConfigError("--moe-a2a-backend deepep needs several ranks, and this job has one. Leave the flag out.")
-    if layout.ep_size != layout.tp_size:
+    if layout.ep_size != layout.world_size:
         raise ConfigError(
-            f"--moe-a2a-backend deepep needs each expert whole on one rank. Use --ep-size {layout.tp_size}, "
+            f"--moe-a2a-backend deepep needs each expert whole on one rank. Use --ep-size {layout.world_size}, "
             "or --moe-a2a-backend torch."
         )
     if fp8 and job.model.hidden_size > 128 * fp8.block[1]:
@@ -111,11 +111,11 @@ def choose_shape(job: Job, step_tokens: int, decode_tokens: int) -> Shape:
     """The arguments are the most that a group dispatches at once: in any step, and in one that only decodes."""
     normal, low_latency = choose_modes(job)
     tokens = ceil_div(decode_tokens if normal else step_tokens, job.layout.attn_tp_size) if low_latency else 0
-    ranks = job.layout.tp_size
+    ranks = job.layout.world_size
     shape = Shape(ranks, job.routed_slots // ranks, job.model.hidden_size, normal, round_up(tokens, 64))
     if tokens > MOST_LOW_LATENCY_TOKENS or shape.rdma_bytes >= 1 << 35:
         raise ConfigError(
-            f"DeepEP's low_latency mode has no room for {tokens} tokens a rank: it takes {MOST_LOW_LATENCY_TOKENS} "
+            f"DeepEP's low_latency mode has no room for {tokens} tokens per rank: it takes {MOST_LOW_LATENCY_TOKENS} "
             f"at most, in a buffer of under 32 GiB, and these would need {shape.rdma_bytes / 2**30:.1f} GiB. "
             "Lower --cuda-graph-max-bs."
         )

@@ -155,7 +155,7 @@ class Dispatchers:
     def choose(self, most_tokens: int, *, fixed_shapes: bool) -> Dispatcher:
         """For a step in which no rank dispatches more than `most_tokens` at once. All ranks pass the same."""
         layout = self.groups.layout
-        if layout.tp_size == 1:
+        if layout.world_size == 1:
             return LocalDispatcher()
         # Under plain tensor parallelism all ranks have equally many tokens and all need each one: nothing to count.
         if fixed_shapes or layout.attn_dp_size == layout.ep_size == 1:

@@ -22,8 +22,7 @@ WORDS = MappingProxyType({8: torch.int64, 4: torch.int32, 2: torch.int16, 1: tor
 
 def expert_tensors(moe: Moe) -> list[Tensor]:
     """All that an expert consists of, each as [slots, bytes]."""
-    tensors = (moe.gate_up.data, moe.gate_up.scale, moe.down.data, moe.down.scale)
-    return [each.flatten(1).view(torch.uint8) for each in tensors if each is not None and each.numel()]
+    return [each.flatten(1).view(torch.uint8) for each in (*moe.gate_up.tensors, *moe.down.tensors) if each.numel()]
 
 
 @dataclass(frozen=True)

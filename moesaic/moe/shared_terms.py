@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.kernels.operands import Activations, PartialSum
-from moesaic.moe.block import Mlp, Moe, MoeWork
+from moesaic.moe.block import Mlp, Moe, MoeMetadata
 from moesaic.parallel.overlap import Pausing
 
 
@@ -19,9 +19,9 @@ from moesaic.parallel.overlap import Pausing
 class MoeWithSharedTerms(Moe):
     shared_experts: tuple[Mlp, ...]
 
-    def __call__(self, plain: Tensor, x: Activations, work: MoeWork, counts: Tensor) -> Pausing[PartialSum]:
-        shared = [self.kernels.reduce(expert(x)) for expert in self.shared_experts]
-        rows, weights, places, _ = yield from super().__call__(plain, x, work, counts)
+    def __call__(self, plain: Tensor, x: Activations, metadata: MoeMetadata, counts: Tensor) -> Pausing[PartialSum]:
+        shared = [self._run_shared(expert, plain, x) for expert in self.shared_experts]
+        rows, weights, places, _ = yield from super().__call__(plain, x, metadata, counts)
         assert weights is not None and places is not None
         own = torch.arange(len(rows), len(rows) + len(shared) * len(plain), dtype=places.dtype, device=places.device)
         return PartialSum(

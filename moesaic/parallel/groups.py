@@ -114,26 +114,26 @@ class Groups:
     @staticmethod
     def unconnected(layout: Layout, rank: int) -> "Groups":
         """Enough to cut a model into shards, and to run it if there is one rank."""
-        return Groups(layout, Group(rank, layout.tp_size), Group(layout.attn_tp_rank(rank), layout.attn_tp_size))
+        return Groups(layout, Group(rank, layout.world_size), Group(layout.attn_tp_rank(rank), layout.attn_tp_size))
 
     @staticmethod
     def connect(layout: Layout, rank: int, store: distributed.Store, device: torch.device) -> "Groups":
-        if layout.tp_size == 1:
+        if layout.world_size == 1:
             return Groups.unconnected(layout, rank)
         on_gpu = device.type == "cuda"
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=store,
             rank=rank,
-            world_size=layout.tp_size,
+            world_size=layout.world_size,
             timeout=COLLECTIVE_TIMEOUT,
             device_id=device if on_gpu else None,
         )
         attention = distributed.group.WORLD
-        if 1 < layout.attn_tp_size < layout.tp_size:
+        if 1 < layout.attn_tp_size < layout.world_size:
             members = [list(layout.group_ranks(group)) for group in range(layout.attn_dp_size)]
             attention, _ = distributed.new_subgroups_by_enumeration(members, timeout=COLLECTIVE_TIMEOUT)
-        world, place = Group(rank, layout.tp_size, distributed.group.WORLD), layout.attn_tp_rank(rank)
+        world, place = Group(rank, layout.world_size, distributed.group.WORLD), layout.attn_tp_rank(rank)
         return Groups(
             layout, world, Group(place, layout.attn_tp_size, attention, "attention", rank - place, world.tracer)
         )

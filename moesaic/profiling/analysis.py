@@ -133,7 +133,7 @@ def analyse(summaries: list[Summary]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "model": first.model,
         "device": first.device,
-        "layout": msgspec.structs.asdict(first.layout),
+        "layout": msgspec.to_builtins(first.layout),
         "steps": first.steps,
         "graph_steps": first.graph_steps,
         "window_ms": _ms(max(summary.window for summary in summaries)),

@@ -71,10 +71,10 @@ def read_profile(folder: Path) -> list[Summary]:
     for rank, summary in summaries.items():
         if (summary.started, summary.layout) != (first.started, first.layout):
             raise ConfigError(f"{paths[rank]} is from another profile than {paths[first.rank].name}.")
-    if len(summaries) < first.layout.tp_size:
-        missing = next(rank for rank in range(first.layout.tp_size) if rank not in summaries)
+    if len(summaries) < first.layout.world_size:
+        missing = next(rank for rank in range(first.layout.world_size) if rank not in summaries)
         raise ConfigError(
-            f"{folder} has {len(summaries)} of the {first.layout.tp_size} ranks' summaries. "
+            f"{folder} has {len(summaries)} of the {first.layout.world_size} ranks' summaries. "
             f"The first that is missing is rank-{missing}.collectives.json."
         )
     return list(summaries.values())
@@ -104,7 +104,7 @@ def _read_summary(path: Path, rank: int) -> Summary:
 
 
 def _find_fault(summary: Summary, rank: int) -> str | None:
-    ranks, kinds = summary.layout.tp_size, summary.kinds
+    ranks, kinds = summary.layout.world_size, summary.kinds
     if summary.rank != rank or rank >= ranks:
         return f"it is of rank {summary.rank} of {ranks}"
     if not all(kind.first_rank <= rank < kind.first_rank + kind.ranks <= ranks for kind in kinds):

@@ -34,9 +34,9 @@ class EplbController:
             commands,
             ask_balancer,
         )
-        self._table = np.empty((job.model.layers, 0), np.int32)  # what all workers have confirmed
+        self._table = np.empty((len(job.model.layers), 0), np.int32)  # what all workers have confirmed
         self._first_table, self._nodes = b"", 1
-        self._recent = np.zeros((job.model.layers, job.model.moe.experts))
+        self._recent = np.zeros((len(job.model.layers), job.model.moe.experts))
         self._record = np.zeros_like(self._recent)
         self._recording = False
         self._steps = 0  # since the last review began
@@ -76,7 +76,7 @@ class EplbController:
                 return failed(answer)
             counts = np.frombuffer(answer.result["counts"], np.int64).reshape(-1, self._model.moe.experts)
             for loads in (self._recent, self._record) if self._recording else (self._recent,):
-                loads[list(self._model.moe.layers)] += counts
+                loads[list(self._model.moe_layers)] += counts
             then()
 
         self._commands.send(CountExperts(), counted)

@@ -3,7 +3,7 @@
 from moesaic.scheduler.group import Group
 from moesaic.scheduler.sequence import Sequence
 
-# Routing costs are in prompt tokens. benchmarks/routing.py shows what these weights achieve.
+# Routing costs are in prompt tokens. `benchmarks/scheduler.py routing` shows what these weights achieve.
 REQUEST_COST = 128  # for each request that a group already has
 BACKLOG_COST = (
     0.25  # for each token queued ahead: below 1, since moving away from a cache adds work and waiting does not

@@ -126,7 +126,7 @@ class Service:
                 self._workers.send(name, Resume(self._experts.table))
             elif worker_epoch(name) == self._epoch:
                 self._ready[name] = message
-                if len(self._ready) == self._job.layout.tp_size:
+                if len(self._ready) == self._job.layout.world_size:
                     self._start()
 
     def _start(self) -> None:

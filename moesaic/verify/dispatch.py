@@ -13,7 +13,7 @@ from moesaic.config.job import Job
 from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing
 from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput, MaskedDispatchOutput
 from moesaic.parallel.overlap import Pause, Pausing
-from moesaic.worker.startup.capacity import Limits
+from moesaic.worker.limits import Limits
 
 LAYERS = 2  # so that buffers are used again
 
@@ -149,7 +149,7 @@ class Suite:
     def run(self, limits: Limits) -> Iterator[Outcome]:
         """Every case, for each dispatcher that a server with these limits would use."""
         ranks, on_gpu = self.layout.attn_tp_size, self.kernels.device.type == "cuda"
-        step, small = ceil_div(limits.step_tokens, ranks), self.dispatchers.slot_capacity // self.layout.tp_size
+        step, small = ceil_div(limits.step_tokens, ranks), self.dispatchers.slot_capacity // self.layout.world_size
         sizes = (small, False), (small or max(limits.graph_buckets, default=0) // ranks, True), (step, False)
         chosen = {}
         for cap, fixed_shapes in sizes:

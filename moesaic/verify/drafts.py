@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
+from moesaic.attention.runs import Runs
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.mtp import Drafted, MtpProbe
-from moesaic.verify.recording import TOP_LOGPROBS, Probe, Recording, step_header
+from moesaic.verify.probe import Probe
+from moesaic.verify.recording import TOP_LOGPROBS, Recording, step_header
 from moesaic.verify.script import CHUNK, PREFILL, SPECULATION, Run
 from moesaic.worker.runner import ModelRunner
-from moesaic.worker.runs import Runs
 
 PROMPT = 60  # tokens; the drafts then cross the end of a page, and of a split
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moesaic.config.model import MoeSpec
+from moesaic.config.model import DenseSpec, ModelSpec, MoeSpec
 from moesaic.parallel.groups import Groups
 from moesaic.verify.recording import Recording
 from moesaic.verify.reference import Reference
@@ -78,17 +78,18 @@ def could_be_chosen(moe: MoeSpec, biased_scores: Tensor, chosen: Tensor, slack: 
 
 def judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tensor, phases: Tensor) -> Finding:
     moe, (layer, is_mlp) = reference.spec.moe, divmod(stage - 1, 2)
+    spec = reference.spec.all_layers[layer]
     before, after = states.float().unbind(2)
     both, misrouted, ties = torch.stack([before, before]), torch.zeros_like(before[..., 0], dtype=torch.bool), 0
-    if not is_mlp and (indexer := reference.spec.indexer):
-        if layer not in indexer.shared_layers:
+    if not is_mlp and (indexer := spec.indexer):
+        if not indexer.reuses_topk:
             scores = reference.index_scores(layer, both)
             tied, misrouted = judge_selections(scores, choices, reference.visible, indexer.top_k, TIE_MARGIN, FLOOR)
             ties = int(tied.sum())
         expected = reference.after_attention(layer, both, choices)
     elif not is_mlp:
         expected = reference.after_attention(layer, both)
-    elif layer not in moe.layers:
+    elif isinstance(spec.mlp, DenseSpec):
         expected = reference.after_mlp(layer, both)
     else:
         scores, (biased_scores, rounded) = reference.route(layer, both)
@@ -116,12 +117,17 @@ def _judge_embedding(reference: Reference, token_ids: Tensor, state: Tensor, pha
 def _judge_head(reference: Reference, state: Tensor, top_ids: Tensor, logprobs: Tensor, phases: Tensor) -> Finding:
     expected = reference.logprobs(torch.stack([state.float()] * 2), top_ids)
     size = torch.full_like(logprobs[..., 0], logprobs.shape[-1] ** 0.5)
-    return compare(2 * reference.spec.layers + 1, logprobs, expected, size, FLOOR * size, phases)
+    return compare(2 * len(reference.spec.layers) + 1, logprobs, expected, size, FLOOR * size, phases)
+
+
+def _selecting_layer(model: ModelSpec, layer: int) -> int:
+    """The one whose indexer chooses what this layer attends to."""
+    return max(index for index in range(layer + 1) if (own := model.layers[index].indexer) and not own.reuses_topk)
 
 
 def judge(reference: Reference, recording: Recording, groups: Groups, phases: Tensor) -> list[Finding]:
     """Every rank calls this with its own group's recording, and gets the findings for all groups and stages."""
-    world, head = groups.world, 2 * reference.spec.layers + 1
+    world, head = groups.world, 2 * len(reference.spec.layers) + 1
 
     def of_all_groups(*tensors: Tensor) -> list[Tensor]:
         step = groups.layout.attn_tp_size
@@ -136,8 +142,8 @@ def judge(reference: Reference, recording: Recording, groups: Groups, phases: Te
         else:
             layer, is_mlp = divmod(stage - 1, 2)
             choices = recording.choices[:, layer]
-            if not is_mlp and (indexer := reference.spec.indexer) and recording.selected is not None:
-                choices = recording.selected[:, max(set(range(layer + 1)) - set(indexer.shared_layers))]
+            if not is_mlp and recording.selected is not None:
+                choices = recording.selected[:, _selecting_layer(reference.spec, layer)]
             parts = of_all_groups(recording.states[:, stage - 1 : stage + 1], choices)
         if (stage + 1) // 2 % world.size == world.rank:
             own[stage] = parts

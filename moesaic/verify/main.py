@@ -12,7 +12,8 @@ from moesaic.config.model import ModelSpec
 from moesaic.verify.drafts import record_drafts, with_drafts
 from moesaic.verify.judging import Finding, judge
 from moesaic.verify.mtp import MTP_STAGES, MtpProbe, judge_mtp
-from moesaic.verify.recording import Probe, record
+from moesaic.verify.probe import Probe
+from moesaic.verify.recording import record
 from moesaic.verify.reference import Reference
 from moesaic.verify.script import CHUNK, PHASES, Script
 from moesaic.verify.selections import CHECKED_TOP_K, with_checked_top_k
@@ -45,10 +46,12 @@ def verify_rank(job: Job, this_rank: RankPlacement, store: Store, text: Sequence
     with torch.inference_mode():
         runner, capacity = load_runner(job, this_rank, store)
         script = Script.for_capacity(capacity, job.settings.enable_eplb)
-        groups, cache_dtype = runner.decoder.groups, runner.state.kv_cache.dtype
+        groups, cache_dtype = runner.decoder.groups, runner.decoder.layers[0].attention.kv_dtype
         kernels = runner.decoder.kernels
         probe = Probe(runner.decoder, 2 * CHUNK)  # with room for a graph's padding
-        mtp_probe = MtpProbe(runner.decoder) if job.model.mtp else None
+        mtp_probe = (
+            MtpProbe(runner.speculation.mtp.predictor) if runner.speculation and runner.speculation.mtp else None
+        )
         recording = record(runner, capacity, script, probe, text)
         drafts = record_drafts(runner, capacity, (probe, mtp_probe), text) if job.settings.drafts else None
         runner.batches.dispatchers.close()
@@ -64,12 +67,12 @@ def verify_rank(job: Job, this_rank: RankPlacement, store: Store, text: Sequence
 
 
 def _kind_and_place(model: ModelSpec, stage: int) -> tuple[str, str]:
-    if stage > 2 * model.layers + 1:
-        return (f"the MTP layer's {MTP_STAGES[stage - 2 * model.layers - 2]}",) * 2
-    if stage in (0, 2 * model.layers + 1):
+    if stage > 2 * len(model.layers) + 1:
+        return (f"the MTP layer's {MTP_STAGES[stage - 2 * len(model.layers) - 2]}",) * 2
+    if stage in (0, 2 * len(model.layers) + 1):
         return ("log-probabilities", "the output head") if stage else ("embedding", "the embedding")
     layer, is_mlp = divmod(stage - 1, 2)
-    kind = "attention" if not is_mlp else "experts" if layer in model.moe.layers else "dense MLP"
+    kind = "attention" if not is_mlp else "experts" if layer in model.moe_layers else "dense MLP"
     return kind, f"layer {layer}'s {kind}"
 
 

@@ -1,16 +1,15 @@
 """Holding the MTP layer's draft passes against the reference. A fault here would only cost speed, and so go unseen."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import Activations, KvSplits, Norm, PartialSum, Routing, Tokens
-from moesaic.models.decoder import Decoder
+from moesaic.models.mtp import Predictor
 from moesaic.parallel.groups import Groups
 from moesaic.verify.judging import FLOOR, TIE_MARGIN, Finding, compare, judge_layer
+from moesaic.verify.probe import Probe
 from moesaic.verify.recording import Recording
 from moesaic.verify.reference import Reference
 from moesaic.verify.script import SPECULATION
@@ -27,49 +26,19 @@ class Drafted(NamedTuple):
 
 
 class MtpProbe:
-    """Made after the model's `Probe`, which it keeps from seeing the MTP layer. A pass must have one token, unsplit."""
+    """Watches draft passes, each of which must have one token."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        assert decoder.mtp is not None
-        mtp, kernels, self._decoder = decoder.mtp, decoder.kernels, decoder
-        norms = (mtp.layer.attention_norm, mtp.layer.mlp_norm, mtp.norm, mtp.token_norm, mtp.state_norm)
-        self._stages, self._inside = {id(norm): stage for stage, norm in enumerate(norms)}, False
-        self._states = decoder.embedding.new_zeros(1, len(norms), decoder.spec.hidden_size)
-        self._slots = torch.zeros(1, decoder.spec.moe.top_k, dtype=torch.int32, device=kernels.device)
-        self._selection = self._slots.new_zeros(1, decoder.spec.indexer.top_k if decoder.spec.indexer else 0)
+    def __init__(self, predictor: Predictor) -> None:
+        self._decoder = predictor.decoder
+        self._probe = Probe(predictor.decoder, 1)
         self._notes: list[tuple[int, Tensor, Tensor, Tensor]] = []
-        self._fused_add_rms_norm, self._route, self._select = kernels.fused_add_rms_norm, kernels.route, kernels.select
-        vars(kernels).update(fused_add_rms_norm=self.fused_add_rms_norm, route=self.route, select=self.select)
-
-    def fused_add_rms_norm(
-        self, residual: Tensor, update: PartialSum | None, scale: float, norm: Norm, quant: Any
-    ) -> tuple[Tensor, Activations]:
-        kernels, self._inside = self._decoder.kernels, id(norm) in self._stages
-        if not self._inside:
-            return self._fused_add_rms_norm(residual, update, scale, norm, quant)
-        result = type(kernels).fused_add_rms_norm(kernels, residual, update, scale, norm, quant)
-        self._states[: len(residual), self._stages[id(norm)]] = residual[:1]
-        return result
-
-    def route(self, *arguments: Any) -> Routing:
-        if not self._inside:
-            return self._route(*arguments)
-        routing = type(self._decoder.kernels).route(self._decoder.kernels, *arguments)
-        self._slots[: len(routing.topk_ids)] = routing.topk_ids[:1, : self._slots.shape[1]]
-        return routing
-
-    def select(self, scores: Tensor, tokens: Tokens, kv_splits: KvSplits, out: Tensor) -> None:
-        if not self._inside:
-            return self._select(scores, tokens, kv_splits, out)
-        type(self._decoder.kernels).select(self._decoder.kernels, scores, tokens, kv_splits, out)
-        self._selection.copy_(out[:1])
 
     def note(self, position: int, output: Tensor) -> None:
         """Every rank calls this after a pass. The token was the first rank's of its group."""
-        states, slots = (
-            self._decoder.groups.attention.all_gather(each).wait()[0] for each in (self._states, self._slots)
-        )
-        self._notes.append((position, torch.cat([states[:3], output[None]]), slots.clone(), self._selection[0].clone()))
+        probe, group = self._probe, self._decoder.groups.attention
+        states, slots = (group.all_gather(noted[0]).wait()[0] for noted in (probe.states, probe.choices))
+        selection = probe.selections[0, 0, 0].clone()
+        self._notes.append((position, torch.cat([states, output[None]]), slots[0].clone(), selection))
 
     def drafted(self, page_size: int) -> Drafted:
         """The request's pages must be in order, from page 1."""
@@ -81,13 +50,13 @@ class MtpProbe:
 @dataclass(frozen=True)
 class _MtpReference(Reference):
     def joined(self, final_states: Tensor, following: Tensor) -> Tensor:
-        name = f"model.layers.{self.spec.layers}"
+        name = f"model.layers.{len(self.spec.layers)}"
         embedded = self._norm(self.embedding(following), f"{name}.enorm")
         previous = self._norm(self._norm(final_states, "model.norm"), f"{name}.hnorm")
         return self._linear(torch.cat([embedded, previous], -1), f"{name}.eh_proj", self.spec.hidden_size)
 
     def normed(self, state: Tensor) -> Tensor:
-        return self._norm(state, f"model.layers.{self.spec.layers}.shared_head.norm")
+        return self._norm(state, f"model.layers.{len(self.spec.layers)}.shared_head.norm")
 
 
 def judge_mtp(model: Reference, recording: Recording, drafted: Drafted, groups: Groups) -> list[Finding]:
@@ -99,10 +68,9 @@ def judge_mtp(model: Reference, recording: Recording, drafted: Drafted, groups: 
     )
     if groups.world.rank:
         return []
-    spec, layer, at, states = model.spec, model.spec.layers, drafted.positions, states.float()
+    spec, layer, at, states = model.spec, len(model.spec.layers), drafted.positions, states.float()
     own = torch.arange(following.shape[1], device=following.device)
-    spec = msgspec.structs.replace(spec, moe=msgspec.structs.replace(spec.moe, layers=(layer,)))
-    reference = _MtpReference(**vars(replace(model, spec=spec, positions=own, visible=own <= own[:, None])))
+    reference = _MtpReference(**vars(replace(model, positions=own, visible=own <= own[:, None])))
     phases, first = torch.full_like(own[at], SPECULATION), 2 * layer + 2
 
     def held(stage: int, engine: Tensor, expected: Tensor) -> Finding:

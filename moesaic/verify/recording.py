@@ -1,24 +1,21 @@
 """Putting a loaded engine through the script, and keeping what every layer saw."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moesaic.eplb.placement import Placement
-from moesaic.kernels.operands import Activations, KvSplits, Norm, PartialSum, Routing, Tokens
-from moesaic.models.decoder import Decoder
-from moesaic.parallel.overlap import Pausing
 from moesaic.protocol.commands import MoveExperts
 from moesaic.protocol.graphs import Chunk, mixed_bucket
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
+from moesaic.verify.probe import Probe
 from moesaic.verify.script import DECODE, Run, Script
-from moesaic.verify.selections import masked_slots, selected_slots, selected_tokens
+from moesaic.verify.selections import selected_tokens
 from moesaic.worker.runner import ModelRunner
-from moesaic.worker.runs import Runs
 from moesaic.worker.startup.warm_up import warm_up
 
 TOP_LOGPROBS = 8  # log-probabilities are compared for this many of the likeliest tokens
@@ -33,85 +30,6 @@ class Recording(NamedTuple):
     top_ids: Tensor  # [tokens, RIVALS]; where a token was drawn, it stands first
     top_logprobs: Tensor
     selected: Tensor | None = None  # [tokens, layers, tokens] what sparse attention chose, in layers with an indexer
-
-
-class Probe:
-    """Copies this rank's residuals and slots to fixed buffers, one for each micro-batch.
-
-    A CUDA graph captured later makes the copies too.
-    """
-
-    def __init__(self, decoder: Decoder, tokens: int) -> None:
-        spec, kernels = decoder.spec, decoder.kernels
-        norms = [norm for layer in decoder.layers for norm in (layer.attention_norm, layer.mlp_norm)] + [decoder.norm]
-        self._stages, self._stage = {id(norm): stage for stage, norm in enumerate(norms)}, 0
-        self.states = decoder.embedding.new_zeros(2, tokens, len(norms), spec.hidden_size)
-        self.choices = torch.zeros(2, tokens, spec.layers, spec.moe.top_k, dtype=torch.int32, device=kernels.device)
-        self._fused_add_rms_norm, self._route = kernels.fused_add_rms_norm, kernels.route
-        vars(kernels).update(fused_add_rms_norm=self.fused_add_rms_norm, route=self.route)
-        room = 0 if spec.indexer is None else spec.indexer.top_k + 1  # so that a mask with too many bits shows
-        self.selections = self.choices.new_zeros(2, tokens, spec.layers, room)
-        self._select, self._select_mask = kernels.select, kernels.select_mask
-        vars(kernels).update(select=self.select, select_mask=self.select_mask)
-        self._forward, self._part, self._unstarted = decoder.forward, 0, 0
-        vars(decoder).update(forward=self.forward)
-
-    def forward(self, *arguments: Any) -> Pausing[Tensor]:
-        """All of a step's passes are made before any of them starts."""
-        self._unstarted += 1
-        return self._noting_turns(self._forward(*arguments), self._unstarted - 1)
-
-    def _noting_turns(self, forward: Pausing[Tensor], part: int) -> Pausing[Tensor]:
-        self._unstarted = 0
-        while True:
-            self._part = part
-            try:
-                yield next(forward)
-            except StopIteration as end:
-                return end.value
-
-    def fused_add_rms_norm(
-        self, residual: Tensor, update: PartialSum | None, scale: float, norm: Norm, quant: Any
-    ) -> tuple[Tensor, Activations]:
-        result = self._fused_add_rms_norm(residual, update, scale, norm, quant)
-        self._stage = self._stages[id(norm)]
-        self.states[self._part, : len(residual), self._stage] = residual[: self.states.shape[1]]
-        return result
-
-    def route(self, *arguments: Any) -> Routing:
-        routing = self._route(*arguments)
-        _, tokens, _, top_k = self.choices.shape
-        self.choices[self._part, : len(routing.topk_ids), self._stage // 2] = routing.topk_ids[:tokens, :top_k]
-        return routing
-
-    def select(self, scores: Tensor, tokens: Tokens, kv_splits: KvSplits, out: Tensor) -> None:
-        self._select(scores, tokens, kv_splits, out)
-        self._note_selection(out, out)
-
-    def select_mask(self, scores: Tensor, tokens: Tokens, top_k: int, out: Tensor) -> None:
-        self._select_mask(scores, tokens, top_k, out)
-        self._note_selection(out, masked_slots(out, tokens, top_k + 1))
-
-    def _note_selection(self, slab: Tensor, slots: Tensor) -> None:
-        first = slab.storage_offset() // slab.shape[1]
-        noted = self.selections[self._part, first : first + len(slab), self._stage // 2, : slots.shape[1]]
-        noted.copy_(slots[: len(noted)])
-
-    def clear(self) -> None:
-        self.states.fill_(torch.nan)  # so that a layer which the probe missed cannot pass
-        self.selections.fill_(-1)
-
-    def collect(self, runner: ModelRunner, plan: StepPlan) -> tuple[Tensor, Tensor, Tensor]:
-        """The states, experts and selected slots of the step that has just run, in the order of its plan."""
-        built, group = runner.batches.build(plan.header, Runs.of(plan.group), [], None), runner.decoder.groups.attention
-        sizes = [(part, own) for part, batch in enumerate(built.batches) if (own := len(batch.moe.present))]
-        states, slots = (
-            torch.cat([group.all_gather(noted[part, :own]).wait() for part, own in sizes])[built.places.tolist()]
-            for noted in (self.states, self.choices)
-        )
-        table = torch.tensor(runner.experts.placement.table, device=slots.device)
-        experts = table[torch.arange(len(table), device=slots.device)[:, None], slots]
-        return states, experts, selected_slots(self.selections, built)
 
 
 def step_header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
@@ -174,7 +92,7 @@ def record(runner: ModelRunner, capacity: Capacity, script: Script, probe: Probe
     lag, split = int(layout.attn_dp_size > 1), runner.job.settings.enable_two_batch_overlap
     for step in range(len(script.steps) + lag):
         if step - lag == script.rebalance_step:
-            runner.experts.move(_shuffle(runner.experts.placement, decoder.spec.moe.layers))
+            runner.experts.move(_shuffle(runner.experts.placement, decoder.spec.moe_layers))
         all_runs = [schedule[step - each % 2] for each in range(layout.attn_dp_size)]
         runs = all_runs[dp_rank]
         plan = StepPlan(step_header(step, all_runs, capacity, split), _group_plan(runs, script, sequences))

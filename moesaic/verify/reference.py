@@ -8,11 +8,12 @@ import math
 from dataclasses import dataclass
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
-from moesaic.weights.shards import Source
+from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec, Rope
+from moesaic.weights.source import Source
 
 FP8 = torch.float8_e4m3fn
 
@@ -59,7 +60,7 @@ class Reference:
 
     def index_scores(self, layer: int, state: Tensor) -> Tensor:
         """[2, DP groups, tokens, tokens]: how much sparse attention's indexer wants each token to see each other."""
-        mla, block = self.spec.attention, f"model.layers.{layer}.self_attn"
+        mla, block = self.spec.all_layers[layer].attention, f"model.layers.{layer}.self_attn"
         assert isinstance(mla, MlaSpec) and mla.indexer is not None and mla.q_rank is not None
         spec, size = mla.indexer, mla.indexer.head_dim
         x = self._norm(state, f"model.layers.{layer}.input_layernorm")
@@ -67,15 +68,16 @@ class Reference:
         queries = self._linear(latent, f"{block}.indexer.wq_b", spec.heads * size).unflatten(-1, (spec.heads, size))
         gain, bias = (self._read(f"{block}.indexer.k_norm.{part}", (size,)) for part in ("weight", "bias"))
         keys = functional.layer_norm(self._linear(x, f"{block}.indexer.wk", size), (size,), gain, bias, eps=1e-6)
-        queries, keys = self._index_form(queries, spec), self._index_form(keys[..., None, :], spec)[..., 0, :]
+        rope = replace(mla.rope, interleaved=spec.interleaved)
+        queries, keys = self._index_form(queries, rope), self._index_form(keys[..., None, :], rope)[..., 0, :]
         weights = self._linear(x, f"{block}.indexer.weights_proj", spec.heads) * (spec.heads * size) ** -0.5
         scores = x.new_zeros(*x.shape[:-1], x.shape[-2])
         for head in range(spec.heads):
             scores += (queries[..., head, :] @ keys.mT).relu() * weights[..., head, None]
         return scores
 
-    def _index_form(self, heads: Tensor, spec: IndexerSpec) -> Tensor:
-        heads = self._rotate(heads, spec.interleaved)
+    def _index_form(self, heads: Tensor, rope: Rope) -> Tensor:
+        heads = self._rotate(heads, rope)
         if self.cache_dtype != FP8 and (self.spec.fp8 is None or self.dtype != torch.bfloat16):
             return heads
         step = heads[1].abs().amax(-1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max
@@ -83,7 +85,7 @@ class Reference:
 
     def after_attention(self, layer: int, state: Tensor, selected: Tensor | None = None) -> Tensor:
         """With sparse attention, `selected` is [DP groups, tokens, tokens] and stands in for `visible`."""
-        spec, block = self.spec.attention, f"model.layers.{layer}.self_attn"
+        spec, block = self.spec.all_layers[layer].attention, f"model.layers.{layer}.self_attn"
         x = self._norm(state, f"model.layers.{layer}.input_layernorm")
         queries, keys, values = self._mla(x, block, spec) if isinstance(spec, MlaSpec) else self._gqa(x, block, spec)
         mixed = torch.empty_like(values)
@@ -97,7 +99,7 @@ class Reference:
 
     def after_mlp(self, layer: int, state: Tensor) -> Tensor:
         x = self._mlp_input(layer, state)
-        return self._add(state, self._mlp(x, f"model.layers.{layer}.mlp", self.spec.dense_width))
+        return self._add(state, self._mlp(x, f"model.layers.{layer}.mlp", self.spec.all_layers[layer].mlp.width))
 
     def route(self, layer: int, state: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's score, which weighs its output, and its biased score, by which it is chosen."""
@@ -132,12 +134,16 @@ class Reference:
             queries = self._linear(x, f"{block}.q_proj", query_width).unflatten(-1, (mla.heads, -1))
         compressed = self._linear(x, f"{block}.kv_a_proj_with_mqa", mla.kv_rank + mla.rope.dim)
         latent = self._round(self._norm(compressed[..., : mla.kv_rank], f"{block}.kv_a_layernorm"), self.cache_dtype)
-        shared_key = self._round(self._rotate(compressed[..., None, mla.kv_rank :]), self.cache_dtype)
+        shared_key = self._round(self._rotate(compressed[..., None, mla.kv_rank :], mla.rope), self.cache_dtype)
         heads = self._linear(latent, f"{block}.kv_b_proj", mla.heads * (nope + mla.v_dim)).unflatten(
             -1, (mla.heads, -1)
         )
         keys = torch.cat([heads[..., :nope], shared_key.expand(*heads.shape[:-1], -1)], -1)
-        return torch.cat([queries[..., :nope], self._rotate(queries[..., nope:])], -1), keys, heads[..., nope:]
+        return (
+            torch.cat([queries[..., :nope], self._rotate(queries[..., nope:], mla.rope)], -1),
+            keys,
+            heads[..., nope:],
+        )
 
     def _gqa(self, x: Tensor, block: str, gqa: GqaSpec) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = (
@@ -148,16 +154,14 @@ class Reference:
             queries, keys = self._norm(queries, f"{block}.q_norm"), self._norm(keys, f"{block}.k_norm")
         keys, values = (
             self._round(each, self.cache_dtype).repeat_interleave(gqa.heads // gqa.kv_heads, -2)
-            for each in (self._rotate(keys), values)
+            for each in (self._rotate(keys, gqa.rope), values)
         )
-        return self._rotate(queries), keys, values
+        return self._rotate(queries, gqa.rope), keys, values
 
-    def _rotate(self, heads: Tensor, interleaved: bool | None = None) -> Tensor:
-        rope = self.spec.attention.rope
-        interleaved = rope.interleaved if interleaved is None else interleaved
+    def _rotate(self, heads: Tensor, rope: Rope) -> Tensor:
         angles = _angles(rope, self.positions)[:, None]
         turn = torch.polar(torch.full_like(angles, rope.yarn.amplitude if rope.yarn else 1), angles)
-        shape, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+        shape, axis = ((-1, 2), -1) if rope.interleaved else ((2, -1), -2)
         turned = torch.complex(*heads[..., : rope.dim].unflatten(-1, shape).unbind(axis)) * turn
         rotated = torch.stack([turned.real, turned.imag], axis).flatten(-2)
         return self._round(torch.cat([rotated, heads[..., rope.dim :]], -1))

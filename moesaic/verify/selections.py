@@ -7,19 +7,23 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.config.model import ModelSpec
+from moesaic.config.model import LayerSpec, ModelSpec
 from moesaic.kernels.operands import Tokens, mask_place
 from moesaic.verify.script import Script
-from moesaic.worker.batches import StepInput
 
 CHECKED_TOP_K = 32  # the script's contexts must be longer than the top-k, or nothing would be selected
 
 
 def with_checked_top_k(model: ModelSpec) -> ModelSpec:
-    if model.indexer is None:
-        return model
-    indexer = replace(model.indexer, top_k=min(model.indexer.top_k, CHECKED_TOP_K))
-    return replace(model, attention=replace(model.attention, indexer=indexer))
+    def checked(layer: LayerSpec) -> LayerSpec:
+        if layer.indexer is None:
+            return layer
+        indexer = replace(layer.indexer, top_k=min(layer.indexer.top_k, CHECKED_TOP_K))
+        return replace(layer, attention=replace(layer.attention, indexer=indexer))
+
+    return replace(
+        model, layers=tuple(map(checked, model.layers)), mtp_layer=model.mtp_layer and checked(model.mtp_layer)
+    )
 
 
 def masked_slots(mask: Tensor, tokens: Tokens, room: int) -> Tensor:
@@ -30,12 +34,6 @@ def masked_slots(mask: Tensor, tokens: Tokens, room: int) -> Tensor:
     pages = tokens.page_table[tokens.rows[:, None], context // tokens.page_size]
     slots = (pages * tokens.page_size + context % tokens.page_size).where(seen, -1)
     return functional.pad(slots, (0, room), value=-1).topk(room).values
-
-
-def selected_slots(noted: Tensor, step: StepInput) -> Tensor:
-    """From [micro-batches, tokens, layers, room] to the step's tokens. One that made no selection has only -1."""
-    parts = [own[: len(batch.attention.tokens.rows)] for own, batch in zip(noted, step.batches, strict=False)]
-    return torch.cat(parts)[step.places.tolist()]
 
 
 def selected_tokens(slots: Tensor, script: Script, page_size: int) -> Tensor:

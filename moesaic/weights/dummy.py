@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from moesaic.config.model import ModelSpec
 from moesaic.kernels.operands import FP8, FP8_MAX
-
-SCALE_SUFFIX = "_scale_inv"
+from moesaic.weights.source import SCALE_SUFFIX
 
 
 class RandomWeights:
@@ -38,6 +37,9 @@ class RandomWeights:
         if name != weight_name:
             return scale[..., 0, :, 0][where]
         return (blocks / scale).view_as(padded)[..., :rows, :columns][where].to(FP8)
+
+    def read_into(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...], target: Tensor) -> None:
+        target.copy_(self.read(name, shape, where).view(target.shape))
 
     def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if "norm" in name:

@@ -13,7 +13,6 @@ from moesaic.eplb.moves import Move, layer_moves
 from moesaic.eplb.placement import Placement
 from moesaic.eplb.replicas import replica_turns
 from moesaic.models.decoder import Decoder
-from moesaic.moe.block import Moe
 from moesaic.moe.moving import STAGING_BYTES, Mover, expert_tensors
 from moesaic.protocol.commands import CountExperts, MoveExperts
 from moesaic.protocol.steps import Int32s, StepHeader, pack, unpack
@@ -27,14 +26,14 @@ def agree_on_expert_layout(job: Job, this_rank: RankPlacement, store: Store, res
     """Rank 0 decides, so only its node needs the file. `resumed` is its table from before a restart, if any."""
 
     def laid_out(nodes: int, table: np.ndarray) -> ExpertLayout:
-        return ExpertLayout.of(job, nodes, Placement(table.reshape(job.model.layers, -1), job.model.moe.experts))
+        return ExpertLayout.of(job, nodes, Placement(table.reshape(len(job.model.layers), -1), job.model.moe.experts))
 
     if this_rank.rank > 0:
         words = unpack(store.get("expert_layout"))
         return laid_out(int(words[0]), words[1:])
-    nodes = max(job.layout.tp_size // this_rank.local_size, 1)
+    nodes = max(job.layout.world_size // this_rank.local_size, 1)
     expert_layout = laid_out(nodes, unpack(resumed)) if resumed else ExpertLayout.at_start(job, nodes)
-    if job.layout.tp_size > 1:
+    if job.layout.world_size > 1:
         store.set("expert_layout", pack([nodes]) + pack(expert_layout.placement.table))  # type: ignore[arg-type]
     return expert_layout
 
@@ -53,15 +52,12 @@ def _seconds(start: Any, end: Any) -> float:
 class EplbWorker:
     def __init__(self, decoder: Decoder) -> None:
         self.placement, self.cluster, _ = decoder.expert_layout
-        self._decoder, self._groups, self._device = decoder, decoder.groups, decoder.kernels.device
+        self._blocks, self._groups, self._device = decoder.moe_blocks, decoder.groups, decoder.kernels.device
         self._mover: Mover | None = None
         self._near = False
         has_choice = self.placement.slots > self.placement.experts and self.cluster.ranks > 1
-        replicas = [moe.router.replicas for moe in self._layers().values() if has_choice]
+        replicas = [moe.router.replicas for moe in self._blocks.values() if has_choice]
         self._near_switch = replicas[0].near if replicas and replicas[0] else None
-
-    def _layers(self) -> dict[int, Moe]:
-        return {index: layer.mlp for index, layer in enumerate(self._decoder.layers) if isinstance(layer.mlp, Moe)}
 
     def begin(self, header: StepHeader) -> None:
         if self._near_switch is not None:
@@ -75,7 +71,7 @@ class EplbWorker:
         self.count(CountExperts())
         if not moves:
             return
-        world, layers = self._groups.world, self._layers().values()
+        world, layers = self._groups.world, self._blocks.values()
         held = max((sum(each.shape[1] for each in expert_tensors(moe)) for moe in layers), default=0)
         self._mover = Mover(self._groups, self.placement.slots // self.cluster.ranks, -world.least(-held, self._device))
         if self._device.type == "cuda":
@@ -87,7 +83,7 @@ class EplbWorker:
 
     def count(self, _: CountExperts) -> Later:
         """All ranks' tokens since the last count, as [layers with experts, experts] int64."""
-        expert_loads = [moe.router.expert_load for moe in self._layers().values()]
+        expert_loads = [moe.router.expert_load for moe in self._blocks.values()]
         if not expert_loads:
             return lambda: {"counts": b""}
         counts = download(self._groups.world.all_reduce(torch.stack(expert_loads), "expert loads").wait())
@@ -96,7 +92,7 @@ class EplbWorker:
 
     def move(self, command: MoveExperts) -> Later:
         assert self._mover is not None
-        start, old, layers = _now(self._device), self.placement, self._layers()
+        start, old, layers = _now(self._device), self.placement, self._blocks
         table = old.table.copy()
         table[command.layers] = command.rows
         self.placement = Placement(table, old.experts, old.version + 1)

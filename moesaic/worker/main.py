@@ -12,8 +12,6 @@ import msgspec
 import torch
 from torch.distributed import Store
 
-from moesaic.attention.heads import shard_heads
-from moesaic.attention.sparse import index_keys
 from moesaic.config.job import Job, RankPlacement
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
@@ -32,14 +30,15 @@ from moesaic.protocol.steps import (
 from moesaic.protocol.transport import Link
 from moesaic.worker.commands import Handlers, handle
 from moesaic.worker.experts import agree_on_expert_layout
+from moesaic.worker.limits import choose_limits
 from moesaic.worker.profiler import Profiler
 from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling.sampler import Sampled
-from moesaic.worker.startup.capacity import GIB, affordable_pages, cache_dtype, choose_limits, make_capacity
+from moesaic.worker.startup.capacity import GIB, affordable_pages, make_capacity
 from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 from moesaic.worker.startup.invariance import start_deterministic
-from moesaic.worker.startup.loading import load_decoder, measure_memory, open_source, weigh
+from moesaic.worker.startup.loading import load_decoder, measure_memory, memory_needs, open_source
 from moesaic.worker.startup.warm_up import warm_up
 from moesaic.worker.state import DeviceState
 
@@ -54,23 +53,22 @@ def load_runner(
     expert_layout = agree_on_expert_layout(job, this_rank, store, placement)
     device = claim_device(job, this_rank)
     on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), open_source(job, device)
-    weight_bytes = weigh(job, Groups.unconnected(job.layout, this_rank.rank), kernels, source)
+    needs = memory_needs(job, this_rank.rank, kernels, source)
     groups, limits = Groups.connect(job.layout, this_rank.rank, store, device), choose_limits(job, on_gpu)
     memory = measure_memory(this_rank, device)
-    pages = affordable_pages(job, limits, groups.attention, kernels.dtype, on_gpu, memory, weight_bytes)
+    pages = affordable_pages(job, limits, needs, on_gpu, memory)
     capacity = make_capacity(job, limits, groups.world.least(pages, device))
     dispatchers = connect_dispatchers(job, this_rank, groups, kernels, limits)
-    decoder = load_decoder(job, groups, kernels, source, weight_bytes, expert_layout)
+    decoder = load_decoder(job, groups, kernels, source, expert_layout)
     if on_gpu:
         torch.cuda.empty_cache()
-    width = shard_heads(job.model.attention, groups.attention).cache_width
-    state = DeviceState(capacity, job.model.layers + job.model.mtp, width, cache_dtype(job, kernels.dtype), device)
-    state.index_keys = index_keys(job.model, state.kv_cache, kernels.dtype)
+    state = DeviceState(capacity, decoder.all_layers, device)
     if this_rank.rank == 0:
-        tokens, sizes = capacity.pages * capacity.page_size, (weight_bytes / GIB, state.cache_bytes / GIB)
-        logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of cache (%d tokens).", *sizes, tokens)
+        tokens = capacity.pages * capacity.page_size
+        sizes = needs.weight_bytes / GIB, state.kv_cache.nbytes / GIB
+        logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of KV cache (%d tokens).", *sizes, tokens)
         if capacity.context_length < job.context_length:
-            logger.warning("The cache limits the context to %d tokens, not %d.", tokens, job.context_length)
+            logger.warning("The KV cache limits the context to %d tokens, not %d.", tokens, job.context_length)
     return ModelRunner(job, decoder, state, limits, dispatchers), capacity
 
 
@@ -90,7 +88,7 @@ def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[From
         backends = {
             "device": torch.cuda.get_device_name() if kernels.device.type == "cuda" else "cpu",
             "dtype": str(kernels.dtype).removeprefix("torch."),
-            "kv_cache_dtype": str(runner.state.kv_cache.dtype).removeprefix("torch."),
+            "kv_cache_dtype": str(runner.decoder.layers[0].attention.kv_dtype).removeprefix("torch."),
             "dispatcher": runner.batches.dispatchers.name,
             **kernels.describe(),
         }

@@ -60,7 +60,7 @@ class Profiler:
         if not self._world.least(not fault, self._device):
             raise CommandError(fault)
         on_gpu, (origin, reading) = self._device.type == "cuda", self._read_clock()
-        steps = command.num_steps or ceil_div(GPU_LAYERS if on_gpu else CPU_LAYERS, self._runner.job.model.layers)
+        steps = command.num_steps or ceil_div(GPU_LAYERS if on_gpu else CPU_LAYERS, len(self._runner.job.model.layers))
         # `torch.profiler` wraps this one, and would stall the job for seconds to import torch's compiler.
         profile = profiler.profile(
             use_kineto=True,

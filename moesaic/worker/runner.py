@@ -8,13 +8,12 @@ from moesaic.kernels.operands import MAX_FIXED_KV_SPLITS
 from moesaic.models.decoder import Decoder
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.protocol.steps import StepPlan, unpack
-from moesaic.worker.batches import BatchBuilder, StepInput
+from moesaic.worker.batches import BatchBuilder, StepInput, runs_of
 from moesaic.worker.experts import EplbWorker
 from moesaic.worker.graphs import Graphs
-from moesaic.worker.runs import Runs
+from moesaic.worker.limits import Limits
 from moesaic.worker.sampling.sampler import Sampled, Sampler
 from moesaic.worker.speculation.speculator import Speculation
-from moesaic.worker.startup.capacity import Limits
 from moesaic.worker.state import DeviceState
 
 
@@ -29,7 +28,8 @@ class ModelRunner:
         self.batches = BatchBuilder(decoder, state, limits, dispatchers)
         self.tracer = decoder.groups.world.tracer
         self.experts = EplbWorker(decoder)
-        self._graphs = Graphs[Tensor](self.tracer)
+        self._moe_layers = job.model.moe_layers
+        self._graphs = Graphs(self.tracer)
         self._sampler = Sampler(decoder, state.token_table, job.model_dir, self._graphs)
         self.grammars = self._sampler.grammars
         # Room for each token's words and splits, and for the splits of far more workers than a GPU has.
@@ -39,7 +39,7 @@ class ModelRunner:
         self.speculation = Speculation(self.batches, self._sampler, self._graph_inputs) if job.settings.drafts else None
 
     def run(self, plan: StepPlan) -> Sampled:
-        header, runs = plan.header, Runs.of(plan.group)
+        header, runs = plan.header, runs_of(plan.group)
         self.state.apply(plan.group)
         self.experts.begin(header)
         self.grammars.begin(plan)
@@ -52,7 +52,7 @@ class ModelRunner:
         if speculation:
             speculation.locate(plan, step)
         if header.graph_bucket or unpack(header.group_tokens).any():
-            hidden = self._graphs.run(header.graph, lambda: self._forward(step))
+            hidden = self._graphs.run("forward pass", header, lambda: self._forward(step))
         else:  # the step only carries a command
             hidden = self.decoder.embedding[:0]
         sampled = self._sampler.sample(header, hidden, runs, step.places, plan.group.decodes)
@@ -62,13 +62,19 @@ class ModelRunner:
 
     def capture(self, plan: StepPlan) -> None:
         """Record the forward pass of the plan's bucket. Take the largest first."""
-        step = self.batches.build(plan.header, Runs.of(plan.group), [], self._graph_inputs)
-        hidden = self._graphs.capture(plan.header.graph, lambda: self._forward(step))
+        step = self.batches.build(plan.header, runs_of(plan.group), [], self._graph_inputs)
+        hidden = self._graphs.capture("forward pass", plan.header, lambda: self._forward(step))
         self._sampler.capture(plan.header, hidden)
         if self.speculation:
             self.speculation.capture(plan, step, hidden)
 
+    def end_captures(self) -> None:
+        """From now on, a step whose graph is missing is reported."""
+        self._graphs.complete = True
+        if self.speculation and self.speculation.mtp:
+            self.speculation.mtp.graphs.complete = True
+
     def _forward(self, step: StepInput) -> Tensor:
         passes = [self.decoder.forward(batch, self.state.token_table, self.state.kv_cache) for batch in step.batches]
-        states = step.dispatcher.drive(self.tracer.staged(passes, self.job.model.moe.layers))
+        states = step.dispatcher.drive(self.tracer.staged(passes, self._moe_layers))
         return states[0] if len(states) == 1 else torch.cat(states)

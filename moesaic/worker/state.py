@@ -1,16 +1,19 @@
 """What a worker keeps on its device from step to step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from moesaic.arithmetic import ceil_div, round_up
-from moesaic.kernels.operands import Activations
+from moesaic.attention.kv_cache import KvCache
+from moesaic.models.layer import Layer
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, GroupPlan, unpack
 from moesaic.worker.staging import upload
 
 
 class DeviceState:
-    def __init__(self, capacity: Capacity, layers: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, capacity: Capacity, layers: Sequence[Layer], device: torch.device) -> None:
         self.page_size = capacity.page_size
         self.padding_row = capacity.rows  # its tokens mean nothing, and its pages are all page 0
         # Rounded up so that Triton sees the same alignment whatever the context length.
@@ -19,15 +22,11 @@ class DeviceState:
         self.token_table = torch.zeros(capacity.rows + 1, positions, dtype=torch.int32, device=device)
         self.prompt_lengths = np.zeros(capacity.rows + 1, np.int32)  # on the host
         self.page_table = torch.zeros(capacity.rows + 1, pages, dtype=torch.int32, device=device)
-        self.kv_cache = torch.empty(layers, (capacity.pages + 1) * self.page_size, width, dtype=dtype, device=device)
-        self.index_keys: dict[int, Activations] = {}  # sparse attention's second cache, by layer; it has the same slots
-
-    @property
-    def cache_bytes(self) -> int:
-        return self.kv_cache.nbytes + sum(keys.nbytes for keys in self.index_keys.values())
+        specs = [layer.attention.cache_specs() for layer in layers]
+        self.kv_cache = KvCache(specs, capacity.pages + 1, self.page_size, device)
 
     def apply(self, plan: GroupPlan) -> None:
-        device = self.kv_cache.device
+        device = self.token_table.device
         if plan.admitted:
             prompts = upload([unpack(admission.token_ids) for admission in plan.admitted], device)
             for admission, prompt in zip(plan.admitted, prompts, strict=True):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.metadata import cut_context_chunks, cut_fixed_kv_splits
+from moesaic.attention.context_chunks import cut_context_chunks
+from moesaic.attention.kv_splits import cut_fixed_kv_splits
 from moesaic.kernels.operands import (
     Activations,
     ContextChunk,
@@ -61,7 +62,7 @@ def sizes(rig, largest=4096):
 
 def weight(rig, *shape, block=None):
     made = rig.weight(*shape, block=block)
-    return made if rig.kernels.quantizes else made._replace(quant=None)
+    return made if rig.kernels.quantizes else made._replace(format=made.format._replace(input_quant=None))
 
 
 def assert_one_class(what, results):
@@ -127,7 +128,7 @@ def test_experts_and_a_shared_one_as_a_slot_or_alone(rig, hidden, width, block):
 
     results = {size: in_batches(experts, x, size) for size in sizes(rig)}
     first, second = (mapped(lambda tensor: tensor[1], each) for each in (gate_up, down))
-    results["alone"] = kernels.linear(kernels.gated(last(x, COMPARED), first, second.quant), second)
+    results["alone"] = kernels.linear(kernels.gated(last(x, COMPARED), first, second.format.input_quant), second)
     assert_one_class(f"experts {hidden}x{width}", results)
 
 
@@ -183,7 +184,7 @@ def test_absorbed_attention(rig, heads, block):
         (queries, positions), count = batch, len(batch[0])
         workers, out = (
             kernels.paged_workers(count, heads, rank + dim, kv_cache, 64),
-            kernels.empty_activations(count, heads * size, up.quant),
+            kernels.empty_activations(count, heads * size, up.format.input_quant),
         )
         cuts = cut_fixed_kv_splits(np.zeros(count, int), positions.cpu().numpy(), count, workers)
         tokens = Tokens(torch.zeros_like(positions), positions, table, 64)

@@ -35,7 +35,7 @@ def make_job(tmp_path):
 
 def load(job, groups, row):
     expert_layout = ExpertLayout.of(job, 1, Placement(np.array([row] * 2), 8))
-    return load_decoder(job, groups, Kernels(torch.float32, CPU), open_source(job, CPU), 1, expert_layout)
+    return load_decoder(job, groups, Kernels(torch.float32, CPU), open_source(job, CPU), expert_layout)
 
 
 def shuffle_and_compare(this_rank, store, job):
@@ -60,7 +60,7 @@ def shuffle_and_compare(this_rank, store, job):
         keeper.move(MoveExperts([1], [row]))
         moved, loaded = decoder.layers[1].mlp, load(job, groups, row).layers[1].mlp
         for ours, theirs in zip(
-            *((*moe.gate_up[:2], *moe.down[:2], *moe.router.replicas) for moe in (moved, loaded)), strict=True
+            *((*moe.gate_up.tensors, *moe.down.tensors, *moe.router.replicas) for moe in (moved, loaded)), strict=True
         ):
             assert torch.equal(ours.float(), theirs.float())
     assert len(staged) > 10 and max(staged) <= 1.25 * STAGING  # slices are rounded up, which only tiny ones notice

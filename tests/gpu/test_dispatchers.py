@@ -10,7 +10,7 @@ from moesaic.config.settings import Settings
 from moesaic.launch.prepare import prepare_job
 from moesaic.parallel.groups import Groups
 from moesaic.verify.dispatch import Suite
-from moesaic.worker.startup.capacity import choose_limits
+from moesaic.worker.limits import choose_limits
 from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config

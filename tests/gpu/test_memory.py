@@ -11,6 +11,7 @@ from moesaic.cli.bench.models import write_config
 from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 from moesaic.launch.prepare import prepare_job
+from moesaic.models.memory import MemoryNeeds
 from moesaic.worker.main import load_runner
 from moesaic.worker.startup.capacity import GIB, working_bytes
 from moesaic.worker.startup.warm_up import _plan, warm_up
@@ -46,7 +47,7 @@ def test_the_warm_up_and_large_steps_fit(tmp_path, hold_torch_to, case):
     )
     runner, capacity = load_runner(prepare_job(settings), RankPlacement(), torch.distributed.HashStore())
     limits, loaded = runner.limits, torch.cuda.memory_reserved()
-    room = working_bytes(runner.job, limits, torch.bfloat16, on_gpu=False)
+    room = working_bytes(runner.job, limits, MemoryNeeds.of(runner.decoder), on_gpu=False)
     hold_torch_to(loaded + room)
     warm_up(runner, capacity.context_length)
     warm, retries = torch.cuda.memory_reserved() - loaded, torch.cuda.memory_stats()["num_alloc_retries"]

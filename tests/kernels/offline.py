@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from moesaic.attention.metadata import PAGED_RUN_TOKENS
-from moesaic.attention.sparse import index_keys
 from moesaic.cli.bench.models import BUILT_IN, write_config
 from moesaic.config.settings import Settings
 from moesaic.kernels.gpu import launcher
@@ -28,15 +27,17 @@ from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
 from moesaic.kernels.gpu.nvrtc import compile_source
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
 from moesaic.launch.prepare import prepare_job
+from moesaic.models.build import DecoderBuilder
+from moesaic.models.memory import MemoryNeeds
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker.limits import choose_limits
 from moesaic.worker.runner import ModelRunner
-from moesaic.worker.sampling import sampler
-from moesaic.worker.speculation import verifier
-from moesaic.worker.startup.capacity import choose_limits, make_capacity, working_bytes
-from moesaic.worker.startup.loading import load_decoder, open_source
+from moesaic.worker.sampling import sampler, verifier
+from moesaic.worker.startup.capacity import make_capacity, working_bytes
+from moesaic.worker.startup.loading import open_source
 from moesaic.worker.startup.warm_up import _graph_plans, _sample_plans, dummy_run
 from moesaic.worker.state import DeviceState
 from tests.checkpoints import edit_config
@@ -95,9 +96,9 @@ def _runner(model, sparse=False, mla_library=None, always_mla_library=False, **s
         choose_limits(job, on_gpu=True),
     )
     kernels.mla_library, kernels.always_mla_library = mla_library, always_mla_library
-    decoder = load_decoder(job, Groups.unconnected(job.layout, 0), kernels, open_source(job, kernels.device), 1)
-    state = DeviceState(make_capacity(job, limits, 4096), 3 + job.model.mtp, 576, kernels.dtype, kernels.device)
-    state.index_keys = index_keys(job.model, state.kv_cache, kernels.dtype)
+    groups = Groups.unconnected(job.layout, 0)
+    decoder = DecoderBuilder(job, groups, kernels, open_source(job, kernels.device), kernels.device).decoder()
+    state = DeviceState(make_capacity(job, limits, 4096), decoder.all_layers, kernels.device)
     dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots)
     return ModelRunner(job, decoder, state, limits, dispatchers), job.context_length
 
@@ -231,7 +232,7 @@ def steps_fit_their_memory():
         graphs = list(_graph_plans(runner))
         kept = sum(plan.header.graph_bucket for plan in graphs) * runner.decoder.embedding[0].nbytes
         needed = max(served, warm_up) + _peak_bytes(runner, graphs) + kept
-        allowed = working_bytes(runner.job, limits, torch.bfloat16, on_gpu=False)
+        allowed = working_bytes(runner.job, limits, MemoryNeeds.of(runner.decoder), on_gpu=False)
         assert allowed / 4 < needed < allowed / 1.25, (model, settings, needed, allowed)
         if not (runner.job.model.indexer or runner.decoder.kernels.invariant):  # whose runs attend in further ways
             assert warm_up < 1.01 * served, (model, settings, warm_up, served)

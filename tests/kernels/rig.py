@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from moesaic.kernels.operands import FP8, Activations, Norm, Quant, Rotary, Weight
+from moesaic.kernels.operands import FP8, Activations, Norm, Quant, Rotary, Weight, WeightFormat
 from moesaic.kernels.reference import Kernels
 from moesaic.kernels.reference.rows import dequantized, quantized
 
@@ -86,12 +86,14 @@ class Rig:
             return Weight(self.random(*shape) * shape[-1] ** -0.5)
         blocks = (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
         scale = (0.5 + torch.rand(blocks, device=self.kernels.device)) * shape[-1] ** -0.5 / 50
-        return Weight((self.random(*shape) * 50).to(FP8), scale, block, Quant(block[1]))
+        return Weight((self.random(*shape) * 50).to(FP8), scale, WeightFormat(block, Quant(block[1])))
 
     def rows(self, count, weight):
         width = weight.data.shape[-1]
         values = self.random(count, width) * (0.2 + self.random(count, 1).abs())
-        return Activations(values) if weight.quant is None else quantized(values, weight.quant)
+        return (
+            Activations(values) if weight.format.input_quant is None else quantized(values, weight.format.input_quant)
+        )
 
     def both(self, operation, *arguments):
         """The results of the kernel and of its reference, and the reference's copy of the arguments."""

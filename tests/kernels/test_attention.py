@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.metadata import cut_context_chunks, cut_kv_splits, pad_context_chunk
+from moesaic.attention.context_chunks import ChunkLists, cut_context_chunks
+from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.operands import FP8, ContextChunk, KvSplits, PrefillHeads, Quant, SoftmaxState, Tokens, mask_place
 from tests.kernels.rig import REFERENCE, TOLERANCES, for_reference
 
@@ -120,7 +121,7 @@ def test_paged_mla(rig, block, quant):
 @pytest.mark.parametrize("lengths", [[9000], [1, 63, 64, 65, 2500, *range(100, 1500, 20)]], ids=["one", "many"])
 def test_paged_mla_at_model_sizes(gpu_rig, heads, value, block, page_size, dtype, lengths):
     up = gpu_rig.weight(heads * (128 + value), 512, block=block)
-    check_paged(gpu_rig, lengths, page_size, heads, 576, 576, up, value, up.quant, dtype)
+    check_paged(gpu_rig, lengths, page_size, heads, 576, 576, up, value, up.format.input_quant, dtype)
 
 
 @pytest.mark.parametrize(("heads", "quant"), [(128, None), (16, Quant(128, power_of_two=True)), (128, Quant(64))])
@@ -233,7 +234,7 @@ def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant,
         operands = PrefillHeads(
             queries[..., :size], *entries.flatten(0, 1).split([size, value], dim=2), *apart, mask=mask
         )
-        context = ContextChunk(*map(rig.integers, pad_context_chunk(blocks, tiles, len(blocks), len(tiles) + 2)))
+        context = ContextChunk(*map(rig.integers, ChunkLists(blocks, tiles).padded_arrays(len(blocks), len(tiles) + 2)))
         rig.kernels.attend_prefill(operands, context, scale, softmax_state, out)
     expected = []
     for start, own, visible, (entries, rotary_keys) in zip(

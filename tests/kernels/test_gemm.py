@@ -17,7 +17,7 @@ def check_linear(rig, rows, outputs, depth, block):
 
 def check_gated(rig, rows, outputs, depth, block):
     weight = rig.weight(2 * outputs, depth, block=block)
-    rig.check(*rig.both("gated", rig.rows(rows, weight), weight, weight.quant)[:2])
+    rig.check(*rig.both("gated", rig.rows(rows, weight), weight, weight.format.input_quant)[:2])
 
 
 def check_experts(rig, tokens, slots, hidden, width, block, crowded=False):
@@ -31,7 +31,7 @@ def check_experts(rig, tokens, slots, hidden, width, block, crowded=False):
     assert routing.buckets.counts.tolist() == torch.bincount(chosen[chosen >= 0], minlength=slots).tolist()
     load = RoutingEstimate(int((chosen >= 0).sum()), tokens, 3 / slots)
     actual, expected, _ = rig.both("experts", rig.rows(tokens, gate_up), routing, gate_up, down, load)
-    rig.check(rig.kernels.reduce(actual), REFERENCE.total(expected), TOLERANCES[FP8] if block else 0)
+    rig.check(rig.kernels.reduce(actual), REFERENCE.reduce(expected), TOLERANCES[FP8] if block else 0)
 
 
 def check_masked_experts(rig, counts, capacity, hidden, width, block):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.attention.metadata import cut_kv_splits
+from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.operands import FP8, Activations, KvSplits, Norm, Quant
 from moesaic.kernels.reference.rows import quantized
 from moesaic.verify.selections import masked_slots
@@ -143,14 +143,14 @@ def check_attention(rig, lengths, heads, rank, rope, up, value, dtype=None):
         *map(rig.integers, cut_kv_splits(np.arange(count), np.array(lengths) - 1, count + 1, workers)), {}
     )
     out, expected = (
-        rig.kernels.empty_activations(count + 1, heads * value, up.quant),
-        REFERENCE.empty_activations(count, heads * value, up.quant),
+        rig.kernels.empty_activations(count + 1, heads * value, up.format.input_quant),
+        REFERENCE.empty_activations(count, heads * value, up.format.input_quant),
     )
     REFERENCE.attend_selected(
         *for_reference((queries[:count], kv_cache, slots[:count], kv_splits, 2 * width**-0.5, up)), expected
     )
     rig.kernels.attend_selected(queries, kv_cache, slots, kv_splits, 2 * width**-0.5, up, out)
-    rig.check(out._replace(data=out.data[:count], scale=up.quant and out.scale[:count]), expected)
+    rig.check(out._replace(data=out.data[:count], scale=up.format.input_quant and out.scale[:count]), expected)
 
 
 def test_attend_selected(rig):

@@ -3,13 +3,8 @@
 import numpy as np
 import pytest
 
-from moesaic.attention.metadata import (
-    START_UP_UNITS,
-    WHOLE_CONTEXT_SLACK,
-    cut_context_chunks,
-    cut_fixed_kv_splits,
-    cut_kv_splits,
-)
+from moesaic.attention.context_chunks import cut_context_chunks
+from moesaic.attention.kv_splits import START_UP_UNITS, WHOLE_CONTEXT_SLACK, cut_fixed_kv_splits, cut_kv_splits
 from moesaic.kernels.operands import KV_SPLIT_UNIT, MAX_FIXED_KV_SPLITS, PREFILL_TILE
 
 
@@ -66,7 +61,7 @@ def test_with_a_stretch_a_query_is_carried_at_its_multiples_only(seed):
     for number, (blocks, tiles) in enumerate(cut_context_chunks(np.arange(3), starts, counts, 0, limit, stretch)):
         assert len(blocks) <= -(-limit // PREFILL_TILE)
         for first, count, lead, first_key, keys, resumes, ends, _ in tiles:
-            begin = blocks[first_key // PREFILL_TILE, 1]
+            begin = blocks[first_key // PREFILL_TILE].position
             for index in range(count):
                 visits[first + index].append((number, begin, begin + min(keys, lead + index + 1), resumes, ends))
     for position, own in zip(positions, visits, strict=True):

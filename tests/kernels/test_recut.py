@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moesaic.attention.metadata import cut_fixed_kv_splits
+from moesaic.attention.kv_splits import cut_fixed_kv_splits
 from moesaic.kernels.operands import KvSplits, Tokens
 
 

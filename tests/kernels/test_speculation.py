@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from moesaic.attention.metadata import cut_kv_splits
+from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.operands import KvSplits, SamplingMetadata, Tokens
 from moesaic.kernels.reference.speculation import NO_DRAFT
 

@@ -26,17 +26,17 @@ def test_a_file_overrides_the_shipped_tiles_which_are_for_hopper_alone(tmp_path)
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (dict(format_version=2, gemm_configs=[]), "format_version is 2"),
-        (dict(gemm_configs={NAME: [17, 64, 1, 5, 4, 1]}), "powers of two"),
-        (dict(gemm_configs={NAME: [16, 64, 1, 0, 4, 1]}), "stages"),
-        (dict(gemm_configs={NAME: [128, 128, 4, 8, 4, 1]}), "shared memory"),
-        (dict(gemm_configs={"dense 16-bit N=64 K=64 T=1 M=1": [16, 64, 1, 5, 4, 2]}), "cannot be split"),
+        (dict(format_version=2, tiles=[]), "format_version is 2"),
+        (dict(tiles={NAME: [17, 64, 1, 5, 4, 1]}), "powers of two"),
+        (dict(tiles={NAME: [16, 64, 1, 0, 4, 1]}), "stages"),
+        (dict(tiles={NAME: [128, 128, 4, 8, 4, 1]}), "shared memory"),
+        (dict(tiles={"dense 16-bit N=64 K=64 T=1 M=1": [16, 64, 1, 5, 4, 2]}), "cannot be split"),
         (None, "No such file"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, change, cause):
     path = tmp_path / "tiles.json"
     if change is not None:
-        path.write_text(json.dumps(dict(format_version=1, gpu="a card", gemm_configs={}) | change))
+        path.write_text(json.dumps(dict(format_version=1, card="a card", tiles={}) | change))
     with pytest.raises(ConfigError, match=cause):
         choose_gemm_configs(str(path), HOPPER)

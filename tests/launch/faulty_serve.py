@@ -13,10 +13,10 @@ from moesaic.cli.main import main
 from moesaic.moe.moving import Mover
 from moesaic.protocol.steps import unpack
 from moesaic.worker import main as worker
-from moesaic.worker.runner import Runner
+from moesaic.worker.runner import ModelRunner
 
 TRAPS = Path(os.environ["TRAPS"])
-sound_run, sound_move, sound_load = Runner.run, Mover.move, worker.load_decoder
+sound_run, sound_move, sound_load = ModelRunner.run, Mover.move, worker.load_decoder
 
 
 def pass_by(moment, groups):
@@ -54,5 +54,5 @@ def faulty_load(job, groups, *arguments):
 
 
 if __name__ == "__main__":
-    Runner.run, Mover.move, worker.load_decoder = faulty_run, faulty_move, faulty_load
+    ModelRunner.run, Mover.move, worker.load_decoder = faulty_run, faulty_move, faulty_load
     sys.exit(main(["serve", *sys.argv[1:]]))

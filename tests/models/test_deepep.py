@@ -12,13 +12,15 @@ from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
+from moesaic.models.memory import MemoryNeeds
 from moesaic.moe import deepep_limits
 from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.deepep_limits import Shape
 from moesaic.parallel.groups import Groups
 from moesaic.verify.dispatch import Suite
 from moesaic.worker import main as worker
-from moesaic.worker.startup.capacity import GIB, Limits, choose_limits, deepep_shape, working_bytes
+from moesaic.worker.limits import Limits, choose_limits, deepep_shape
+from moesaic.worker.startup.capacity import GIB, working_bytes
 from moesaic.worker.startup.dispatchers import check_nodes
 from moesaic.worker.startup.warm_up import dummy_run
 from tests.checkpoints import edit_config
@@ -39,16 +41,16 @@ def make_job(model, ranks, **flags):
 @pytest.mark.parametrize(
     ("config", "flags", "status", "said"),
     [
-        ({}, "32", 0, "low_latency mode for up to 256 tokens a rank, and normal mode for more"),
+        ({}, "32", 0, "low_latency mode for up to 256 tokens per rank, and normal mode for more"),
         ({}, "32 --enable-two-batch-overlap --tbo-min-tokens 100", 0, "up to 128 tokens"),
         ({}, "32 --attn-dp-size 8", 0, "up to 64 tokens"),
-        ({}, "72", 0, "holds a step to 256 tokens a rank, since its other mode takes 2, 4, 8, 16"),
+        ({}, "72", 0, "holds a step to 256 tokens per rank, since its other mode takes 2, 4, 8, 16"),
         (dict(hidden_size=1024), "8", 0, "normal mode, since its other mode takes a hidden size of 2048"),
         (dict(hidden_size=1024), "8 --deepep-mode low_latency", 2, "not 1024. Use --deepep-mode normal or"),
         (dict(hidden_size=8192), "8 --deepep-mode normal", 2, "below 8192"),
-        (dict(num_experts_per_tok=12), "8 --deepep-mode low_latency", 2, "at most 11 experts a token"),
-        (dict(num_experts_per_tok=9), "96 --deepep-mode normal", 2, "at most 8 experts a token"),
-        (dict(n_routed_experts=384), "2 --deepep-mode normal", 2, "at most 128 experts a rank"),
+        (dict(num_experts_per_tok=12), "8 --deepep-mode low_latency", 2, "at most 11 experts per token"),
+        (dict(num_experts_per_tok=9), "96 --deepep-mode normal", 2, "at most 8 experts per token"),
+        (dict(n_routed_experts=384), "2 --deepep-mode normal", 2, "at most 128 experts per rank"),
         ({}, "12", 2, "a multiple of 8, not 12. Use --moe-a2a-backend torch"),
         ({}, "1", 2, "needs several ranks"),
         ({}, "8 --ep-size 4", 2, "Use --ep-size 8"),
@@ -74,8 +76,9 @@ def test_the_buffers_are_in_the_memory_plan(tmp_path):
     shape = deepep_shape(job, limits)
     # By the library's own arithmetic: four areas of 256 slots x 256 tokens x 14,560 bytes, and the flags.
     assert shape == Shape(32, 8, 7168, True, 256) and 3_816_818_816 <= shape.rdma_bytes < 3.6 * GIB
-    plain = working_bytes(make_job(job.model_dir, 32, moe_a2a_backend="torch"), limits, torch.bfloat16, True)
-    assert working_bytes(job, limits, torch.bfloat16, True) - plain >= shape.rdma_bytes + shape.nvlink_bytes
+    needs = MemoryNeeds.from_config(job, Kernels(torch.bfloat16, torch.device("meta")), 0)
+    plain = working_bytes(make_job(job.model_dir, 32, moe_a2a_backend="torch"), limits, needs, True)
+    assert working_bytes(job, limits, needs, True) - plain >= shape.rdma_bytes + shape.nvlink_bytes
 
 
 @pytest.mark.parametrize("mode", ["auto", "low_latency"])

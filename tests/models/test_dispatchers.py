@@ -13,7 +13,7 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.moe.dispatch import AllToAllDispatcher
 from moesaic.parallel.groups import Groups
 from moesaic.verify.dispatch import Suite
-from moesaic.worker.startup.capacity import Limits
+from moesaic.worker.limits import Limits
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
 from tests.models.ranks import on_ranks

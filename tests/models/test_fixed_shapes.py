@@ -22,7 +22,7 @@ from moesaic.kernels.reference import Kernels
 from moesaic.cli.main import main
 from moesaic.moe import deepep_limits
 from moesaic.worker import main as worker
-from moesaic.worker.startup.capacity import choose_mixed_graphs
+from moesaic.worker.limits import choose_mixed_graphs
 from tests.models import deepep_stand_in
 usual = worker.choose_limits
 def limits(job, on_gpu):
@@ -106,6 +106,17 @@ def test_draws_in_a_graphs_shape_are_those_of_any_other_step(saved, monkeypatch)
     expected, usual = Engine(saved("deepseek_v3")).generate(requests), worker.choose_limits
     monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(4, 24)))
     engine, names = Engine(saved("deepseek_v3")), []
-    engine.runner._graphs.run = lambda name, metadata: names.append(name[0]) or metadata()
+    engine.runner._graphs.run = lambda part, header, work: names.append(part) or work()
     assert engine.generate(requests) == expected and expected[0] == [7] * 3
     assert names.count("draw") == 4  # the steps after the biased request has ended
+
+
+def test_a_graph_that_was_not_captured_is_reported_once(saved, monkeypatch, caplog):
+    usual = worker.choose_limits
+    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(4,)))
+    engine, request = Engine(saved("deepseek_v3")), (random_tokens(30, seed=0), greedy(4))
+    expected = engine.generate([request])
+    assert "No CUDA graph" not in caplog.text  # as during the warm-up
+    engine.runner.end_captures()
+    assert engine.generate([request]) == expected
+    assert caplog.text.count("No CUDA graph was captured for the forward pass of 4 tokens") == 1

@@ -3,8 +3,10 @@
 import json
 import re
 import shutil
+import threading
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,13 +15,17 @@ from moesaic.config.files import INDEX
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
+from moesaic.eplb.expert_layout import ExpertLayout
+from moesaic.eplb.placement import Placement
 from moesaic.kernels.operands import Activations
 from moesaic.kernels.reference import Kernels
-from moesaic.kernels.reference.gemm import expanded
+from moesaic.launch.prepare import prepare_job
+from moesaic.models.build import load_weights
 from moesaic.models.families import read_model_spec
 from moesaic.parallel.groups import Groups
+from moesaic.weights import shard_file
 from moesaic.weights.checkpoint import Checkpoint
-from moesaic.worker.startup.loading import load_decoder, weigh
+from moesaic.worker.startup.loading import load_decoder, memory_needs
 from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors, tiny_checkpoint
 
 EXPERT = "model.layers.1.mlp.experts.15.up_proj.weight"
@@ -28,12 +34,12 @@ EXPERT = "model.layers.1.mlp.experts.15.up_proj.weight"
 class CountingCheckpoint(Checkpoint):
     def __init__(self, folder):
         super().__init__(folder)
-        self.values_read = Counter()
+        self.values_read, self.lock = Counter(), threading.Lock()
 
-    def read(self, name, shape, where):
-        part = super().read(name, shape, where)
-        self.values_read[name] += part.numel()
-        return part
+    def read_into(self, name, shape, where, target):
+        super().read_into(name, shape, where, target)
+        with self.lock:
+            self.values_read[name] += target.numel()
 
 
 def load(folder, layout=None, rank=0, dtype=torch.float32, quantizes=False):
@@ -41,29 +47,33 @@ def load(folder, layout=None, rank=0, dtype=torch.float32, quantizes=False):
     kernels = Kernels(dtype, torch.device("cpu"))
     kernels.quantizes = quantizes
     job = Job(settings=Settings(model=str(folder)), model=read_model_spec(folder), layout=layout, model_dir=str(folder))
-    shard = job, Groups.unconnected(layout, rank), kernels, CountingCheckpoint(folder)
-    weight_bytes = weigh(*shard)
-    assert not shard[-1].values_read, "weights were read before everything had been checked"
-    return load_decoder(*shard, weight_bytes), shard[-1].values_read, weight_bytes
+    source = CountingCheckpoint(folder)
+    weight_bytes = memory_needs(job, rank, kernels, source).weight_bytes
+    assert not source.values_read, "weights were read before everything had been checked"
+    return load_decoder(job, Groups.unconnected(layout, rank), kernels, source), source.values_read, weight_bytes
+
+
+def held_tensors(value):
+    if isinstance(value, torch.Tensor | Checkpoint):
+        return [value] * isinstance(value, torch.Tensor)
+    children = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+    return [tensor for child in children for tensor in held_tensors(child)]
 
 
 def held_storages(value):
-    if isinstance(value, torch.Tensor):
-        return {value.untyped_storage().data_ptr(): value.untyped_storage().nbytes()}
-    children = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
-    return {address: size for child in children for address, size in held_storages(child).items()}
+    return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in held_tensors(value)}
 
 
 @pytest.mark.parametrize("layout", [Layout(4, 1, 1), Layout(4, 2, 2), Layout(4, 4, 4), Layout(3, 1, 3)], ids=str)
 def test_each_rank_reads_and_holds_only_its_shard(saved, layout):
     folder = saved("deepseek_v3")
     stored, read_by_all = read_tensors(folder), Counter()
-    for rank in range(layout.tp_size):
+    for rank in range(layout.world_size):
         decoder, values_read, weight_bytes = load(folder, layout, rank)
         read_by_all += values_read
         assert sum(held_storages(decoder).values()) == weight_bytes
         experts = decoder.layers[1].mlp
-        assert experts.down.data.numel() <= (16 // layout.tp_size + 1) * stored[EXPERT].numel()
+        assert experts.down.data.numel() <= (16 // layout.world_size + 1) * stored[EXPERT].numel()
     for name, tensor in stored.items():
         if ".experts." in name:
             copies = 1 + (int(name.split(".")[5]) < -16 % layout.ep_size)  # spare slots repeat the first experts
@@ -78,10 +88,10 @@ def test_fp8_weights_stay_fp8_and_are_never_requantised(tmp_path):
     assert len(read_tensors(fp8)["model.layers.1.self_attn.kv_a_proj_with_mqa.weight_scale_inv"]) == 5
     for rank in range(4):
         ours, exact = (load(folder, Layout(4, 1, 4), rank)[0].layers[1] for folder in (fp8, twin))
-        for name in ("project", "q_b_proj", "up", "output"):
+        for name in ("qkv_a_proj", "q_b_proj", "kv_b_proj", "o_proj"):
             weight = getattr(ours.attention, name)
             assert weight.data.dtype == torch.float8_e4m3fn
-            assert torch.equal(expanded(weight, torch.float32), getattr(exact.attention, name).data)
+            assert torch.equal(weight.dequantized(torch.float32), getattr(exact.attention, name).data)
         assert ours.mlp.gate_up.data.dtype == ours.mlp.down.data.dtype == torch.float8_e4m3fn
 
 
@@ -90,7 +100,7 @@ def test_scale_fmt_rounds_the_scales_of_every_products_activations(saved, tmp_pa
     folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, (32, 32), scale_fmt)
     decoder = load(folder, Layout(2, 2, 2), quantizes=True)[0]
     attention, dense, moe = decoder.layers[0].attention, decoder.layers[0].mlp, decoder.layers[1].mlp
-    weights = [getattr(attention, name) for name in ("project", "q_b_proj", "up", "output")]
+    weights = [getattr(attention, name) for name in ("qkv_a_proj", "q_b_proj", "kv_b_proj", "o_proj")]
     weights += [weight for mlp in (dense, moe, moe.shared) for weight in (mlp.gate_up, mlp.down)]
     for weight in weights:
         rows = decoder.kernels.fitted(Activations(torch.full((1, 32), 3 * 448.0)), weight)
@@ -108,6 +118,67 @@ def test_the_router_keeps_its_bias_and_logits_in_fp32_and_breaks_ties_by_index(s
     tokens = torch.stack([torch.ones(64), torch.zeros(64)]).bfloat16()
     routing = moe.router(tokens, torch.tensor([2]), None)
     assert routing.topk_ids[:, :3].tolist() == [[9, 8, 12], [12, 0, 1]]
+
+
+def snapshot(decoder):
+    return [tensor.clone().view(torch.uint8) for tensor in held_tensors(decoder)]
+
+
+@pytest.mark.parametrize(("family", "fp8"), [("deepseek_v32", True), ("glm4_moe", False), ("granitemoe", False)])
+def test_loading_again_overwrites_in_place_with_what_a_first_load_would_give(saved, tmp_path, family, fp8):
+    negated = {name: -tensor for name, tensor in read_tensors(saved(family)).items()}
+    first, second = saved(family), copy_with_tensors(saved(family), tmp_path / "negated", negated)
+    if fp8:
+        first, second = (quantize_checkpoint(each, tmp_path / each.name, (32, 32))[0] for each in (first, second))
+    job = prepare_job(Settings(model=str(first), tp_size=4, ep_size=2, ep_num_redundant_experts=2))
+    parts = job, Groups.unconnected(job.layout, 3), Kernels(torch.float32, torch.device("cpu"))
+    shuffled = Placement(np.array([np.random.default_rng(n).permutation(18) % 16 for n in range(3)]), 16)
+    decoder = load_decoder(*parts, Checkpoint(first))
+    addresses, before = [tensor.data_ptr() for tensor in held_tensors(decoder)], snapshot(decoder)
+    load_weights(decoder, Checkpoint(second), shuffled)
+    expected = snapshot(load_decoder(*parts, Checkpoint(second), ExpertLayout.of(job, 1, shuffled)))
+    assert [tensor.data_ptr() for tensor in held_tensors(decoder)] == addresses
+    assert all(map(torch.equal, snapshot(decoder), expected)) and not all(map(torch.equal, before, expected))
+
+
+def test_weights_that_do_not_fit_a_loaded_model_change_nothing(saved, tmp_path):
+    fp8, dequantised = quantize_checkpoint(saved("deepseek_v3"), tmp_path, (32, 32))
+    decoder = load(fp8)[0]
+    lacking = {name: tensor.view(torch.uint8).zero_().view(tensor.dtype) for name, tensor in read_tensors(fp8).items()}
+    del lacking["lm_head.weight"]
+    before = snapshot(decoder)
+    for folder, message in (
+        (copy_with_tensors(fp8, tmp_path / "lacking", lacking), "lacks the tensor lm_head.weight"),
+        (dequantised, "is unquantised in these weights, but was FP8"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            load_weights(decoder, Checkpoint(folder), decoder.expert_layout.placement)
+    assert all(map(torch.equal, snapshot(decoder), before))
+
+
+def test_matrices_of_one_gemm_must_be_stored_alike(saved, tmp_path):
+    folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, (32, 32), unquantised="q_a_proj")
+    with pytest.raises(ConfigError, match=r"q_a_proj is unquantised and .*kv_a_proj_with_mqa is FP8, but they run as"):
+        load(folder)
+
+
+@pytest.mark.parametrize("band_bytes", [1, 700, 1 << 20])
+def test_any_part_of_a_tensor_is_read_right_in_bands(saved, tmp_path, monkeypatch, band_bytes):
+    monkeypatch.setattr(shard_file, "BAND_BYTES", band_bytes)
+    tensors = dict(vector=torch.randn(50), matrix=torch.randn(21, 33).bfloat16(), stack=torch.randn(3, 9, 17).half())
+    source = Checkpoint(copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors))
+    for name, tensor in tensors.items():
+        for axes in range(1, tensor.ndim + 1):
+            for part in (slice(None), slice(1, 3), slice(2, None)):
+                assert torch.equal(source.read(name, tensor.shape, (part,) * axes), tensor[(part,) * axes])
+
+
+def test_a_file_that_is_replaced_during_a_load_is_named(saved, tmp_path):
+    tensors = read_tensors(saved("deepseek_v3"))
+    source = Checkpoint(copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors))
+    copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors | {"extra": torch.ones(8)})
+    with pytest.raises(ConfigError, match=r"model\.safetensors changed while it was being loaded"):
+        source.read(EXPERT, (128, 64), (slice(None),))
 
 
 def test_harmless_extras_are_left_unread(saved, tmp_path):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from moesaic.attention.runs import Runs
 from moesaic.config.settings import Settings
 from moesaic.parallel.overlap import DECODE_SCHEDULE, PREFILL_SCHEDULE, Pause, interleave
-from moesaic.worker.runs import Runs
 from tests.models.agreement import assert_agrees, cramped_llm, greedy, random_tokens
 
 

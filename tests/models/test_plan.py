@@ -17,6 +17,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings
 from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
+from moesaic.models.memory import MemoryNeeds
 from tests.checkpoints import FAMILIES, quantize_checkpoint
 from tests.models.agreement import cramped_llm
 from tests.models.test_loading import held_storages, load
@@ -58,8 +59,8 @@ def test_the_weight_figure_is_what_loading_takes(saved, tmp_path, family):
     job = prepare_job(Settings(model=str(folder), tp_size=4, ep_size=2))
     for rank in (0, 3):
         held = sum(held_storages(load(folder, job.layout, rank)[0]).values())
-        planned = command.weight_bytes(job, Kernels(torch.float32, torch.device("meta")), rank)
-        assert held <= planned <= 1.002 * held  # all ranks read an output bias that one of them keeps
+        planned = MemoryNeeds.from_config(job, Kernels(torch.float32, torch.device("meta")), rank).weight_bytes
+        assert held == planned
 
 
 def test_the_capacity_is_what_serving_reports(plan, saved, tmp_path):

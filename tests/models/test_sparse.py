@@ -7,10 +7,10 @@ import shutil
 import pytest
 import torch
 
+from moesaic.attention import slabs
 from moesaic.config.errors import ConfigError
 from moesaic.kernels.reference import Kernels
 from moesaic.models.families import read_model_spec
-from moesaic.worker import selections
 from tests.checkpoints import (
     edit_config,
     quantize_checkpoint,
@@ -40,7 +40,7 @@ OVERLAP = dict(enable_two_batch_overlap=True, tbo_min_tokens=0)
 )
 def test_chunks_and_prefix_hits(saved, monkeypatch, family, layout, settings, cost):
     """Prefill is masked up to position 36 in the first case, and up to 135 in the second."""
-    monkeypatch.setattr(selections, "SLAB_TOKENS", 16)  # workers are forked, so they inherit these
+    monkeypatch.setattr(slabs, "SLAB_TOKENS", 16)  # workers are forked, so they inherit these
     monkeypatch.setattr(Kernels, "selected_cost", lambda *_: cost)
     folder, prompt = saved(family), random_tokens(150, seed=1)
     with cramped_llm(folder, *layout, **settings) as llm:
@@ -135,7 +135,8 @@ def test_which_layers_share(saved, tmp_path, change, expected):
         with pytest.raises(ConfigError, match=expected):
             read_model_spec(tmp_path)
     else:
-        assert read_model_spec(tmp_path).indexer.shared_layers == expected
+        layers = read_model_spec(tmp_path).layers
+        assert tuple(index for index, layer in enumerate(layers) if layer.indexer.reuses_topk) == expected
 
 
 def test_plan_counts_the_index_keys_and_refuses_a_huge_top_k(plan, tmp_path):  # noqa: F811
@@ -154,6 +155,6 @@ def test_plan_counts_the_index_keys_and_refuses_a_huge_top_k(plan, tmp_path):  #
 @pytest.mark.parametrize("context", [3000, 131_072, 1 << 20])
 @pytest.mark.parametrize("tokens", [0, 1, 1025, 16_384])
 def test_slabs_hold_every_token_and_a_bounded_number_of_scores(tokens, context):
-    slabs = [range(5 + tokens)[slab] for slab in selections.cut_slabs(5, 5 + tokens, context)]
-    assert [token for slab in slabs for token in slab] == list(range(5, 5 + tokens))
-    assert all(0 < len(slab) * context <= selections.SLAB_SCORES for slab in slabs)
+    cut = [range(5 + tokens)[slab] for slab in slabs.cut_slabs(5, 5 + tokens, context)]
+    assert [token for slab in cut for token in slab] == list(range(5, 5 + tokens))
+    assert all(0 < len(slab) * context <= slabs.SLAB_SCORES for slab in cut)

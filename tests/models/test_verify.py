@@ -62,11 +62,20 @@ def test_rounding_and_routing_ties_are_no_fault(report, fp8, formats):
     assert "PASSED" in report(fp8, **formats, kv_cache_dtype="fp8_e4m3", chunked_prefill_size=20, page_size=64)
 
 
+@pytest.mark.parametrize(
+    "module", ["shared_experts", r"\.experts", "wq_b", r"\.wk\.", "q_b_proj", "kv_b_proj", "o_proj", "down_proj"]
+)
+def test_any_module_of_an_fp8_checkpoint_may_be_left_unquantised(report, saved, tmp_path, monkeypatch, module):
+    monkeypatch.setattr(Kernels, "quantizes", True)
+    folder, _ = quantize_checkpoint(saved("deepseek_v32"), tmp_path, block=(32, 32), unquantised=module)
+    assert "PASSED" in report(folder, dtype="bfloat16")
+
+
 def change(part, **changes):
     def plant(decoder, layer):
         old = getattr(decoder.layers[layer], part)
         new = replace(old, **{name: value(getattr(old, name)) for name, value in changes.items()})
-        decoder.layers[layer] = decoder.layers[layer]._replace(**{part: new})
+        decoder.layers[layer] = replace(decoder.layers[layer], **{part: new})
 
     return plant
 
@@ -123,8 +132,8 @@ def test_faults_outside_the_layers_and_in_decode_alone_are_found(report, saved):
 
     for plant, verdict in (
         (lambda decoder: decoder.embedding.mul_(1.01), "the embedding is the first"),
-        (lambda decoder: decoder.head.data.mul_(1.01), "the output head is the first"),
-        (lambda decoder: decoder.layers[1].attention.output.data[3].fill_(torch.nan), "layer 1's attention is"),
+        (lambda decoder: decoder.lm_head.data.mul_(1.01), "the output head is the first"),
+        (lambda decoder: decoder.layers[1].attention.o_proj.data[3].fill_(torch.nan), "layer 1's attention is"),
         (wrong_decode_scale, "layer 0's attention is the first to diverge, from decode on"),
         (second_best_token, "the output head is the first"),
     ):
@@ -138,7 +147,7 @@ def test_too_little_room_is_refused(report, saved):
 
 
 def test_only_a_near_tie_may_change_the_route():
-    moe = MoeSpec(layers=(0,), experts=6, top_k=2, width=1, scoring="sigmoid", groups=3, top_groups=1)
+    moe = MoeSpec(experts=6, top_k=2, width=1, scoring="sigmoid", groups=3, top_groups=1)
 
     def allowed(moe, biased_scores, slack):
         pairs = list(itertools.combinations(range(6), 2))
@@ -171,6 +180,14 @@ def test_the_command_passes_a_sharded_layout(fp8):
     flags = ("--tp-size", "4", "--attn-dp-size", "2", "--ep-size", "2", "--max-total-tokens", "2048")
     done = run_command(fp8, *flags, "--ep-num-redundant-experts", "4", "--enable-two-batch-overlap", before=buckets)
     assert done.returncode == 0 and done.stdout.count("PASSED") == 1, done.stdout + done.stderr
+
+
+def test_the_command_passes_fp8_experts_beside_an_unquantised_shared_one_on_two_ranks(saved, tmp_path):
+    folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, block=(32, 32), unquantised="shared_experts")
+    as_on_a_gpu = "from moesaic.kernels.reference import Kernels; Kernels.quantizes = True; "
+    flags = ("--tp-size", "2", "--ep-size", "2", "--dtype", "bfloat16", "--max-total-tokens", "2048")
+    done = run_command(folder, *flags, before=as_on_a_gpu)
+    assert done.returncode == 0 and "PASSED" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.gpu

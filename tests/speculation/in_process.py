@@ -18,7 +18,8 @@ class Engine:
     def __init__(self, folder, **settings):
         job = prepare_job(Settings(**dict(model=str(folder), device="cpu", max_total_tokens=4096) | settings))
         self.runner, self.capacity = load_runner(job, RankPlacement(), None)
-        self.runner.state.kv_cache.fill_(torch.nan)  # an entry that nobody wrote must not go unseen
+        for pages in self.runner.state.kv_cache.page_views():
+            pages.fill_(torch.nan)  # an entry that nobody wrote must not go unseen
         self.scheduler = Scheduler(job)
         self.scheduler.start(self.capacity)
         self.counters = self.scheduler.counters

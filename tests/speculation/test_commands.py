@@ -12,10 +12,9 @@ from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
-from moesaic.parallel.groups import Group
+from moesaic.models.memory import MemoryNeeds
 from moesaic.verify import main as verify
 from moesaic.worker.main import load_runner
-from moesaic.worker.startup.capacity import cache_bytes_per_token
 from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors
 from tests.speculation.in_process import Engine
 
@@ -43,13 +42,14 @@ def test_verify_passes_a_sound_engine(untrained, monkeypatch, tmp_path):
 
 
 def swap_the_halves(runner):
-    weight = runner.decoder.mtp.join.data
+    weight = runner.decoder.mtp.eh_proj.data
     weight.copy_(torch.cat(weight.chunk(2, 1)[::-1], 1))
 
 
 def cache_nothing(runner):
-    runner.state.kv_cache.zero_()
-    runner.speculation.absorb = lambda *_: None
+    for pages in runner.state.kv_cache.page_views():
+        pages.zero_()
+    runner.speculation.draft_extend = lambda *_: None
 
 
 def lose_track(runner):
@@ -108,9 +108,9 @@ def test_sglangs_recipe_is_understood():
 def test_plan_counts_the_mtp_layer(untrained, capsys):
     reference, folder = untrained("deepseek_v3")
     jobs = [prepare_job(Settings(model=str(folder), speculative_algorithm=each)) for each in ("NGRAM", "NEXTN")]
-    without, with_mtp = (plan.weight_bytes(job, Kernels(torch.float32, torch.device("meta")), 0) for job in jobs)
+    without, with_mtp = (MemoryNeeds.from_config(job, Kernels(torch.float32, torch.device("meta")), 0) for job in jobs)
     own = [*reference.own.parameters(), *reference.mtp.layers.state_dict().values()]
-    assert with_mtp - without == pytest.approx(sum(weight.nbytes for weight in own), rel=1e-3)
-    assert [cache_bytes_per_token(job, Group(), torch.float32) for job in jobs] == [2 * 80 * 4, 3 * 80 * 4]
+    assert with_mtp.weight_bytes - without.weight_bytes == pytest.approx(sum(weight.nbytes for weight in own), rel=1e-3)
+    assert [without.kv_bytes_per_token, with_mtp.kv_bytes_per_token] == [2 * 80 * 4, 3 * 80 * 4]
     assert plan.run(parsed(folder, "--speculative-algorithm NEXTN")) == 0
     assert "up to 1 draft token(s) per request and step" in capsys.readouterr().out

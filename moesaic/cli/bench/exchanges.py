@@ -19,7 +19,7 @@ from moesaic.moe.dispatch import Dispatcher
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
 from moesaic.verify.dispatch import Sample, Suite
-from moesaic.worker.startup.capacity import choose_limits
+from moesaic.worker.limits import choose_limits
 from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 
@@ -74,9 +74,8 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
     with torch.inference_mode():
         suite = Suite(job, connect_dispatchers(job, this_rank, groups, choose_kernels(job, device), limits))
         bench = _Bench(suite, groups, repeats)
-        say(
-            f"{job.layout.tp_size} ranks on {results.device}, with tokens of {job.model.hidden_size} values.\n{HEADING}"
-        )
+        ranks, hidden = job.layout.world_size, job.model.hidden_size
+        say(f"{ranks} ranks on {results.device}, with tokens of {hidden} values.\n{HEADING}")
         for measurement in bench.run([(tokens, tokens <= most_in_graph) for tokens in sizes]):
             say(measurement)
             results.measurements.append(measurement)

@@ -80,14 +80,15 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         # With an FP8 weight the two tiles round differently.
         tile = 16 if (count <= 32 and not self.invariant) or self.dtype == torch.float32 else 64
         block = min(
-            power_of_two(rank, 16), 128 if tile > 16 else 64, 128 if kv_b_proj.scale is None else kv_b_proj.block[1]
+            power_of_two(rank, 16), 128 if tile > 16 else 64,
+            128 if kv_b_proj.scale is None else kv_b_proj.format.block[1],
         )
         self.launch(
             absorbed.absorb_queries, (ceil_div(rank, block) + 1, ceil_div(count, tile), heads), query_parts,
             query_parts.stride(0) if parts > 1 else 0, query_parts.stride(1), kv_b_proj.data, kv_b_proj.scale,
             rotary.table, positions, of_token, out, count, PARTS=parts, PLAIN=plain,
-            VALUE=len(kv_b_proj.data) // heads - plain, RANK=rank, SCALE_N=kv_b_proj.block[0],
-            SCALE_K=kv_b_proj.block[1], BLOCK_T=tile, BLOCK_R=block, **_rotary_options(rotary),
+            VALUE=len(kv_b_proj.data) // heads - plain, RANK=rank, SCALE_N=kv_b_proj.format.block[0],
+            SCALE_K=kv_b_proj.format.block[1], BLOCK_T=tile, BLOCK_R=block, **_rotary_options(rotary),
         )
         return out
 
@@ -201,15 +202,17 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         tile = 16 if count <= 32 or self.dtype == torch.float32 else 64
         # Where the depth is cut decides how it rounds.
         step = (
-            64 if kv_b_proj.scale is None else min(128 if tile == 16 and not self.invariant else 64, kv_b_proj.block[1])
+            64
+            if kv_b_proj.scale is None
+            else min(128 if tile == 16 and not self.invariant else 64, kv_b_proj.format.block[1])
         )
         step = min(power_of_two(rank, 16), step)
         self.launch(
             absorbed.project_values, (ceil_div(value, block), ceil_div(count, tile), heads), latents, of_token,
-            *kv_b_proj[:2], out.data, out.scale, count, RANK=rank, VALUE=value, UP_ROWS=len(kv_b_proj.data) // heads,
-            SCALE_N=kv_b_proj.block[0], SCALE_K=kv_b_proj.block[1], BLOCK_T=tile, BLOCK_V=block, BLOCK_R=step,
-            **quant_options(out.quant), ROOMY=kv_splits is not None and kv_splits.roomy,
-            num_warps=8 if block > 64 and tile == 16 else 4,
+            kv_b_proj.data, kv_b_proj.scale, out.data, out.scale, count, RANK=rank, VALUE=value,
+            UP_ROWS=len(kv_b_proj.data) // heads, SCALE_N=kv_b_proj.format.block[0], SCALE_K=kv_b_proj.format.block[1],
+            BLOCK_T=tile, BLOCK_V=block, BLOCK_R=step, **quant_options(out.quant),
+            ROOMY=kv_splits is not None and kv_splits.roomy, num_warps=8 if block > 64 and tile == 16 else 4,
         )
 
     def gather_context(

@@ -5,7 +5,15 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, store_folded, store_rows
+from moesaic.kernels.gpu.pieces import (
+    BLOCK_POSITION,
+    BLOCK_TOKENS,
+    folded_columns,
+    inverse_rms,
+    load_parts,
+    store_folded,
+    store_rows,
+)
 
 
 @triton.jit
@@ -141,10 +149,12 @@ def gather_context(
     targets, first = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T), tl.program_id(1) * BLOCK_C
     await_inputs(PDL)
     block, offsets = blocks + tl.program_id(0) * BLOCK_T // TILE * 4, targets % TILE
-    if tl.load(block + 2) == 0:
+    if tl.load(block + BLOCK_TOKENS) == 0:
         return
-    present, columns = offsets < tl.load(block + 2), first + tl.arange(0, BLOCK_C)
-    slots = cache_slots(page_table, table_stride, tl.load(block), tl.load(block + 1) + offsets, present, PAGE)
+    present, columns = offsets < tl.load(block + BLOCK_TOKENS), first + tl.arange(0, BLOCK_C)
+    slots = cache_slots(
+        page_table, table_stride, tl.load(block), tl.load(block + BLOCK_POSITION) + offsets, present, PAGE
+    )
     values = tl.load(
         kv_cache + slots[:, None] * WIDTH + FIRST + columns[None, :], present[:, None] & (columns < COUNT)[None, :], 0.0
     )

@@ -67,7 +67,9 @@ class DeepGemm:
         self._wanted, self._built = set[Build](), set[Build]()
 
     def takes(self, weight: Weight) -> bool:
-        return weight.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
+        return (
+            weight.format.block == (128, 128) and weight.data.shape[-1] % 128 == 0 and weight.data.shape[-2] % 64 == 0
+        )
 
     def dense(self, x: Activations, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Activations:
         """Rows that the pieces leave over go to our own kernel."""
@@ -85,7 +87,7 @@ class DeepGemm:
     ) -> PartialSum:
         row_slots = routing.topk_ids.new_empty(min(estimate.pairs, len(down.data) + estimate.pairs // TILE) * TILE)
         rows, index = permute(self._ops, x, routing, len(row_slots), TILE, row_slots)
-        hidden = activate(self._ops, self._gemm(rows, gate_up, row_slots, PIECE_SIZES)[0], down.quant)
+        hidden = activate(self._ops, self._gemm(rows, gate_up, row_slots, PIECE_SIZES)[0], down.format.input_quant)
         del rows
         return PartialSum(self._gemm(hidden, down, row_slots, PIECE_SIZES)[0], routing.topk_weights, index)
 
@@ -93,7 +95,9 @@ class DeepGemm:
         self, x: Activations, counts: Tensor, gate_up: Weight, down: Weight, estimate: RoutingEstimate
     ) -> Tensor:
         expected = EXPECTED_ROWS[estimate.tokens * estimate.share > EXPECTED_ROWS[0]]
-        hidden = activate(self._ops, self._masked(x, counts, gate_up, expected).flatten(0, 1), down.quant, counts)
+        hidden = activate(
+            self._ops, self._masked(x, counts, gate_up, expected).flatten(0, 1), down.format.input_quant, counts
+        )
         assert hidden.scale is not None
         stacked = Activations(hidden.data.unflatten(0, x.data.shape[:2]), hidden.scale.unflatten(0, x.data.shape[:2]))
         return self._masked(stacked, counts, down, expected)
@@ -105,7 +109,7 @@ class DeepGemm:
     def _masked(self, x: Activations, counts: Tensor, weight: Weight, expected: int) -> Tensor:
         out = torch.empty(*x.data.shape[:2], weight.data.shape[1], dtype=self._ops.dtype, device=self._ops.device)
         if self._prepare("masked", weight, EXPECTED_ROWS):
-            self._library.fp8_m_grouped_gemm_nt_masked(x[:2], weight[:2], out, counts, expected)
+            self._library.fp8_m_grouped_gemm_nt_masked(x[:2], weight.tensors, out, counts, expected)
         return out
 
     def _gemm(
@@ -116,7 +120,7 @@ class DeepGemm:
         if self._prepare("dense" if row_slots is None else "contiguous", weight, sizes):
             assert x.scale is not None
             for piece in pieces(len(out), sizes):
-                operands, done = ((x.data[piece], x.scale[piece]), weight[:2], out[piece]), piece.stop
+                operands, done = ((x.data[piece], x.scale[piece]), weight.tensors, out[piece]), piece.stop
                 if row_slots is None:
                     self._library.fp8_gemm_nt(*operands, compiled_dims="nk")
                 else:
@@ -131,7 +135,7 @@ class DeepGemm:
             self._wanted |= builds
             return False
         for build in builds - self._built:
-            dummy_run(self._library, build, self._ops.device, weight[:2])
+            dummy_run(self._library, build, self._ops.device, weight.tensors)
             self._built.add(build)
         self._library.set_num_sms(launch.free_sms)
         return True

@@ -42,7 +42,7 @@ def _blank(shape: tuple[int, ...], block_rows: int, device: torch.device) -> tup
     return torch.empty(shape, dtype=FP8, device=device), scale
 
 
-def dummy_run(library: Any, build: Build, device: torch.device, weight: tuple[Tensor, Any] | None = None) -> None:
+def dummy_run(library: Any, build: Build, device: torch.device, weight: tuple[Tensor, ...] | None = None) -> None:
     """Run the kernel once on blank rows."""
     kind, (*slots, outputs, depth), rows, sms = build
     leading = (*slots, MASKED_CAPACITY) if kind == "masked" else (rows,)

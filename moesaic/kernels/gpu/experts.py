@@ -29,7 +29,7 @@ class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
         self, x: Activations, counts: Tensor, gate_up: Weight, down: Weight, estimate: RoutingEstimate
     ) -> Tensor:
         # Whatever the rows, since only the large kernels' work does not grow with the capacity.
-        if self.large_takes(gate_up, down) and x.quant == gate_up.quant:
+        if self.large_takes(gate_up, down) and x.quant == gate_up.format.input_quant:
             config = self.gemm_configs.get(
                 self.gemm_shape("experts_up", gate_up, estimate.tokens, estimate.share).name, GemmConfig()
             )
@@ -47,7 +47,9 @@ class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
         """A row for each pair."""
         first = self.gemm_shape("experts_up", gate_up, estimate.tokens, estimate.share)
         second, pairs = self.gemm_shape("experts_down", down, estimate.tokens, estimate.share), buckets.places.numel()
-        hidden = self.stream_gated(x, gate_up, pairs, down.quant, first, self.choose_config(first, False), buckets)
+        hidden = self.stream_gated(
+            x, gate_up, pairs, down.format.input_quant, first, self.choose_config(first, False), buckets
+        )
         out = self.empty_activations(pairs, x.data.shape[1])
         self.stream(hidden, down, out, second, self.choose_config(second, False), buckets)
         return out.data

@@ -6,7 +6,21 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
 from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import dot, mask_place, store_rows
+from moesaic.kernels.gpu.pieces import (
+    SPAN_BEGIN,
+    SPAN_END,
+    SPAN_ROW,
+    TILE_ENDS,
+    TILE_FIRST_KEY,
+    TILE_KEY_POSITION,
+    TILE_KEYS,
+    TILE_LEAD,
+    TILE_QUERIES,
+    TILE_RESUMES,
+    dot,
+    mask_place,
+    store_rows,
+)
 
 
 @triton.jit
@@ -42,14 +56,14 @@ def attend_splits(
     await_inputs(PDL)
     for split in range(first_split, last_split):
         span = spans + 4 * split
-        token, row, end = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 3)
+        token, row, end = tl.load(span).to(tl.int64), tl.load(span + SPAN_ROW), tl.load(span + SPAN_END)
         starts = queries + (token * HEADS + heads) * (SIZE + ROTARY)
         query = _load_tile(starts, real, SIZE, DTYPE)
         if ROTARY > 0:
             rotary_query = _load_tile(starts + SIZE, real, ROTARY, DTYPE)
         peak, mass = tl.full((BLOCK_H,), -float("inf"), tl.float32), tl.zeros((BLOCK_H,), tl.float32)
         mixed = tl.zeros(query.shape, tl.float32)
-        for start in range(tl.load(span + 2), end, BLOCK_N):
+        for start in range(tl.load(span + SPAN_BEGIN), end, BLOCK_N):
             offsets = tl.arange(0, BLOCK_N)
             present = start + offsets < end
             if PAGE >= BLOCK_N:
@@ -148,12 +162,12 @@ def attend_tiles(
     first_row = tl.program_id(0) % (TILE // BLOCK_M) * BLOCK_M
     head, heads = tl.program_id(1), tl.num_programs(1)
     await_inputs(PDL)
-    if first_row >= tl.load(tile + 1):
+    if first_row >= tl.load(tile + TILE_QUERIES):
         return
     rows = first_row + tl.arange(0, BLOCK_M)
-    token, present = tl.load(tile) + rows, rows < tl.load(tile + 1)
-    lead, first_key = tl.load(tile + 2), tl.load(tile + 3)
-    key_count, resumes = tl.load(tile + 4), tl.load(tile + 5) != 0
+    token, present = tl.load(tile) + rows, rows < tl.load(tile + TILE_QUERIES)
+    lead, first_key = tl.load(tile + TILE_LEAD), tl.load(tile + TILE_FIRST_KEY)
+    key_count, resumes = tl.load(tile + TILE_KEYS), tl.load(tile + TILE_RESUMES) != 0
     places = token.to(tl.int64) * heads + head
     query = _load_tile(queries + token.to(tl.int64) * query_stride + head * query_head_stride, present, SIZE, DTYPE)
     if ROTARY > 0:
@@ -174,14 +188,14 @@ def attend_tiles(
             )
         scores = tl.where(context[None, :] <= last_visible[:, None], scores * scale, -float("inf"))
         if mask is not None:
-            word, bit = mask_place((tl.load(tile + 7) + context)[None, :])
+            word, bit = mask_place((tl.load(tile + TILE_KEY_POSITION) + context)[None, :])
             words = tl.load(mask + token[:, None] * mask_stride + word, present[:, None], 0)
             scores = tl.where(words >> bit & 1 != 0, scores, -float("inf"))
         peak, mass, mixed = _absorb_block(
             scores, _load_tile(values + entries, everywhere, VALUE, DTYPE), peak, mass, mixed
         )
     mixed *= (1.0 / mass)[:, None]
-    if tl.load(tile + 6) != 0:
+    if tl.load(tile + TILE_ENDS) != 0:
         store_rows(mixed, out, out_scales, token, present, head * VALUE, VALUE, heads * VALUE, GROUP, POWER_OF_TWO)
     else:
         store_rows(mixed, carried, None, token, present, head * VALUE, VALUE, heads * VALUE, 0, False)

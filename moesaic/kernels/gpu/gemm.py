@@ -136,7 +136,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             (slots, rows), pairs = buckets.pairs.shape, buckets.places.numel()
             pairs_per_row = pairs // len(x.data)
             grid = columns, min(pairs, slots + pairs // config.rows, slots * ceil_div(rows, config.rows)), 1
-        scale_n, scale_k = weight.block
+        scale_n, scale_k = weight.format.block
         turn = config.lines * 128 // gemm.weight_bytes
         block_k = turn if weight.scale is None else min(scale_k, 128)
         self.launch(

@@ -10,6 +10,13 @@ from moesaic.kernels.operands import Quant
 FP8_MAX = constexpr(operands.FP8_MAX)
 SMALLEST_AMAX = constexpr(operands.SMALLEST_AMAX)
 LOWEST_KEY = constexpr(-(2**31))
+SPAN_ROW, SPAN_BEGIN, SPAN_END = map(constexpr, (operands.SPAN_ROW, operands.SPAN_BEGIN, operands.SPAN_END))
+# The columns of a `QueryTile` and of a `ContextBlock`, after the first of each.
+TILE_QUERIES, TILE_LEAD, TILE_FIRST_KEY, TILE_KEYS, TILE_RESUMES, TILE_ENDS, TILE_KEY_POSITION = (
+    constexpr(operands.QueryTile._fields.index(name))
+    for name in ("queries", "lead", "first_key", "keys", "resumes", "ends", "key_position")
+)
+BLOCK_POSITION, BLOCK_TOKENS = (constexpr(operands.ContextBlock._fields.index(name)) for name in ("position", "tokens"))
 LOG2_E = 1.4426950408889634
 
 

@@ -6,6 +6,7 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels import operands
 from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.pieces import SPAN_BEGIN, SPAN_END, SPAN_ROW
 
 UNIT, MOST = constexpr(operands.KV_SPLIT_UNIT), constexpr(operands.MAX_FIXED_KV_SPLITS)
 POWERS, BLOCK = constexpr(operands.MAX_FIXED_KV_SPLITS.bit_length()), constexpr(512)
@@ -43,9 +44,9 @@ def recut(
     span, used, parts = spans + 4 * (first + index), index < count, tl.maximum(count, 1)
     end = tl.load(positions + own, count > 0, 0) + 1
     tl.store(span, own, used)
-    tl.store(span + 1, tl.load(rows + own, count > 0, 0), used)
-    tl.store(span + 2, index * own_units // parts * UNIT, used)
-    tl.store(span + 3, tl.minimum((index + 1) * own_units // parts * UNIT, end), used)
+    tl.store(span + SPAN_ROW, tl.load(rows + own, count > 0, 0), used)
+    tl.store(span + SPAN_BEGIN, index * own_units // parts * UNIT, used)
+    tl.store(span + SPAN_END, tl.minimum((index + 1) * own_units // parts * UNIT, end), used)
 
     # Which worker takes a split changes no result, so a token's are taken to cost the same.
     left, passed = (tl.cast(total, tl.int64) * own // workers).to(tl.int32), 0

@@ -8,6 +8,7 @@ from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs
+from moesaic.kernels.gpu.pieces import SPAN_END
 from moesaic.kernels.operands import KvSplits, SamplingMetadata, Tokens
 from moesaic.kernels.reference import speculation
 
@@ -27,7 +28,7 @@ def _shift(
     amounts = tl.load(shifts + tl.load(rows + tokens, tokens < count, 0), tokens < count, 0)
     tl.store(positions + tokens, tl.load(positions + tokens, amounts != 0, 0) + amounts, amounts != 0)
     first, end = tl.load(of_token + tokens, tokens < paged, 0), tl.load(of_token + tokens + 1, tokens < paged, 0)
-    last_end, lengthened = spans + 4 * (end - 1) + 3, (end > first) & (amounts != 0)
+    last_end, lengthened = spans + 4 * (end - 1) + SPAN_END, (end > first) & (amounts != 0)
     tl.store(last_end, tl.load(last_end, lengthened, 0) + amounts, lengthened)
 
 

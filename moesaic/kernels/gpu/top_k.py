@@ -11,7 +11,7 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
 from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import LOWEST_KEY, mask_place, ordered
+from moesaic.kernels.gpu.pieces import LOWEST_KEY, SPAN_END, mask_place, ordered
 
 UNROLLED = constexpr(4)  # lines of the fold in flight
 GUESSES = constexpr(12)  # interpolation usually ends a search within these; after them it bisects
@@ -119,9 +119,9 @@ def select_slots(
 ) -> None:
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     row, length = tl.load(rows + token), tl.load(positions + token) + 1
-    first_split, end_segment = tl.load(of_token + token), tl.load(of_token + token + 1)
+    first_split, end_split = tl.load(of_token + token), tl.load(of_token + token + 1)
     await_inputs(PDL)
-    tl.store(spans + 4 * end_segment - 1, tl.minimum(length, TOP_K), first_split < end_segment)
+    tl.store(spans + 4 * (end_split - 1) + SPAN_END, tl.minimum(length, TOP_K), first_split < end_split)
     if length <= TOP_K:
         everything = cache_slots(page_table, table_stride, row, lanes, lanes < length, PAGE)
         tl.store(out + token * TOP_K + lanes, tl.where(lanes < length, everything, -1), lanes < TOP_K)

@@ -19,7 +19,7 @@ from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import DeviceProperties
 from moesaic.kernels.gpu.timing import Stopwatch
 from moesaic.kernels.gpu.tuning import GemmConfig, GemmShape, stream_config
-from moesaic.kernels.operands import FP8, Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
+from moesaic.kernels.operands import FP8, Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight, WeightFormat
 
 ROTATED_BYTES = 200 << 20
 
@@ -44,7 +44,8 @@ def random_weight(shape: Sequence[int], block: tuple[int, int] | None, kernels: 
         return Weight(values)
     blocks = *shape[:-2], ceil_div(shape[-2], block[0]), ceil_div(shape[-1], block[1])
     return Weight(
-        values.to(FP8), torch.full(blocks, shape[-1] ** -0.5 / 100, device=kernels.device), block, Quant(block[1])
+        values.to(FP8), torch.full(blocks, shape[-1] ** -0.5 / 100, device=kernels.device),
+        WeightFormat(block, Quant(block[1])),
     )
 
 
@@ -69,7 +70,7 @@ class _Bench:
     def calls(self, tokens: int) -> list[Callable[[], object]]:
         kernels, site, generator = self.kernels, self.site, torch.Generator().manual_seed(0)
         values = torch.randn(tokens, site.shape[-1], generator=generator).to(kernels.dtype).to(kernels.device)
-        x, routing = kernels.quantize(values, self.weights[0][0].quant), None
+        x, routing = kernels.quantize(values, self.weights[0][0].format.input_quant), None
         if site.kind == "experts":
             routed = site.shape[0] - site.always
             chosen = torch.rand(tokens, round(site.top_k / site.share), generator=generator).topk(site.top_k).indices
@@ -85,7 +86,7 @@ class _Bench:
             estimate = RoutingEstimate(routing.topk_ids.numel(), len(x.data), site.share)
             kernels.reduce(kernels.experts(x, routing, weight, down, estimate))
         elif site.kind == "gated":
-            kernels.gated(x, weight, weight.quant)
+            kernels.gated(x, weight, weight.format.input_quant)
         elif site.kind == "dense":
             kernels.linear(x, weight, site.result)
         else:

@@ -25,7 +25,6 @@ from moesaic.kernels.operands import (
     Weight,
     mask_place,
 )
-from moesaic.kernels.reference.gemm import expanded
 from moesaic.kernels.reference.rows import RowOps, added, normalized, to_fp8
 
 GATHERED_VALUES = 1 << 24  # bounds the memory of paged attention
@@ -84,7 +83,7 @@ class AttentionOps(RowOps):
         """
         queries = added(query_parts)
         plain = queries.shape[2] - rotary.table.shape[1]
-        key_up = expanded(kv_b_proj, torch.float32).unflatten(0, (queries.shape[1], -1))[:, :plain]
+        key_up = kv_b_proj.dequantized(torch.float32).unflatten(0, (queries.shape[1], -1))[:, :plain]
         latent = torch.einsum("thd,hdr->thr", queries[..., :plain], key_up)
         return torch.cat([latent, _rotated(queries[..., plain:], rotary, positions)], 2).to(self.dtype)
 
@@ -146,7 +145,9 @@ class AttentionOps(RowOps):
             results.append(mixed.flatten(1, 2))
         result = torch.cat(results)
         if kv_b_proj is not None:
-            value_up = expanded(kv_b_proj, torch.float32).unflatten(0, (heads, -1))[:, -(out.data.shape[1] // heads) :]
+            value_up = kv_b_proj.dequantized(torch.float32).unflatten(0, (heads, -1))[
+                :, -(out.data.shape[1] // heads) :
+            ]
             result = torch.einsum("thr,hvr->thv", result[..., : value_up.shape[2]], value_up)
         self._put(out, slice(count), result.flatten(1))
 
@@ -164,9 +165,9 @@ class AttentionOps(RowOps):
         self, heads: PrefillHeads, context: ContextChunk, scale: float, softmax_state: SoftmaxState, out: Activations
     ) -> None:
         """Causal attention over one chunk. Queries that a later chunk ends are left in `softmax_state`."""
-        for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles[
-            context.tiles[:, 1] > 0
-        ].tolist():
+        for first, count, lead, first_key, keys, resumes, ends, begin in context.tiles.tolist():
+            if not count:
+                continue
             tile, span = slice(first, first + count), slice(first_key, first_key + keys)
             queries = heads.queries[tile].float().unflatten(1, (heads.keys.shape[1], -1))
             scores = torch.einsum("qhgd,khd->hgqk", queries, heads.keys[span].float())

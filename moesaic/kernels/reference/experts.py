@@ -4,13 +4,9 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels.operands import Activations, PartialSum, Routing, RoutingEstimate, Weight
-from moesaic.kernels.reference.gemm import GemmOps, expanded, matmul, swiglu
+from moesaic.kernels.reference.gemm import GemmOps, matmul, swiglu
 from moesaic.kernels.reference.routing import RoutingOps
 from moesaic.kernels.reference.rows import dequantized
-
-
-def _of_slot(weight: Weight, slot: int) -> Weight:
-    return Weight(weight.data[slot], None if weight.scale is None else weight.scale[slot], weight.block, weight.quant)
 
 
 def flattened(x: Activations) -> Activations:
@@ -26,7 +22,7 @@ class ExpertOps(GemmOps, RoutingOps):
         order = slots.argsort(stable=True)
         padding, *counts = torch.bincount(slots + 1, minlength=1).tolist()
         inputs = dequantized(self.fitted(x, gate_up))[order[padding:] // routing.topk_ids.shape[1]]
-        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, counts)), down.quant)
+        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, counts)), down.format.input_quant)
         outputs = self._by_slot(dequantized(hidden), down, counts)
         return PartialSum(outputs, routing.topk_weights, (order.argsort() - padding).view_as(routing.topk_ids).int())
 
@@ -39,7 +35,7 @@ class ExpertOps(GemmOps, RoutingOps):
         """
         used, sizes = torch.arange(x.data.shape[1], device=counts.device) < counts[:, None], counts.tolist()
         inputs = dequantized(self.fitted(flattened(x), gate_up))[used.flatten()]
-        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, sizes)), down.quant)
+        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, sizes)), down.format.input_quant)
         out = torch.full(x.data.shape, torch.nan, dtype=self.dtype, device=self.device)
         out[used] = self._by_slot(dequantized(hidden), down, sizes)
         return out
@@ -48,7 +44,7 @@ class ExpertOps(GemmOps, RoutingOps):
         """The first `counts[0]` rows times slot 0's matrix, and so on."""
         rows = rows.to(self.dtype)
         products = [
-            matmul(part, expanded(_of_slot(weight, slot), self.dtype))
+            matmul(part, weight.of_slot(slot).dequantized(self.dtype))
             for slot, part in enumerate(rows.split(counts))
             if counts[slot]
         ]

@@ -26,23 +26,19 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def expanded(weight: Weight, dtype: torch.dtype) -> Tensor:
-    if weight.scale is None:
-        return weight.data.to(dtype)
-    outputs, inputs = weight.data.shape
-    scale = weight.scale.repeat_interleave(weight.block[0], 0).repeat_interleave(weight.block[1], 1)
-    return (weight.data.float() * scale[:outputs, :inputs]).to(dtype)
-
-
 class GemmOps(RowOps):
     def fitted(self, x: Activations, weight: Weight) -> Activations:
         """`x` in the form that the weight wants, where the kernel that made it could not see to that."""
-        return x if x.quant == weight.quant else self.quantize(x.data, weight.quant)
+        if x.quant == (wanted := weight.format.input_quant):
+            return x
+        if x.quant is not None:  # which would round twice
+            raise ValueError(f"A GEMM that wants {wanted or 'plain activations'} was given {x.quant}.")
+        return self.quantize(x.data, wanted)
 
     def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """x @ weight.T, in `dtype` if that is not the activations'."""
         dtype = dtype or self.dtype
-        return matmul(dequantized(self.fitted(x, weight)).to(dtype), expanded(weight, dtype))
+        return matmul(dequantized(self.fitted(x, weight)).to(dtype), weight.dequantized(dtype))
 
     def linear_leading(self, x: Activations, weight: Weight, count: Tensor | None) -> Tensor:
         """As `linear`. With `count`, [1], only so many leading rows are wanted."""

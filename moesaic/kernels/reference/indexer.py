@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import Activations, KvSplits, Norm, Rotary, Tokens, Weight, mask_place
+from moesaic.kernels.operands import SPAN_END, Activations, KvSplits, Norm, Rotary, Tokens, Weight, mask_place
 from moesaic.kernels.reference.attention import GATHERED_VALUES, AttentionOps, _rotated, _slots
 from moesaic.kernels.reference.rows import added, dequantized
 
@@ -88,7 +88,9 @@ class IndexerOps(AttentionOps):
         slots = _slots(tokens, tokens.rows[:, None], torch.minimum(best, last)).where(best <= last, -1)
         out.copy_(functional.pad(slots, (0, top_k - best.shape[1]), value=-1))
         attends = kv_splits.of_token.diff() > 0
-        kv_splits.spans[kv_splits.of_token[1:][attends] - 1, 3] = (tokens.positions[attends] + 1).clamp(max=top_k)
+        kv_splits.spans[kv_splits.of_token[1:][attends] - 1, SPAN_END] = (tokens.positions[attends] + 1).clamp(
+            max=top_k
+        )
 
     def select_mask(self, scores: Tensor, tokens: Tokens, top_k: int, out: Tensor) -> None:
         """The same choice, as rows of `PrefillHeads.mask`."""

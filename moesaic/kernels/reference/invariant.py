@@ -29,7 +29,7 @@ from moesaic.kernels.operands import (
     Weight,
 )
 from moesaic.kernels.reference import Kernels
-from moesaic.kernels.reference.gemm import expanded, swiglu
+from moesaic.kernels.reference.gemm import swiglu
 from moesaic.kernels.reference.rows import normalized
 
 TILE = 64  # rows; a multiple of what the widest vector loop takes in a turn
@@ -105,7 +105,7 @@ class InvariantKernels(Kernels):
         return normed.to(self.dtype), self.quantize(normed, quant)
 
     def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
-        return _by_row(x.data.to(dtype or self.dtype), expanded(weight, dtype or self.dtype))
+        return _by_row(x.data.to(dtype or self.dtype), weight.dequantized(dtype or self.dtype))
 
     def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         return self.quantize(_activated(self.linear(x, gate_up)), quant)
@@ -135,10 +135,7 @@ class InvariantKernels(Kernels):
         outputs = x.data.new_zeros(len(slots), x.data.shape[1])
         for slot in slots[slots >= 0].unique().tolist():
             (pairs,) = (slots == slot).nonzero(as_tuple=True)
-            first, second = (
-                each._replace(data=each.data[slot], scale=None if each.scale is None else each.scale[slot])
-                for each in (gate_up, down)
-            )
+            first, second = gate_up.of_slot(slot), down.of_slot(slot)
             outputs[pairs] = self.linear(self.gated(Activations(x.data[pairs // choices]), first, None), second)
         return PartialSum(outputs, routing.topk_weights)
 
@@ -180,7 +177,7 @@ class InvariantKernels(Kernels):
     def mla_absorb(
         self, query_parts: Tensor, kv_b_proj: Weight, rotary: Rotary, positions: Tensor, of_token: Tensor | None = None
     ) -> Tensor:
-        absorb, kv_b_proj = super().mla_absorb, Weight(expanded(kv_b_proj, torch.float32))
+        absorb, kv_b_proj = super().mla_absorb, Weight(kv_b_proj.dequantized(torch.float32))
         tokens = zip(query_parts.split(1, 1), positions.split(1), strict=True)
         return torch.cat([absorb(query.clone(), kv_b_proj, rotary, position) for query, position in tokens])
 
@@ -194,7 +191,7 @@ class InvariantKernels(Kernels):
         kv_b_proj: Weight | None,
         out: Activations,
     ) -> None:
-        kv_b_proj = None if kv_b_proj is None else Weight(expanded(kv_b_proj, torch.float32))
+        kv_b_proj = None if kv_b_proj is None else Weight(kv_b_proj.dequantized(torch.float32))
         for index in range(len(queries)):
             one = slice(index, index + 1)
             token = tokens._replace(rows=tokens.rows[one], positions=tokens.positions[one])

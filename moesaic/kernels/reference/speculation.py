@@ -4,7 +4,7 @@ accepted."""
 import torch
 from torch import Tensor
 
-from moesaic.kernels.operands import KvSplits, SamplingMetadata, Tokens
+from moesaic.kernels.operands import SPAN_END, KvSplits, SamplingMetadata, Tokens
 
 NO_DRAFT = -2  # in the token table. It embeds as zeros, and no draw equals it, not even a NaN's -1
 SHORTEST_NGRAM, LONGEST_NGRAM = 2, 8
@@ -16,7 +16,7 @@ class SpeculationOps:
         amounts = shifts[tokens.rows]
         tokens.positions.add_(amounts)
         paged = (kv_splits.of_token[1:] > kv_splits.of_token[:-1]).nonzero()[:, 0]
-        kv_splits.spans[kv_splits.of_token[paged + 1] - 1, 3] += amounts[paged]
+        kv_splits.spans[kv_splits.of_token[paged + 1] - 1, SPAN_END] += amounts[paged]
 
     def draft_ngrams(self, token_table: Tensor, newest: Tensor, shifts: Tensor, drafts: int) -> None:
         """Append to rows what followed the longest, and then the latest, earlier occurrence of their last tokens.
@@ -49,5 +49,5 @@ class SpeculationOps:
         for first, count in runs.tolist():
             span = range(first, first + count - 1)
             lasts.append(next((draw for draw in span if tokens[draw] != drafts[draw]), span.stop))
-        cursors[sampling.integers[lasts, 0]] = sampling.integers[lasts, 1]
+        cursors[sampling.rows[lasts]] = sampling.positions[lasts]
         return tokens.new_tensor(lasts)

@@ -1,7 +1,5 @@
 """DeepSeek-V2, and DeepSeek-V3 with its descendants R1, V3.1, V3.2, Moonlight and Kimi-K2."""
 
-from collections.abc import Iterable
-
 from moesaic.config.model import ModelSpec, MoeSpec
 from moesaic.models.families.fields import Fields
 from moesaic.models.families.indexer import sparse_mla
@@ -19,12 +17,11 @@ def listed_moe_layers(fields: Fields, dense_by_default: int) -> tuple[int, ...]:
     return listed if kinds else moe_layers(fields, dense_by_default)
 
 
-def sigmoid_moe(fields: Fields, layers: Iterable[int]) -> MoeSpec:
+def sigmoid_moe(fields: Fields) -> MoeSpec:
     """V3's routing, which GLM shares."""
     fields.require("scoring_func", "sigmoid")
     fields.require("topk_method", "noaux_tc")
     return MoeSpec(
-        layers=tuple(layers),
         experts=fields.size("n_routed_experts", "num_local_experts"),
         top_k=fields.size("num_experts_per_tok"),
         width=fields.size("moe_intermediate_size"),
@@ -45,7 +42,6 @@ def v2(fields: Fields) -> ModelSpec:
     fields = fields.assuming(routed_scaling_factor=1.0, n_shared_experts=2)
     limited = fields.get("topk_method", "greedy") == "group_limited_greedy"
     moe = MoeSpec(
-        layers=moe_layers(fields, 0),
         experts=fields.size("n_routed_experts", "num_experts"),
         top_k=fields.size("num_experts_per_tok"),
         width=fields.size("moe_intermediate_size"),
@@ -54,15 +50,15 @@ def v2(fields: Fields) -> ModelSpec:
         top_groups=fields.size("topk_group") if limited else 1,
         routed_scale=fields.positive("routed_scaling_factor", 0.0),
     )
-    return fields.model(fields.mla(), moe)
+    return fields.model(fields.mla(), moe, moe_layers(fields, 0))
 
 
 def v3(fields: Fields) -> ModelSpec:
     fields = fields.assuming(n_group=8, topk_group=4, routed_scaling_factor=2.5, n_shared_experts=1)
-    return fields.model(fields.mla(), sigmoid_moe(fields, moe_layers(fields, 3)))
+    return fields.model(fields.mla(), sigmoid_moe(fields), moe_layers(fields, 3))
 
 
 def v32(fields: Fields) -> ModelSpec:
     fields = fields.assuming(n_group=8, topk_group=4, routed_scaling_factor=2.5, n_shared_experts=1)
-    attention = sparse_mla(fields.assuming(index_n_heads=64), interleaved=False)
-    return fields.model(attention, sigmoid_moe(fields, listed_moe_layers(fields, 3)))
+    attention, reusing = sparse_mla(fields.assuming(index_n_heads=64), interleaved=False)
+    return fields.model(attention, sigmoid_moe(fields), listed_moe_layers(fields, 3), reusing)

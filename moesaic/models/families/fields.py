@@ -2,13 +2,14 @@
 
 import logging
 import math
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
 from moesaic.config.checks import INT32_MAX, Count, Positive
 from moesaic.config.errors import ConfigError
-from moesaic.config.model import Fp8Spec, GqaSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
+from moesaic.config.model import DenseSpec, Fp8Spec, GqaSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
 
 logger = logging.getLogger("moesaic")
 
@@ -166,7 +167,15 @@ class Fields:
             )
         return tuple(token for token in dict.fromkeys(found) if token < vocab_size)
 
-    def model(self, attention: MlaSpec | GqaSpec, moe: MoeSpec, **differences: Any) -> ModelSpec:
+    def model(
+        self,
+        attention: MlaSpec | GqaSpec,
+        moe: MoeSpec,
+        moe_layers: Container[int],
+        by_layer: Mapping[int, MlaSpec | GqaSpec] | None = None,
+        **differences: Any,
+    ) -> ModelSpec:
+        """`by_layer` has the layers whose attention differs from the usual."""
         self.require("hidden_act", "silu")
         self.require("mlp_bias", False)
         if moe.experts % moe.groups or moe.top_k > moe.experts // moe.groups * min(moe.top_groups, moe.groups):
@@ -175,20 +184,25 @@ class Fields:
                 f"groups of {moe.experts} experts."
             )
         context, yarn = self.size("max_position_embeddings"), attention.rope.yarn
+        dense = DenseSpec(width=self.size("intermediate_size"))
+        layers = tuple(
+            LayerSpec((by_layer or {}).get(index, attention), moe if index in moe_layers else dense)
+            for index in range(self.size("num_hidden_layers"))
+        )
+        mtp_layers = (
+            self.get("num_nextn_predict_layers", self.get("num_mtp_layers", 1)) if moe.scoring == "sigmoid" else 0
+        )
         return ModelSpec(
             model_type=self._config["model_type"],
             vocab_size=self.size("vocab_size"),
             hidden_size=self.size("hidden_size"),
-            layers=self.size("num_hidden_layers"),
-            dense_width=self.size("intermediate_size"),
+            layers=layers,
             norm_eps=self.get("rms_norm_eps", 1e-6),
             max_context=max(context, int(yarn.factor * yarn.original_context)) if yarn else context,
-            attention=attention,
             moe=moe,
             fp8=self._fp8(),
             eos_token_ids=self._eos_token_ids(),
             tied_embeddings=self.get("tie_word_embeddings", False),
-            has_mtp=moe.scoring == "sigmoid"
-            and self.get("num_nextn_predict_layers", self.get("num_mtp_layers", 1)) > 0,
+            mtp_layer=LayerSpec(attention, moe) if mtp_layers else None,
             **differences,
         )

@@ -11,14 +11,15 @@ def moe(fields: Fields) -> ModelSpec:
         partial_rotary_factor=0.5, routed_scaling_factor=1.0, rms_norm_eps=1e-5, n_shared_experts=1
     )
     attention = fields.gqa(qk_norm=fields.get("use_qk_norm", False), output_bias=False)
-    return fields.model(attention, sigmoid_moe(fields, moe_layers(fields, 1)))
+    return fields.model(attention, sigmoid_moe(fields), moe_layers(fields, 1))
 
 
 def lite(fields: Fields) -> ModelSpec:
     fields = fields.assuming(routed_scaling_factor=1.8, rms_norm_eps=1e-5, n_shared_experts=1)
-    return fields.model(fields.mla(), sigmoid_moe(fields, listed_moe_layers(fields, 1)))
+    return fields.model(fields.mla(), sigmoid_moe(fields), listed_moe_layers(fields, 1))
 
 
 def dsa(fields: Fields) -> ModelSpec:
     fields = fields.assuming(routed_scaling_factor=2.5, rms_norm_eps=1e-5, n_shared_experts=1, index_n_heads=32)
-    return fields.model(sparse_mla(fields, interleaved=True), sigmoid_moe(fields, listed_moe_layers(fields, 3)))
+    attention, reusing = sparse_mla(fields, interleaved=True)
+    return fields.model(attention, sigmoid_moe(fields), listed_moe_layers(fields, 3), reusing)

@@ -6,7 +6,6 @@ from moesaic.models.families.fields import Fields
 
 def moe(fields: Fields) -> ModelSpec:
     experts = MoeSpec(
-        layers=tuple(range(fields.size("num_hidden_layers"))),
         experts=fields.size("num_local_experts"),
         top_k=fields.size("num_experts_per_tok"),
         width=fields.size("intermediate_size"),
@@ -17,6 +16,7 @@ def moe(fields: Fields) -> ModelSpec:
     return fields.model(
         fields.gqa(softmax_scale=fields.get("attention_multiplier", 1.0)),
         experts,
+        range(fields.size("num_hidden_layers")),
         embedding_scale=fields.get("embedding_multiplier", 1.0),
         residual_scale=fields.get("residual_multiplier", 1.0),
         logit_scale=1 / fields.positive("logits_scaling", 1.0),

@@ -29,17 +29,18 @@ def _shared_layers(fields: Fields) -> tuple[int, ...]:
     return shared
 
 
-def sparse_mla(fields: Fields, *, interleaved: bool) -> MlaSpec:
+def sparse_mla(fields: Fields, *, interleaved: bool) -> tuple[MlaSpec, dict[int, MlaSpec]]:
+    """The attention of a layer with an indexer, and by layer that of those which reuse the last one's top-k."""
     mla = fields.mla()
     indexer = IndexerSpec(
         heads=fields.size("index_n_heads"),
         head_dim=fields.positive("index_head_dim", 128),
         top_k=fields.positive("index_topk", 2048),
         interleaved=fields.get("indexer_rope_interleave", interleaved),
-        shared_layers=_shared_layers(fields),
     )
     if indexer.head_dim < mla.rope.dim:
         raise ConfigError(
             f"config.json has index_head_dim = {indexer.head_dim}, too few for the {mla.rope.dim} of qk_rope_head_dim."
         )
-    return replace(mla, q_rank=fields.size("q_lora_rank"), indexer=indexer)
+    mla = replace(mla, q_rank=fields.size("q_lora_rank"), indexer=indexer)
+    return mla, dict.fromkeys(_shared_layers(fields), replace(mla, indexer=replace(indexer, reuses_topk=True)))

@@ -40,7 +40,8 @@ def adjust_logits(
         shifts += [float(bias.get(token, 0)) for token in tokens]
     if places:
         where, amounts = upload([np.array(places), np.array(shifts)], logits.device)
-        logits[where[:, 0], where[:, 1]] += amounts.masked_fill(lengths[where[:, 0]] < where[:, 2], -torch.inf)
+        indices, token_ids, barred_below = where.unbind(1)
+        logits[indices, token_ids] += amounts.masked_fill(lengths[indices] < barred_below, -torch.inf)
 
 
 def _penalize(
@@ -56,7 +57,7 @@ def _penalize(
         ],
         logits.device,
     )
-    indices, rows = integers[:, 0], integers[:, 1]
+    indices, rows, prompt_lengths = integers.unbind(1)
     repetition, presence, frequency = floats[..., None].unbind(1)
     longest = max(length for _, _, length in draws) + MOST_DRAFTS
     tokens = token_table[rows, :longest].long().clamp_(min=0)  # a place without a draft holds a negative number
@@ -67,5 +68,5 @@ def _penalize(
         return torch.zeros_like(values).scatter_add_(1, tokens, where.float())
 
     repeated = torch.where(values > 0, values / repetition, values * repetition)
-    produced = occurrences(held & (positions >= integers[:, 2:3]))
+    produced = occurrences(held & (positions >= prompt_lengths[:, None]))
     logits[indices] = repeated.where(occurrences(held) > 0, values) - frequency * produced - presence * (produced > 0)

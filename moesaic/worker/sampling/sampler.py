@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from moesaic.attention.metadata import Integers
-from moesaic.kernels.operands import SamplingMetadata
+from moesaic.attention.runs import Runs
+from moesaic.kernels.operands import DRAW_POSITION, DRAW_ROW, SamplingMetadata
 from moesaic.models.decoder import Decoder
 from moesaic.protocol.steps import Admission, GrammarReport, StepHeader, StepResult, pack, unpack
 from moesaic.worker.graphs import Graphs
-from moesaic.worker.runs import Runs
+from moesaic.worker.limits import SCORED_ROWS
 from moesaic.worker.sampling.grammar import Grammars
 from moesaic.worker.sampling.logprobs import Scores, by_row
 from moesaic.worker.sampling.penalties import adjust_logits, adjusts_logits
 from moesaic.worker.sampling.thinking_budget import ThinkingBudgets
-from moesaic.worker.speculation.verifier import AcceptResult, DraftVerifier
+from moesaic.worker.sampling.verifier import AcceptResult, DraftVerifier
 from moesaic.worker.staging import download, upload
-from moesaic.worker.startup.capacity import SCORED_ROWS
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 MOST_REPLAYED_DRAWS = 16  # a larger step is so long that the host's launches hide behind it
@@ -70,7 +70,7 @@ def _event_after(tensor: Tensor) -> torch.cuda.Event | None:
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str, graphs: Graphs[Tensor]) -> None:
+    def __init__(self, decoder: Decoder, token_table: Tensor, model_dir: str, graphs: Graphs) -> None:
         self._decoder, self._kernels = decoder, decoder.kernels
         self.grammars = Grammars(model_dir, decoder.spec, decoder.groups.attention)
         self._token_table, self._graphs = token_table, graphs
@@ -79,7 +79,7 @@ class Sampler:
         rows = len(token_table)
         self._admitted_lengths = np.zeros(rows, np.int32)
         self._integers = np.zeros((rows, 5), np.int32)  # as in `SamplingMetadata`
-        self._integers[:, 0] = np.arange(rows)
+        self._integers[:, DRAW_ROW] = np.arange(rows)
         self._floats = np.zeros((rows, 3), np.float32)
         self._special: dict[int, Admission] = {}  # by row: the requests that need more than a plain draw
         self.verifier: DraftVerifier | None = None  # with speculation
@@ -119,7 +119,7 @@ class Sampler:
         if self._may_replay(header, hidden):
             draw = self._plain_draw(hidden, np.zeros(0, np.int32), np.zeros(0, np.int32))
             draw()  # kernels load, which a capture forbids
-            self._graphs.capture(("draw", header.graph), draw)
+            self._graphs.capture("draw", header, draw)
 
     def sample(self, header: StepHeader, hidden: Tensor, runs: Runs, places: Integers, decodes: int) -> Sampled:
         """`places` says which row of `hidden` each of the runs' tokens has. See `GroupPlan` for `decodes`."""
@@ -130,7 +130,7 @@ class Sampler:
         plain = self._may_replay(header, hidden) and not any(row in self._special for row in runs.rows.tolist())
         plain = plain and not self._budgets.due(runs.rows, ends)
         if plain and draws.any() and draws.all() and places.tolist() == list(range(len(draws))):
-            drawn = self._graphs.run(("draw", header.graph), self._plain_draw(hidden, runs.rows, ends))
+            drawn = self._graphs.run("draw", header, self._plain_draw(hidden, runs.rows, ends))
             tokens = download(drawn[: len(ends)])
         elif draws.any():
             numbers, lengths, counts = (runs.firsts + runs.counts - 1)[draws], ends[draws], None
@@ -152,7 +152,7 @@ class Sampler:
         padded = np.full(len(hidden), len(self._integers) - 1)
         padded[: len(rows)] = rows
         integers, floats = self.rules(padded)
-        integers[: len(rows), 1] = lengths
+        integers[: len(rows), DRAW_POSITION] = lengths
         draws = SamplingMetadata(*upload([integers, floats], hidden.device, self._graph_draws))
         return lambda: self._kernels.sample(self._decoder.logits(hidden), draws, self._token_table)
 
@@ -162,7 +162,7 @@ class Sampler:
         """`places` and `lengths` are by draw. Without `counts`, each run has one."""
         verifier, rows = self.verifier, run_rows if counts is None else np.repeat(run_rows, counts)
         integers, floats = self.rules(rows)
-        integers[:, 1] = lengths
+        integers[:, DRAW_POSITION] = lengths
         index, *placed = upload([places, integers, floats], hidden.device)
         draws, states = SamplingMetadata(*placed), hidden.index_select(0, index)
         logits = self._decoder.logits(states)
@@ -177,10 +177,10 @@ class Sampler:
             (scored_index,) = upload([np.array([at for at, _, _ in scored])], hidden.device)
             logprobs = self._kernels.log_softmax(logits.index_select(0, scored_index))
         if special:
-            adjust_logits(logits, special, self._token_table, draws.integers[:, 1])
+            adjust_logits(logits, special, self._token_table, draws.positions)
         if constrained := [(at, each.row) for at, each, _ in special if each.sampling.grammar]:
             self.grammars.mask(logits, constrained)
-        self._budgets.force(logits, rows, lengths, draws.integers[:, 1])
+        self._budgets.force(logits, rows, lengths, draws.positions)
         tokens = self._kernels.sample(logits, draws, self._token_table)
         host_tokens, accepted = download(tokens), None
         if verifier is not None and counts is not None and drafts is not None:

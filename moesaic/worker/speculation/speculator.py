@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moesaic.attention.runs import Runs
 from moesaic.kernels.reference.speculation import NO_DRAFT
 from moesaic.protocol.steps import StepPlan
-from moesaic.worker.batches import BatchBuilder, StepInput
-from moesaic.worker.runs import Runs
+from moesaic.worker.batches import BatchBuilder, StepInput, runs_of
 from moesaic.worker.sampling.sampler import Sampler
+from moesaic.worker.sampling.verifier import DraftVerifier
 from moesaic.worker.speculation.mtp_drafter import MtpDrafter
-from moesaic.worker.speculation.verifier import DraftVerifier
 from moesaic.worker.staging import upload
 
 
@@ -59,7 +59,7 @@ class Speculation:
 
     def dummy_run(self, plan: StepPlan) -> None:
         """Draft for a warm-up step, if a drafter could meet its runs."""
-        runs = Runs.of(plan.group)
+        runs = runs_of(plan.group)
         if runs.tokens == len(runs.rows) < len(self._token_table):
             if self.mtp is None:
                 self._draft_ngrams(runs, 1)
@@ -75,7 +75,7 @@ class Speculation:
         buckets = self._limits.graph_buckets
         largest = buckets[bisect_left(buckets, min(self._limits.rows, buckets[-1] // 2))]
         if plan.header.graph_bucket <= largest and not plan.header.mixed:
-            self.mtp.capture_pass(plan.header, Runs.of(plan.group))
+            self.mtp.capture_pass(plan.header, runs_of(plan.group))
 
     def _draft_ngrams(self, runs: Runs, drafts: int) -> None:
         (newest,) = upload([np.stack([runs.rows, runs.starts], 1)], self._kernels.device)

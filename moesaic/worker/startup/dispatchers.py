@@ -14,7 +14,8 @@ from moesaic.moe.deepep_limits import NODE_RANKS, Shape, low_latency_obstacle, n
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.moe.ordered import OrderedDispatchers
 from moesaic.parallel.groups import Groups
-from moesaic.worker.startup.capacity import GIB, Limits, deepep_shape
+from moesaic.worker.limits import Limits, deepep_shape
+from moesaic.worker.startup.capacity import GIB
 
 logger = logging.getLogger("moesaic")
 
@@ -65,9 +66,9 @@ def _check_links(this_rank: RankPlacement, device: torch.device) -> None:
 def describe_deepep(job: Job, shape: Shape) -> str:
     tokens, gib = shape.low_latency_tokens, (shape.nvlink_bytes + shape.rdma_bytes) / GIB
     if shape.normal and tokens:
-        modes = f"low_latency mode for up to {tokens} tokens a rank, and normal mode for more"
+        modes = f"low_latency mode for up to {tokens} tokens per rank, and normal mode for more"
     else:
-        modes = "normal mode" if shape.normal else f"low_latency mode, which holds a step to {tokens} tokens a rank"
+        modes = "normal mode" if shape.normal else f"low_latency mode, which holds a step to {tokens} tokens per rank"
         if job.settings.deepep_mode == "auto":
             modes += f", since its other mode {low_latency_obstacle(job) if shape.normal else normal_obstacle(job)}"
     return f"DeepEP runs in {modes}. Its buffers take {gib:.2f} GiB a rank."

@@ -16,7 +16,7 @@ from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import DeviceProperties
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, GemmConfig, read_tuning
-from moesaic.worker.startup.device import check_gpu_flags, suits_flash_mla
+from moesaic.worker.startup.gpu_checks import check_gpu_flags, suits_flash_mla
 
 logger = logging.getLogger("moesaic")
 
@@ -42,7 +42,7 @@ def gpu_kernels(job: Job, dtype: torch.dtype, device: torch.device) -> GpuKernel
     tuned_for_library = any(config.library for config in kernels.gemm_configs.values()) and job.model.fp8 is not None
     if kernels.always_gemm_library or (free_choice and settings.moe_runner_backend == "auto" and tuned_for_library):
         kernels.gemm_library = _load(DEEP_GEMM, lambda: DeepGemm(kernels.large), kernels.always_gemm_library)
-    heads = job.model.attention.heads // job.layout.attn_tp_size
+    heads = max(spec.heads for spec in job.model.attention_specs) // job.layout.attn_tp_size
     faster_somewhere = job.model.indexer is not None and heads >= LIBRARY_HEADS
     if kernels.always_mla_library or (
         free_choice and settings.attention_backend == "auto" and suits_flash_mla(job) and faster_somewhere

@@ -13,8 +13,8 @@ from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker.limits import REPLAY_TOKENS
 from moesaic.worker.runner import ModelRunner
-from moesaic.worker.startup.capacity import REPLAY_TOKENS
 
 logger = logging.getLogger("moesaic")
 
@@ -57,9 +57,13 @@ def _probe(runner: ModelRunner, span: range, tokens: int, filler: int, bucket: i
         rows, starts = [state.padding_row] * len(others) + [_ROW], [0] * len(others) + [start]
         group = GroupPlan(rows=pack(rows), starts=pack(starts), counts=pack([*others, count]))
         result = runner.run(StepPlan(header, group)).result(0, 0)
-    entries = state.kv_cache[: runner.decoder.spec.layers, state.page_size : state.page_size + span.stop]
+    digest = 0
+    for layer in runner.decoder.layers:
+        for tensor in state.kv_cache.layer(layer.index).values():
+            entries = tensor[state.page_size : state.page_size + span.stop]
+            digest = zlib.crc32(entries.view(torch.uint8).cpu().numpy().data, digest)
     # As text, since NaNs differ from themselves. They are the weights' fault, and each request will say so.
-    return zlib.crc32(entries.contiguous().view(torch.uint8).cpu().numpy().data), repr(result.logprobs.get(_ROW))
+    return digest, repr(result.logprobs.get(_ROW))
 
 
 def check_invariance(runner: ModelRunner, context: int) -> int:

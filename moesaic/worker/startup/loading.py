@@ -9,12 +9,13 @@ from tqdm import tqdm
 from moesaic.config.job import Job, RankPlacement
 from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.kernels.reference import Kernels
-from moesaic.models.build import build_decoder
+from moesaic.models.build import DecoderBuilder, load_weights
 from moesaic.models.decoder import Decoder
+from moesaic.models.memory import MemoryNeeds
 from moesaic.parallel.groups import Groups
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.dummy import RandomWeights
-from moesaic.weights.shards import ShardReader, Source
+from moesaic.weights.source import Source
 from moesaic.worker.startup.capacity import Memory
 from moesaic.worker.startup.device import ranks_on_device
 
@@ -23,13 +24,13 @@ def open_source(job: Job, device: torch.device) -> Source:
     return RandomWeights(job.model, device) if job.settings.load_format == "dummy" else Checkpoint(job.model_dir)
 
 
-def weigh(job: Job, groups: Groups, kernels: Kernels, source: Source) -> int:
-    """The bytes of a rank's shard. Checks every tensor's name and shape, and reads none."""
-    reader = ShardReader(source, job.model.fp8, kernels.dtype, torch.device("meta"), kernels.quantizes)
-    build_decoder(job.model, job.context_length, groups, kernels, reader, ExpertLayout.of(job))
+def memory_needs(job: Job, rank: int, kernels: Kernels, source: Source) -> MemoryNeeds:
+    """Checks every tensor's name and shape, and reads none."""
+    groups = Groups.unconnected(job.layout, rank)
+    decoder = DecoderBuilder(job, groups, kernels, source, torch.device("meta")).decoder()
     if isinstance(source, Checkpoint):
         source.check_all_explained(job.model)
-    return reader.held_bytes
+    return MemoryNeeds.of(decoder)
 
 
 def measure_memory(this_rank: RankPlacement, device: torch.device) -> Memory:
@@ -43,19 +44,16 @@ def measure_memory(this_rank: RankPlacement, device: torch.device) -> Memory:
 
 
 def load_decoder(
-    job: Job,
-    groups: Groups,
-    kernels: Kernels,
-    source: Source,
-    weight_bytes: int,
-    expert_layout: ExpertLayout | None = None,
+    job: Job, groups: Groups, kernels: Kernels, source: Source, expert_layout: ExpertLayout | None = None
 ) -> Decoder:
+    decoder = DecoderBuilder(job, groups, kernels, source, kernels.device, expert_layout).decoder()
     quiet = groups.world.rank > 0 or job.settings.log_level not in ("debug", "info")
     pace = 0.1 if sys.stderr.isatty() else 15  # in a file, every update stays
-    with tqdm(
-        total=weight_bytes, desc="Loading weights", unit="B", unit_scale=True, delay=1, mininterval=pace, disable=quiet
-    ) as bar:
-        reader = ShardReader(source, job.model.fp8, kernels.dtype, kernels.device, kernels.quantizes, bar.update)
-        return build_decoder(
-            job.model, job.context_length, groups, kernels, reader, expert_layout or ExpertLayout.of(job)
-        )
+    with tqdm(desc="Loading weights", unit="B", unit_scale=True, delay=1, mininterval=pace, disable=quiet) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        load_weights(decoder, source, decoder.expert_layout.placement, progress)
+    return decoder

@@ -11,8 +11,8 @@ from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.kernels.operands import PREFILL_TILE, Activations, Routing, RoutingEstimate
 from moesaic.moe.block import Moe
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker.limits import SCORED_ROWS
 from moesaic.worker.runner import ModelRunner
-from moesaic.worker.startup.capacity import SCORED_ROWS
 
 
 def _doublings(largest: int) -> list[int]:
@@ -53,7 +53,7 @@ def _sample_plans(runner: ModelRunner, context: int) -> Iterator[StepPlan]:
         yield _plan(runner, _chunks(tokens, context))
         if runner.job.settings.splits(tokens, launched=bool(limits.graph_buckets)):
             yield _plan(runner, _chunks(tokens, context), split=True)  # its GEMMs may have fewer SMs
-        if sparse := runner.batches.selections:
+        if sparse := runner.batches.attention.sparse:
             for start, end in pairwise((sparse.top_k, min(sparse.reach, context), context)):
                 if start < end:
                     yield _plan(runner, [(start, count) for _, count in _chunks(tokens, end - start)])
@@ -78,7 +78,9 @@ def _dummy_run_experts(moe: Moe, job_tokens: int) -> None:
     chosen = torch.tensor(
         [[0] + [-1] * (moe.router.rule.top_k + moe.router.rule.always - 1)], dtype=torch.int32, device=kernels.device
     )
-    x = kernels.quantize(torch.zeros(1, hidden, dtype=kernels.dtype, device=kernels.device), moe.gate_up.quant)
+    x = kernels.quantize(
+        torch.zeros(1, hidden, dtype=kernels.dtype, device=kernels.device), moe.gate_up.format.input_quant
+    )
     for tokens in _doublings(job_tokens):
         routing = kernels.sort_pairs(Routing(chosen, (chosen == 0).float()), chosen.new_zeros(slots))
         kernels.reduce(kernels.experts(x, routing, moe.gate_up, moe.down, RoutingEstimate(1, tokens, moe.router.share)))
@@ -87,7 +89,7 @@ def _dummy_run_experts(moe: Moe, job_tokens: int) -> None:
 def _dummy_run_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
     """The sample steps give tokens to every group, so they leave out the smallest loads."""
     kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
-    data, scale, quant = kernels.empty_activations(slots * capacity, hidden, moe.gate_up.quant)
+    data, scale, quant = kernels.empty_activations(slots * capacity, hidden, moe.gate_up.format.input_quant)
     x = Activations(
         data.view(slots, capacity, -1), None if scale is None else scale.view(slots, -1, capacity).mT, quant
     )
@@ -105,8 +107,8 @@ def dummy_run(runner: ModelRunner, context: int, graphs: bool = True) -> None:
         if runner.speculation:
             runner.speculation.dummy_run(plan)
     decoder, layout = runner.decoder, runner.decoder.groups.layout
-    moe = next((layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Moe)), None)
-    if moe is not None and layout.tp_size > 1:
+    moe = next(iter(decoder.moe_blocks.values()), None)
+    if moe is not None and layout.world_size > 1:
         job_tokens = max(runner.limits.step_tokens, *runner.limits.graph_buckets, 1) * layout.attn_dp_size
         for sms in {0, runner.batches.dispatchers.reserved_sms * runner.job.settings.enable_two_batch_overlap}:
             with decoder.kernels.reserving_sms(sms):
@@ -133,6 +135,7 @@ def warm_up(runner: ModelRunner, context: int) -> None:
             runner.run(plan)  # kernels load, and cuBLAS sets up for this stream, which a capture forbids
             runner.capture(plan)
             runner.run(plan)  # the first replay uploads the graph
+    runner.end_captures()
     _release_spare_memory()
     # This proves that it fits beside the graphs, and leaves blocks that are large enough for later steps.
     runner.run(_heaviest_plan(runner, context))

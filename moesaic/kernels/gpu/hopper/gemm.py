@@ -52,7 +52,7 @@ class HopperGemm:
 
     def takes(self, weight: Weight) -> bool:
         aligned = weight.data.shape[-1] % 16 == 0 and weight.data.shape[-2] % 32 == 0
-        return aligned and (weight.data.dtype == torch.bfloat16 or weight.block == (128, 128))
+        return aligned and (weight.data.dtype == torch.bfloat16 or weight.format.block == (128, 128))
 
     def dense(self, x: Activations, weight: Weight, gated: bool, quant: Quant | None, splits: int = 1) -> Activations:
         steps = ceil_div(x.data.shape[1] * x.data.itemsize, 128)
@@ -68,10 +68,10 @@ class HopperGemm:
         layout = Layout((1, estimate.pairs + 16 * len(counts)), power_of_two(estimate.tokens) * estimate.share, counts)
         if layout.expected > PERMUTED_ROWS and x.scale is not None:
             ordered, places = permute(self.ops, x, routing, layout.out[1], 16)
-            hidden = self.run(ordered, gate_up, True, down.quant, layout)
+            hidden = self.run(ordered, gate_up, True, down.format.input_quant, layout)
             del ordered
         else:
-            hidden = self.run(x, gate_up, True, down.quant, layout._replace(pairs=pairs, places=places))
+            hidden = self.run(x, gate_up, True, down.format.input_quant, layout._replace(pairs=pairs, places=places))
         return PartialSum(self.run(hidden, down, False, None, layout).data, routing.topk_weights, places)
 
     def masked(
@@ -80,7 +80,7 @@ class HopperGemm:
         layout = Layout(
             (len(counts), x.data.shape[1]), power_of_two(estimate.tokens) * estimate.share, counts, stacked=True
         )
-        hidden = self.run(x, gate_up, True, down.quant, layout)
+        hidden = self.run(x, gate_up, True, down.format.input_quant, layout)
         return self.run(hidden, down, False, None, layout).data.view(x.data.shape)
 
     def run(

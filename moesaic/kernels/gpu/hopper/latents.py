@@ -34,7 +34,7 @@ def takes(kv_b_proj: Weight, heads: int, size: int) -> bool:
     """`size` is that of a head's plain query, or of its value."""
     return (
         kv_b_proj.scale is not None
-        and kv_b_proj.block == (128, 128)
+        and kv_b_proj.format.block == (128, 128)
         and kv_b_proj.data.shape == (256 * heads, 512)
         and size == 128
     )

@@ -37,6 +37,7 @@ from moesaic.kernels.gpu.hopper.pieces import (
     tiled,
 )
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs
+from moesaic.kernels.gpu.pieces import SPAN_BEGIN, SPAN_END, SPAN_ROW
 from moesaic.kernels.operands import KvSplits, Tokens
 
 STAGES = constexpr(3)
@@ -83,7 +84,9 @@ def _score(
     HELD_BACK: constexpr = HEADS > 64
     turn = 0
     for split in range(first_split, last_split):
-        begin, end, home = gl.load(spans + 4 * split + 2), gl.load(spans + 4 * split + 3), stage_of(turn, STAGES)
+        begin, end, home = (
+            gl.load(spans + 4 * split + SPAN_BEGIN), gl.load(spans + 4 * split + SPAN_END), stage_of(turn, STAGES),
+        )
         await_turn(filled, turn)
         await_turn(rotary_filled, turn)
         last_queries.index(0).store(_columns(latents, home, 448, 64).load(WIDE))
@@ -158,8 +161,8 @@ def _advance(cursor: tensor, kv_splits: tensor, paging: tensor, PAGE: constexpr)
     split, position, _ = cursor
     spans, _first, last_split = kv_splits
     live, span = split < last_split, spans + 4 * split
-    token, row = gl.load(span, live, 0), gl.load(span + 1, live, 0)
-    begin, end = gl.load(span + 2, live, 0), gl.load(span + 3, live, 0)
+    token, row = gl.load(span, live, 0), gl.load(span + SPAN_ROW, live, 0)
+    begin, end = gl.load(span + SPAN_BEGIN, live, 0), gl.load(span + SPAN_END, live, 0)
     page = gl.load(paging[0] + row * paging[1] + position // PAGE, live & (position >= 0), 0)
     block = gl.where(position < 0, QUERIES - token, page * PAGE + position % PAGE)
     position = gl.where(position < 0, begin, position + 64)
@@ -202,7 +205,7 @@ def _mix(
     MIXED: constexpr = accumulator_layout(256, 16)
     turn = 0
     for split in range(first_split, last_split):
-        begin, end = gl.load(spans + 4 * split + 2), gl.load(spans + 4 * split + 3)
+        begin, end = gl.load(spans + 4 * split + SPAN_BEGIN), gl.load(spans + 4 * split + SPAN_END)
         mixed = gl.zeros([64, 256], gl.float32, MIXED)
         for start in range(begin - 64, end, 64):
             if HALF == 0:

@@ -24,6 +24,7 @@ from moesaic.kernels.gpu.hopper.pieces import (
     tiled,
 )
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs
+from moesaic.kernels.gpu.pieces import SPAN_BEGIN, SPAN_END
 from moesaic.kernels.operands import KvSplits
 
 NO_BLOCK, QUERIES, SLOTS = constexpr(0), constexpr(1), constexpr(2)
@@ -38,7 +39,7 @@ def _next_block(
     split, place = cursor
     lanes = gl.arange(0, 64, gl.SliceLayout(1, WIDE))
     live, span = split < kv_splits[2], kv_splits[0] + 4 * split
-    token, begin, end = gl.load(span, live, 0), gl.load(span + 2, live, 0), gl.load(span + 3, live, 0)
+    token, begin, end = gl.load(span, live, 0), gl.load(span + SPAN_BEGIN, live, 0), gl.load(span + SPAN_END, live, 0)
     heads = gl.program_id(0) * 64 + lanes
     queries = gl.where((place < 0) & (heads < HEADS), token * HEADS + heads, -1)
     rows = gl.load(slots + token * TOP_K + place + lanes, (place >= 0) & (place + lanes < end), queries)
@@ -86,7 +87,7 @@ def _mix(
         _refill(shared, signals, sources, ahead, block, earlier, HALF)
     turn = 0
     for split in range(first_split, last_split):
-        begin, end = gl.load(spans + 4 * split + 2), gl.load(spans + 4 * split + 3)
+        begin, end = gl.load(spans + 4 * split + SPAN_BEGIN), gl.load(spans + 4 * split + SPAN_END)
         mixed = gl.zeros([64, 256], gl.float32, MIXED)
         for start in range(begin - 64, end, 64):
             earlier = block

@@ -29,7 +29,16 @@ from moesaic.kernels.gpu.hopper.pieces import (
     tiled,
 )
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs
-from moesaic.kernels.gpu.pieces import fp8_scale
+from moesaic.kernels.gpu.pieces import (
+    TILE_ENDS,
+    TILE_FIRST_KEY,
+    TILE_KEY_POSITION,
+    TILE_KEYS,
+    TILE_LEAD,
+    TILE_QUERIES,
+    TILE_RESUMES,
+    fp8_scale,
+)
 from moesaic.kernels.operands import PREFILL_TILE, PrefillHeads, Quant
 
 BLOCK = constexpr(PREFILL_TILE)
@@ -43,7 +52,7 @@ def _feed(sources: tensor, shared: tensor, signals: tensor, tile: tensor, column
     queries_filled, keys_filled, keys_emptied, values_filled, values_emptied = signals
     query_column, key_column = columns
     SIZE: constexpr = keys.block_shape[1]
-    first_query, first_key = gl.load(tile), gl.load(tile + 3)
+    first_query, first_key = gl.load(tile), gl.load(tile + TILE_FIRST_KEY)
     mbarrier.expect(queries_filled.index(0), BLOCK * (SIZE + ROTARY) * 2)
     for half in gl.static_range(2):
         row = first_query + 64 * half
@@ -53,7 +62,7 @@ def _feed(sources: tensor, shared: tensor, signals: tensor, tile: tensor, column
                 rotary_queries, [row, gl.program_id(1) * ROTARY], queries_filled.index(0),
                 rotary_query_buffers.index(half),
             )
-    blocks = gl.cdiv(gl.load(tile + 4), BLOCK)
+    blocks = gl.cdiv(gl.load(tile + TILE_KEYS), BLOCK)
     # Keys are wanted one block ahead of values.
     for block in range(blocks + 1):
         if block < blocks:
@@ -96,8 +105,12 @@ def _mask_rows(stride: tensor, tile: tensor, HALF: constexpr) -> tensor:
     """Where each thread finds its two words for the first block. Rows past the tile's repeat its last."""
     SCORES: constexpr = _by_word(gl.zeros([64, BLOCK], gl.float32, accumulator_layout(BLOCK, 16))).type.layout
     WORDS: constexpr = gl.SliceLayout(1, gl.SliceLayout(3, SCORES))
-    rows = gl.load(tile) + gl.minimum(64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, WORDS)), gl.load(tile + 1) - 1)
-    return (rows * stride + gl.load(tile + 7) // 32)[:, None] + gl.arange(0, 4, gl.SliceLayout(0, WORDS))[None, :]
+    rows = gl.load(tile) + gl.minimum(
+        64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, WORDS)), gl.load(tile + TILE_QUERIES) - 1
+    )
+    return (rows * stride + gl.load(tile + TILE_KEY_POSITION) // 32)[:, None] + gl.arange(
+        0, 4, gl.SliceLayout(0, WORDS)
+    )[None, :]
 
 
 @gluon.jit
@@ -163,8 +176,10 @@ def _work(
     SIZE: constexpr = shared[0].shape[2]
     WIDE: constexpr = gl.BlockedLayout([1, 16], [512 // SIZE, SIZE // 16], [4, 1], [1, 0])
     head, heads, own_buffer = gl.program_id(1), gl.num_programs(1), shared[0].index(HALF)
-    first_query, count, lead, key_count = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2), gl.load(tile + 4)
-    resumes, ends = gl.load(tile + 5) != 0, gl.load(tile + 6) != 0
+    first_query, count, lead, key_count = (
+        gl.load(tile), gl.load(tile + TILE_QUERIES), gl.load(tile + TILE_LEAD), gl.load(tile + TILE_KEYS),
+    )
+    resumes, ends = gl.load(tile + TILE_RESUMES) != 0, gl.load(tile + TILE_ENDS) != 0
     MIXED: constexpr = accumulator_layout(SIZE, 16)
     rows = 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, accumulator_layout(BLOCK, 16)))
     peak = gl.load(lse + (first_query + rows) * heads + head, (rows < count) & resumes, -1e30)
@@ -234,7 +249,7 @@ def _attend(
     fence_async_shared()
     await_inputs(PDL)
     tile, head = tiles + 8 * gl.program_id(0), gl.program_id(1)
-    if gl.load(tile + 1) == 0:
+    if gl.load(tile + TILE_QUERIES) == 0:
         return
     columns = head * query_stride, head // PER_KEY * key_stride
     results = carried, lse, out

@@ -5,22 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from moesaic.attention.metadata import PAGED_RUN_TOKENS, Integers
-from moesaic.protocol.steps import GroupPlan, unpack
 
 # The context at which attention costs a token as much as all its GEMMs, by DeepSeek-V3's arithmetic.
 PAGED_BREAK_EVEN, PREFILL_BREAK_EVEN = 2048, 8192
 
 
 class Runs(NamedTuple):
-    """In the plan's order. Their tokens are numbered in that order too."""
+    """A run is consecutive tokens of one request. These are in the plan's order, and their tokens are numbered so."""
 
     rows: Integers
     starts: Integers
     counts: Integers
-
-    @staticmethod
-    def of(plan: GroupPlan) -> "Runs":
-        return Runs(unpack(plan.rows), unpack(plan.starts), unpack(plan.counts))
 
     @property
     def tokens(self) -> int:
@@ -43,6 +38,12 @@ class Runs(NamedTuple):
         firsts = self.firsts
         begins, ends = np.maximum(firsts, first), np.minimum(firsts + self.counts, end)
         return Runs(self.rows, self.starts + begins - firsts, ends - begins).take(ends > begins)
+
+    def divide(self, leading: Integers) -> tuple["Runs", np.ndarray]:
+        """The same tokens with each run cut after so many. Also returns which of the new runs follow a cut."""
+        starts = np.stack([self.starts, self.starts + leading], 1).ravel()
+        counts = np.stack([leading, self.counts - leading], 1).ravel()
+        return Runs(np.repeat(self.rows, 2), starts, counts).take(counts > 0), np.flatnonzero(counts) % 2 == 1
 
     def middle(self, room: int) -> int:
         """The token that starts the second of two micro-batches of equal cost, each with at most `room` tokens.

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from moesaic.attention.metadata import AttentionMetadata, Integers
+from moesaic.attention.runs import Runs
 from moesaic.config.checks import INT32_MAX
 from moesaic.kernels.operands import SamplingMetadata
 from moesaic.kernels.reference import Kernels
-from moesaic.worker.runs import Runs
 from moesaic.worker.staging import download, upload
 
 
@@ -58,7 +58,7 @@ class DraftVerifier:
 
     def locate(self, draws: SamplingMetadata) -> Tensor:
         """Give the draws their true positions, in place. Returns what the token table holds there."""
-        rows, positions = draws.integers[:, 0], draws.integers[:, 1]
+        rows, positions = draws.rows, draws.positions
         positions.add_(self.shifts.index_select(0, rows))
         return self._token_table[rows, positions]
 

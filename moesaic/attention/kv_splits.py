@@ -1,0 +1,102 @@
+"""Split-KV decoding's work lists: contexts are cut so that every SM gets an equal share, whatever their lengths."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from moesaic.arithmetic import ceil_div
+from moesaic.attention.metadata import Integers
+from moesaic.kernels.operands import (
+    KV_SPLIT_UNIT,
+    MAX_FIXED_KV_SPLITS,
+    SPAN_BEGIN,
+    SPAN_END,
+    SPAN_ROW,
+    SPAN_TOKEN,
+    KvSplits,
+)
+
+WHOLE_CONTEXT_SLACK = 1.05  # cutting contexts and merging them costs about this much of an even share
+START_UP_UNITS = 1  # starting on a split takes about as long as this many units of it
+_DOUBLING_UNITS = tuple(4**power for power in range(1, MAX_FIXED_KV_SPLITS.bit_length()))
+
+
+class SplitLists(NamedTuple):
+    """`KvSplits` on the host."""
+
+    spans: Integers
+    of_worker: Integers
+    of_token: Integers
+
+
+def bind_kv_splits(uploaded: Iterator[Tensor], coarseness: int = 1, roomy: bool = False) -> KvSplits:
+    """From the next tensors, which are those of a `SplitLists`."""
+    return KvSplits(next(uploaded), next(uploaded), next(uploaded), {}, coarseness, roomy)
+
+
+def cut_kv_splits(rows: Integers, positions: Integers, tokens: int, workers: int) -> SplitLists:
+    """The shapes depend on `tokens` and `workers` alone, as a CUDA graph needs."""
+    spans = np.zeros((tokens + workers, 4), np.int32)
+    if not len(rows):
+        return SplitLists(spans, np.zeros(workers + 1, np.int32), np.zeros(tokens + 1, np.int32))
+    # Lay the contexts end to end, in units, each after a gap that stands for the cost of starting on it.
+    # Then cut at the ends of contexts, and where one worker's share gives way to the next.
+    units = positions // KV_SPLIT_UNIT + 1
+    ends = np.cumsum(units + START_UP_UNITS)
+    starts, total = ends - units, int(ends[-1])
+    worker_starts = np.minimum(np.arange(workers + 1) * ceil_div(total, workers), total)
+    # Contexts of much the same length can be dealt out whole, which leaves nothing to merge.
+    dealt = np.append(0, ends)[np.minimum(np.arange(workers + 1) * ceil_div(len(rows), workers), len(rows))]
+    if np.diff(dealt).max() <= WHOLE_CONTEXT_SLACK * total / workers:
+        worker_starts = dealt
+    cuts = np.union1d(ends, worker_starts)
+    owners = np.searchsorted(ends, cuts[:-1], side="right")
+    kept = cuts[1:] > starts[owners]
+    begins, stops, owners = cuts[:-1][kept], cuts[1:][kept], owners[kept]
+    used = spans[: len(owners)]
+    used[:, SPAN_TOKEN] = owners
+    used[:, SPAN_ROW] = rows[owners]
+    used[:, SPAN_BEGIN] = np.maximum(begins - starts[owners], 0) * KV_SPLIT_UNIT
+    used[:, SPAN_END] = np.minimum((stops - starts[owners]) * KV_SPLIT_UNIT, positions[owners] + 1)
+    return SplitLists(spans, np.searchsorted(begins, worker_starts), np.searchsorted(owners, np.arange(tokens + 1)))
+
+
+def fixed_coarseness(heads: int) -> int:
+    """A split's result grows with the heads, and an MLA context does not. Past 64 it outweighs a unit of context."""
+    return 2 if heads > 64 else 1
+
+
+def cut_fixed_kv_splits(
+    rows: Integers, positions: Integers, tokens: int, workers: int, padded: bool = False, coarseness: int = 1
+) -> SplitLists:
+    """As `cut_kv_splits`, but a token's cuts depend on its position alone. `padded` leaves room for any position.
+
+    Short splits let a few tokens fill the GPU, and long ones save many tokens the cost of starting and merging.
+    About as many splits as each has units is the best compromise, and a power of two of them shares out evenly.
+    """
+    units = positions // KV_SPLIT_UNIT + 1
+    counts = 1 << np.searchsorted(_DOUBLING_UNITS, units // coarseness, side="right")
+    of_token = np.zeros(tokens + 1, np.int32)
+    of_token[1 : len(rows) + 1] = counts
+    of_token = np.cumsum(of_token)
+    owners = np.repeat(np.arange(len(rows)), counts)
+    index, units, counts = np.arange(len(owners)) - of_token[owners], units[owners], counts[owners]
+    begins, stops = index * units // counts, (index + 1) * units // counts
+    spans = np.zeros((max(tokens * MAX_FIXED_KV_SPLITS if padded else len(owners), 1), 4), np.int32)
+    ends = np.minimum(stops * KV_SPLIT_UNIT, positions[owners] + 1)
+    spans[: len(owners)] = np.stack([owners, rows[owners], begins * KV_SPLIT_UNIT, ends], 1)
+    # A split goes whole to the worker in whose share its middle lies.
+    costs = stops - begins + START_UP_UNITS
+    middles = 2 * np.cumsum(costs) - costs
+    return SplitLists(spans, np.searchsorted(middles * workers, 2 * costs.sum() * np.arange(workers + 1)), of_token)
+
+
+def whole_contexts(rows: Integers, positions: Integers, tokens: int, workers: int) -> SplitLists:
+    """As `cut_kv_splits` where token n has row n, but each is one split, so its bits do not depend on the others."""
+    spans = np.zeros((tokens, 4), np.int32)
+    spans[: len(rows)] = np.stack([rows, rows, 0 * rows, positions + 1], 1)
+    middles = 2 * np.cumsum(positions + 1) - (positions + 1)
+    of_worker = np.searchsorted(middles * workers, 2 * (positions + 1).sum() * np.arange(workers + 1))
+    return SplitLists(spans, of_worker, np.minimum(np.arange(tokens + 1), len(rows)))

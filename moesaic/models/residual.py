@@ -1,0 +1,64 @@
+"""The residual stream: the one home of its adds, its RMSNorms and attention's tensor-parallel collectives.
+
+Attention sees all of its group's tokens and a share of the heads. Between attentions each rank keeps a share of the
+tokens (sequence parallelism), so the MLP gets distinct tokens on every rank of the job.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant
+from moesaic.kernels.reference import Kernels
+from moesaic.parallel.groups import Group
+
+
+@dataclass(slots=True)
+class Residual:
+    """One micro-batch's. An update is added by the norm that next reads the stream, in one kernel."""
+
+    kernels: Kernels
+    group: Group
+    stream: Tensor  # [this rank's tokens, hidden size]
+    update_scale: float
+    observe: Callable[[Tensor], None] | None = None  # is shown the stream each time that a norm reads it
+    _update: PartialSum | None = None
+
+    def attention_input(self, norm: Norm, quant: Quant | None) -> Activations:
+        """All of the group's tokens."""
+        if self.group.size == 1:
+            return self._normed(norm, quant)[1]
+        plain, _ = self._normed(norm, None)
+        return Activations(self.group.all_gather(plain).wait())
+
+    def add_attention(self, update: PartialSum) -> None:
+        """`update` is this rank's term for all of the group's tokens."""
+        group = self.group
+        if group.size > 1:
+            term = self.kernels.reduce(update)
+            if self.kernels.invariant:  # a reduce-scatter adds in an order that depends on where the token stands
+                shares = [len(term) // group.size] * group.size
+                update = PartialSum(group.all_to_all(term, shares, shares).wait().unflatten(0, (group.size, -1)))
+            else:
+                update = PartialSum(group.reduce_scatter(term).wait()[None])
+        self._update = update
+
+    def mlp_input(self, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+        """This rank's tokens, plain and in the form that `quant` names."""
+        return self._normed(norm, quant)
+
+    def add_mlp(self, update: PartialSum) -> None:
+        self._update = update
+
+    def output(self, norm: Norm) -> Tensor:
+        """The final hidden states of all of the group's tokens."""
+        hidden, _ = self._normed(norm, None)
+        return self.group.all_gather(hidden).wait() if len(hidden) else hidden
+
+    def _normed(self, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+        update, self._update = self._update, None
+        normed = self.kernels.fused_add_rms_norm(self.stream, update, self.update_scale, norm, quant)
+        if self.observe is not None:
+            self.observe(self.stream)
+        return normed

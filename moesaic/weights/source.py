@@ -1,0 +1,47 @@
+"""Where weights come from, and how a part of one is named."""
+
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from moesaic.arithmetic import ceil_div
+
+SCALE_SUFFIX = "_scale_inv"  # of a block-FP8 weight's scales, which multiply it whatever the name says
+
+
+class Source(Protocol):
+    """A checkpoint, or something in its place. Several threads may read at once."""
+
+    def expect(self, name: str, shape: tuple[int, ...], quantizable: bool) -> torch.dtype:
+        """The stored type of a tensor that the model needs. Raises ConfigError if it is absent or misshapen."""
+
+    def read(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...]) -> Tensor: ...
+
+    def read_into(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...], target: Tensor) -> None:
+        """`target` has the shape of the part, less any leading axis of one."""
+
+
+class Piece(NamedTuple):
+    """A rectangle of a stored matrix."""
+
+    module: str
+    shape: tuple[int, ...]
+    rows: range
+    columns: range
+    matrix: int | None = None  # which one, where a tensor holds a stack of them
+
+    @classmethod
+    def of(cls, module: str, height: int, width: int, rows: range | None = None, columns: range | None = None) -> Self:
+        rows = range(height) if rows is None else rows
+        return cls(module, (height, width), rows, range(width) if columns is None else columns)
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.weight"
+
+    def where(self, block: tuple[int, int] = (1, 1)) -> tuple[slice, ...]:
+        """The index of the piece, or of the blocks that it touches."""
+        spans = zip((self.rows, self.columns), block, strict=True)
+        within = tuple(slice(span.start // size, ceil_div(span.stop, size)) for span, size in spans)
+        return within if self.matrix is None else (slice(self.matrix, self.matrix + 1), *within)

@@ -1,0 +1,186 @@
+"""The owner of a rank's weights: it allocates them, remembers where each comes from, and loads them in place."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from moesaic.config.errors import ConfigError
+from moesaic.kernels.operands import Weight
+from moesaic.weights.formats import Formats, StoredFormat
+from moesaic.weights.source import Piece, Source
+
+HeldExperts: TypeAlias = Mapping[int, Sequence[int]]  # by layer: the expert in each of this rank's slots
+
+
+class VectorPiece(NamedTuple):
+    name: str
+    size: int
+    part: range
+
+
+class _Read(NamedTuple):
+    run: Callable[[], None]
+    nbytes: int
+
+
+class _Declared(Protocol):
+    def reads(self, source: Source, held: HeldExperts) -> Iterator[_Read]:
+        """Raises ConfigError if the source does not fit."""
+
+
+@dataclass(frozen=True)
+class _Vector:
+    tensor: Tensor
+    pieces: Sequence[VectorPiece]
+
+    def reads(self, source: Source, held: HeldExperts) -> Iterator[_Read]:
+        targets = self.tensor.split([len(piece.part) for piece in self.pieces])
+        for (name, size, part), target in zip(self.pieces, targets, strict=True):
+            source.expect(name, (size,), False)
+            yield _Read(
+                partial(source.read_into, name, (size,), (slice(part.start, part.stop),), target), target.nbytes
+            )
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """One matrix, or a layer's slots for experts."""
+
+    weight: Weight
+    formats: Formats
+    format: StoredFormat
+    choices: Sequence[Sequence[Piece]]
+    layer: int | None
+    quantizable: bool
+
+    def reads(self, source: Source, held: HeldExperts) -> Iterator[_Read]:
+        if (found := _common_format(self.formats, source, self.choices, self.quantizable)) != self.format:
+            raise ConfigError(
+                f"{self.choices[0][0].module} is {found.name} in these weights, but was {self.format.name} in those "
+                "that the model was built for."
+            )
+        for slot, choice in enumerate([0] if self.layer is None else held[self.layer]):
+            matrix = self.weight if self.layer is None else self.weight.of_slot(slot)
+            if matrix.data.numel():
+                yield _Read(partial(self._fill, source, self.choices[choice], matrix), matrix.nbytes)
+
+    def _fill(self, source: Source, pieces: Sequence[Piece], matrix: Weight) -> None:
+        top = 0
+        for piece in pieces:
+            self.format.fill(source, piece, matrix, top)
+            top += len(piece.rows)
+
+
+@dataclass(frozen=True)
+class _Dequantized:
+    target: Tensor
+    formats: Formats
+    piece: Piece
+
+    def reads(self, source: Source, held: HeldExperts) -> Iterator[_Read]:
+        yield _Read(partial(self._fill, source, self.formats.of(source, self.piece)), self.target.nbytes)
+
+    def _fill(self, source: Source, format: StoredFormat) -> None:
+        target = self.target
+        stored = format.allocate(
+            target.shape, [[self.piece]], lambda shape, dtype: target.new_empty(shape, dtype=dtype)
+        )
+        format.fill(source, self.piece, stored, 0)
+        target.copy_(stored.dequantized(target.dtype))
+
+
+def _common_format(
+    formats: Formats, source: Source, matrices: Sequence[Sequence[Piece]], quantizable: bool
+) -> StoredFormat:
+    found = {formats.of(source, piece, quantizable): piece.module for pieces in matrices for piece in pieces}
+    if len(found) > 1:
+        modules = " and ".join(f"{module} is {format.name}" for format, module in found.items())
+        raise ConfigError(f"{modules}, but they run as one GEMM. Use a checkpoint that stores them alike.")
+    return next(iter(found))
+
+
+class WeightStore:
+    """Declaring a weight checks its tensors' names and shapes in `catalog`, and reads none of them.
+
+    On the meta device that is all, which is how a model is checked and measured before it takes any memory.
+    """
+
+    def __init__(self, catalog: Source, formats: Formats, device: torch.device) -> None:
+        self.formats, self.device = formats, device
+        self.nbytes = 0
+        self._catalog = catalog
+        self._declared: list[_Declared] = []
+
+    def buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Zeros that count as part of the model, and that no source holds."""
+        tensor = torch.zeros(shape, dtype=dtype, device=self.device)
+        self.nbytes += tensor.nbytes
+        return tensor
+
+    def format_of(self, piece: Piece) -> StoredFormat:
+        return self.formats.of(self._catalog, piece)
+
+    def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.joined_vector(VectorPiece(name, size, range(size)), dtype=dtype)
+
+    def joined_vector(self, *pieces: VectorPiece, dtype: torch.dtype | None = None) -> Tensor:
+        for piece in pieces:
+            self._catalog.expect(piece.name, (piece.size,), False)
+        tensor = self.buffer((sum(len(piece.part) for piece in pieces),), dtype or self.formats.unquantized.dtype)
+        self._declared.append(_Vector(tensor, pieces))
+        return tensor
+
+    def matrix(self, *pieces: Piece, quantizable: bool = True) -> Weight:
+        """The pieces, one below the other."""
+        return self._declare((), [pieces], None, quantizable)
+
+    def experts(self, layer: int, slots: int, experts: Sequence[Sequence[Piece]]) -> Weight:
+        """[slots, rows, columns]. Which of the experts are in the slots is decided by each `load`."""
+        return self._declare((slots,), experts, layer, True)
+
+    def dequantized_matrix(self, *pieces: Piece) -> Weight:
+        """As `matrix`, but unquantised in memory, so the pieces' formats may differ."""
+        heights = [len(piece.rows) for piece in pieces]
+        data = self.buffer((sum(heights), len(pieces[0].columns)), self.formats.unquantized.dtype)
+        for piece, target in zip(pieces, data.split(heights), strict=True):
+            self.format_of(piece)
+            self._declared.append(_Dequantized(target, self.formats, piece))
+        return Weight(data)
+
+    def load(self, source: Source, held: HeldExperts, progress: Callable[[int, int], object] | None = None) -> None:
+        """Overwrite every weight where it is, so CUDA graphs stay valid. A source that does not fit changes nothing.
+
+        `progress` is told the bytes done, and how many there are in all.
+        """
+        reads = [read for declared in self._declared for read in declared.reads(source, held)]
+        done, total = 0, sum(read.nbytes for read in reads)
+        # One thread's copies from the page cache are several times slower than PCIe.
+        with ThreadPoolExecutor(torch.get_num_threads(), "load", self._enter_thread) as pool:
+            for nbytes in pool.map(_run, reads):
+                done += nbytes
+                if progress is not None:
+                    progress(done, total)
+
+    def _enter_thread(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def _declare(
+        self, leading: tuple[int, ...], choices: Sequence[Sequence[Piece]], layer: int | None, quantizable: bool
+    ) -> Weight:
+        format = _common_format(self.formats, self._catalog, choices, quantizable)
+        shape = *leading, sum(len(piece.rows) for piece in choices[0]), len(choices[0][0].columns)
+        weight = format.allocate(shape, choices, self.buffer)
+        self._declared.append(_Matrices(weight, self.formats, format, choices, layer, quantizable))
+        return weight
+
+
+@torch.inference_mode()  # which is a property of the thread
+def _run(read: _Read) -> int:
+    read.run()
+    return read.nbytes
