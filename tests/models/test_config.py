@@ -46,7 +46,7 @@ def test_yarn_scales_both_the_rotation_and_the_softmax(saved, spec_of, family):
     sizes = dict(qk_nope_head_dim=128, qk_rope_head_dim=64, kv_lora_rank=512)
     config = read_config(saved(family)) | sizes
     config["rope_parameters"] |= dict(factor=40, mscale=2, mscale_all_dim=1)
-    attention = spec_of(config).attention
+    attention = spec_of(config).layers[0].attention
     assert attention.softmax_scale == pytest.approx(1.368888**2 / math.sqrt(192))
     assert attention.rope.yarn.amplitude == pytest.approx(1.737776 / 1.368888)
     assert attention.rope.interleaved

@@ -111,7 +111,7 @@ def test_the_listed_layouts_are_those_that_can_be_planned(plan):
         ("--gpus 4", "No layout of 4 rank(s) works"),
         ("--tp 16 --ep 3", "--ep-size 3 does not divide"),
         ("--tp 16 --context-length 200000", "more than the model's 163840"),
-        ("--tp 16 --context-length 9000 --max-total-tokens 4096", "tokens that the cache holds"),
+        ("--tp 16 --context-length 9000 --max-total-tokens 4096", "tokens that the KV cache holds"),
         ("--tp 16 --ep 16 --ep-num-redundant-experts 8", "Use 0, 16, 32, ... redundant experts"),
         ("--tp 16 --init-expert-location absent.json", "Cannot read absent.json"),
         ("--tp 16 --gpu a100", "FP8 needs compute capability 8.9"),

@@ -80,12 +80,12 @@ def test_profile(files, tmp_path):
 def test_tuning_file(files):
     """`--kernel-tuning` needs a GPU, so this calls its reader."""
     pytest.importorskip("triton")
-    from moesaic.kernels.gpu.tuning import Product, read_tuning
+    from moesaic.kernels.gpu.tuning import GemmShape, read_tuning
 
     loaded, written = read_tuning(files / "tuning.json"), read(files / "tuning.json")["tiles"]
     assert len(loaded) == len(written)
     for name, values in written.items():
         bits, *sizes = map(int, re.findall(r"\d+", name))
         # The kernels look an entry up by this name, and would ignore one that is spelt otherwise.
-        entry = loaded[Product(name.split()[0], bits // 8, *sizes).name]
+        entry = loaded[GemmShape(name.split()[0], bits // 8, *sizes).name]
         assert astuple(entry)[:7] == (*values, False)[:7]
