@@ -32,7 +32,7 @@ from moesaic.protocol.requests import (
     Submit,
     ToScheduler,
 )
-from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
+from moesaic.protocol.sampling import SamplingParams, TokenLogprobs, unpack_logprobs
 from moesaic.protocol.transport import Link
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -64,7 +64,7 @@ def _completion(generation: Generation) -> Completion:
         finish_reason=str(generation.finish_reason),
         cached_tokens=generation.cached_tokens,
         logprobs=None if sampling.logprobs is None else generation.logprobs,
-        prompt_logprobs=None if sampling.prompt_logprobs is None else generation.prompt_logprobs,
+        prompt_logprobs=None if sampling.prompt_logprobs is None else list(unpack_logprobs(generation.prompt_logprobs)),
     )
 
 

@@ -11,7 +11,7 @@ from moesaic.cli.flags import add_settings_flags, settings_from_args
 from moesaic.config.job import Job
 from moesaic.launch.launchers import Launch, detect_launch, widen_affinity
 from moesaic.launch.logs import set_up_logging
-from moesaic.launch.network import listen_for_clients
+from moesaic.launch.network import check_certificate, listen_for_clients
 from moesaic.launch.prepare import check_files, prepare_job
 from moesaic.launch.processes import Task, private_folder
 from moesaic.launch.supervisor import Supervisor
@@ -27,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     job, launch = job_from_args(args)
     settings, layout = job.settings, job.layout
+    if launch.leads and settings.ssl_certfile:
+        check_certificate(settings.ssl_certfile, settings.ssl_keyfile)
     listener = listen_for_clients(settings.host, settings.port) if launch.leads else None
     if launch.leads:
         logger.info(

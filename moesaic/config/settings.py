@@ -1,5 +1,6 @@
 """What the user chose. Each field is a flag of `moesaic serve` and a keyword of `LLM`."""
 
+import re
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -73,6 +74,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     served_model_name: Text | None = None
     api_key: Text | None = None
     admin_api_key: Text | None = None
+    allowed_origins: Text | None = None
+    ssl_certfile: Text | None = None
+    ssl_keyfile: Text | None = None
     chat_template: Text | None = None
     tool_call_parser: Text | None = None
     reasoning_parser: Text | None = None
@@ -95,6 +99,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             return 0
         return self.speculative_num_steps or (1 if self.speculative_algorithm == "NEXTN" else 3)
 
+    @property
+    def origins(self) -> list[str]:
+        """Of the web pages that may call the API. They come between commas, or as vLLM's JSON list."""
+        return re.findall(r"""[^\s,"'\[\]]+(?:\[[0-9a-fA-F:]+\](?::\d+)?)?""", self.allowed_origins or "")
+
     def splits(self, tokens: int, *, launched: bool = False) -> bool:
         """Whether a step runs as two micro-batches, when its busiest group has this many tokens.
 
@@ -110,6 +119,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}.")
         if self.deepep_mode != "auto" and self.moe_a2a_backend != "deepep":
             raise ConfigError(f"--deepep-mode {self.deepep_mode} needs --moe-a2a-backend deepep.")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+                raise ConfigError(f"--allowed-origins takes * or origins such as https://example.com, not {origin!r}.")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
         if self.node_rank >= self.nnodes:
             raise ConfigError(f"--node-rank {self.node_rank} must be below --nnodes {self.nnodes}.")
         if self.nnodes > 1 and not self.dist_init_addr:

@@ -16,7 +16,7 @@ class Generation:
         self.prompt_token_ids = prompt_token_ids
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[bytes] = []  # for `unpack_logprobs`
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.matched_stop: str | int | None = None  # the string or token that ended it

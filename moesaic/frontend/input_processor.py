@@ -98,10 +98,20 @@ class InputProcessor:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
-    def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> list[int]:
-        if isinstance(prompt, str):
-            return self.need_tokenizer("A text prompt").encode(prompt, add_special_tokens)
-        return list(prompt)
+    def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True, must_fit: bool = True) -> list[int]:
+        """Tokenising takes 150 bytes of memory for each byte, so a text that is far too long is refused before that.
+
+        Without `must_fit`, that is only a text over the limit in bytes, however many tokens it has.
+        """
+        if not isinstance(prompt, str):
+            return list(prompt)
+        tokenizer, context = self.need_tokenizer("A text prompt"), self.job.context_length
+        most = max(limits.PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * context)
+        if len(prompt) > most or len(prompt.encode(errors="replace")) > most:
+            raise _too_long(context, f"is over the limit of {most} bytes. Shorten it.")
+        if must_fit and tokenizer.clearly_exceeds(prompt, context):
+            raise _too_long(context, "has more than that. Shorten it.")
+        return tokenizer.encode(prompt, add_special_tokens)
 
     def pack(self, token_ids: Collection[int], param: str) -> bytes:
         """The ids as int32, once they are known to be in the vocabulary."""
@@ -191,10 +201,11 @@ def _check_length(prompt_tokens: int, sampling: SamplingParams, context_length: 
         raise RequestError("The prompt is empty.", "prompt")
     wanted = sampling.max_tokens or sampling.min_tokens or 1
     if prompt_tokens + wanted > context_length:
-        # Clients look for these words to know that they should shorten the conversation.
-        raise RequestError(
-            f"This model's maximum context length is {context_length} tokens, but the prompt has {prompt_tokens} and "
-            f"the output needs room for {wanted}. Shorten the prompt or lower max_tokens.",
-            "prompt",
-            code="context_length_exceeded",
-        )
+        advice = "Shorten the prompt or lower max_tokens."
+        raise _too_long(context_length, f"has {prompt_tokens} and the output needs room for {wanted}. {advice}")
+
+
+def _too_long(context_length: int, problem: str) -> RequestError:
+    # Clients look for these words to know that they should shorten the conversation.
+    message = f"This model's maximum context length is {context_length} tokens, but the prompt {problem}"
+    return RequestError(message, "prompt", code="context_length_exceeded")

@@ -7,6 +7,9 @@ from moesaic.config.files import read_optional_json
 from moesaic.config.vocabulary import Pieces, load_vocabulary
 from moesaic.frontend.errors import RequestError
 
+_SLICE_CHARACTERS = 2**15
+_TOKENS_PER_CUT = 64  # more than a cut can add, even one through a special token
+
 
 def _named_tokens(folder: Path) -> dict[str, str]:
     """`bos_token`, `eos_token` and the like, which files spell as a string or as an object."""
@@ -43,6 +46,17 @@ class Tokenizer:
         if add and self._bos_id is not None and token_ids[:1] != [self._bos_id]:
             token_ids.insert(0, self._bos_id)
         return token_ids
+
+    def clearly_exceeds(self, text: str, tokens: int) -> bool:
+        """Counts slice by slice, until there are too many tokens or the rest is too short to be worth the check."""
+        counted = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            if counted + len(text) - start <= 2 * max(tokens, _SLICE_CHARACTERS):
+                return False
+            counted += len(self.encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_PER_CUT
+            if counted > tokens:
+                return True
+        return False
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         skipped = self.special_ids if skip_special_tokens else ()

@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import os
 import socket
+import ssl
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,17 @@ def listen_for_clients(host: str, port: int) -> socket.socket:
                 f"Port {port} on {host} is in use. Stop what holds it, or choose another --port."
             ) from None
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
+
+
+def check_certificate(certificate: str, key: str | None) -> None:
+    try:
+        # An empty password, or OpenSSL would ask at the terminal for that of an encrypted key.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot load the TLS certificate {certificate} with the key in {key or certificate}: {error.strerror}. "
+            "--ssl-certfile and --ssl-keyfile take PEM files that belong together, and the key must have no password."
+        ) from None
 
 
 def resolve(host: str) -> str:

@@ -25,7 +25,6 @@ SMALL_FILES = (
     "tiktoken.model",
     "chat_template.json",
     "*.jinja",
-    ENCODER,
 )
 
 
@@ -38,6 +37,8 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
         )
     folder = _local_folder(settings) or _download(settings, settings.revision, SMALL_FILES, progress=False)
     model = speculating(read_model_spec(folder), settings)
+    if model.model_type == "deepseek_v32" and _local_folder(settings) is None and not (folder / ENCODER).exists():
+        _download(settings, folder.name, (ENCODER,), progress=False)
     layout = Layout(settings.tp_size or world_size or 1, settings.attn_dp_size, settings.ep_size)
     layout.check(model)
     check_determinism(settings)
@@ -115,7 +116,8 @@ def _download(settings: Settings, revision: str | None, patterns: tuple[str, ...
             settings.model,
             revision=revision,
             allow_patterns=list(patterns),
-            ignore_patterns=["*/*"],
+            # A star matches slashes too, and subfolders hold other copies of the model.
+            ignore_patterns=["*/*"] if any("*" in pattern for pattern in patterns) else None,
             tqdm_class=None if progress else Quiet,
         )
     except errors.GatedRepoError:

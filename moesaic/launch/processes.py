@@ -27,6 +27,7 @@ Task = Callable[[Job, RankPlacement, "Store"], None]
 LOCAL_SETTINGS = (
     *("model", "tp_size", "node_rank", "dist_init_addr", "log_level", "kernel_tuning", "profile_dir"),
     *("host", "port", "served_model_name", "api_key", "admin_api_key"),
+    *("allowed_origins", "ssl_certfile", "ssl_keyfile"),
     *("chat_template", "tool_call_parser", "reasoning_parser", "metrics_names"),
 )
 

@@ -133,7 +133,8 @@ class Supervisor:
         arguments = (job, fronts, director.scheduler_bind, director.hub.address, self._secret)
         if self._listener:
             host, port = self._listener.getsockname()[:2]
-            director.ready_note = f" at http://{f'[{host}]' if ':' in host else host}:{port}"
+            scheme = "https" if job.settings.ssl_certfile else "http"
+            director.ready_note = f" at {scheme}://{f'[{host}]' if ':' in host else host}:{port}"
             self._spawn_helper("API", functools.partial(processes.api, job, fronts, self._listener), signal.SIGINT)
             self._listener.close()
         self._spawn_helper("scheduler", functools.partial(processes.scheduler, *arguments))

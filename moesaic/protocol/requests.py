@@ -48,7 +48,8 @@ class Output(msgspec.Struct, array_like=True):
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # set on the first output
     logprobs: list[TokenLogprobs] | None = None
-    prompt_logprobs: list[TokenLogprobs] | None = None  # on the first output: one for each prompt token but the first
+    # On the first output, from `pack_logprobs`: an entry for each prompt token but the first.
+    prompt_logprobs: list[bytes] | None = None
     failure: Failure | None = None  # with the finish reason "error"
     message: str = ""
     timing: tuple[float, float] | None = None  # on the first output: its seconds in the queue, and then in prefill

@@ -1,5 +1,6 @@
 """How one request's tokens are chosen, and when it stops."""
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -62,3 +63,18 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
+
+
+_PACKED_POSITIONS = 256
+_PIECE = msgspec.msgpack.Decoder(list[TokenLogprobs])
+
+
+def pack_logprobs(entries: list[TokenLogprobs]) -> list[bytes]:
+    """A prompt's entries as objects take six times the memory, and decoding them all at once pauses every stream."""
+    starts = range(0, len(entries), _PACKED_POSITIONS)
+    return [msgspec.msgpack.encode(entries[start : start + _PACKED_POSITIONS]) for start in starts]
+
+
+def unpack_logprobs(pieces: Iterable[bytes]) -> Iterator[TokenLogprobs]:
+    for piece in pieces:
+        yield from _PIECE.decode(piece)

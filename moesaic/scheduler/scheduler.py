@@ -10,6 +10,7 @@ import numpy as np
 
 from moesaic.config.job import Job
 from moesaic.protocol.requests import Failure, FinishReason, GroupLoad, Output, Outputs, Request
+from moesaic.protocol.sampling import pack_logprobs
 from moesaic.protocol.steps import NAN_TOKEN, Capacity, GrammarReport, StepPlan, StepResult
 from moesaic.scheduler.commands import CommandQueue
 from moesaic.scheduler.group import by_order
@@ -123,7 +124,7 @@ class Scheduler:
             return
         for group, part in step.results.items():
             for row, scores in part.prompt_logprobs.items():
-                table.sequences[group * rows + row].prompt_logprobs += scores
+                table.sequences[group * rows + row].prompt_logprobs += pack_logprobs(scores)
             if part.grammars is not None:
                 self._hear_grammars(planner, group, part.grammars)
         self.counters["steps"] += 1

@@ -8,7 +8,6 @@ import msgspec
 
 from moesaic.config.job import Job
 from moesaic.protocol.requests import Request
-from moesaic.protocol.sampling import TokenLogprobs
 from moesaic.protocol.steps import Admission, pack, unpack
 from moesaic.scheduler.prefix_cache import Lease
 
@@ -50,7 +49,7 @@ class Sequence:
         self.backlog = 0  # the tokens that it was expected to prefill when it joined the queue
         self.cached_tokens: int | None = None  # None until it is first admitted
         self.answered = False
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[bytes] = []  # packed
         self.crashes = 0  # of workers that were running it, since its last token
 
         self._salt = request.cache_salt.encode()

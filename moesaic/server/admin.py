@@ -28,7 +28,7 @@ async def send_command(engine: Engine, kind: type[Command], timeout: float, requ
 
 async def result_of(engine: Engine, kind: type, timeout: float, request: Request) -> dict[str, Any]:
     """Fields that are text may be in the query too."""
-    raw = request.scope["body"]
+    raw = request.scope["body"].raw
     command: Action = bodies.read_fields(
         dict(request.query_params) | (bodies.read_json(raw) if raw.strip() else {}), kind
     )

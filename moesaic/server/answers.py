@@ -1,6 +1,7 @@
 """What the routes that generate have in common: sampling fields in, choices out."""
 
 import abc
+import itertools
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -95,6 +96,22 @@ def finite(logprob: float) -> float:
     return max(logprob, -9999.0)
 
 
+class JsonList:
+    """A long list, encoded as it grows. As objects it would take ten times the memory, and one long pause to encode."""
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        self._pieces: list[bytes] = []
+        self.extend(items)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        rest = iter(items)
+        while piece := list(itertools.islice(rest, 64)):
+            self._pieces.append(msgspec.json.encode(piece)[1:-1])
+
+    def raw(self) -> msgspec.Raw:
+        return msgspec.Raw(b"[%b]" % b",".join(self._pieces))
+
+
 class Answer(abc.ABC):
     """One request's response, whole or as a stream of events."""
 
@@ -103,6 +120,7 @@ class Answer(abc.ABC):
     def __init__(self, generations: list[Generation], streamed: bool) -> None:
         self.generations = generations
         self.streamed = streamed
+        self.ids: list[str] = []  # by which the reply names itself, and so `/abort_request` may name it
 
     @abc.abstractmethod
     def whole(self) -> Any: ...
@@ -148,6 +166,7 @@ class OpenAIAnswer(Answer):
             "created": int(time.time()),
             "model": served_name(context.input_processor.job),
         } | ({"usage": None} if self._final_usage else {})
+        self.ids = [str(self._envelope["id"])]
 
     @abc.abstractmethod
     def choice(self, index: int, start: int) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from moesaic.frontend import limits
 from moesaic.frontend.errors import RequestError
+from moesaic.frontend.json_shape import check_shape
 
 Body = TypeVar("Body", bound=Struct)
 Stop: TypeAlias = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
@@ -217,6 +218,7 @@ def _check_nesting(value: Any) -> None:
 
 
 def read_json(raw: bytes | str, what: str = "The request body") -> dict[str, Any]:
+    check_shape(raw, what)
     try:
         value = msgspec.json.decode(raw if isinstance(raw, str) else raw.removeprefix(codecs.BOM_UTF8))
         _check_nesting(value)

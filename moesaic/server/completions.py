@@ -1,13 +1,14 @@
 """`/v1/completions`."""
 
 import codecs
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from moesaic.frontend import grammars
 from moesaic.frontend.generation import Generation
-from moesaic.protocol.sampling import TokenLogprobs
-from moesaic.server.answers import Context, OpenAIAnswer, answer_rule, check_batch, finite, split_prompts
+from moesaic.protocol.sampling import TokenLogprobs, unpack_logprobs
+from moesaic.server.answers import Context, JsonList, OpenAIAnswer, answer_rule, check_batch, finite, split_prompts
 from moesaic.server.bodies import CompletionBody
 
 
@@ -49,10 +50,10 @@ class CompletionAnswer(OpenAIAnswer):
         choice = {"index": index, "text": text, "logprobs": None, "finish_reason": generation.finish_reason}
         if self._logprobs:
             token_ids = generation.token_ids[start:]
-            logprobs: list[TokenLogprobs | None] = [*generation.logprobs[start:]]
+            logprobs: Iterable[TokenLogprobs | None] = generation.logprobs[start:]
             if echo is not None:
                 token_ids = generation.prompt_token_ids + token_ids
-                logprobs = [None, *generation.prompt_logprobs, *logprobs]
+                logprobs = itertools.chain([None], unpack_logprobs(generation.prompt_logprobs), logprobs)
             choice["logprobs"] = self._table(index, token_ids, logprobs)
         if self.returns_token_ids and start == 0 and not self.streamed:
             choice["prompt_token_ids"] = generation.prompt_token_ids
@@ -62,28 +63,30 @@ class CompletionAnswer(OpenAIAnswer):
         skip = generation.request.sampling.skip_special_tokens
         return self.input_processor.need_tokenizer("echo").decode(token_ids, skip)
 
-    def _table(self, index: int, token_ids: list[int], logprobs: Sequence[TokenLogprobs | None]) -> dict[str, Any]:
+    def _table(self, index: int, token_ids: list[int], logprobs: Iterable[TokenLogprobs | None]) -> dict[str, Any]:
         label, tokenizer = self.input_processor.token_label, self.input_processor.tokenizer
         skip = self.generations[index].request.sampling.skip_special_tokens
         pieces = (
             b"" if tokenizer is None or (skip and token in tokenizer.special_ids) else tokenizer.piece(token)
             for token in token_ids
         )
-        return {
-            "tokens": [label(token) for token in token_ids],
-            "token_logprobs": [entry and finite(entry.logprob) for entry in logprobs],
+        own: list[float | None] = []
+
+        def likeliest(chosen: int, entry: TokenLogprobs | None) -> dict[str, float] | None:
+            own.append(None if entry is None else finite(entry.logprob))
+            if entry is None:
+                return None
             # OpenAI lists the chosen token among the likeliest even when it is not one of them.
-            "top_logprobs": [
-                entry
-                and {
-                    label(token): finite(logprob)
-                    for token, logprob in zip(
-                        [*entry.top_ids, chosen], [*entry.top_logprobs, entry.logprob], strict=True
-                    )
-                }
-                for chosen, entry in zip(token_ids, logprobs, strict=True)
-            ],
-            "text_offset": [self._offsets[index].advance(piece) for piece in pieces],
+            pairs = zip([*entry.top_ids, chosen], [*entry.top_logprobs, entry.logprob], strict=True)
+            return {label(token): finite(logprob) for token, logprob in pairs}
+
+        # A prompt that was aborted before its first token has no entries.
+        top = JsonList(itertools.starmap(likeliest, itertools.zip_longest(token_ids, logprobs)))
+        return {
+            "tokens": JsonList(map(label, token_ids)).raw(),
+            "token_logprobs": JsonList(own).raw(),
+            "top_logprobs": top.raw(),
+            "text_offset": JsonList(map(self._offsets[index].advance, pieces)).raw(),
         }
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import zmq
 
@@ -35,7 +35,10 @@ _SILENCE_SECONDS = 30  # the scheduler is asked for its status every second
 class Batch:
     """The generations of one HTTP request. News gathers here until it is taken, so a late writer sends one chunk."""
 
-    def __init__(self, generations: Sequence[Generation], streamed: bool, arrival: float) -> None:
+    def __init__(
+        self, generations: Sequence[Generation], streamed: bool, arrival: float, names: Collection[str] = ()
+    ) -> None:
+        self.names = names  # by which it can be aborted
         self.generations = generations
         self.streamed = streamed
         self.arrival = arrival
@@ -45,7 +48,17 @@ class Batch:
         self.changed: set[int] = set()
         self.unsent_tokens = 0
         self.writing = False  # others see this only while the client is not reading
+        self.held: list[Output] | None = None  # news that waits while another thread reads the generations
+        self.logprobs = self.unsent_logprobs = 0
         self._waiter: asyncio.Future[None] | None = None
+        self.count_logprobs(sum(map(_prompt_logprobs, generations)))
+
+    def count_logprobs(self, more: int) -> None:
+        self.logprobs += more
+        if self.logprobs > limits.LOGPROBS:
+            advice = "Ask for fewer at each position, or send fewer prompts at once."
+            message = f"A reply may hold at most {limits.LOGPROBS} log-probabilities. {advice}"
+            raise RequestError(message, "logprobs", cause="too_large")
 
     def wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
@@ -64,8 +77,13 @@ class Batch:
             await self.wait()
 
     def take_changed(self) -> set[int]:
-        changed, self.changed, self.unsent_tokens = self.changed, set(), 0
+        changed, self.changed, self.unsent_tokens, self.unsent_logprobs = self.changed, set(), 0, 0
         return changed
+
+
+def _prompt_logprobs(generation: Generation) -> int:
+    top = generation.request.sampling.prompt_logprobs
+    return 0 if top is None else len(generation.prompt_token_ids) * (1 + top)
 
 
 class Engine:
@@ -110,7 +128,8 @@ class Engine:
         """Submit a batch, and abort what is left of it on the way out."""
         self.need_capacity()
         if len(self._open) + len(batch.generations) > limits.OPEN_SEQUENCES:
-            raise EngineError(f"The server already holds {limits.OPEN_SEQUENCES} requests. Try again soon.", 503)
+            message = f"The server already holds {limits.OPEN_SEQUENCES} requests. Try again soon."
+            raise EngineError(message, 503, "overloaded")
         self._batches.add(batch)
         self._open.update({one.request.id: (batch, index) for index, one in enumerate(batch.generations)})
         try:
@@ -119,6 +138,26 @@ class Engine:
         finally:
             self._batches.remove(batch)
             self._abort(batch, "abort")
+
+    @contextlib.contextmanager
+    def holding(self, batch: Batch) -> Iterator[None]:
+        """Leave a running batch's generations unchanged meanwhile."""
+        held = batch.held = []
+        try:
+            yield
+        finally:
+            batch.held = None
+        for output in held:
+            self._deliver(output)
+
+    def abort_named(self, name: str | None) -> int:
+        """End the requests of that name, or all. They reply with what they have. Returns how many sequences ended."""
+        batches = [batch for batch in self._batches if name is None or name in batch.names]
+        ids = [one.request.id for batch in batches for one in batch.generations if one.request.id in self._open]
+        self._send(Abort(ids))
+        for request_id in ids:
+            self._deliver(Output(request_id, [], "abort"))
+        return len(ids)
 
     async def call(self, action: Action, timeout: float) -> Reply:
         call = Call(next(self._call_ids), action)
@@ -141,7 +180,9 @@ class Engine:
         """Once a second: let quiet streams send a keep-alive, drop stalled ones, and ask for the status."""
         for batch in self._batches:
             if batch.writing and batch.unsent_tokens > limits.UNSENT_TOKENS:
-                self._fail(batch, RequestError(f"The client fell over {limits.UNSENT_TOKENS} tokens behind."))
+                self._fail(
+                    batch, RequestError(f"The client fell over {limits.UNSENT_TOKENS} tokens behind.", cause="timeout")
+                )
             batch.wake()
         self._send(Call(next(self._call_ids), "status"))
 
@@ -215,11 +256,25 @@ class Engine:
         if (place := self._open.get(output.id)) is None:
             return  # it was aborted, and this was already on its way
         (batch, index), now = place, self.last_output_time
+        if batch.held is not None:
+            batch.held.append(output)
+            return
         generation = batch.generations[index]
         generation.add(output)
         if generation.error is not None:
             self._fail(batch, generation.error)
             return
+        if output.timing is not None:
+            self.stats.queue.observe(output.timing[0])
+            self.stats.prefill.observe(output.timing[1])
+        if output.logprobs:
+            added = len(output.logprobs) * (1 + len(output.logprobs[0].top_ids))
+            batch.unsent_logprobs += added + (_prompt_logprobs(generation) if output.prompt_logprobs else 0)
+            try:
+                batch.count_logprobs(added)
+            except RequestError as error:
+                self._fail(batch, error)
+                return
         if count := len(output.token_ids):
             if last := batch.last_token_times[index]:
                 self.stats.inter_token.observe((now - last) / count, count)
@@ -230,7 +285,10 @@ class Engine:
             del self._open[output.id]
             batch.unfinished -= 1
             self.stats.finished[generation.finish_reason] += 1
-            self.stats.end_to_end.observe(now - batch.arrival)
+            if generation.finish_reason != "abort":
+                self.stats.end_to_end.observe(now - batch.arrival)
+                self.stats.prompt_tokens.observe(len(generation.prompt_token_ids))
+                self.stats.output_tokens.observe(len(generation.token_ids))
             if output.finish_reason is None:
                 self._send(Abort([output.id]))
         if batch.streamed:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import ipaddress
 import logging
@@ -10,19 +11,23 @@ import signal
 import socket
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
+from typing import Any, cast
 
 import uvicorn
 
 from moesaic.config.job import Job
+from moesaic.frontend import limits
 from moesaic.frontend.errors import EngineError
 from moesaic.frontend.input_processor import InputProcessor
 from moesaic.protocol.requests import FromScheduler
 from moesaic.protocol.transport import Link
+from moesaic.server.connections import Connection
 from moesaic.server.engine import Engine
 from moesaic.server.metrics import status_line
+from moesaic.server.rejections import Rejections
 from moesaic.server.routes import Api
+from moesaic.server.threads import Threads
 
 DRAIN_SECONDS = 30
 _STATUS_LINE_SECONDS = 5
@@ -62,19 +67,23 @@ async def _stop_when_told(server: _Server, engine: Engine) -> None:
 
 async def _serve(input_processor: InputProcessor, scheduler_address: str, listener: socket.socket) -> None:
     engine = Engine(Link(scheduler_address, b"api", FromScheduler))
-    threads = ThreadPoolExecutor(4, "prepare")
+    threads, rejections, settings = Threads(), Rejections(engine.stats.rejected), input_processor.job.settings
+    loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     config = uvicorn.Config(
-        Api(input_processor, engine, threads).app(loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
+        Api(input_processor, engine, threads, loopback).app(rejections),
+        http=cast(Any, functools.partial(Connection, rejections)),
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
         interface="asgi3",
         lifespan="off",
         ws="none",
         log_config=None,
-        log_level="warning",
+        log_level="error",  # its warnings are about malformed requests, which we log at a bounded rate
         access_log=False,
         proxy_headers=False,
         server_header=False,
         backlog=4096,
-        timeout_keep_alive=75,  # outlasts the idle time of clients and proxies, so they never reuse a dead socket
+        timeout_keep_alive=limits.IDLE_SECONDS,
         timeout_graceful_shutdown=2,
     )
     server = _Server(config)
@@ -85,7 +94,7 @@ async def _serve(input_processor: InputProcessor, scheduler_address: str, listen
             for chore in chores:
                 chore.cancel()
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+        threads.close()
         engine.close()
 
 
@@ -98,6 +107,8 @@ def run_api(job: Job, scheduler_address: str, listener: socket.socket) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Connections inherit this: the kernel drops one whose client has vanished, or takes none of what it is sent.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.UNREAD_SECONDS * 1000)
     sys.setswitchinterval(0.001)  # how long a thread that prepares a huge request can keep the loop waiting
     gc.freeze()  # or every full collection walks the imported modules, and pauses all streams
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:

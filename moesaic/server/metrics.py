@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -12,6 +13,14 @@ _SECONDS = (
     *(0.001, 0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1.0, 1.5, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 1280.0),
 )
+
+# Each has its series from the start, so that a rate sees its first rejection.
+REJECTION_CAUSES = (
+    *("invalid_request", "unsupported_parameter", "context_length_exceeded", "grammar", "too_large", "timeout"),
+    *("malformed_http", "invalid_api_key", "forbidden", "not_found", "model_not_found"),
+    *("overloaded", "unavailable", "internal_error"),
+)
+_TOKENS = tuple(float(step * 10**power) for power in range(7) for step in (1, 2, 5))[:-1]
 
 # Our name, then what vLLM and SGLang call the same thing.
 _PEER_NAMES = (
@@ -33,19 +42,24 @@ _PEER_NAMES = (
     ("time_to_first_token_seconds", "time_to_first_token_seconds", "time_to_first_token_seconds"),
     ("inter_token_latency_seconds", "inter_token_latency_seconds", "inter_token_latency_seconds"),
     ("request_latency_seconds", "e2e_request_latency_seconds", "e2e_request_latency_seconds"),
+    ("request_queue_time_seconds", "request_queue_time_seconds", "queue_time_seconds"),
+    ("request_prefill_time_seconds", "request_prefill_time_seconds", None),
+    ("request_prompt_tokens", "request_prompt_tokens", "prompt_tokens_histogram"),
+    ("request_generated_tokens", "request_generation_tokens", "generation_tokens_histogram"),
 )
 
 
 class Histogram:
     """prometheus_client's takes a lock and walks its buckets, which would double the cost of a token."""
 
-    def __init__(self) -> None:
-        self.counts = [0] * (len(_SECONDS) + 1)
+    def __init__(self, bounds: tuple[float, ...] = _SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def observe(self, seconds: float, count: int = 1) -> None:
-        self.counts[bisect.bisect_left(_SECONDS, seconds)] += count
-        self.total += seconds * count
+    def observe(self, value: float, count: int = 1) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += count
+        self.total += value * count
 
 
 class RequestStats:
@@ -53,6 +67,11 @@ class RequestStats:
         self.first_token = Histogram()
         self.inter_token = Histogram()
         self.end_to_end = Histogram()
+        self.queue = Histogram()
+        self.prefill = Histogram()
+        self.prompt_tokens = Histogram(_TOKENS)
+        self.output_tokens = Histogram(_TOKENS)
+        self.rejected = Counter(dict.fromkeys(REJECTION_CAUSES, 0))
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
 
 
@@ -114,12 +133,20 @@ class Snapshot:
         for reason, count in stats.finished.items():
             finished.add_metric([reason], count)
         yield finished
+        rejected = CounterMetricFamily("rejected_requests", "HTTP requests that ended in an error.", labels=["cause"])
+        for cause, count in stats.rejected.items():
+            rejected.add_metric([cause], count)
+        yield rejected
         for name, meaning, histogram in (
             ("time_to_first_token_seconds", "From a request's arrival to its first token.", stats.first_token),
             ("inter_token_latency_seconds", "Between one request's tokens.", stats.inter_token),
             ("request_latency_seconds", "From a request's arrival to its last token.", stats.end_to_end),
+            ("request_queue_time_seconds", "From reaching the scheduler to the first step.", stats.queue),
+            ("request_prefill_time_seconds", "From the first step to the first token.", stats.prefill),
+            ("request_prompt_tokens", "The prompts of finished requests.", stats.prompt_tokens),
+            ("request_generated_tokens", "The outputs of finished requests.", stats.output_tokens),
         ):
-            buckets = zip([*map(str, _SECONDS), "+Inf"], itertools.accumulate(histogram.counts), strict=True)
+            buckets = zip([*map(str, histogram.bounds), "+Inf"], itertools.accumulate(histogram.counts), strict=True)
             yield HistogramMetricFamily(name, meaning, list(buckets), histogram.total)
 
 

@@ -1,14 +1,15 @@
 """SGLang's own routes: `/generate`, `/tokenize` and `/detokenize`."""
 
+import itertools
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from moesaic.frontend import grammars
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.generation import Generation
-from moesaic.protocol.sampling import TokenLogprobs
-from moesaic.server.answers import Answer, Context, check_batch, finite, schema_rule, split_prompts
+from moesaic.protocol.sampling import TokenLogprobs, unpack_logprobs
+from moesaic.server.answers import Answer, Context, JsonList, check_batch, finite, schema_rule, split_prompts
 from moesaic.server.bodies import (
     DetokenizeBody,
     GenerateBody,
@@ -20,6 +21,7 @@ from moesaic.server.bodies import (
 )
 
 _DEFAULT_NEW_TOKENS = 128
+_REPEATS_PER_TOKEN = 256  # an event waits for more tokens rather than repeat more, or a stream would grow as a square
 
 
 class GenerateAnswer(Answer):
@@ -44,7 +46,9 @@ class GenerateAnswer(Answer):
         self._input_processor = context.input_processor
         self._listed = batched or len(self.generations) > 1
         self._texts = [""] * len(self.generations)
-        self._ids = [uuid.uuid4().hex for _ in self.generations]
+        self._sent_tokens = [0] * len(self.generations)
+        self._logprobs: list[dict[str, JsonList]] = [{} for _ in self.generations]
+        self.ids = [uuid.uuid4().hex for _ in self.generations]
 
     @staticmethod
     def _admit(context: Context, body: GenerateBody, token_ids: list[int], one: GenerateSampling) -> list[Generation]:
@@ -68,7 +72,21 @@ class GenerateAnswer(Answer):
         return results if self._listed else results[0]
 
     def event(self, index: int) -> Any:
+        generation, sent = self.generations[index], self._sent_tokens[index]
+        new = len(generation.token_ids) - sent
+        if generation.finish_reason is None and self._repeated_values(index) > new * _REPEATS_PER_TOKEN:
+            return None
         return self._result(index) | ({"index": index} if self._listed else {})
+
+    def _repeated_values(self, index: int) -> int:
+        """The size of what an event would say again, in log-probabilities. A token's text and id make a quarter."""
+        if not (sent := self._sent_tokens[index]):
+            return 0
+        body, scored = self._body, 0
+        if body.return_logprob:
+            prompt = len(self.generations[index].prompt_token_ids) - body.logprob_start_len
+            scored = sent + max(prompt, 0) * (body.logprob_start_len >= 0)
+        return sent // 4 + scored * (1 + body.top_logprobs_num)
 
     def _result(self, index: int) -> dict[str, Any]:
         generation = self.generations[index]
@@ -78,39 +96,48 @@ class GenerateAnswer(Answer):
             finish = {"type": "length", "length": len(generation.token_ids)}
         elif generation.finish_reason is not None:
             finish = {"type": generation.finish_reason, "matched": generation.matched_stop}
-        info = {
-            "id": self._ids[index],
+        info: dict[str, Any] = {
+            "id": self.ids[index],
             "finish_reason": finish,
             "prompt_tokens": len(generation.prompt_token_ids),
             "completion_tokens": len(generation.token_ids),
             "cached_tokens": generation.cached_tokens,
         }
+        sent, lists = self._sent_tokens[index], self._logprobs[index]
         if self._body.return_logprob:
-            start = self._body.logprob_start_len
-            given = slice(start, None) if start >= 0 else slice(0)
-            info |= self._logprobs(
-                "input", generation.prompt_token_ids[given], [None, *generation.prompt_logprobs][given]
+            if not lists:
+                start = self._body.logprob_start_len
+                scores = itertools.chain([None], unpack_logprobs(generation.prompt_logprobs))
+                prompt = itertools.zip_longest(generation.prompt_token_ids, scores)
+                self._add_logprobs(
+                    lists, "input", itertools.islice(prompt, min(start, 2**31), None) if start >= 0 else ()
+                )
+            self._add_logprobs(
+                lists, "output", zip(generation.token_ids[sent:], generation.logprobs[sent:], strict=True)
             )
-            info |= self._logprobs("output", generation.token_ids, generation.logprobs)
+        self._sent_tokens[index] = len(generation.token_ids)
+        info |= {name: entries.raw() for name, entries in lists.items()}
         return {"text": self._texts[index], "output_ids": generation.token_ids, "meta_info": info}
 
-    def _logprobs(self, side: str, token_ids: list[int], entries: Sequence[TokenLogprobs | None]) -> dict[str, Any]:
+    def _add_logprobs(
+        self, lists: dict[str, JsonList], side: str, tokens: Iterable[tuple[int, TokenLogprobs | None]]
+    ) -> None:
         def triple(logprob: float | None, token_id: int) -> list[Any]:
             text = self._input_processor.token_label(token_id) if self._body.return_text_in_logprobs else None
             return [logprob and finite(logprob), token_id, text]
 
-        chosen = map(triple, (entry.logprob if entry else None for entry in entries), token_ids)
-        fields: dict[str, Any] = {f"{side}_token_logprobs": list(chosen)}
-        if self._body.top_logprobs_num:
-            fields[f"{side}_top_logprobs"] = [
-                one and list(map(triple, one.top_logprobs, one.top_ids)) for one in entries
-            ]
-        return fields
+        chosen = lists.setdefault(f"{side}_token_logprobs", JsonList())
+        top = lists.setdefault(f"{side}_top_logprobs", JsonList()) if self._body.top_logprobs_num else None
+        rest = iter(tokens)
+        while piece := list(itertools.islice(rest, 256)):
+            chosen.extend(triple(entry.logprob if entry else None, token_id) for token_id, entry in piece)
+            if top is not None:
+                top.extend(entry and list(map(triple, entry.top_logprobs, entry.top_ids)) for _, entry in piece)
 
 
 def tokenize(context: Context, body: TokenizeBody) -> dict[str, Any]:
     context.check_model(body.model)
-    tokenizer = context.input_processor.need_tokenizer("/tokenize")
+    context.input_processor.need_tokenizer("/tokenize")
     if body.prompt is not None and body.messages is None:
         given = body.prompt
     elif body.messages is not None and body.prompt is None:
@@ -121,10 +148,10 @@ def tokenize(context: Context, body: TokenizeBody) -> dict[str, Any]:
         raise RequestError("Give either prompt or messages.", "prompt")
     add = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     if isinstance(given, str):
-        tokens = tokenizer.encode(given, add)
+        tokens = context.input_processor.encode(given, add, must_fit=False)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": context.context_length}
     check_batch(len(given))
-    lists = [tokenizer.encode(text, add) for text in given]
+    lists = [context.input_processor.encode(text, add, must_fit=False) for text in given]
     return {"tokens": lists, "count": list(map(len, lists)), "max_model_len": context.context_length}
 
 

@@ -1,5 +1,6 @@
 """JSON, errors in OpenAI's or Anthropic's form, and server-sent events."""
 
+import functools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from moesaic.frontend.errors import EngineError, RequestError
 from moesaic.server.answers import Answer
 from moesaic.server.engine import Batch, Engine
+from moesaic.server.threads import Threads, compute
 
 KEEP_ALIVE_SECONDS = 2.0
 _REFUSAL_SECONDS = 0.5  # how long a stream holds its status line back, in case the scheduler refuses the request
@@ -53,8 +55,8 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, engine: Engine, batch: Batch, answer: Answer) -> None:
-        self._engine, self._batch, self._answer = engine, batch, answer
+    def __init__(self, engine: Engine, batch: Batch, answer: Answer, threads: Threads) -> None:
+        self._engine, self._batch, self._answer, self._threads = engine, batch, answer, threads
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,6 +69,7 @@ class EventStream(Response):
             try:
                 ending = await self._stream(send)
             except (RequestError, EngineError) as error:
+                scope["rejection"] = error
                 ending = answer.frame(answer.failure_event(_error_body(error, scope["path"])))
             await send({"type": "http.response.body", "body": ending + answer.end_of_stream})
 
@@ -75,8 +78,14 @@ class EventStream(Response):
         batch, answer = self._batch, self._answer
         body, last_write = _events(answer, answer.first_events()), 0.0
         while True:
-            body += _events(answer, map(answer.event, batch.take_changed()))
-            if not batch.unfinished:
+            threads, finished = self._threads.to_write(batch.unsent_logprobs), not batch.unfinished
+            events = map(answer.event, batch.take_changed())
+            if threads is not None:
+                with self._engine.holding(batch):
+                    body += await compute(functools.partial(_events, answer, events), threads)
+            else:
+                body += _events(answer, events)
+            if finished:
                 return body + _events(answer, answer.last_events())
             now = time.monotonic()
             if body or now - last_write > KEEP_ALIVE_SECONDS:

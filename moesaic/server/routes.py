@@ -1,24 +1,23 @@
 """The HTTP routes."""
 
-import asyncio
 import dataclasses
 import functools
-import importlib.metadata
 import re
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from moesaic import __version__
 from moesaic.config.errors import ConfigError
 from moesaic.frontend.errors import EngineError, RequestError
 from moesaic.frontend.info import describe_job, served_name
@@ -31,16 +30,22 @@ from moesaic.server.chat import ChatAnswer
 from moesaic.server.completions import CompletionAnswer
 from moesaic.server.engine import Batch, Engine
 from moesaic.server.experts import EXPERT_ROUTES, answer_expert_call
-from moesaic.server.guard import Guard
+from moesaic.server.guard import Guard, authorise
 from moesaic.server.metrics import Snapshot, cache_usage
+from moesaic.server.rejections import Rejections
 from moesaic.server.replies import EventStream, error_response, json_response
-
-Result = TypeVar("Result")
+from moesaic.server.threads import Threads, compute
 
 # A request that is small and names no constraint is prepared in less time than a thread takes to wake.
 _SMALL_BODY = 8192
-_COSTLY_FIELDS = ("tools", "response_format", "structured_outputs", "regex", "sampling_params")
 _PROBE_SECONDS = 30
+
+
+class AbortBody(msgspec.Struct, kw_only=True):
+    """SGLang's."""
+
+    rid: str = ""
+    abort_all: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +58,8 @@ class Endpoint:
 
 
 class Api:
-    def __init__(self, input_processor: InputProcessor, engine: Engine, threads: Executor) -> None:
-        self._input_processor, self._engine, self._threads = input_processor, engine, threads
+    def __init__(self, input_processor: InputProcessor, engine: Engine, threads: Threads, loopback: bool) -> None:
+        self._input_processor, self._engine, self._threads, self._loopback = input_processor, engine, threads, loopback
         self._job = input_processor.job
         self._started = int(time.time())
         self._endpoints = (
@@ -63,6 +68,8 @@ class Api:
             self._post("/generate", bodies.GenerateBody, native.GenerateAnswer),
             self._post("/tokenize", bodies.TokenizeBody, native.tokenize),
             self._post("/detokenize", bodies.DetokenizeBody, native.detokenize),
+            Endpoint("/abort_request", self.abort_request, ("POST",), body=AbortBody),
+            Endpoint("/version", self.version),
             Endpoint("/v1/models", self.models),
             Endpoint("/v1/models/{model:path}", self.model),
             Endpoint("/v1/loads", self.loads),
@@ -81,11 +88,17 @@ class Api:
             *(self._command(path, kind, answer_expert_call) for path, kind in EXPERT_ROUTES.items()),
         )
 
-    def app(self, loopback: bool) -> ASGIApp:
+    def app(self, rejections: Rejections) -> ASGIApp:
         routes = [Route(one.path, one.handler, methods=one.methods) for one in self._endpoints]
         handlers = dict.fromkeys((RequestError, EngineError, ConfigError, HTTPException, Exception), _refuse)
         public, admin = ({one.path for one in self._endpoints if one.access == kind} for kind in ("public", "admin"))
-        return Guard(Starlette(routes=routes, exception_handlers=handlers), self._job.settings, loopback, public, admin)
+        settings, paths = self._job.settings, {one.path for one in self._endpoints}
+        router = Starlette(routes=routes, exception_handlers=handlers)
+        app = Guard(router, settings, self._loopback, rejections, public=public, admin=admin, paths=paths)
+        if not settings.origins:
+            return app
+        # Outermost, since a browser's preflight request carries no key.
+        return CORSMiddleware(app, settings.origins, ("GET", "POST"), ("*",), expose_headers=("X-Request-Id",))
 
     def _post(self, path: str, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any]) -> Endpoint:
         return Endpoint(path, functools.partial(self._serve, kind, prepare), ("POST",), body=kind)
@@ -97,30 +110,50 @@ class Api:
     async def _serve(
         self, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any], request: Request
     ) -> Response:
-        arrival, raw = time.monotonic(), request.scope["body"]
-        context_length, pinned = self._engine.need_capacity().context_length, _pinned_rank(request)
-        large = len(raw) > _SMALL_BODY
-        fields = await self._compute(lambda: bodies.read_json(raw), large)
+        arrival = time.monotonic()
+        answer, names = await self._prepare(kind, prepare, request)
+        request.scope["body"].release()
+        if isinstance(answer, Response):
+            return answer
+        batch = Batch(answer.generations, answer.streamed, arrival, {*names, *answer.ids})
+        if answer.streamed:
+            return EventStream(self._engine, batch, answer, self._threads)
+        with self._engine.running(batch):
+            await batch.finished()
+        return await compute(lambda: json_response(answer.whole()), self._threads.to_write(batch.logprobs))
 
-        def read() -> Answer | Response:
+    async def _prepare(
+        self, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any], request: Request
+    ) -> tuple[Answer | Response, list[str]]:
+        """Also returns the names that the client gave the request."""
+        raw = request.scope["body"].raw
+        context_length, pinned = self._engine.need_capacity().context_length, _pinned_rank(request)
+
+        def read(fields: dict[str, Any]) -> tuple[Answer | Response, list[str]]:
             body = bodies.read_fields(fields, kind)
             rank = getattr(body, "data_parallel_rank", None) if pinned is None else pinned
             prepared = prepare(Context(self._input_processor, context_length, rank), body)
-            return prepared if isinstance(prepared, Answer) else json_response(prepared)
+            given = (request.scope["request_id"], fields.get("rid"), fields.get("request_id"))
+            names = [name for name in given if isinstance(name, str)]
+            return prepared if isinstance(prepared, Answer) else json_response(prepared), names
 
-        answer = await self._compute(read, large or any(map(fields.get, _COSTLY_FIELDS)))
-        if isinstance(answer, Response):
-            return answer
-        batch = Batch(answer.generations, answer.streamed, arrival)
-        if answer.streamed:
-            return EventStream(self._engine, batch, answer)
-        with self._engine.running(batch):
-            await batch.finished()
-        heavy = any(one.logprobs or one.prompt_logprobs for one in answer.generations)
-        return await self._compute(lambda: json_response(answer.whole()), heavy)
+        if len(raw) > _SMALL_BODY:
+            return await compute(lambda: read(bodies.read_json(raw)), self._threads.to_read(len(raw)))
+        fields = bodies.read_json(raw)
+        return await compute(lambda: read(fields), self._threads.ordinary if _may_constrain(fields) else None)
 
-    async def _compute(self, work: Callable[[], Result], heavy: bool) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work) if heavy else work()
+    async def abort_request(self, request: Request) -> Response:
+        body = bodies.read_fields(bodies.read_json(request.scope["body"].raw), AbortBody)
+        if body.abort_all:
+            authorise(request.headers, self._job.settings, self._loopback, admin=True)
+        elif not body.rid:
+            raise RequestError("Give rid, or set abort_all.", "rid")
+        return json_response(
+            {"status": "ok", "aborted": self._engine.abort_named(None if body.abort_all else body.rid)}
+        )
+
+    async def version(self, request: Request) -> Response:
+        return json_response({"version": __version__})
 
     def _model_card(self) -> dict[str, Any]:
         capacity = self._engine.status.capacity
@@ -218,15 +251,17 @@ class Api:
             for name in re.findall(r"{(\w+):path}", one.path):
                 operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]
             paths[one.path.replace(":path", "")] = {method.lower(): operation for method in one.methods}
-        info = {"title": "Moesaic", "version": _version()}
+        info = {"title": "Moesaic", "version": __version__}
         return json_response({"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}})
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("moesaic")
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout
-        return "0"
+def _may_constrain(fields: dict[str, Any]) -> bool:
+    """Checking a grammar can take seconds. Every API spells its constraints as one of these, or as an object."""
+    return any(
+        name in ("tools", "regex", "sampling_params") or (isinstance(value, dict) and name != "stream_options")
+        for name, value in fields.items()
+        if value
+    )
 
 
 def _pinned_rank(request: Request) -> int | None:
@@ -238,15 +273,21 @@ def _pinned_rank(request: Request) -> int | None:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
+    path, rejection = request.scope["path"], _as_rejection(request, error)
+    request.scope["rejection"] = rejection
+    response = error_response(rejection, path)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def _as_rejection(request: Request, error: Exception) -> RequestError | EngineError:
     match error:
         case RequestError() | EngineError():
-            return error_response(error, path)
+            return error
         case ConfigError():  # a sampling parameter, whose name comes first
-            return error_response(RequestError(str(error), str(error).split()[0]), path)
+            return RequestError(str(error), str(error).split()[0])
         case HTTPException():
-            message = f"{error.detail}: {request.method} {path[:200]}"
-            response = error_response(RequestError(message, status=error.status_code), path)
-            response.headers.update(error.headers or {})
-            return response
-    return error_response(EngineError("The server failed on this request. Its log has the cause."), path)
+            message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+            return RequestError(message, status=error.status_code)
+    return EngineError("The server failed on this request. Its log has the cause.")

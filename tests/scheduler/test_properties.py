@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from moesaic.protocol.sampling import unpack_logprobs
 from moesaic.protocol.steps import unpack
 from tests.scheduler.simulation import NAN_MAKER, Cluster, expected_output
 
@@ -82,7 +83,9 @@ def run_scenario(seed, **speculation):
             scores = [-score.logprob for output in outputs for score in output.logprobs or ()]
             assert scores == list(range(len(prompt), len(prompt) + len(tokens)))
         if request.sampling.prompt_logprobs is not None and tokens:
-            assert [-score.logprob for score in outputs[0].prompt_logprobs] == list(range(len(prompt) - 1))
+            assert [-score.logprob for score in unpack_logprobs(outputs[0].prompt_logprobs)] == list(
+                range(len(prompt) - 1)
+            )
     for group in cluster.scheduler.planner.groups:
         assert not any(NAN_MAKER in unpack(node.key[-4 * page_size :]) for node in group.cache._idle)
     return seen

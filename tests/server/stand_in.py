@@ -2,6 +2,7 @@
 
 import json
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -19,7 +20,7 @@ from moesaic.config.settings import Settings
 from moesaic.config.vocabulary import byte_alphabet
 from moesaic.models.families import read_model_spec
 from moesaic.protocol.requests import Abort, Call, GroupLoad, Output, Outputs, Reply, Status, Submit, ToScheduler
-from moesaic.protocol.sampling import TokenLogprobs
+from moesaic.protocol.sampling import TokenLogprobs, pack_logprobs
 from moesaic.protocol.steps import Capacity, unpack
 from moesaic.protocol.transport import Hub
 
@@ -143,7 +144,7 @@ class Scheduler(threading.Thread):
 
     def step(self, request, made):
         sampling, first = request.sampling, not made
-        output = Output(request.id, [], cached_tokens=int(first))
+        output = Output(request.id, [], cached_tokens=int(first), timing=(0.5, 2.0) if first else None)
         if self.refusal:
             output = Output(request.id, [], "error", failure=self.refusal, message="Refused by the script.")
         while output.finish_reason is None and len(output.token_ids) < self.burst:
@@ -157,14 +158,15 @@ class Scheduler(threading.Thread):
             output.logprobs = [logprobs_of(token, sampling.logprobs) for token in output.token_ids]
         if first and sampling.prompt_logprobs is not None:
             later = unpack(request.token_ids).tolist()[1:]
-            output.prompt_logprobs = [logprobs_of(token, sampling.prompt_logprobs) for token in later]
+            output.prompt_logprobs = pack_logprobs([logprobs_of(token, sampling.prompt_logprobs) for token in later])
         if output.finish_reason:
             del self.open[request.id]
         return output
 
 
 class Server:
-    def __init__(self, folder, ready=True, **settings):
+    def __init__(self, folder, ready=True, limits=None, **settings):
+        """`limits` replaces figures of `frontend/limits.py`."""
         self.scheduler = Scheduler("tcp://127.0.0.1:*", ready)
         self.log = folder / "api.log"
         job = make_job(write_checkpoint(folder), **settings)
@@ -172,13 +174,15 @@ class Server:
             self.port = listener.getsockname()[1]
             arguments = [msgspec.json.encode(job), self.scheduler.hub.address, str(listener.fileno())]
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _RUN_API, *arguments],
+                [sys.executable, "-c", _RUN_API, *arguments, json.dumps(limits or {})],
                 pass_fds=[listener.fileno()],
                 stderr=log,
                 cwd=Path(__file__).parents[2],
             )
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        certificate = settings.get("ssl_certfile")
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
+        verify = ssl.create_default_context(cafile=certificate) if certificate else True
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=verify)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         until(lambda: self.http.get("/ready" if ready else "/health").status_code == 200)
 
@@ -203,6 +207,8 @@ def events_of(response):
 _RUN_API = """
 import logging, socket, sys, msgspec
 from moesaic.config.job import Job
+from moesaic.frontend import limits
+vars(limits).update(msgspec.json.decode(sys.argv[4]))
 from moesaic.server.main import run_api
 logging.basicConfig(level=logging.INFO)
 run_api(msgspec.json.decode(sys.argv[1], type=Job), sys.argv[2], socket.socket(fileno=int(sys.argv[3])))

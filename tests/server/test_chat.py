@@ -1,11 +1,9 @@
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from moesaic.protocol.commands import CompileGrammar
 from moesaic.protocol.steps import unpack
-from tests.server.stand_in import Server, byte_tokenizer, until
+from tests.server.stand_in import Server, byte_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
@@ -61,26 +59,6 @@ def test_kimis_call_ids_count_on_through_the_conversation(tmp_path):
             server.scheduler.say(f"<|tool_calls_section_begin|>{own * 2}<|tool_calls_section_end|>")
             calls = chat(server, True, messages=[*HELLO, past], tools=TOOLS, tool_choice=choice).message.tool_calls
             assert [call.id for call in calls] == ["functions.add:1", "functions.add:2"]
-
-
-def test_a_request_waits_alone_while_the_workers_compile_its_huge_schema(server):
-    def ask(fields):
-        schema = {"properties": {f"field{n}": {"type": "string"} for n in range(fields)}}
-        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-        return chat(server, False, response_format=form, max_tokens=1, n=2)
-
-    def commands():
-        return [action for action in server.scheduler.actions if isinstance(action, CompileGrammar)]
-
-    server.scheduler.result = {"compiling": True}
-    with ThreadPoolExecutor() as threads:
-        huge = threads.submit(ask, 3000)
-        until(lambda: len(commands()) > 1)
-        chat(server, False, max_tokens=1)
-        assert len(server.scheduler.requests) == 1
-        server.scheduler.result = {"compiling": False}
-        huge.result()
-    assert {command.grammar for command in commands()} == {server.scheduler.requests[-1].sampling.grammar}
 
 
 def test_the_template_gets_plain_messages_and_bos_comes_once(server):

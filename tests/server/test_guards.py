@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import socket
+from collections import Counter
 
 import httpx
 import pytest
@@ -12,6 +13,7 @@ from starlette.responses import Response
 from moesaic.config.settings import Settings
 from moesaic.frontend import limits
 from moesaic.server.guard import Guard
+from moesaic.server.rejections import Rejections
 from tests.server.stand_in import CONTEXT, until
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -142,7 +144,15 @@ def test_a_client_that_stops_reading_is_dropped(server):
     ],
 )
 def test_keys(keys, loopback, statuses):
-    guard = Guard(Response(), Settings(model="m", **keys), loopback, public={"/health"}, admin={"/admin"})
+    guard = Guard(
+        Response(),
+        Settings(model="m", **keys),
+        loopback,
+        Rejections(Counter()),
+        public={"/health"},
+        admin={"/admin"},
+        paths=(),
+    )
     headers = [{}, *({"Authorization": f"Bearer {key}".encode()} for key in ("usér", "user", "admin"))]
 
     async def ask():
