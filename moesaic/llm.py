@@ -16,7 +16,8 @@ from moesaic.frontend.errors import EngineError, RequestError
 from moesaic.frontend.generation import Generation
 from moesaic.frontend.info import describe_job
 from moesaic.frontend.input_processor import InputProcessor
-from moesaic.frontend.output_parser import OutputParser
+from moesaic.frontend.output_parser import Expected, OutputParser
+from moesaic.frontend.parsing.events import Content, Reasoning
 from moesaic.launch.local import LocalJob
 from moesaic.protocol.commands import StartProfile, StopProfile
 from moesaic.protocol.experts import DumpRecord, FetchPlacement, StartRecord, StopRecord
@@ -132,14 +133,16 @@ class LLM:
         """Answer one conversation or many. Without `params`, an answer runs until the model ends it."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         template = self._input_processor.chat_template
-        prompts = [template.render(one, tools, chat_template_kwargs) for one in batch]
+        prompts = [template.prompt(one, tools, chat_template_kwargs) for one in batch]
         params = params or SamplingParams(max_tokens=None, **self._input_processor.sampling_defaults)
-        encoded = [self._input_processor.encode(prompt, add_special_tokens=False) for prompt in prompts]
-        states = [template.reasoning_state(prompt) for prompt in prompts]
+        encoded = [self._input_processor.encode(prompt.text, add_special_tokens=False) for prompt in prompts]
+        states = [(prompt.thinking, prompt.may_think) for prompt in prompts]
         answers = []
         for done, (thinking, _) in zip(self._run(encoded, params, dp_rank, states), states, strict=True):
-            parsed = OutputParser(None, {}, template.reasons, thinking).feed(done.text, last=True)
-            answers.append(dataclasses.replace(done, text=parsed.content, reasoning=parsed.reasoning))
+            events = OutputParser(Expected(reasons=template.reasons, thinking=thinking)).feed(done.text, last=True)
+            text = "".join(event.text for event in events if isinstance(event, Content))
+            reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+            answers.append(dataclasses.replace(done, text=text, reasoning=reasoning))
         return answers
 
     def flush_cache(self) -> None:
@@ -191,7 +194,7 @@ class LLM:
         dp_rank: DpRanks,
         reasoning: list[tuple[bool, bool]] | None = None,
     ) -> list[Completion]:
-        """`reasoning` is for chat: the `reasoning_state` of each prompt."""
+        """`reasoning` is for chat: each prompt's `thinking` and `may_think`."""
         samplings = _one_each(
             params or SamplingParams(**self._input_processor.sampling_defaults), len(prompts), "params"
         )

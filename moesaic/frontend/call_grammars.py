@@ -1,9 +1,10 @@
 """The grammar of tool calls that fit their schemas, in the markup that the model was trained to write."""
 
 import dataclasses
+import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeAlias
 
 from moesaic.frontend import limits
@@ -30,34 +31,69 @@ class _UnspellableError(Exception):
     """The family's markup cannot carry this name, or hold to this schema."""
 
 
-def constrain_calls(form: ToolFormat | None, schemas: Schemas, several: bool) -> CallGrammar:
-    """A JSON list can carry any name and any schema, so it serves where the family's own markup cannot."""
+def constrain_calls(
+    form: ToolFormat | None, schemas: Schemas, several: bool, loose: Container[str] = ()
+) -> CallGrammar:
+    """A JSON list can carry any name and any schema, so it serves where the family's own markup cannot.
+
+    Among several tools, a `loose` one does not make them all leave that markup: it takes any arguments instead.
+    """
     try:
         if form is None or len(json.dumps(schemas)) > limits.GRAMMAR_BYTES:
             raise _UnspellableError
-        if not all(re.fullmatch(r"[\w.:/-]+", name) for name in schemas):
+        if not all(re.fullmatch(r"[\w.:/-]{1,256}", name) for name in schemas):
             raise _UnspellableError
-        grammar = _spell_calls(form, schemas, several)
+        grammar = _spell_calls(form, schemas, several, loose if len(schemas) > 1 else ())
         if len(grammar.rules.encode()) > limits.GRAMMAR_BYTES * 0.9:
             raise _UnspellableError
         return grammar
     except _UnspellableError:
-        return _spell_calls(ToolFormat(form.openers if form else ("<tool_call>",), JSON_LIST), schemas, several)
+        return _spell_calls(_json_list(form.openers if form else ("<tool_call>",)), schemas, several, ())
 
 
-def _spell_calls(form: ToolFormat, schemas: Schemas, several: bool) -> CallGrammar:
-    spelling, options, readings = form.spelling, [], {}
+@functools.cache
+def _json_list(openers: tuple[str, ...]) -> ToolFormat:
+    return ToolFormat(openers, JSON_LIST)
+
+
+def _spell_calls(form: ToolFormat, schemas: Schemas, several: bool, loose: Container[str]) -> CallGrammar:
+    spelling, options, readings = form.spelling, [], dict(schemas)
     for name, schema in schemas.items():
         # Each schema stays a document of its own, so that its `$ref`s hold.
-        arguments, readings[name] = _spell_pairs(spelling, schema) if spelling.pair else (json_rule(schema), schema)
+        try:
+            arguments, readings[name] = _spell_pairs(spelling, schema) if spelling.pair else (json_rule(schema), schema)
+        except _UnspellableError:
+            if name not in loose:
+                raise
+            arguments = "any_pair*"
         before, after = spelling.call.split("ARGUMENTS")
         options.append(f"{_markup(before, NAME=literal(name)[1:-1])} {arguments} {_markup(after)}")
     before, after = spelling.block.split("CALLS")
-    more = f"({_markup(spelling.between)} call)*" if several else ""
-    rules = [_NO_FORCING, f"calls: {_markup(before)} call {more} {_markup(after)}", "call: " + " | ".join(options)]
+    lead = _markup(spelling.lead)
+    more = f"({_markup(spelling.between)} {lead} call)*" if several else ""
+    rules = [
+        _NO_FORCING,
+        f"calls: {_markup(before)} {lead} unwrapped_calls",
+        f"unwrapped_calls: call {more} {_markup(after)}",
+        "call: " + " | ".join(options),
+    ]
     if spelling.pair:
-        rules.append(f"bare[lazy]: {ANY_TEXT} {literal(spelling.value_end)}")
+        rules += [
+            # The closing tag ends a value unless plain text follows it.
+            r"bare: up_to_tag (/[ \n]{0,4}[^<\s]/ up_to_tag)*",
+            f"up_to_tag[lazy]: {ANY_TEXT} {literal(spelling.value_end.lstrip())}",
+            f"any_pair: {_any_pair(spelling)}",
+        ]
     return CallGrammar("\n".join(rules), form, readings)
+
+
+def _any_pair(spelling: Spelling) -> str:
+    as_text, as_json = (
+        regex_rule(spelling.pair.replace("KEY", r'[^"<>\n/]{1,64}').replace("IS_STRING", flag))
+        for flag in ("true", "false")
+    )
+    flagged = f" | {as_json} {json_rule({})} {literal(spelling.value_end)}"
+    return f"{as_text} bare" + flagged * (as_json != as_text)
 
 
 def _markup(pattern: str, **texts: str) -> str:
@@ -82,7 +118,7 @@ def _spell_pairs(spelling: Spelling, schema: Mapping[str, Any]) -> tuple[str, Ma
 
     rules, readings, end = [], {}, spelling.value_end
     for key, value in properties.items():
-        if not (re.fullmatch(r'[^"<>\n]+', key) and isinstance(value, dict)):
+        if not (re.fullmatch(r'[^"<>\n]{0,255}[^"<>\n/]', key) and isinstance(value, dict)):
             raise _UnspellableError
         as_text, as_json = (_markup(spelling.pair, KEY=key, IS_STRING=flag) for flag in ("true", "false"))
         if values := _bare_values(value, definitions):
@@ -95,6 +131,7 @@ def _spell_pairs(spelling: Spelling, schema: Mapping[str, Any]) -> tuple[str, Ma
         else:
             whole = value | definitions if '"$ref"' in json.dumps(value) else value
             rule = f"{as_json} {json_rule(whole)} {literal(end)}"
+            readings[key] = {}
         rules.append(f"({rule})" if key in required else f"({rule})?")
     return " ".join(rules), {"properties": readings}
 

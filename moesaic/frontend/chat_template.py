@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-import json
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,21 @@ import msgspec
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import read_optional_json
 from moesaic.config.job import Job
+from moesaic.frontend import history
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.formats import (
     THINK_CLOSE,
     THINK_OPEN,
     TOOL_FORMATS,
-    ToolFormat,
     choose_reasoning,
     choose_tool_format,
     describe_tools,
 )
 from moesaic.frontend.tool_preamble import read_tool_preamble
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+_TAGGED = re.compile(rf"\s*{THINK_OPEN}")
+_EMPTY_REASONING = re.compile(rf"(?:{THINK_OPEN}\s*)?(?:{THINK_CLOSE}\s*)?\Z")
 _BUILT_IN = Path(__file__).with_name("templates")  # by model type, for checkpoints that ship none
 
 
@@ -56,63 +58,17 @@ def _read_templates(job: Job) -> dict[str, str]:
     return {"default": ours.read_text("utf-8")} if ours.exists() else {}
 
 
-def _check_roles(messages: Sequence[Mapping[str, Any]], source: str) -> None:
-    """A template drops or garbles a message whose role it does not know, and says nothing."""
-    if not messages or not all(isinstance(message, Mapping) for message in messages):
-        raise RequestError("messages must be a non-empty list of objects.", "messages")
-    for role in (message.get("role") for message in messages):
-        if role not in _ROLES and not (role and (f"'{role}'" in source or f'"{role}"' in source)):
-            raise RequestError(f"A message's role must be one of {', '.join(_ROLES)}, not {role!r:.40}.", "messages")
+class Prompt(msgspec.Struct, frozen=True):
+    text: str
+    thinking: bool = False  # it leaves a <think> open
+    may_think: bool = False  # the model may yet open one
+    continued: str = ""  # the end of `text` that the output goes on with, for the parser
 
 
-def _text_of(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        texts = [part.get(part["type"]) if part.get("type") in ("text", "refusal") else None for part in content]
-        if all(isinstance(text, str) for text in texts):
-            return "\n".join(map(str, texts))
-    raise RequestError("A message's content must be a string or a list of text parts.", "messages")
-
-
-def _with_arguments(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or "{}"
-    if as_text and not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    elif not as_text and isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    return {"type": "function", **call, "function": {**call["function"], "arguments": arguments}}
-
-
-def _results_in_order(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Clients send results as they come. Most templates drop the ids, and the model then goes by the calls' order."""
-    ordered: list[Mapping[str, Any]] = []
-    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        group = list(run)
-        if are_results and ordered:
-            places = {str(call.get("id")): at for at, call in enumerate(ordered[-1].get("tool_calls") or ())}
-            if all(str(result.get("tool_call_id")) in places for result in group):
-                group.sort(key=lambda result: places[str(result.get("tool_call_id"))])
-        ordered += group
-    return ordered
-
-
-def _plain(message: Mapping[str, Any], source: str, form: ToolFormat | None, arguments_as_text: bool) -> dict[str, Any]:
-    """A message in the form that the template `source` is written for."""
-    plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    plain["role"] = "system" if message["role"] == "developer" else message["role"]
-    plain["content"] = _text_of(message.get("content"))
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    if calls := [_with_arguments(call, arguments_as_text) for call in message.get("tool_calls") or ()]:
-        plain["tool_calls"] = calls
-        if "tool_calls" not in source and form is not None and not form.call:
-            # Granite's template would drop a past call, so it goes in the content, as the model wrote it.
-            made = [{key: call["function"][key] for key in ("name", "arguments")} for call in calls]
-            plain["content"] += form.openers[0] + json.dumps(made, ensure_ascii=False) + form.closer
-        elif "'assistant' and message['content'] is none" in source:
-            plain["content"] = None  # DeepSeek-V3's first template shows calls only in a message without content
-    return plain
+def _in_reasoning(opened: str, rest: str) -> Prompt:
+    """`opened` ends with <think>, and `rest` may close it."""
+    _, closed, answer = rest.partition(THINK_CLOSE)
+    return Prompt(opened + rest, not closed, continued=closed + answer if closed else rest)
 
 
 class ChatTemplate:
@@ -139,58 +95,115 @@ class ChatTemplate:
                     f"{str(error.message).rstrip('.')}. Mend it, or name another with --chat-template."
                 ) from None
 
-    def reasoning_state(self, prompt: str, continued: bool = False) -> tuple[bool, bool]:
-        """Whether the prompt leaves a <think> open, and if not, whether the model may yet open one."""
-        if not self.reasons:
-            return False, False
-        tail = prompt.rstrip()
-        # Earlier text is the user's, who may write the tags too. Only a continued answer can be deep in one.
-        if tail.endswith(THINK_OPEN) or (continued and tail.rfind(THINK_OPEN) > tail.rfind(THINK_CLOSE)):
-            return True, False
-        return False, not (continued or tail.endswith(THINK_CLOSE))
-
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
-        tools: list[dict[str, Any]] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
+        return self.prompt(messages, tools, variables, add_generation_prompt, continue_final_message).text
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        verbosity: str | None = None,
+    ) -> Prompt:
         source = (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
         if source is None:
             raise RequestError("This checkpoint has no chat template. Name one with --chat-template.", "messages")
-        _check_roles(messages, source)
+        plain, variables = history.tidy(messages, source, self.tool_format), dict(variables or {})
         if tools and not re.search(r"\btools\b", source):
-            messages = self._with_tools(messages, tools)
-        variables = dict(variables or {})
+            plain = self._with_tools(plain, tools)
         if tools and "tool_preamble[" in source:
             variables["tool_preamble"] = self._tool_preamble
         # DeepSeek's templates call the switch `thinking`, and Qwen's and GLM's `enable_thinking`.
         if (switch := variables.get("thinking", variables.get("enable_thinking"))) is not None:
             variables = {"thinking": switch, "enable_thinking": switch} | variables
+        if verbosity and "verbosity" in source:
+            variables.setdefault("verbosity", verbosity)
+        elif verbosity in _VERBOSITY:
+            plain = history.with_instruction(plain, _VERBOSITY[verbosity])
 
+        render = functools.partial(self._render, source, tools, variables)
+        if continue_final_message:
+            return self._continued(render, plain)
+        text = render(plain, add_generation_prompt)
+        # Earlier text is the user's, who may write the tags too.
+        tail = text[-64:].rstrip() if self.reasons else THINK_CLOSE
+        return Prompt(text, tail.endswith(THINK_OPEN), not tail.endswith((THINK_OPEN, THINK_CLOSE)))
+
+    def _render(
+        self,
+        source: str,
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any],
+        messages: list[history.Message],
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """Templates differ in what they take, and tell only by failing."""
         from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
 
-        # Most templates take a call's arguments as an object. DeepSeek's join them to a string, and fail on an object.
+        has_calls = any("tool_calls" in message for message in messages)
+        has_later_system = any(message["role"] == "system" for message in messages[1:])
         failures = []
-        for arguments_as_text in (False, True):
+        for one_system, as_text in itertools.product(range(1 + has_later_system), range(1 + has_calls)):
+            chosen = history.with_one_system_message(messages) if one_system else messages
             try:
-                plain = [_plain(one, source, self.tool_format, arguments_as_text) for one in messages]
                 prompts, _ = render_jinja_template(
-                    conversations=[_results_in_order(plain)],
+                    conversations=[
+                        [history.with_calls_spelt(one, source, self.tool_format, bool(as_text)) for one in chosen]
+                    ],
                     tools=list(tools) if tools else None,
                     chat_template=source,
-                    add_generation_prompt=add_generation_prompt and not continue_final_message,
-                    continue_final_message=continue_final_message,
+                    add_generation_prompt=add_generation_prompt,
                     **{**self._named_tokens, **variables},
                 )
                 return str(prompts[0])
-            except RequestError:
-                raise
             except Exception as error:  # a template can raise anything
                 failures.append(error)
         raise RequestError(f"The chat template cannot render these messages: {str(failures[0])[:400]}", "messages")
+
+    def _continued(self, render: Callable[..., str], messages: list[history.Message]) -> Prompt:
+        """The prompt ends with the final message as it was sent. A template would trim it, or cut its reasoning out."""
+        *earlier, final = messages
+        mark = secrets.token_hex(16)
+        if "tool_calls" in final:
+            # What ends the turn is what follows the content of a message without calls.
+            _, _, ending = render([*earlier, {"role": final["role"], "content": mark}]).rpartition(mark)
+            whole, closer = render(messages), self.tool_format.closer if self.tool_format else ""
+            if not whole.endswith(ending) and closer and closer in whole:
+                ending = whole.rpartition(closer)[2]
+            return Prompt(whole.removesuffix(ending))
+
+        head, found, _ = render([*earlier, final | {"content": mark}]).rpartition(mark)
+        if not found:
+            raise RequestError("The chat template does not show the final message, so it cannot go on.", "messages")
+        content = final["content"]
+        if not self.reasons or final["role"] != "assistant":
+            return Prompt(head + content, continued=content)
+        reasoning = final.get("reasoning_content")
+        tagged = _TAGGED.match(content)
+        if not (tagged or reasoning) and THINK_CLOSE in content and earlier:
+            # The generation prompt opened the reasoning, so the model wrote only its end.
+            opened = render(earlier, True)
+            if opened.rstrip().endswith(THINK_OPEN):
+                return _in_reasoning(opened, content)
+        if tagged or (reasoning and isinstance(reasoning, str) and not content):
+            bare = render([*earlier, {"role": "assistant", "content": mark}]).rpartition(mark)[0]
+            start = bare[:-64] + _EMPTY_REASONING.sub("", bare[-64:], 1)
+            if tagged:
+                return _in_reasoning(start + tagged[0], content[tagged.end() :])
+            return _in_reasoning(start + THINK_OPEN + "\n" * (THINK_OPEN + "\n" in bare[-64:]), str(reasoning))
+        if head.rstrip().endswith(THINK_OPEN):
+            return _in_reasoning(head, content)
+        may_think = not (content.strip() or head.rstrip().endswith(THINK_CLOSE))
+        return Prompt(head + content, may_think=may_think, continued=content)
 
     @functools.cached_property
     def _tool_preamble(self) -> tuple[str, str]:
@@ -200,15 +213,13 @@ class ChatTemplate:
             advice = "Copy it from DeepSeek's checkpoint, or name a template with --chat-template"
             raise RequestError(f"Tools need the checkpoint's own wording, but {error}. {advice}.", "tools") from None
 
-    def _with_tools(
-        self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]]
-    ) -> list[Mapping[str, Any]]:
+    def _with_tools(self, messages: list[history.Message], tools: Sequence[Mapping[str, Any]]) -> list[history.Message]:
         """Put the tools in the system message, for a template that would drop them."""
         if self.tool_format is None or not self.tool_format.example:
             raise RequestError(
                 "The chat template has no place for tools. Name one that has with --chat-template.", "tools"
             )
         described = describe_tools(tools, self.tool_format.example)
-        if messages[0]["role"] in ("system", "developer"):
-            described, messages = f"{_text_of(messages[0].get('content'))}\n\n{described}", messages[1:]
+        if messages[0]["role"] == "system":
+            return history.with_instruction(messages, described)
         return [{"role": "system", "content": described}, *messages]

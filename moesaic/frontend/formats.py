@@ -3,11 +3,14 @@
 # ruff: noqa: RUF001 (DeepSeek's markers use full-width bars)
 
 import dataclasses
+import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
+
+import regex
 
 from moesaic.config.errors import ConfigError
 
@@ -33,6 +36,7 @@ class Spelling:
     block: str  # what follows the opener: CALLS, and the closer
     call: str  # NAME and ARGUMENTS, which are a JSON object unless there is a `pair`
     between: str  # two calls
+    lead: str = ""  # what precedes `call`. It ends in the format's `inner` marker.
     pair: str = ""  # what precedes an argument's value: KEY, and maybe IS_STRING
     value_end: str = ""  # plain text
 
@@ -40,75 +44,152 @@ class Spelling:
 JSON_LIST = Spelling(r"[ \n]{0,2}\[CALLS\]", r'\{"name": "NAME", "arguments": ARGUMENTS\}', ", ")
 
 
-@dataclasses.dataclass(frozen=True)
-class ToolFormat:
-    """A block runs from an opener to the closer, or without one to the end of the output.
+class PairSyntax:
+    """The tags around bare values. `padded` values may stand between new lines that are no part of them."""
 
-    `call` matches one call in the block. Its groups are `name` and either `json`, or `pairs`, which is a run of matches
-    of `pair`. A pair's groups are `key`, `value` and maybe `is_string`. Without `call`, the block holds a JSON object
-    with a name and arguments, or a list of them.
+    def __init__(self, head: str, key: str, value_end: str, call_end: str, padded: bool = False) -> None:
+        value_end = r"\n?" * padded + value_end
+        call_start = head + _GAP + key.replace("?P<key>", "")
+        self.padded = padded
+        self.key = regex.compile(key)  # with the groups `key` and maybe `is_string`
+        self.value_end = regex.compile(value_end)
+        self.call_end = regex.compile(call_end)
+        self.call_start = regex.compile(call_start)
+        self.key_or_call_end = regex.compile(f"{key}|{call_end}")
+        self.key_or_value_end = regex.compile(f"{key}|{value_end}")
+        self.call_start_or_value_end = regex.compile(f"{call_start}|{value_end}")
+
+
+def _any_of(*texts: str) -> str:
+    return "|".join(regex.escape(text) for text in texts if text) or "(?!)"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ToolFormat:
+    """A block runs from an opener to the closer, and holds calls.
+
+    A call is a match of `head`, whose group is `name`, and then `pairs` or a JSON object. In every format, and alone in
+    those with no `head`, a block may hold JSON objects with a name and arguments, or a list of them.
     """
 
     openers: tuple[str, ...]
     spelling: Spelling
     closer: str = ""
-    call: str = ""
-    pair: str = ""
+    head: regex.Pattern | None = None
+    pairs: PairSyntax | None = None
+    inner: str = ""  # the marker with which each call begins, so that one is found even without its opener
+    inner_end: str = ""
+    unmarked_start: str = ""  # a pattern that finds such a call where there is no `inner`
     example: str = ""  # a whole block, shown to a model whose template has no place for tools
-    call_id: str = "call_{random}"  # may also hold the call's {name}, and its {number} in the conversation
+    names_calls_by_id: bool = False  # as `functions.NAME:N`, where N counts the conversation's calls
+
+    @functools.cached_property
+    def closers(self) -> regex.Pattern:
+        return regex.compile(_any_of(self.inner_end, self.closer))
+
+    @functools.cached_property
+    def call_boundary(self) -> regex.Pattern:
+        """What may follow a call's JSON."""
+        return regex.compile(_any_of(self.inner_end, self.closer, self.inner, *self.openers))
+
+    @functools.cached_property
+    def block_boundary(self) -> regex.Pattern:
+        """Where reading goes on after a malformed call."""
+        return regex.compile(f"(?P<closer>{_any_of(self.closer)})|{_any_of(self.inner, *self.openers)}")
 
     def uses(self, token: str) -> bool:
-        return any(token in text.replace("\\", "") for text in (*self.openers, self.closer, self.call, self.pair))
+        spelt = dataclasses.astuple(self.spelling)
+        return any(token in text.replace("\\", "") for text in (*self.openers, self.closer, *spelt))
+
+    def tool_name(self, written: str, offered: Collection[str]) -> str | None:
+        """The tool that a head names. An id may imitate those of a gateway, which lack some punctuation."""
+        if not self.names_calls_by_id:
+            return written
+        if proper := re.fullmatch(r"(?:functions\.)?(.+):\d+", written):
+            return proper[1]
+        for spell in (str, lambda text: re.sub(r"\W", "_", text), _reduced):
+            rest = re.sub(r"^functions[\W_]?", "", spell(written))
+            fitting = [
+                name
+                for name in offered
+                if rest.startswith(start := spell(name)) and re.fullmatch(r"[\W_]?\d*", rest[len(start) :])
+            ]
+            numbered = [name for name in fitting if re.fullmatch(r"[\W_]\d+", rest[len(spell(name)) :])]
+            if fitting:
+                return (numbered or fitting)[0] if len(numbered or fitting) == 1 else None
+        return None
 
 
-def _deepseek(call: str, written: str, between: str) -> ToolFormat:
+def call_id_for(name: str, number: int) -> str:
+    """For a format that `names_calls_by_id`."""
+    return f"functions.{name}:{number}"
+
+
+_GAP = r"\s{0,16}"
+_NAME = r"(?P<name>[^\s<>\"]{1,256})"
+
+
+def _deepseek(head: str, written: str, between: str) -> ToolFormat:
     opener, closer = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     begin, end = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
-    spelling = Spelling("CALLS" + closer, begin + written.replace("\n", r"\n") + end, between)
-    example = opener + begin + written + end + closer
-    return ToolFormat((opener,), spelling, closer, begin + call + end, example=example)
+    return ToolFormat(
+        (opener,),
+        Spelling("CALLS" + closer, written.replace("\n", r"\n") + end, between, begin),
+        closer,
+        regex.compile(begin + _GAP + head),
+        inner=begin,
+        inner_end=end,
+        example=opener + begin + written + end + closer,
+    )
 
 
 def _reduced(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-_NAME = r"(?P<name>[^\s<>\"]+)"
+_DSML_HEAD = f'<｜DSML｜invoke name="{_NAME}">'
+_CODER_HEAD = f"<function={_NAME}>"
 
 TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
     {
         "deepseekv3": _deepseek(
-            rf"function<｜tool▁sep｜>{_NAME}\s+```(?:json)?(?P<json>.*?)```\s*",
-            "function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```",
-            r"\n",
+            rf"function<｜tool▁sep｜>{_NAME}\s", "function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```", r"\n"
         ),
-        "deepseekv31": _deepseek(rf"\s*{_NAME}\s*<｜tool▁sep｜>(?P<json>.*?)", "NAME<｜tool▁sep｜>ARGUMENTS", ""),
+        "deepseekv31": _deepseek(f"{_NAME}{_GAP}<｜tool▁sep｜>", "NAME<｜tool▁sep｜>ARGUMENTS", ""),
         "deepseekv32": ToolFormat(
             ("<｜DSML｜function_calls>",),
             Spelling(
                 r"CALLS\n</｜DSML｜function_calls>",
-                r'\n<｜DSML｜invoke name="NAME">ARGUMENTS\n{1,2}</｜DSML｜invoke>',
+                r' name="NAME">ARGUMENTS\n{1,2}</｜DSML｜invoke>',
                 "",
+                r"\n<｜DSML｜invoke",
                 r'\n<｜DSML｜parameter name="KEY" string="IS_STRING">',
                 "</｜DSML｜parameter>",
             ),
             "</｜DSML｜function_calls>",
-            rf'<｜DSML｜invoke name="{_NAME}">(?P<pairs>.*?)</｜DSML｜invoke>',
-            r'<｜DSML｜parameter name="(?P<key>[^"]+)" string="(?P<is_string>true|false)">'
-            r"(?P<value>.*?)</｜DSML｜parameter>",
+            regex.compile(_DSML_HEAD),
+            PairSyntax(
+                _DSML_HEAD,
+                r'<｜DSML｜parameter name="(?P<key>[^"<\n]{1,256})"(?: string="(?P<is_string>true|false)")?>',
+                "</｜DSML｜parameter>",
+                "</｜DSML｜(?:invoke|function_calls)>",
+            ),
+            inner="<｜DSML｜invoke",
+            inner_end="</｜DSML｜invoke>",
         ),
         "kimi_k2": ToolFormat(
             ("<|tool_calls_section_begin|>",),
             Spelling(
                 r"CALLS<\|tool_calls_section_end\|>",
-                r"<\|tool_call_begin\|>functions\.NAME:[0-9]{1,6}"
-                r"<\|tool_call_argument_begin\|>ARGUMENTS<\|tool_call_end\|>",
+                r"functions\.NAME:[0-9]{1,6}<\|tool_call_argument_begin\|>ARGUMENTS<\|tool_call_end\|>",
                 "",
+                r"<\|tool_call_begin\|>",
             ),
             "<|tool_calls_section_end|>",
-            rf"<\|tool_call_begin\|>\s*(?:functions\.)?{_NAME}:\d+\s*"
-            r"<\|tool_call_argument_begin\|>(?P<json>.*?)<\|tool_call_end\|>",
-            call_id="functions.{name}:{number}",  # the template shows a past call's name through its id alone
+            regex.compile(rf"<\|tool_call_begin\|>{_GAP}{_NAME}{_GAP}<\|tool_call_argument_begin\|>"),
+            inner="<|tool_call_begin|>",
+            inner_end="<|tool_call_end|>",
+            names_calls_by_id=True,
         ),
         "glm": ToolFormat(
             ("<tool_call>",),
@@ -117,30 +198,46 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
                 r"CALLS\n?</tool_call>",
                 "NAMEARGUMENTS",
                 r"\n?</tool_call>\n?<tool_call>",
-                r"\n?<arg_key>KEY</arg_key>\n?<arg_value>",
-                "</arg_value>",
+                pair=r"\n?<arg_key>KEY</arg_key>\n?<arg_value>",
+                value_end="</arg_value>",
             ),
             "</tool_call>",
-            rf"{_NAME}(?P<pairs>.*)",
-            r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+            regex.compile(f"{_NAME}(?={_GAP}(?:<arg_key>|</tool_call>))"),
+            PairSyntax(
+                r"(?<=\n|tool_call>)(?P<name>\w[\w.:/-]{0,255})",
+                rf"<arg_key>(?P<key>[^<\n]{{1,256}})</arg_key>{_GAP}<arg_value>",
+                "</arg_value>",
+                "</tool_call>",
+            ),
+            unmarked_start=r"(?<![^\n>])[\w.:/-]{1,256}\n?<arg_key>",
         ),
         "qwen": ToolFormat(
             ("<tool_call>",),
             Spelling(r"\nCALLS\n</tool_call>", JSON_LIST.call, r"\n</tool_call>\n<tool_call>\n"),
             "</tool_call>",
+            unmarked_start=r'\{"name":',
         ),
         "qwen3_coder": ToolFormat(
             ("<tool_call>",),
             Spelling(
                 r"CALLS\n</tool_call>",
-                r"\n<function=NAME>ARGUMENTS\n</function>",
+                r"NAME>ARGUMENTS\n</function>",
                 r"\n</tool_call>\n<tool_call>",
+                r"\n<function=",
                 r"\n<parameter=KEY>\n",
                 "\n</parameter>",
             ),
             "</tool_call>",
-            rf"<function={_NAME}>(?P<pairs>.*?)</function>",
-            r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
+            regex.compile(_CODER_HEAD),
+            PairSyntax(
+                _CODER_HEAD,
+                r"<parameter=(?P<key>[^<>\n]{0,255}[^<>\n/])>",
+                "</parameter>",
+                "</function>|</tool_call>",
+                padded=True,
+            ),
+            inner="<function=",
+            inner_end="</function>",
         ),
         # Granite 3.1 often spells its marker out, without the bars.
         "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), JSON_LIST),

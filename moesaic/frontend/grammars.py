@@ -46,6 +46,7 @@ def build_grammar(
     *,
     calls: str = "",
     openers: Sequence[str] = (),
+    inner: str = "",
     must_call: bool = False,
     thinking: bool = False,
     may_think: bool = False,
@@ -53,6 +54,7 @@ def build_grammar(
     """The output is `answer` (a rule; None for any text), or one of `openers` and what the rules in `calls` admit.
 
     Before that it reasons freely: up to the closing tag if `thinking`, and between tags if it `may_think`.
+    In free text, the `inner` marker of a call starts one even if the model leaves the opener out.
     """
     rules = [calls] if calls else []
     opener = f"({choice_rule(openers)})" if openers else ""
@@ -61,6 +63,9 @@ def build_grammar(
     elif answer is None:
         body = f"{ANY_TEXT} | opened calls"
         rules.append(f"opened[lazy]: {ANY_TEXT} {opener}")
+        if inner:
+            body += " | unopened unwrapped_calls"
+            rules.append(f"unopened[lazy]: {ANY_TEXT} {literal(inner)}")
     else:
         body = f"answer | {_SPACE} {opener} calls" if calls else "answer"
         rules.append(f"answer: {answer}")

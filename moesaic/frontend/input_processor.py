@@ -142,7 +142,7 @@ class InputProcessor:
     ) -> Generation:
         """Check one request. `shown_ids` are special tokens that stay in the text, for a parser to find.
 
-        `reasoning` is the prompt's `reasoning_state`, for a schema, a pattern or a stop string to apply after it.
+        `reasoning` is a chat prompt's `thinking` and `may_think`: constraints and stop strings apply after that.
         """
         _check_length(len(token_ids), sampling, context_length)
         packed = self.pack(token_ids, "prompt")

@@ -1,213 +1,200 @@
 """Splits a model's text into reasoning, content and tool calls, with the same result wherever the text is cut."""
 
 import dataclasses
-import enum
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
-import msgspec
+import regex
 
-from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN, ToolFormat, unfinished_marker
+from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN, ToolFormat
+from moesaic.frontend.parsing.calls import CallReader
+from moesaic.frontend.parsing.cursor import Cursor, MalformedError, Reading
+from moesaic.frontend.parsing.events import Arguments, CallBroken, CallEnd, CallStart, Content, Event, Reasoning
 
-_CLOSERS_TRIED = 8  # an argument may quote the closer, so the first one need not end the block
-_JSON_TYPES = (
-    *(("string", str), ("integer", int), ("number", int), ("number", float)),
-    *(("boolean", bool), ("null", type(None)), ("array", list), ("object", dict)),
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # a JSON object
+_THINK_TAG = regex.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
+_THINK_CLOSE = regex.compile(THINK_CLOSE)
+_SKETCH_CHARACTERS = 256  # a call in the reasoning may be only a sketch, so it is not shown until it is this long
 
 
-@dataclasses.dataclass
-class Parsed:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = dataclasses.field(default_factory=list)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Expected:
+    """What an output may hold."""
+
+    form: ToolFormat | None = None
+    schemas: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)  # by tool
+    reasons: bool = False  # the model uses <think> tags
+    thinking: bool = False  # the prompt has left one open
+    inline_reasoning: bool = False  # it stays in the content, with its tags
+    calls_in_reasoning: bool = True  # false where a grammar would not have held them to their schemas
+    enforced: bool = False  # a grammar governs the calls
+    answer_or_calls: bool = False  # and it admits no call once an answer has begun
+    prefix: str = ""  # the message that the output continues: parsed, but not reported again
 
 
-def _matches(pattern: str, text: str) -> Iterator[re.Match[str]]:
-    """Matches that cover `text`, with only white space around them."""
-    compiled, position, text = re.compile(rf"\s*+(?:{pattern})", re.DOTALL), 0, text.rstrip()
-    while position < len(text):
-        if (match := compiled.match(text, position)) is None:
-            raise ValueError("stray text")
-        yield match
-        position = match.end()
-
-
-def _types(schema: Any) -> set[type]:
-    """The kinds of value that a schema names."""
-    if not isinstance(schema, dict):
-        return set()
-
-    def listed(key: str) -> list[Any]:
-        return schema[key] if isinstance(schema.get(key), list) else []
-
-    named = {kind for name, kind in _JSON_TYPES if name == schema.get("type") or name in listed("type")}
-    return named.union(map(type, listed("enum")), *map(_types, listed("anyOf") + listed("oneOf")))
-
-
-def _pair_value(pair: re.Match[str], parameters: Mapping[str, Any]) -> Any:
-    """Strings are written bare and the rest as JSON, so only a flag or the tool's schema tells 7 from "7"."""
-    text, flag = pair["value"], pair.groupdict().get("is_string")
-    if flag is not None:
-        return text if flag == "true" else msgspec.json.decode(text)
-    try:
-        value = msgspec.json.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except msgspec.DecodeError:
-        return text
-    properties = parameters.get("properties")
-    types = _types(properties.get(pair["key"]) if isinstance(properties, dict) else None)
-    return text if str in types and type(value) not in types - {str} else value
-
-
-def _call(name: Any, arguments: Any) -> ToolCall:
-    if isinstance(arguments, str):
-        arguments = msgspec.json.decode(arguments.strip() or "{}")
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        raise ValueError("not a call")
-    return ToolCall(name, json.dumps(arguments, ensure_ascii=False))
-
-
-def read_calls(block: str, form: ToolFormat, schemas: Mapping[str, Mapping[str, Any]]) -> list[ToolCall]:
-    """The calls between an opener and its closer; none if anything there is malformed."""
-    calls = []
-    try:
-        if not form.call:
-            value = msgspec.json.decode(block)
-            entries = msgspec.convert(value if isinstance(value, list) else [value], list[dict[str, Any]])
-            return [_call(one.get("name"), one.get("arguments", one.get("parameters", {}))) for one in entries]
-        for match in _matches(form.call, block):
-            arguments: Any = match.groupdict().get("json")
-            if arguments is None:
-                schema = schemas.get(match["name"], {})
-                arguments = {pair["key"]: _pair_value(pair, schema) for pair in _matches(form.pair, match["pairs"])}
-            calls.append(_call(match["name"], arguments))
-    except (ValueError, RecursionError, msgspec.MsgspecError):
-        return []
-    return calls
-
-
-def _first(text: str, markers: Sequence[str], start: int = 0) -> tuple[int, str]:
-    """The earliest marker and where it is, or (-1, "")."""
-    return min(((at, marker) for marker in markers if (at := text.find(marker, start)) >= 0), default=(-1, ""))
-
-
-class _State(enum.Enum):
-    START = enum.auto()
-    REASONING = enum.auto()
-    CONTENT = enum.auto()
-    BLOCK = enum.auto()
+@functools.cache
+def _markers(form: ToolFormat, think_close: bool, enforced: bool) -> regex.Pattern:
+    unwrapped = regex.escape(form.inner) or ("" if enforced else form.unmarked_start)
+    options = [f"(?P<opener>{'|'.join(map(regex.escape, form.openers))})", unwrapped, THINK_CLOSE * think_close]
+    return regex.compile("|".join(filter(None, options)))
 
 
 class OutputParser:
-    """White space beside markup is dropped. A call is reported once its block is whole: until then it may be content.
+    """White space beside markup is dropped. A marker that starts no call is text."""
 
-    `reasons` says that the model uses <think> tags, and `thinking` that the prompt has left one open.
-    """
+    def __init__(self, expected: Expected) -> None:
+        self._expected, self._thinking = expected, expected.thinking
+        self._cursor = Cursor(expected.prefix)
+        self._events: list[Event] = []
+        self._reading = self._read()
+        self._plain = False  # all further text is content
+        # Of the call being read:
+        self._call_events: list[Event] | None = None  # those not yet reported
+        self._call_from = self._shown_from = 0  # where it began, and from where on it is reported
+        self._call_shown = False
+        next(self._reading, None)
 
-    def __init__(
-        self,
-        form: ToolFormat | None,
-        schemas: Mapping[str, Mapping[str, Any]],
-        reasons: bool = False,
-        thinking: bool = False,
-    ) -> None:
-        self._form = form
-        self._schemas = schemas
-        self._openers = form.openers if form else ()
-        self._state = _State.START if reasons else _State.CONTENT
-        self._thinking = thinking
-        self._text = ""  # not yet reported
-        self._after_markup = False
-        # In a block, `_text` is what follows `_opened`: the opener and the white space before it.
-        self._opened = ""
-        self._searched = 0
-        self._closers_seen = 0
-
-    def feed(self, text: str, last: bool = False) -> Parsed:
-        parsed = Parsed()
-        self._text += text
-        while self._step(parsed, last):
-            pass
-        return parsed
-
-    def _step(self, parsed: Parsed, last: bool) -> bool:
-        """Report what is certain in this state. True if the state has changed."""
-        if self._state is _State.START:
-            return self._start(last)
-        if self._state is _State.BLOCK:
-            return self._block(parsed, last)
-        return self._prose(parsed, last)
-
-    def _start(self, last: bool) -> bool:
-        head = self._text.lstrip()
-        for tag in (THINK_OPEN, THINK_CLOSE):
-            if head.startswith(tag):
-                self._thinking = tag == THINK_OPEN
-                return self._resume(head[len(tag) :], after_markup=True)
-        if not last and (THINK_OPEN.startswith(head) or THINK_CLOSE.startswith(head)):
-            return False
-        return self._resume(self._text, after_markup=self._thinking)
-
-    def _resume(self, text: str, after_markup: bool) -> bool:
-        self._state = _State.REASONING if self._thinking else _State.CONTENT
-        self._text, self._after_markup = text, after_markup
-        return True
-
-    def _report(self, parsed: Parsed, text: str) -> None:
-        if self._thinking:
-            parsed.reasoning += text
+    def feed(self, text: str, last: bool = False) -> list[Event]:
+        if self._plain and not self._events:
+            return [Content(text)] if text else []
+        if self._plain:
+            self._events.append(Content(text))
         else:
-            parsed.content += text
+            self._cursor.text += text
+            self._cursor.ended = last
+            next(self._reading, None)
+        events, self._events = self._events, []
+        return events
 
-    def _prose(self, parsed: Parsed, last: bool) -> bool:
-        markers = (*self._openers, THINK_CLOSE) if self._thinking else self._openers
-        text = self._text.lstrip() if self._after_markup else self._text
-        self._after_markup &= not text
-        at, marker = _first(text, markers)
-        if at < 0:
-            certain = text if last or not markers else text[: unfinished_marker(text, markers)].rstrip()
-            self._report(parsed, certain)
-            self._text = text[len(certain) :]
+    def start_call(self, name: str) -> None:
+        self._call_events = [CallStart(name)]
+        self.write_arguments("{")
+
+    def write_arguments(self, text: str) -> None:
+        assert self._call_events is not None
+        self._call_shown = self._cursor.at >= self._shown_from
+        if self._call_shown and self._call_events:
+            self._events += self._call_events
+            self._call_events = []
+        events = self._events if self._call_shown else self._call_events
+        if events and isinstance(events[-1], Arguments):
+            events[-1].text += text
+        elif text:
+            events.append(Arguments(text))
+
+    def end_call(self) -> None:
+        assert self._call_events is not None
+        self.write_arguments("}")
+        if self._cursor.at > self._prefix_end:
+            self._events += [*self._call_events, CallEnd()]
+        self._call_events, self._call_shown, self._call_from = None, False, self._cursor.at
+
+    @property
+    def _prefix_end(self) -> int:
+        return max(len(self._expected.prefix) - self._cursor.forgotten, 0)
+
+    def _take(self, end: int) -> str:
+        start, self._cursor.at = self._cursor.at, end
+        return self._cursor.text[max(start, self._prefix_end) : end]
+
+    def _say(self, end: int) -> None:
+        if text := self._take(end):
+            self._events.append(Reasoning(text) if self._thinking else Content(text))
+
+    def _read(self) -> Reading[None]:
+        cursor, expected = self._cursor, self._expected
+        if expected.reasons:
+            yield from self._begin()
+        start, in_block = cursor.at, False
+        while markers := (yield from self._next_markers()):
+            marker = yield from self._prose(markers, max(start, cursor.at))
+            if marker is None:
+                return
+            start = marker.end()
+            if marker[0] != THINK_CLOSE:
+                in_block = yield from self._calls(marker, in_block and cursor.at == marker.start())
+            elif self._thinking or (yield from self._call_follows(markers, start)):
+                yield from self._skip_markup()
+        self._say(len(cursor.text))
+        self._plain = True
+
+    def _begin(self) -> Reading[None]:
+        cursor = self._cursor
+        tag = yield from cursor.peek(_THINK_TAG, (yield from cursor.after_space(0)))
+        if not self._expected.inline_reasoning:
+            if tag or self._thinking:
+                yield from self._skip_markup()
+            return
+        opened, self._thinking = self._thinking or tag, False
+        if opened and not self._expected.calls_in_reasoning and (closer := (yield from self._prose(_THINK_CLOSE, 0))):
+            self._say(closer.end())
+
+    def _next_markers(self) -> Reading[regex.Pattern | None]:
+        """None if the rest is content."""
+        expected = self._expected
+        if self._thinking and (expected.form is None or not expected.calls_in_reasoning):
+            return _THINK_CLOSE
+        if expected.form is None:
+            return None
+        markers = _markers(expected.form, expected.reasons and not expected.inline_reasoning, expected.enforced)
+        if expected.answer_or_calls and not (yield from self._call_follows(markers, self._cursor.at)):
+            return None
+        return markers
+
+    def _call_follows(self, markers: regex.Pattern, at: int) -> Reading[bool]:
+        marker = yield from self._cursor.peek(markers, (yield from self._cursor.after_space(at)))
+        return marker is not None and marker[0] != THINK_CLOSE
+
+    def _prose(self, markers: regex.Pattern, start: int) -> Reading[regex.Match | None]:
+        """Report text up to the next marker from `start` on, and stop at the white space before it."""
+        cursor = self._cursor
+        while marker := cursor.search(markers, start):
+            self._say(cursor.at + len(cursor.text[cursor.at : marker.start()].rstrip()))
+            if not marker.partial:
+                return marker
+            start = marker.start() - cursor.forget()
+            yield
+        self._say(len(cursor.text))
+        return None
+
+    def _skip_markup(self, closers: regex.Pattern | None = None) -> Reading[None]:
+        cursor, expected = self._cursor, self._expected
+        while (yield from cursor.skip_space()):
+            if expected.reasons and not expected.inline_reasoning and (tag := (yield from cursor.take(_THINK_TAG))):
+                self._thinking = tag[0] == THINK_OPEN
+            elif not (closers and (yield from cursor.take(closers, or_cut=True))):
+                return
+
+    def _calls(self, marker: regex.Match, in_block: bool) -> Reading[bool]:
+        """Read what `marker` starts. False if that is not a sound call."""
+        cursor, expected, form = self._cursor, self._expected, self._expected.form
+        assert form is not None
+        wrapped = in_block or bool(marker["opener"])
+        is_plain_json = not wrapped and marker[0].startswith("{")  # only its closer makes it a call
+        sketch = _SKETCH_CHARACTERS if self._thinking else 0
+        self._call_from = cursor.at
+        self._shown_from = 2**62 if is_plain_json else max(marker.end() + sketch, self._prefix_end + 1)
+        cursor.at = marker.end() if marker["opener"] else marker.start()
+        try:
+            yield from CallReader(cursor, form, expected.schemas, expected.enforced, self).read(wrapped)
+        except MalformedError:
+            yield from self._give_up(form, may_be_prose=self._thinking or is_plain_json)
             return False
-        before, end = text[:at].rstrip(), at + len(marker)
-        self._report(parsed, before)
-        if marker == THINK_CLOSE:
-            self._thinking = False
-            return self._resume(text[end:], after_markup=True)
-        self._state, self._opened, self._text = _State.BLOCK, text[len(before) : end], text[end:]
-        self._searched = self._closers_seen = 0
+        was_thinking = self._thinking
+        yield from self._skip_markup(form.closers)
+        if was_thinking and self._thinking:  # the call has ended the reasoning, unless more markup follows
+            self._thinking = bool((yield from cursor.find(_markers(form, True, False), cursor.at)))
         return True
 
-    def _block(self, parsed: Parsed, last: bool) -> bool:
-        assert self._form is not None
-        text, closer = self._text, self._form.closer
-        markers = [marker for marker in (closer, THINK_CLOSE if self._thinking else "") if marker]
-        while self._closers_seen < _CLOSERS_TRIED:
-            at, marker = _first(text, markers, self._searched)
-            if marker == THINK_CLOSE:  # the model only mentioned the opener while it reasoned
-                parsed.reasoning += self._opened
-                return self._resume(text, after_markup=False)
-            if at < 0 and not last:
-                self._searched = max(self._searched, len(text) - max(map(len, markers), default=0))
-                return False
-            if at < 0 and closer:
-                break
-            end = len(text) if at < 0 else at
-            if calls := read_calls(text[:end], self._form, self._schemas):
-                parsed.calls += calls
-                self._thinking = False
-                return self._resume(text[end + len(marker) :], after_markup=True)
-            if at < 0:
-                break
-            self._searched, self._closers_seen = at + len(marker), self._closers_seen + 1
-        parsed.content += self._opened.lstrip() if self._thinking else self._opened
-        self._thinking = False
-        return self._resume(text, after_markup=False)
+    def _give_up(self, form: ToolFormat, may_be_prose: bool) -> Reading[None]:
+        cursor, started, shown = self._cursor, self._call_events is not None, self._call_shown
+        self._call_events, self._call_shown = None, False
+        end, cursor.at, text = cursor.at, self._call_from, ""
+        if started and not may_be_prose:
+            boundary = yield from cursor.find(form.block_boundary, end)
+            end = len(cursor.text) if boundary is None else boundary.end() if boundary["closer"] else boundary.start()
+            text = self._take(end)
+        elif not cursor.may_reread(end - cursor.at):
+            self._say(end)
+        if shown or text:
+            self._events.append(CallBroken(text) if shown else Content(text))

@@ -40,6 +40,13 @@ class Context(msgspec.Struct, frozen=True):
         given["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop or ()) if stop]
         return SamplingParams(**(self.input_processor.sampling_defaults | given | fields))
 
+    def truncated(self, token_ids: list[int], kept: int | None, max_tokens: int | None) -> list[int]:
+        """The last `kept` tokens, or with -1 as many as leave room for the output."""
+        if kept == 0:
+            raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
+        kept = max(self.context_length - (max_tokens or 1), 1) if kept == -1 else kept
+        return token_ids if kept is None else token_ids[-kept:]
+
     def admit(self, token_ids: list[int], body: Sampling, sampling: SamplingParams, **options: Any) -> list[Generation]:
         """The `n` generations of one prompt."""
         options = {"dp_rank": self.dp_rank, "keep_stop": body.include_stop_str_in_output or body.no_stop_trim} | options

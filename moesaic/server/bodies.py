@@ -4,7 +4,7 @@ import codecs
 import difflib
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,11 +19,15 @@ TopCount: TypeAlias = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
 Priority: TypeAlias = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 Salt: TypeAlias = Annotated[str, Meta(max_length=1024)]
 TokenCount: TypeAlias = Annotated[int, Meta(ge=0)]
+Budget: TypeAlias = Annotated[int, Meta(ge=-1)]  # -1 sets no limit
+Name: TypeAlias = Annotated[str, Meta(min_length=1)]
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity: TypeAlias = Literal["low", "medium", "high"]
 
 # Bookkeeping that other servers keep and we do not.
 _HARMLESS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "rid", "log_metrics", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_retention", "no_logs", "spaces_between_special_tokens"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "no_logs", "spaces_between_special_tokens"}
 )
 # Features that we lack, with the value that asks for none of it. Clients send these by default.
 _NEUTRAL: Mapping[str, Any] = MappingProxyType(
@@ -52,7 +56,6 @@ _NEUTRAL: Mapping[str, Any] = MappingProxyType(
 # What to send in place of a peer's field.
 _INSTEAD: Mapping[str, str] = MappingProxyType(
     dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), "structured_outputs")
-    | dict.fromkeys(("thinking", "enable_thinking"), "reasoning_effort or chat_template_kwargs")
     | {
         "prompt_logprobs": "echo with logprobs, on /v1/completions",
         "functions": "tools",
@@ -108,18 +111,29 @@ class StructuredOutputs(Struct, kw_only=True, forbid_unknown_fields=True):
     json_object: bool | None = None
 
 
-class OpenAIBody(Sampling, kw_only=True):
+class Routed(Sampling, kw_only=True):
+    """What the routes under /v1 share."""
+
+    # A protocol's own additions to the tables above, with whole sentences of advice.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    neutral: ClassVar[Mapping[str, Any]] = {}
+    advice: ClassVar[Mapping[str, str]] = {}
+
     model: str | None = None
+    stream: bool = False
+    priority: Priority = 0
+    cache_salt: Salt = ""
+    data_parallel_rank: int | None = None
+
+
+class OpenAIBody(Routed, kw_only=True):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
-    stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
-    priority: Priority = 0
-    cache_salt: Salt = ""
-    data_parallel_rank: int | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
@@ -130,21 +144,65 @@ class CompletionBody(OpenAIBody, kw_only=True):
 
 
 class Function(Struct, kw_only=True):
-    name: Annotated[str, Meta(min_length=1)]
+    name: Name
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
+class CustomGrammar(Struct, kw_only=True):
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class CustomFormat(Struct, kw_only=True):
+    grammar: CustomGrammar | None = None
+
+
+class CustomTool(Struct, kw_only=True):
+    name: Name
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
 class Tool(Struct, kw_only=True):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: CustomTool | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"Object missing required field `{self.type}`")
 
 
-class Message(Struct, kw_only=True):
-    tool_calls: list[Tool] | None = None
+class AllowedTools(Struct, kw_only=True):
+    tools: list[Tool]
+    mode: Literal["auto", "required"] = "auto"
 
 
-# Checked as `Message` and `Tool`, but the template gets them as they were sent, with all their keys in their order.
+class ToolChoice(Tool, kw_only=True):
+    type: Literal["function", "custom", "allowed_tools"] = "function"  # type: ignore[assignment]
+    allowed_tools: AllowedTools | None = None
+
+
+class ThinkingSwitch(Struct, kw_only=True):
+    """Anthropic's spelling, which DeepSeek, Kimi and Z.ai share."""
+
+    type: Literal["enabled", "disabled", "adaptive", "auto", "between_tools"] = "enabled"
+    budget_tokens: TokenCount | None = None
+    display: str | None = None
+    clear_thinking: bool | None = None  # GLM's: whether earlier turns lose their reasoning
+
+
+class ReasoningOptions(Struct, kw_only=True):
+    """OpenAI's `effort`, and OpenRouter's other fields."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: TokenCount | None = None
+    exclude: bool | None = None
+
+
+# Checked where they are used, since the template gets them as they were sent, with all their keys in their order.
 _MESSAGE_SCHEMA = {
     "required": ["role"],
     "properties": {"role": {"type": "string", "examples": ["user"]}, "content": {"type": ["string", "array", "null"]}},
@@ -156,11 +214,20 @@ RawTool: TypeAlias = Annotated[dict[str, Any], Meta(extra_json_schema={"$ref": "
 class ChatBody(OpenAIBody, kw_only=True):
     messages: Annotated[list[RawMessage], Meta(min_length=1)]
     tools: list[RawTool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    tool_stream: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions | None = None
+    thinking: ThinkingSwitch | bool | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: Budget | None = None  # vLLM's
+    thinking_budget: Budget | None = None  # Qwen's
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    verbosity: Verbosity | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -243,11 +310,14 @@ def convert(value: Any, kind: Any, name: str = "") -> Any:
 def read_fields(fields: dict[str, Any], kind: type[Body], name: str = "") -> Body:
     """Null counts as absent."""
     given = {key: value for key, value in fields.items() if value is not None}
-    for key in given.keys() - kind.__struct_fields__ - _HARMLESS:
-        if given[key] != _NEUTRAL.get(key):
+    if "routed_dp_rank" in given and "data_parallel_rank" in kind.__struct_fields__:  # SGLang's newer name
+        given["data_parallel_rank"] = given.pop("routed_dp_rank")
+    own = kind if issubclass(kind, Routed) else Routed
+    for key in given.keys() - kind.__struct_fields__ - _HARMLESS - own.ignored:
+        if given[key] != own.neutral.get(key, _NEUTRAL.get(key)):
             close = difflib.get_close_matches(key[:64], kind.__struct_fields__, 1, 0.75)
             guess = f"Did you mean {close[0]}?" if close else "Leave it out."
-            advice = f"Use {_INSTEAD[key]}." if key in _INSTEAD else guess
+            advice = f"Use {_INSTEAD[key]}." if key in _INSTEAD else own.advice.get(key, guess)
             raise RequestError(f"{key[:64]} is not supported. {advice}", key[:64], code="unsupported_parameter")
     body: Body = convert(given, kind, name)
     return body

@@ -30,7 +30,10 @@ class CompletionAnswer(OpenAIAnswer):
             regex=None,
             grammar=grammars.build_grammar(rule) if rule else None,
         )
-        encoded = [context.input_processor.encode(prompt, body.add_special_tokens) for prompt in prompts]
+        must_fit = body.truncate_prompt_tokens is None
+        encoded = [context.input_processor.encode(prompt, body.add_special_tokens, must_fit) for prompt in prompts]
+        if not must_fit:  # `echo` then shows what was kept
+            prompts = encoded = [context.truncated(one, body.truncate_prompt_tokens, wanted) for one in encoded]
         check_batch(len(prompts) * body.n, sum(map(len, encoded)) * body.n)
         options = {"priority": body.priority, "cache_salt": body.cache_salt, "prompt_only": wanted == 0}
         generations = [one for token_ids in encoded for one in context.admit(token_ids, body, sampling, **options)]

@@ -15,10 +15,9 @@ from moesaic.server.bodies import (
     GenerateBody,
     GenerateSampling,
     TokenizeBody,
-    Tool,
-    convert,
     read_fields,
 )
+from moesaic.server.chat.completions import read_tools
 
 _DEFAULT_NEW_TOKENS = 128
 _REPEATS_PER_TOKEN = 256  # an event waits for more tokens rather than repeat more, or a stream would grow as a square
@@ -141,9 +140,9 @@ def tokenize(context: Context, body: TokenizeBody) -> dict[str, Any]:
     if body.prompt is not None and body.messages is None:
         given = body.prompt
     elif body.messages is not None and body.prompt is None:
-        convert(body.tools or [], list[Tool], "tools")
+        tools = [tool.definition for tool in read_tools(body.tools)]
         template = context.input_processor.chat_template
-        given = template.render(body.messages, body.tools, body.chat_template_kwargs, body.add_generation_prompt)
+        given = template.render(body.messages, tools, body.chat_template_kwargs, body.add_generation_prompt)
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     add = body.messages is None if body.add_special_tokens is None else body.add_special_tokens

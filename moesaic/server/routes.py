@@ -26,7 +26,11 @@ from moesaic.protocol.sampling import SamplingParams
 from moesaic.server import bodies, native
 from moesaic.server.admin import COMMAND_ROUTES, send_command
 from moesaic.server.answers import Answer, Context
-from moesaic.server.chat import ChatAnswer
+from moesaic.server.chat.completions import ChatAnswer
+from moesaic.server.chat.messages import MessagesAnswer, count_tokens
+from moesaic.server.chat.messages_request import CountTokensBody, MessagesBody
+from moesaic.server.chat.responses import ResponsesAnswer
+from moesaic.server.chat.responses_request import ResponsesBody
 from moesaic.server.completions import CompletionAnswer
 from moesaic.server.engine import Batch, Engine
 from moesaic.server.experts import EXPERT_ROUTES, answer_expert_call
@@ -65,6 +69,9 @@ class Api:
         self._endpoints = (
             self._post("/v1/completions", bodies.CompletionBody, CompletionAnswer),
             self._post("/v1/chat/completions", bodies.ChatBody, ChatAnswer),
+            self._post("/v1/responses", ResponsesBody, ResponsesAnswer),
+            self._post("/v1/messages", MessagesBody, MessagesAnswer),
+            self._post("/v1/messages/count_tokens", CountTokensBody, count_tokens),
             self._post("/generate", bodies.GenerateBody, native.GenerateAnswer),
             self._post("/tokenize", bodies.TokenizeBody, native.tokenize),
             self._post("/detokenize", bodies.DetokenizeBody, native.detokenize),

@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
 import msgspec
 import openai
@@ -184,6 +185,7 @@ class Server:
         verify = ssl.create_default_context(cafile=certificate) if certificate else True
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=verify)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
         until(lambda: self.http.get("/ready" if ready else "/health").status_code == 200)
 
     def __enter__(self):

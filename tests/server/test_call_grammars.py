@@ -11,8 +11,7 @@ import pytest
 from moesaic.frontend.call_grammars import constrain_calls
 from moesaic.frontend.formats import JSON_LIST, TOOL_FORMATS
 from moesaic.frontend.grammars import build_grammar
-from moesaic.frontend.output_parser import OutputParser
-from tests.server.test_output_parser import CALLS, each_format
+from tests.server.test_output_parser import CALLS, each_format, parse
 
 END = 256
 TEXT = {"type": "string", "description": "Anything."}
@@ -50,9 +49,11 @@ class Bytes:
 BYTES = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes()))
 
 
-def compiled(name, schemas, several=True, **options):
-    calls = constrain_calls(TOOL_FORMATS[name], schemas, several)
-    grammar = build_grammar(calls=calls.rules, openers=calls.form.openers, **{"must_call": True} | options)
+def compiled(name, schemas, several=True, loose=(), **options):
+    calls = constrain_calls(TOOL_FORMATS[name], schemas, several, loose)
+    grammar = build_grammar(
+        calls=calls.rules, openers=calls.form.openers, inner=calls.form.inner, **{"must_call": True} | options
+    )
     assert not llguidance.LLMatcher.validate_grammar(grammar)
     return calls, llguidance.LLMatcher(BYTES, grammar, log_level=0)
 
@@ -63,9 +64,9 @@ def admits(matcher, text):
 
 
 def read(calls, text):
-    parsed = OutputParser(calls.form, calls.schemas).feed(text, last=True)
-    assert not parsed.content, text
-    return [(call.name, json.loads(call.arguments)) for call in parsed.calls]
+    _, content, made = parse("glm", [text], form=calls.form, schemas=calls.schemas, reasons=False, enforced=True)
+    assert not content, text
+    return made
 
 
 def ramble(matcher, rng, ending):
@@ -130,6 +131,29 @@ def test_what_pairs_cannot_hold_to_is_a_json_list(tool, schema, arguments):
     calls, matcher = compiled("glm", {tool: schema})
     text = "<tool_call>" + json.dumps([{"name": tool, "arguments": arguments}])
     assert calls.form.spelling is JSON_LIST and admits(matcher, text) and read(calls, text) == [(tool, arguments)]
+
+
+@each_format
+def test_a_call_without_its_opener_is_held_to_its_schema_too(name, markup):
+    form, matcher = TOOL_FORMATS[name], compiled(name, {"find": FIND, "now": NOTHING}, must_call=False)[1]
+    text = markup.removeprefix(form.openers[0])
+    assert admits(matcher, text) and admits(matcher, text.replace("days", "daze")) == (not form.inner)
+
+
+@each_format
+def test_a_constrained_value_may_quote_its_closing_tag(name, markup):
+    calls, matcher = compiled(name, {"find": FIND, "now": NOTHING})
+    value = f"a {calls.form.spelling.value_end.strip()} b"
+    text = markup.replace("12345", value)
+    assert admits(matcher, text) and read(calls, text)[0][1]["zip"] == value
+
+
+@each_format
+def test_a_loose_tool_with_any_keys_keeps_the_others_in_their_markup(name, markup):
+    calls, matcher = compiled(
+        name, {"find": {"type": "object", "additionalProperties": True}, "now": NOTHING}, loose={"find"}
+    )
+    assert admits(matcher, markup) and read(calls, markup)[0][1].keys() == CALLS[0][1].keys()
 
 
 def test_an_agents_worth_of_tools_keeps_its_markup():

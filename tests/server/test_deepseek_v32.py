@@ -6,11 +6,11 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from moesaic.frontend.chat_template import ChatTemplate
+from moesaic.frontend.chat_template import ChatTemplate, Prompt
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.input_processor import InputProcessor
-from moesaic.frontend.output_parser import OutputParser
 from tests.server.stand_in import ADDED, make_job, write_checkpoint
+from tests.server.test_output_parser import parse
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 TOOLS = [{"type": "function", "function": {"name": "é", "parameters": {}}}]
@@ -59,12 +59,13 @@ def input_processor(tmp_path_factory):
             f"{START}</think>Wait.{BLOCK}{EOS}{RESULTS}</think>A{EOS}<｜User｜>R<｜Assistant｜><think>",
         ),
         (ASKED + ASKED[:1], True, f"{BOS}S<｜User｜>QS<｜Assistant｜><think>"),
+        (ASKED[:1], False, f"{BOS}S<｜Assistant｜></think>"),
+        (ASKED + ANSWERED[:1] + ASKED[:1], False, f"{START}</think>A{EOS}S<｜Assistant｜></think>"),
     ],
 )
 def test_prompts(input_processor, messages, thinking, prompt):
     template = input_processor.chat_template
-    assert template.render(messages, variables={"enable_thinking": thinking}) == prompt
-    assert template.reasoning_state(prompt) == (bool(thinking), False)
+    assert template.prompt(messages, variables={"enable_thinking": thinking}) == Prompt(prompt, bool(thinking))
 
 
 def test_tools_are_offered_in_the_checkpoints_words_and_its_program_never_runs(tmp_path):
@@ -87,11 +88,8 @@ def test_tools_are_offered_in_the_checkpoints_words_and_its_program_never_runs(t
 def test_what_the_format_writes_is_read_back(input_processor):
     assert input_processor.parsers == {"tool_call_parser": "deepseekv32", "reasoning_parser": "think"}
     assert input_processor.markup_ids[1] == {input_processor.tokenizer.added_ids["｜DSML｜"]}
-    parsed = OutputParser(input_processor.chat_template.tool_format, {}, True, True).feed(
-        f"hm</think>Wait.{BLOCK}", last=True
-    )
-    assert (parsed.reasoning, parsed.content) == ("hm", "Wait.")
-    assert [json.loads(call.arguments) for call in parsed.calls] == [json.loads(CALLS[0]["function"]["arguments"]), {}]
+    calls = [("find", json.loads(CALLS[0]["function"]["arguments"])), ("now", {})]
+    assert parse("deepseekv32", f"hm</think>Wait.{BLOCK}", thinking=True) == ("hm", "Wait.", calls)
 
 
 def test_an_answer_can_be_continued_and_a_result_needs_a_call(input_processor):

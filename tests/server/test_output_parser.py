@@ -1,20 +1,20 @@
 # ruff: noqa: RUF001, E501
 """Each family's output, cut at every offset and truncated at every offset."""
 
+import itertools
 import json
 import random
 
 import pytest
 
 from moesaic.config.errors import ConfigError
-from moesaic.frontend.chat_template import ChatTemplate
-from moesaic.frontend.errors import RequestError
 from moesaic.frontend.formats import TOOL_FORMATS, choose_reasoning, choose_tool_format
-from moesaic.frontend.output_parser import OutputParser
-from tests.server.stand_in import make_job, write_checkpoint
+from moesaic.frontend.output_parser import Expected, OutputParser
+from moesaic.frontend.parsing.events import Arguments, CallStart, Content, Reasoning, ToolCall, gather
 
 SCHEMAS = {"find": {"properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}, "now": {}}
 ARGUMENTS = {"zip": "12345", "days": 3, "tags": ["é", {"a": None}], "note": 'a <b> "c"\nd'}
+LISTED = {"find": {"properties": SCHEMAS["find"]["properties"] | {"tags": {"type": "array"}}}}
 CALLS = [("find", ARGUMENTS), ("now", {})]
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 BARE = {
@@ -72,11 +72,15 @@ SAMPLES = [
 each_format = pytest.mark.parametrize(("name", "markup"), SAMPLES, ids=[name for name, _ in SAMPLES])
 
 
-def parse(name, pieces, thinking=False):
-    parser = OutputParser(TOOL_FORMATS[name], SCHEMAS, reasons=True, thinking=thinking)
-    parts = [*map(parser.feed, pieces), parser.feed("", last=True)]
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
-    return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
+def events_in(name, pieces, **expected):
+    parser = OutputParser(Expected(**{"form": TOOL_FORMATS[name], "schemas": SCHEMAS, "reasons": True} | expected))
+    return [event for piece in pieces for event in parser.feed(piece)] + parser.feed("", last=True)
+
+
+def parse(name, pieces, thinking=False, **expected):
+    parts = gather(events_in(name, pieces, thinking=thinking, **expected))
+    texts = ("".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Content))
+    return *texts, [(part.name, json.loads(part.arguments)) for part in parts if isinstance(part, ToolCall)]
 
 
 @each_format
@@ -100,14 +104,82 @@ def test_every_cut_gives_the_same_result(name, markup, lead, thinking, reasoning
 
 
 @each_format
-def test_truncated_markup_comes_back_as_content(name, markup):
+@pytest.mark.parametrize(
+    ("text", "thinking", "reasoning", "content"),
+    [
+        ("<think>hm CALLS</think>", False, "hm", ""),
+        ("hm CALLS\nand so.\n</think>\nDone.", True, "hmand so.", "Done."),
+        ("hm CALLS Done.", True, "hm", "Done."),
+        ("CALLS\n<think>hm</think>\nDone.", False, "hm", "Done."),
+        ("So.</think>\nCALLS</think>", False, "", "So."),
+        ("Close with </think>. CALLS", False, "", "Close with </think>."),
+        ("As in SKETCH...</think>CALLS", True, "As in SKETCH...", ""),
+    ],
+)
+def test_no_marker_reaches_the_content_wherever_the_calls_stand(name, markup, text, thinking, reasoning, content):
+    sketch = markup[: markup.index("12345")]
+    text = text.replace("CALLS", markup).replace("SKETCH", sketch)
+    for pieces in (text, [text]):
+        assert parse(name, pieces, thinking) == (reasoning.replace("SKETCH", sketch), content, CALLS)
+    assert sum(isinstance(event, CallStart) for event in events_in(name, text, thinking=thinking)) == 2
+
+
+@each_format
+def test_a_call_in_the_reasoning_is_text_if_a_grammar_governs_only_what_follows(name, markup):
+    assert parse(name, f"{markup}</think>{markup}", True, calls_in_reasoning=False) == (markup, "", CALLS)
+
+
+@each_format
+def test_a_call_needs_no_opener(name, markup):
+    text = "Look.\n" + markup.removeprefix(TOOL_FORMATS[name].openers[0])
+    # Granite has no other marker, so its list is then only JSON.
+    assert parse(name, text) == (("", text, []) if name == "granite" else ("", "Look.", CALLS))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen", 'Send {"name": "now", "arguments": {}} to it.'),
+        ("qwen3_coder", "Write <function=other>\n</function> or <tool_call> there."),
+        ("glm", "The <tool_call> tag, and\nother<arg_key>."),
+    ],
+)
+def test_prose_about_calls_is_text(name, text):
+    assert {type(event) for event in events_in(name, text)} == {Content}
+    assert parse(name, text) == ("", text, [])
+
+
+@each_format
+def test_a_call_that_is_cut_short_is_content_and_its_streamed_arguments_are_never_json(name, markup):
     for cut in range(len(markup)):
         reasoning, content, calls = parse(name, ["Look: " + markup[:cut]])
-        if calls:  # the first call was a whole block of its own
-            rest = markup[:cut].partition("</tool_call>")[2].lstrip()
-            assert (content, calls) == ("Look:" + rest, CALLS[:1])
-        else:
-            assert (reasoning, content) == ("", "Look: " + markup[:cut])
+        assert not reasoning and calls == CALLS[: len(calls)]
+        assert markup[:cut].endswith(content.removeprefix("Look:")) if calls else content == "Look: " + markup[:cut]
+        streamed = []
+        for event in events_in(name, [markup[:cut]]):
+            if isinstance(event, CallStart):
+                streamed.append("")
+            elif isinstance(event, Arguments):
+                streamed[-1] += event.text
+        for arguments in streamed[len(calls) :]:
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(arguments)
+
+
+@each_format
+@pytest.mark.parametrize("thinking", [False, True])
+def test_arguments_are_reported_as_they_are_written(name, markup, thinking):
+    for start in (markup[: markup.index("12345")], markup[: markup.index('["é"') + 2]):
+        parser = OutputParser(Expected(form=TOOL_FORMATS[name], schemas=LISTED, reasons=True, thinking=thinking))
+        assert parser.feed(start + "x" * 300 + "\t")[0] == CallStart("find")
+        assert parser.feed("more") == [Arguments("more")]
+
+
+@each_format
+def test_a_continued_call_is_reported_whole_and_an_earlier_one_is_not(name, markup):
+    for cut, calls in (markup.index("345"), CALLS), (markup.index("now") + 1, CALLS[1:]), (len(markup), []):
+        assert parse(name, markup[cut:], prefix="Said. " + markup[:cut]) == ("", "", calls)
+    assert parse(name, " more", prefix="Said") == ("", " more", [])
 
 
 @each_format
@@ -124,9 +196,25 @@ def test_scrambled_markup_is_cut_proof_and_never_lost(name, markup):
             assert whole == ("", text, [])
 
 
-def test_an_argument_may_quote_the_closer():
-    text = '<tool_call>{"name": "now", "arguments": {"a": "</tool_call>"}}</tool_call>'
-    assert parse("qwen", text) == ("", "", [("now", {"a": "</tool_call>"})])
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("functions.get-it:3", "get-it"),
+        ("functions.unknown:3", "unknown"),
+        ("get-it:3", "get-it"),
+        ("functions.get-it", "get-it"),
+        ("functions_get_it_3", "get-it"),
+        ("functionsgetit3", "get-it"),
+        ("functions_run2_1", "run2"),
+        ("functions_run_2", "run"),
+        ("functionsrun21", None),
+        ("call_x7", None),
+    ],
+)
+def test_kimis_ids_name_a_tool_only_beyond_doubt(written, name):
+    text = f"<|tool_call_begin|>{written}<|tool_call_argument_begin|>{{}}<|tool_call_end|>"
+    _, _, calls = parse("kimi_k2", "<|tool_calls_section_begin|>" + text, schemas={"get-it": {}, "run": {}, "run2": {}})
+    assert calls == ([(name, {})] if name else [])
 
 
 @pytest.mark.parametrize(
@@ -136,32 +224,30 @@ def test_an_argument_may_quote_the_closer():
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, [None, "7", "a"]),
         ({"type": ["string", "array"]}, [[1], "null", "[1"]),
         ({"enum": ["1", None]}, ["1", None]),
+        ({"$ref": "#/$defs/a~1b"}, ["1", "true"]),
+        ({"anyOf": [{"$ref": "#/$defs/a~1b"}, {"type": "null"}]}, ["1", None]),
+        ({"allOf": [{"type": ["string", "integer"]}, {"$ref": "#/$defs/a~1b"}]}, ["1"]),
+        ({"const": "2"}, ["2"]),
+        ({"type": ["string", "integer"], "enum": ["2"]}, ["2"]),
+        ({"maxLength": 9}, ["2"]),
+        ({"type": "string", "nullable": True}, ["2", None]),
+        ({"$ref": "#/properties/a"}, [7]),
         ({"type": {"not": "a schema"}, "anyOf": 3}, [7, True, "a"]),
     ],
 )
 def test_the_schema_tells_a_bare_string_from_json(schema, values):
-    for value in values:
+    own = {"properties": {"a": schema}}
+    roots = (own, {"allOf": [own]}, {"$ref": "#/$defs/own"}, {"additionalProperties": schema})
+    for root, value in itertools.product(roots, values):
         bare = value if isinstance(value, str) else json.dumps(value)
-        parser = OutputParser(TOOL_FORMATS["glm"], {"f": {"properties": {"a": schema}}})
-        [call] = parser.feed(f"<tool_call>f<arg_key>a</arg_key><arg_value>{bare}</arg_value></tool_call>").calls
-        assert json.loads(call.arguments) == {"a": value}
+        schemas = {"f": root | {"$defs": {"a/b": {"type": "string"}, "own": own}}}
+        text = f"<tool_call>f<arg_key>a</arg_key><arg_value>{bare}</arg_value></tool_call>"
+        assert parse("glm", text, schemas=schemas)[2] == [("f", {"a": value})]
 
 
 @each_format
 def test_a_template_that_writes_a_format_selects_it(name, markup):
     assert choose_tool_format(None, markup) == name
-
-
-def test_a_chosen_template_file(tmp_path):
-    path = tmp_path / "mine.jinja"
-    job = make_job(write_checkpoint(tmp_path), chat_template=str(path))
-    for content in (None, b""):
-        if content is not None:
-            path.write_bytes(content)
-        with pytest.raises(ConfigError, match=r"mine\.jinja"):
-            ChatTemplate(job, {})
-    path.write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\nend")
-    assert ChatTemplate(job, {}).render([{"role": "user", "content": "a"}]) == "a\nend"
 
 
 def test_parser_names():
@@ -170,50 +256,3 @@ def test_parser_names():
     for choose in (choose_tool_format, choose_reasoning):
         with pytest.raises(ConfigError, match="llama3 is not known"):
             choose("llama3", "")
-
-
-def test_a_template_like_deepseeks_is_told_of_the_tools(tmp_path):
-    source = (
-        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}"
-        "{{ call.function.name + '<｜tool▁sep｜>' + call.function.arguments }}{% endfor %}{% endfor %}"
-    )
-    template = ChatTemplate(make_job(write_checkpoint(tmp_path, source)), {})
-    past = {"role": "assistant", "tool_calls": [{"function": {"name": "find", "arguments": '{"a":1}'}}]}
-    tools = [{"type": "function", "function": {"name": "find", "parameters": SCHEMAS["find"]}}]
-    prompt = template.render([{"role": "system", "content": "Be brief."}, past], tools)
-    assert prompt.startswith("[system]Be brief.\n\n## Tools") and json.dumps(SCHEMAS["find"]) in prompt
-    assert prompt.endswith('[assistant]find<｜tool▁sep｜>{"a":1}')
-
-
-@pytest.mark.parametrize(
-    ("body", "shown"),
-    [
-        ("{# <|tool_call|> #}{{ message.content }}", '<|tool_call|>[{"name": "find", "arguments": {"a": 1}}]'),
-        (
-            "{% if message.role == 'assistant' and message['content'] is none %}{{ message.tool_calls[0].function.name }}{% endif %}",
-            "find",
-        ),
-    ],
-    ids=["granite", "deepseek"],
-)
-def test_a_past_call_is_never_dropped(tmp_path, body, shown):
-    source = "{% for message in messages %}" + body + "{% endfor %}"
-    past = {
-        "role": "assistant",
-        "content": None,
-        "tool_calls": [{"function": {"name": "find", "arguments": '{"a":1}'}}],
-    }
-    assert ChatTemplate(make_job(write_checkpoint(tmp_path, source)), {}).render([past]) == shown
-
-
-@pytest.mark.parametrize(
-    ("source", "tools", "words"),
-    [
-        ("{{ messages }}", [{"function": {"name": "a"}}], "no place for tools"),
-        ("{{ ''.__class__.__mro__ }}", None, "unsafe"),
-    ],
-)
-def test_templates_that_cannot_serve(tmp_path, source, tools, words):
-    template = ChatTemplate(make_job(write_checkpoint(tmp_path, source)), {})
-    with pytest.raises(RequestError, match=words):
-        template.render([{"role": "user", "content": "a"}], tools)
