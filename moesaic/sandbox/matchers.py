@@ -5,6 +5,7 @@ One process indexes the vocabulary. It is forked to compile each grammar, and th
 
 import contextlib
 import logging
+import os
 import resource
 import select
 import time
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 KEPT_GRAMMARS = 16  # that no request uses now
 # Of one grammar. A request with many choices would otherwise take every core, and blow up in all of them at once.
-PARALLEL_MASKS = 8
+PARALLEL_MASKS = min(8, os.cpu_count() or 1)
 
 
 @dataclass(eq=False)
