@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from moesaic.cli.flags import add_settings_flags, settings_from_args
 from moesaic.config.errors import ConfigError
 from moesaic.launch.prepare import prepare_job
+from moesaic.worker.startup.toolchain import check_c_compiler, deep_gemm_obstacle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,9 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"-o {args.output}: the folder {args.output.parent} does not exist.")
     if not torch.cuda.is_available():
         raise ConfigError(f"Tuning needs a GPU, and torch {torch.__version__} sees none.")
+    check_c_compiler()
+    if obstacle := deep_gemm_obstacle():
+        raise ConfigError(f"DeepGEMM is one of the candidates, but it {obstacle}")
     from moesaic.kernels.gpu import tuner, tuning
     from moesaic.worker.startup.device import activation_dtype
     from moesaic.worker.startup.gemm_sites import gemm_sites

@@ -31,3 +31,4 @@ class RankPlacement(msgspec.Struct, frozen=True, kw_only=True):
     rank: int = 0
     local_rank: int = 0
     local_size: int = 1
+    gpus: tuple[str, ...] = ()  # the UUID of every rank's GPU, once the workers have met

@@ -88,8 +88,11 @@ def worker(
     task: Task | None,
 ) -> None:
     from moesaic.worker.main import run_worker
+    from moesaic.worker.startup.device import identify_gpus
 
     store = open_store(start, job.settings.load_timeout, store_listener if this_rank.rank == 0 else None)
+    if job.settings.device != "cpu":
+        this_rank = identify_gpus(this_rank, job.layout.world_size, store)
     if task:
         task(job, this_rank, store)
     else:

@@ -12,6 +12,7 @@ import torch
 
 from moesaic.config.job import RankPlacement
 from moesaic.launch.network import choose_interface
+from moesaic.worker.startup.device import identify_gpus
 
 
 def on_ranks(ranks, function, *arguments, seconds=100, method="fork"):
@@ -20,7 +21,8 @@ def on_ranks(ranks, function, *arguments, seconds=100, method="fork"):
         local_ranks = [RankPlacement(rank=rank, local_rank=rank, local_size=ranks) for rank in range(ranks)]
         start = multiprocessing.get_context(method).Process
         processes = [
-            start(target=_rank, args=(this_rank, folder, seconds, function, arguments)) for this_rank in local_ranks
+            start(target=_rank, args=(this_rank, folder, seconds, function, arguments, method == "spawn"))
+            for this_rank in local_ranks
         ]
         try:
             for process in processes:
@@ -34,13 +36,15 @@ def on_ranks(ranks, function, *arguments, seconds=100, method="fork"):
                 process.join()
 
 
-def _rank(this_rank, folder, seconds, function, arguments):
+def _rank(this_rank, folder, seconds, function, arguments, on_gpu):
     status = 1
     try:
         faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         choose_interface("127.0.0.1")
         store = torch.distributed.FileStore(f"{folder}/store", -1)
+        if on_gpu:
+            this_rank = identify_gpus(this_rank, this_rank.local_size, store)
         with torch.inference_mode():
             function(this_rank, store, *arguments)
         store.set(f"done/{this_rank.rank}", "")

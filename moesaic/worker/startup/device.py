@@ -4,6 +4,8 @@ import logging
 import os
 
 import torch
+from msgspec.structs import replace
+from torch.distributed import Store
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
@@ -11,6 +13,23 @@ from moesaic.kernels.reference import Kernels
 from moesaic.kernels.reference.invariant import InvariantKernels
 
 logger = logging.getLogger("moesaic")
+
+
+def identify_gpus(this_rank: RankPlacement, world_size: int, store: Store) -> RankPlacement:
+    """All ranks call this together. Only a UUID tells whether ranks that each see one GPU see the same one."""
+    uuid = ""
+    if gpus := torch.cuda.device_count():
+        try:
+            uuid = str(torch.cuda.get_device_properties(this_rank.local_rank % gpus).uuid)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"torch {torch.__version__} cannot start CUDA {torch.version.cuda}. "
+                f"`nvidia-smi` shows the newest CUDA that the driver supports. torch said: {error}"
+            ) from None
+    store.set(f"gpu/{this_rank.rank}", f"GPU-{uuid}")
+    if not gpus:
+        return this_rank
+    return replace(this_rank, gpus=tuple(store.get(f"gpu/{rank}").decode() for rank in range(world_size)))
 
 
 def claim_device(job: Job, this_rank: RankPlacement) -> torch.device:
@@ -26,11 +45,15 @@ def claim_device(job: Job, this_rank: RankPlacement) -> torch.device:
                 f"--device cuda was asked for, but torch {torch.__version__} sees no GPU. "
                 "Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
             )
-        return torch.device("cpu")
-    if this_rank.local_size > gpus:
-        if this_rank.local_rank == 0:
+        if job.settings.device == "auto" and this_rank.local_rank == 0 and os.path.exists("/dev/nvidiactl"):
             logger.warning(
-                "%d ranks share %d GPU(s). This is for testing: they take turns.", this_rank.local_size, gpus
+                "Running on the CPU: there is an NVIDIA driver, but torch %s sees no GPU.", torch.__version__
+            )
+        return torch.device("cpu")
+    if (distinct := len(set(this_rank.gpus))) < len(this_rank.gpus):
+        if this_rank.rank == 0:
+            logger.warning(
+                "%d ranks share %d GPU(s). This is for testing: they take turns.", len(this_rank.gpus), distinct
             )
         # NCCL refuses two ranks on one GPU unless it takes them for two hosts, joined by sockets.
         os.environ.update(NCCL_HOSTID=f"moesaic-{this_rank.rank}", NCCL_IB_DISABLE="1")
@@ -42,7 +65,7 @@ def claim_device(job: Job, this_rank: RankPlacement) -> torch.device:
 def ranks_on_device(this_rank: RankPlacement, device: torch.device) -> int:
     if device.type == "cpu":
         return this_rank.local_size
-    return len(range(device.index, this_rank.local_size, torch.cuda.device_count()))
+    return this_rank.gpus.count(this_rank.gpus[this_rank.rank]) if this_rank.gpus else 1
 
 
 def activation_dtype(job: Job, on_gpu: bool) -> torch.dtype:

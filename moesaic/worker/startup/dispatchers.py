@@ -4,8 +4,6 @@ import glob
 import logging
 import os
 
-import torch
-
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.kernels.reference import Kernels
@@ -31,7 +29,7 @@ def connect_dispatchers(
         return family(kernels, groups, job.routed_slots // job.layout.ep_size + shared)
     if shape.normal:
         check_nodes(shape, this_rank)
-        _check_links(this_rank, kernels.device)
+        check_nvlink(this_rank)
     if this_rank.local_size == shape.ranks:
         os.environ.setdefault("NVSHMEM_REMOTE_TRANSPORT", "none")  # one node needs no network card
     elif not glob.glob("/dev/infiniband/uverbs*"):
@@ -54,13 +52,29 @@ def check_nodes(shape: Shape, this_rank: RankPlacement) -> None:
         )
 
 
-def _check_links(this_rank: RankPlacement, device: torch.device) -> None:
-    for peer in range(min(this_rank.local_size, torch.cuda.device_count())):
-        if peer != device.index and not torch.cuda.can_device_access_peer(device, peer):
+def check_nvlink(this_rank: RankPlacement) -> None:
+    """CUDA reports peer access over PCIe too, so this asks NVML."""
+    if not this_rank.gpus:
+        return
+    own, first = this_rank.gpus[this_rank.rank], this_rank.rank - this_rank.local_rank
+    for peer in range(first, first + this_rank.local_size):
+        if this_rank.gpus[peer] != own and (obstacle := _nvlink_obstacle(own, this_rank.gpus[peer])):
             raise ConfigError(
-                f"DeepEP's normal mode needs NVLink within a node, and GPU {device.index} cannot reach GPU {peer}. "
-                "Use --moe-a2a-backend torch."
+                f"DeepEP's normal mode needs NVLink within a node, and the GPUs of ranks {this_rank.rank} and {peer} "
+                f"{obstacle}. Use --moe-a2a-backend torch."
             )
+
+
+def _nvlink_obstacle(*uuids: str) -> str:
+    import pynvml  # a job on one GPU does without it
+
+    try:
+        pynvml.nvmlInit()
+        first, second = map(pynvml.nvmlDeviceGetHandleByUUID, uuids)
+        status = pynvml.nvmlDeviceGetP2PStatus(first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    except pynvml.NVMLError as error:
+        return f"are not both visible to NVML ({error}), as when Slurm confines each rank to its own"
+    return "" if status == pynvml.NVML_P2P_STATUS_OK else "have none between them (see `nvidia-smi topo -m`)"
 
 
 def describe_deepep(job: Job, shape: Shape) -> str:
