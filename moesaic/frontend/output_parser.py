@@ -14,6 +14,7 @@ from moesaic.frontend.parsing.events import Arguments, CallBroken, CallEnd, Call
 
 _THINK_TAG = regex.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 _THINK_CLOSE = regex.compile(THINK_CLOSE)
+_PIECE_CHARACTERS = 4096  # arguments are joined up to here, since each join copies them
 _SKETCH_CHARACTERS = 256  # a call in the reasoning may be only a sketch, so it is not shown until it is this long
 
 
@@ -77,7 +78,7 @@ class OutputParser:
             self._events += self._call_events
             self._call_events = []
         events = self._events if self._call_shown else self._call_events
-        if events and isinstance(events[-1], Arguments):
+        if events and isinstance(events[-1], Arguments) and len(events[-1].text) < _PIECE_CHARACTERS:
             events[-1].text += text
         elif text:
             events.append(Arguments(text))

@@ -1,5 +1,6 @@
 """What a tool's JSON schema says of its arguments, and how much of it a grammar can enforce."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ _JSON_TYPES = (
     *(("boolean", bool), ("null", type(None)), ("array", list), ("object", dict)),
 )
 _IMPLIED_TYPES = (*(("pattern", str), ("minLength", str), ("maxLength", str), ("items", list), ("properties", dict)),)
-_MOST_VISITS = 256  # subschemas looked at for one answer, since `$ref`s can loop and multiply
+_MOST_VISITS = 256  # subschemas or items for one answer: `$ref`s can loop, and this runs on the event loop
 
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_PLACES = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
@@ -28,27 +29,29 @@ _SHAPE = frozenset({"type", "enum", "const", "required", "$ref", *_SCHEMA_MAPS, 
 
 
 def _resolve(root: Schema, reference: Any) -> Any:
-    if not (isinstance(reference, str) and reference.startswith("#")):
+    if not (isinstance(reference, str) and reference.startswith("#") and len(reference) < 1024):
         return None
     target: Any = root
     for step in unquote(reference).split("/")[1:]:
-        steps = {str(at): one for at, one in enumerate(target)} if isinstance(target, list) else target
+        steps = {str(at): one for at, one in enumerate(target[:_MOST_VISITS])} if isinstance(target, list) else target
         target = steps.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(steps, dict) else None
     return target
 
 
 def _listed(schema: Schema, key: str) -> list[Any]:
-    return schema[key] if isinstance(schema.get(key), list) else []
+    return schema[key][:_MOST_VISITS] if isinstance(schema.get(key), list) else []
 
 
 def _branches(root: Schema) -> Iterator[Schema]:
     """The schema, and those that it refers to or combines."""
     found: list[Any] = [root]
-    for count, schema in enumerate(found):
-        if isinstance(schema, dict) and count < _MOST_VISITS:
+    seen = set()
+    for schema in itertools.islice(found, _MOST_VISITS):
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
             yield schema
             found += [_resolve(root, schema.get("$ref")), schema.get("then"), schema.get("else")]
-            found += [one for key in ("allOf", "anyOf", "oneOf") for one in _listed(schema, key)[:_MOST_VISITS]]
+            found += [one for key in ("allOf", "anyOf", "oneOf") for one in _listed(schema, key)]
 
 
 def _mapped(schema: Schema, key: str) -> Schema:
@@ -72,8 +75,8 @@ def argument_types(root: Schema, key: str) -> set[type]:
             return set()
         named = {kind for name, kind in _JSON_TYPES if name == schema.get("type") or name in _listed(schema, "type")}
         values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
-        options = (_listed(schema, "anyOf") + _listed(schema, "oneOf"))[:_MOST_VISITS]
-        parts = [_resolve(root, schema.get("$ref")), *_listed(schema, "allOf")[:_MOST_VISITS]]
+        options = _listed(schema, "anyOf") + _listed(schema, "oneOf")
+        parts = [_resolve(root, schema.get("$ref")), *_listed(schema, "allOf")]
         limits = [named, set(map(type, values)), set[type]().union(*(types(one, depth + 1) for one in options))]
         limits = [limit for limit in (*limits, *(types(part, depth + 1) for part in parts)) if limit]
         implied: set[type] = {kind for word, kind in _IMPLIED_TYPES if word in schema}
@@ -85,7 +88,7 @@ def argument_types(root: Schema, key: str) -> set[type]:
     if not schemas:  # a client's patterns are not run here, so any of them may be the one that applies
         schemas = [value for one in branches for value in _mapped(one, "patternProperties").values()]
         schemas += [one.get("additionalProperties") for one in branches]
-    return set[type]().union(*(types(schema, 0) for schema in schemas))
+    return set[type]().union(*(types(schema, 0) for schema in schemas[:_MOST_VISITS]))
 
 
 def _filtered(schema: Any, keep: Callable[[Schema, str, str], bool], path: str = "") -> Any:

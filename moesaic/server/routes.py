@@ -127,7 +127,9 @@ class Api:
             return EventStream(self._engine, batch, answer, self._threads)
         with self._engine.running(batch):
             await batch.finished()
-        return await compute(lambda: json_response(answer.whole()), self._threads.to_write(batch.logprobs))
+        # Parsing a token of a tool call can cost as much as writing a log-probability.
+        work = max(batch.logprobs, sum(len(one.token_ids) for one in answer.generations))
+        return await compute(lambda: json_response(answer.whole()), self._threads.to_write(work))
 
     async def _prepare(
         self, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any], request: Request

@@ -1,4 +1,4 @@
-"""A trained checkpoint on two ranks under torchrun, against transformers and through the official client."""
+"""A trained checkpoint on two ranks under torchrun, against transformers and through the official clients."""
 
 import gc
 import json
@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+import anthropic
 import httpx
 import openai
 import pydantic
@@ -15,12 +16,22 @@ import pytest
 import torch
 import transformers
 
+from tests.server.sdk_events import check_messages_events, check_responses_events
 from tests.server.stand_in import until
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = ("Why is the sky blue?", "Translate into Japanese: Good morning, my friend! 🙂")
 SCORED = "The  capital of France is Paris , naïvely."
 NEW_TOKENS = 20
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "Get the current weather in a city"}
+# Granite 3.1 is told how to call tools only by its own system message; this is that message without the date.
+CALL_TOOLS = (
+    "You are a helpful AI assistant with access to the following tools. When a tool is required to answer the "
+    "user's query, respond with <|tool_call|> followed by a JSON list of tools used."
+)
+OSLO = {"role": "user", "content": "What is the weather in Oslo?"}
+RESULT = '{"temperature_celsius": 17}'
 
 
 def ask(question):
@@ -94,24 +105,53 @@ def test_prompt_logprobs_are_what_transformers_gives(client, reference):
 
 
 def test_a_streamed_tool_call_round_trip(client):
-    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
-    fields = {"model": MODEL, "tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 40}
-    # Granite 3.1 is told how to call tools only by its own system message; this is that message without the date.
-    system = (
-        "You are a helpful AI assistant with access to the following tools. When a tool is required to answer the "
-        "user's query, respond with <|tool_call|> followed by a JSON list of tools used."
-    )
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": "What is the weather in Oslo?"}]
+    tool = {"type": "function", "function": WEATHER | {"parameters": CITY}}
+    fields = {"model": MODEL, "tools": [tool], "temperature": 0, "max_tokens": 40}
+    messages = [{"role": "system", "content": CALL_TOOLS}, OSLO]
     with client.chat.completions.stream(messages=messages, **fields) as events:
         choice = events.get_final_completion().choices[0]
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
     assert json.loads(call.function.arguments) == {"city": "Oslo"}
 
-    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": '{"temperature_celsius": 17}'}]
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
     with client.chat.completions.stream(messages=messages, **fields) as events:
         assert "17" in events.get_final_completion().choices[0].message.content
+
+
+def test_a_streamed_round_trip_on_responses(client):
+    tool = {"type": "function", "parameters": CITY} | WEATHER
+    fields = {"model": MODEL, "instructions": CALL_TOOLS, "tools": [tool], "temperature": 0, "max_output_tokens": 40}
+
+    def respond(items):
+        events = list(client.responses.create(input=items, stream=True, **fields))
+        check_responses_events([event.to_dict() for event in events])
+        return events[-1].response, "".join(event.delta for event in events if event.type.endswith(".delta"))
+
+    response, arguments = respond([OSLO])
+    [call] = response.output
+    assert (response.status, call.name, json.loads(arguments)) == ("completed", "get_weather", {"city": "Oslo"})
+    response, text = respond([OSLO, call, {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}])
+    assert "17" in text and text == response.output_text
+
+
+def test_a_streamed_round_trip_on_messages(client):
+    url = str(client.base_url).removesuffix("/v1/")
+    messages = anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0).messages
+    fields = {"model": MODEL, "system": CALL_TOOLS, "tools": [WEATHER | {"input_schema": CITY}], "max_tokens": 40}
+    fields["extra_body"] = {"temperature": 0}
+
+    def respond(history):
+        with messages.stream(messages=history, **fields) as stream:
+            # The SDK adds events of its own to those that were sent.
+            check_messages_events([event.to_dict() for event in stream if event.type not in ("text", "input_json")])
+            return stream.get_final_message()
+
+    message = respond([OSLO])
+    [call] = message.content
+    assert (message.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Oslo"})
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": RESULT}]}
+    assert "17" in respond([OSLO, {"role": "assistant", "content": message.content}, result]).content[0].text
 
 
 def test_a_structured_parse(client):

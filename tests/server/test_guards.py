@@ -191,7 +191,45 @@ def test_mutated_requests_never_fail_the_server(server):
     }
     common = sampling | {"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}, "priority": 0}
     chat = {"messages": messages, "tools": [tool], "chat_template_kwargs": {"thinking": True}}
+    custom = {"type": "custom", "custom": {"name": "f", "format": {"grammar": {"syntax": "regex", "definition": "a"}}}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"tools": [custom]}}
+    continued = [
+        *messages,
+        {"role": "tool", "tool_call_id": "1"},
+        {"role": "assistant", "content": "", "reasoning": "a"},
+    ]
+    vendors = {"thinking": {"budget_tokens": 1}, "reasoning": {"max_tokens": 1}, "truncate_prompt_tokens": 9}
+    items = [
+        messages[0],
+        {"type": "reasoning", "summary": [], "encrypted_content": "moesaic:aG0="},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "a"}]},
+    ]
+    blocks = [
+        {"type": "thinking", "thinking": "", "signature": "a"},
+        {"type": "tool_use", "id": "1", "name": "f", "input": {"a": "b"}},
+        {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"}]},
+    ]
+    named = {"stream": True, "tool_choice": {"type": "tool", "name": "f"}, "thinking": {"budget_tokens": 1}}
     bodies = [
+        (
+            CHAT,
+            vendors
+            | {"messages": continued, "continue_final_message": True, "tools": [custom], "tool_choice": allowed},
+        ),
+        (
+            "/v1/responses",
+            {"input": items, "tools": [{"type": "function"} | tool["function"]], "text": {"verbosity": "low"}},
+        ),
+        (
+            "/v1/messages",
+            named
+            | {
+                "max_tokens": 40,
+                "messages": [{"role": "assistant", "content": blocks}],
+                "tools": [{"name": "f", "input_schema": form}],
+            },
+        ),
         (
             COMPLETE,
             common | {"prompt": [[1], "a"], "echo": True, "logprobs": 1, "structured_outputs": {"choice": ["a"]}},

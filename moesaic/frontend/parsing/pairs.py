@@ -5,6 +5,7 @@ argument or the end of the call follows, and no later closing tag would be left 
 lost its closing tag and swallowed an argument, the call is malformed.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -174,12 +175,12 @@ def _as_json(text: str, types: set[type], flagged_json: bool) -> str:
     """A whole value that may or may not be a string."""
     as_string = f'"{near_json.escaped(text)}"'
     try:
-        proper = near_json.repaired(text)
         # Where the value may be a string, only real JSON is taken for anything else.
-        value = msgspec.json.decode(proper if flagged_json or proper in ("true", "false", "null") else text)
-    except (MalformedError, msgspec.DecodeError):
+        proper = near_json.repaired(text) if flagged_json else near_json.PYTHON_CONSTANTS.get(text.strip(), text)
+        value = msgspec.json.decode(proper)
+    except (MalformedError, msgspec.DecodeError, RecursionError):
         if flagged_json and str not in types:
             raise MalformedError from None
         return as_string
     fitting = types if flagged_json else types - {str}
-    return as_string if str in types and type(value) not in fitting else proper
+    return as_string if str in types and type(value) not in fitting else json.dumps(value, ensure_ascii=False)
