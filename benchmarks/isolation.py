@@ -2,8 +2,9 @@
 
 python -m benchmarks.isolation [--only WORD ...] [--repeats 3] [serve's flags]
 
-The model is small and random, with Granite's tokenizer. The job is ended if it passes the memory cap. The exit status
-is 1 if it ends, or if an input stretches the stream's longest gap past ten times its median in every repeat.
+The model is tiny and random, with Granite's tokenizer. Steps are paced to 20 ms, so that as on a GPU they take little
+of the processor and about the same time for 1 token as for 32. The job is ended if it passes the memory cap. The exit
+status is 1 if it ends, or if an input stretches the stream's longest gap past ten times its median in every repeat.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import json
 import multiprocessing
 import os
 import resource
+import runpy
 import socket
 import statistics
 import sys
@@ -26,14 +28,16 @@ from pathlib import Path
 import huggingface_hub
 import psutil
 
+from moesaic.protocol.steps import StepPlan
+from moesaic.protocol.transport import Link
+
 TOKENIZER = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# Narrow and deep, so that as on a GPU a step's time depends little on its few tokens.
 CONFIG = {
     "model_type": "granitemoe",
     "vocab_size": 49155,
     "hidden_size": 64,
     "intermediate_size": 32,
-    "num_hidden_layers": 16,
+    "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "num_local_experts": 8,
@@ -44,7 +48,22 @@ CONFIG = {
 # On a CPU, a step with more prompt than this is many decode steps long, whatever the prompt is.
 FLAGS = "--chunked-prefill-size 32 --max-running-requests 32 --max-queued-requests 128 --max-total-tokens 131072"
 KEY = "benchmark"
+STEP_SECONDS = 0.02
 MEMORY_CAP_GIB, MOST_TIMES_USUAL = 4, 10
+
+
+def serve_paced():
+    receive, due = Link.receive, 0.0
+
+    def receive_in_time(link):
+        nonlocal due
+        if isinstance(message := receive(link), StepPlan):
+            time.sleep(max(due - time.monotonic(), 0))
+            due = time.monotonic() + STEP_SECONDS
+        return message
+
+    Link.receive = receive_in_time
+    runpy.run_module("moesaic", run_name="__main__")
 
 
 def post(port, path, body, key=KEY):
@@ -201,7 +220,7 @@ def server(flags):
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         Path(folder, "tokenizer.json").symlink_to(huggingface_hub.hf_hub_download(TOKENIZER, "tokenizer.json"))
         ours = f"--load-format dummy --port {port} --api-key {KEY} --max-restarts 0 --log-level warning {FLAGS}"
-        command = [sys.executable, "-m", "moesaic", "serve", folder, *ours.split(), *flags]
+        command = [sys.executable, "-m", "benchmarks.isolation", "serve", folder, *ours.split(), *flags]
         with psutil.Popen(command, env={"OMP_NUM_THREADS": "1"} | dict(os.environ)) as job:
             job.rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP_GIB * 2**30,) * 2)  # for what grows between two samples
             try:
@@ -245,4 +264,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    serve_paced() if sys.argv[1:2] == ["serve"] else main()

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from moesaic.frontend import limits
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.formats import ToolFormat, call_id_for
 from moesaic.frontend.tools import CUSTOM_INPUT
@@ -25,6 +26,7 @@ def tidy(messages: Sequence[Mapping[str, Any]], source: str, form: ToolFormat | 
             plain.append(_plain(message, source))
         except ValueError as error:
             raise RequestError(f"In messages[{index}], {error}.", "messages") from None
+    _check_arguments(plain)
     plain = _results_in_order(plain)
     if form is not None and form.names_calls_by_id:
         _renumber_calls(plain)
@@ -64,6 +66,15 @@ def _function_call(call: Any) -> dict[str, Any]:
         case {"function": {"name": str()} as function}:
             return {"type": "function", **call, "function": dict(function)}
     raise ValueError("tool_calls must be a list of calls, each with a function's name")
+
+
+def _check_arguments(messages: list[Message]) -> None:
+    """They are JSON inside the body's strings, so the body's own limit has not counted their parts."""
+    given = (call["function"].get("arguments") for message in messages for call in message.get("tool_calls", ()))
+    texts = [text for text in given if isinstance(text, str)]
+    if sum(text.count("[") + text.count("{") + text.count('"') // 2 for text in texts) > limits.JSON_PARTS:
+        message = f"The arguments of past calls hold more than {limits.JSON_PARTS} strings, arrays and objects."
+        raise RequestError(message, "messages", cause="too_large")
 
 
 def _results_in_order(messages: list[Message]) -> list[Message]:

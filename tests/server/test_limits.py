@@ -144,6 +144,9 @@ def test_too_many_parts_are_refused_but_brackets_in_text_are_not(server):
     refused = server.http.post(COMPLETE, content=f'{{"prompt": "a", "metadata": {lists}}}')
     assert refused.status_code == 400 and "strings, arrays and objects" in refused.text
     assert server.http.post(COMPLETE, json={"prompt": "a", "metadata": lists}).status_code == 200
+    past = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": lists}}]}
+    refused = server.http.post("/v1/chat/completions", json={"messages": [past]})
+    assert refused.status_code == 400 and "strings, arrays and objects" in refused.text
 
 
 def test_a_schema_that_crashes_the_grammar_engine_is_a_400(server):

@@ -122,6 +122,30 @@ def test_requests_that_are_aborted_in_the_queue_still_get_their_replies(server):
     assert events_of(chat)[-1]["choices"][0]["finish_reason"] == "abort"
 
 
+AGENT_BODIES = {
+    "/v1/responses": {"input": "a", "max_output_tokens": 100_000},
+    "/v1/messages": {"model": "stand-in", "messages": [{"role": "user", "content": "a"}], "max_tokens": 100_000},
+}
+
+
+@pytest.mark.parametrize("path", AGENT_BODIES)
+def test_the_agents_routes_have_the_same_ids_counts_and_aborts(server, path):
+    body, before = AGENT_BODIES[path], scrape(server)
+    refused = server.http.post(path, json=body | {"metadata": [[]] * 2**19}, headers={"X-Request-Id": "mine"})
+    assert (refused.status_code, refused.headers["x-request-id"]) == (400, "mine")
+    assert (refused.json().get("type"), refused.headers.get("request-id")) == (
+        ("error", "mine") if "messages" in path else (None, None)
+    )
+    too_large = "moesaic_rejected_requests_total", ("cause", "too_large")
+    assert scrape(server)[too_large] == before[too_large] + 1
+    with server.http.stream("POST", path, json=body | {"stream": True}) as response:
+        events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        first = next(events)
+        reply_id = (first.get("message") or first["response"])["id"]
+        assert server.http.post(ABORT, json={"rid": reply_id}).json()["aborted"] == 1
+        assert list(events)[-1]["type"] in ("message_stop", "response.incomplete")
+
+
 def test_browsers_are_not_let_in_unless_asked(server):
     assert (
         "access-control-allow-origin" not in server.http.get("/version", headers={"Origin": "https://a.test"}).headers

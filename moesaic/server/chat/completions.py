@@ -22,7 +22,7 @@ from moesaic.frontend.parsing.events import (
 from moesaic.frontend.tools import Tool
 from moesaic.protocol.sampling import TokenLogprobs
 from moesaic.server import bodies
-from moesaic.server.answers import Context, OpenAIAnswer, answer_rule, finite
+from moesaic.server.answers import Context, JsonList, OpenAIAnswer, answer_rule, finite
 from moesaic.server.bodies import ChatBody, convert
 from moesaic.server.chat.turn import Thinking, Turn, start
 
@@ -135,7 +135,8 @@ class ChatAnswer(OpenAIAnswer):
             message = {"role": "assistant", "content": empty, "reasoning_content": None, "reasoning": None} | message
         logprobs = None
         if self._logprobs:
-            logprobs = {"content": list(map(self._entry, generation.token_ids[start:], generation.logprobs[start:]))}
+            entries = map(self._entry, generation.token_ids[start:], generation.logprobs[start:])
+            logprobs = {"content": JsonList(entries).raw()}
         return {
             "index": index,
             "delta" if self.streamed else "message": message,
