@@ -187,19 +187,19 @@ class ChatTemplate:
         content = final["content"]
         if not self.reasons or final["role"] != "assistant":
             return Prompt(head + content, continued=content)
-        reasoning = final.get("reasoning_content")
-        tagged = _TAGGED.match(content)
-        if not (tagged or reasoning) and THINK_CLOSE in content and earlier:
-            # The generation prompt opened the reasoning, so the model wrote only its end.
+        reasoning, tagged = str(final.get("reasoning_content") or ""), _TAGGED.match(content)
+        drops_reasoning = content and reasoning.strip() not in head
+        holds_its_end = not reasoning and THINK_CLOSE in content
+        if earlier and not tagged and (drops_reasoning or holds_its_end):
             opened = render(earlier, True)
             if opened.rstrip().endswith(THINK_OPEN):
-                return _in_reasoning(opened, content)
-        if tagged or (reasoning and isinstance(reasoning, str) and not content):
+                return _in_reasoning(opened, f"{reasoning}{THINK_CLOSE}{content}" if reasoning else content)
+        if tagged or (reasoning and not content):
             bare = render([*earlier, {"role": "assistant", "content": mark}]).rpartition(mark)[0]
             start = bare[:-64] + _EMPTY_REASONING.sub("", bare[-64:], 1)
             if tagged:
                 return _in_reasoning(start + tagged[0], content[tagged.end() :])
-            return _in_reasoning(start + THINK_OPEN + "\n" * (THINK_OPEN + "\n" in bare[-64:]), str(reasoning))
+            return _in_reasoning(start + THINK_OPEN + "\n" * (THINK_OPEN + "\n" in bare[-64:]), reasoning)
         if head.rstrip().endswith(THINK_OPEN):
             return _in_reasoning(head, content)
         may_think = not (content.strip() or head.rstrip().endswith(THINK_CLOSE))

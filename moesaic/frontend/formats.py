@@ -84,6 +84,10 @@ class ToolFormat:
     names_calls_by_id: bool = False  # as `functions.NAME:N`, where N counts the conversation's calls
 
     @functools.cached_property
+    def any_opener(self) -> regex.Pattern:
+        return regex.compile(_any_of(*self.openers))
+
+    @functools.cached_property
     def closers(self) -> regex.Pattern:
         return regex.compile(_any_of(self.inner_end, self.closer))
 

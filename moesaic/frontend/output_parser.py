@@ -36,7 +36,7 @@ class Expected:
 @functools.cache
 def _markers(form: ToolFormat, think_close: bool, enforced: bool) -> regex.Pattern:
     unwrapped = regex.escape(form.inner) or ("" if enforced else form.unmarked_start)
-    options = [f"(?P<opener>{'|'.join(map(regex.escape, form.openers))})", unwrapped, THINK_CLOSE * think_close]
+    options = [f"(?P<opener>{form.any_opener.pattern})", unwrapped, THINK_CLOSE * think_close]
     return regex.compile("|".join(filter(None, options)))
 
 

@@ -105,6 +105,16 @@ def test_a_final_message_is_continued_as_it_was_sent(tmp_path, final, end, think
     assert (prompt.text, prompt.thinking) == (f"[user]Q <think>[end][assistant]{end}", thinking)
 
 
+def test_a_continued_message_keeps_reasoning_that_the_template_drops(tmp_path):
+    source = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[assistant]<think>' if add_generation_prompt }}"
+    final = {"role": "assistant", "reasoning": "hm", "content": "So"}
+    assert (
+        template_of(tmp_path, source)
+        .render([ASK, final], continue_final_message=True)
+        .endswith("t]<think>hm</think>So")
+    )
+
+
 def test_a_chosen_template_file(tmp_path):
     path = tmp_path / "mine.jinja"
     job = make_job(write_checkpoint(tmp_path), chat_template=str(path))

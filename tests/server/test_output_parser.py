@@ -109,6 +109,7 @@ def test_every_cut_gives_the_same_result(name, markup, lead, thinking, reasoning
     [
         ("<think>hm CALLS</think>", False, "hm", ""),
         ("hm CALLS\nand so.\n</think>\nDone.", True, "hmand so.", "Done."),
+        ("OPENER\nCALLS", False, "", ""),
         ("hm CALLS Done.", True, "hm", "Done."),
         ("CALLS\n<think>hm</think>\nDone.", False, "hm", "Done."),
         ("So.</think>\nCALLS</think>", False, "", "So."),
@@ -118,7 +119,7 @@ def test_every_cut_gives_the_same_result(name, markup, lead, thinking, reasoning
 )
 def test_no_marker_reaches_the_content_wherever_the_calls_stand(name, markup, text, thinking, reasoning, content):
     sketch = markup[: markup.index("12345")]
-    text = text.replace("CALLS", markup).replace("SKETCH", sketch)
+    text = text.replace("CALLS", markup).replace("SKETCH", sketch).replace("OPENER", TOOL_FORMATS[name].openers[0])
     for pieces in (text, [text]):
         assert parse(name, pieces, thinking) == (reasoning.replace("SKETCH", sketch), content, CALLS)
     assert sum(isinstance(event, CallStart) for event in events_in(name, text, thinking=thinking)) == 2

@@ -34,6 +34,8 @@ class CallReader:
 
     def read(self, wrapped: bool) -> Reading[None]:
         """One call, or a JSON list of them. Without its opener, only a call of an offered tool is taken for one."""
+        yield from self._cursor.skip_space()
+        yield from self._cursor.take(self._form.any_opener)  # models stutter
         if (yield from self._cursor.skip_space()) in ("[", "{"):
             yield from self._read_entries(wrapped)
         elif self._form.head:
