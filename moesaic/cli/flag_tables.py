@@ -5,6 +5,8 @@ HELP = {
     "revision": "the branch, tag or commit of a Hugging Face model",
     "load_format": "dummy makes random weights from config.json",
     "skip_tokenizer_init": "take and return token ids only",
+    "hf_overrides": "a JSON object whose fields replace those of config.json",
+    "quantization": "refuse a checkpoint that does not have this format, such as fp8",
     "tp_size": "the total number of ranks; by default the launcher's world size, or 1",
     "attn_dp_size": "the number of DP-attention groups; attention TP is --tp-size divided by this",
     "ep_size": "the expert-parallel size; expert TP is --tp-size divided by this",
@@ -42,13 +44,16 @@ HELP = {
     "max_queued_requests": "the maximum number of waiting requests in the whole job; more are refused",
     "host": "the API's address",
     "port": "the API's port; 0 takes a free one",
-    "served_model_name": "the model's name in the API; by default MODEL",
+    "health_port": "a port on --host at which every node answers /health and /ready",
+    "served_model_name": "the model's name in the API, then any aliases; by default MODEL",
+    "served_model_aliases": "other names by which requests may ask for the model",
     "api_key": "the key that clients must send; also read from MOESAIC_API_KEY",
     "admin_api_key": "the key for admin routes; also read from MOESAIC_ADMIN_API_KEY",
     "allowed_origins": "origins whose web pages may call the API (CORS), between commas or as a JSON list; * is any",
     "ssl_certfile": "a PEM certificate chain; with it, the API speaks HTTPS only",
     "ssl_keyfile": "the certificate's private key, unless --ssl-certfile holds it",
     "chat_template": "a Jinja file to use in place of the checkpoint's template",
+    "default_chat_template_kwargs": "a JSON object of template variables, which a request's own override",
     "tool_call_parser": "by default chosen from the checkpoint",
     "reasoning_parser": "by default chosen from the checkpoint",
     "metrics_names": "also export /metrics under vLLM's or SGLang's names",
@@ -57,7 +62,8 @@ HELP = {
     "dist_init_addr": "HOST:PORT of node 0",
     "watchdog_timeout": "seconds that a step may take, or a node may be unresponsive, before the workers restart",
     "dist_timeout": "seconds to wait for a node to join or reconnect",
-    "load_timeout": "seconds to wait for the workers to load and compile",
+    "load_timeout": "seconds that loading and compiling may go without progress",
+    "drain_timeout": "seconds that open requests get to finish after SIGTERM",
     "max_restarts": "the maximum number of worker restarts per hour; 0 ends the job at the first failure",
     "log_level": "the least severe messages to print",
 }
@@ -78,11 +84,25 @@ ALIASES = {
     "pp_size": ("pipeline_parallel_size",),
     "enable_two_batch_overlap": ("enable_dbo",),
     "speculative_algorithm": ("speculative_algo",),
+    "hf_overrides": ("json_model_override_args",),
+}
+
+# vLLM's flags with one dash.
+SHORT = {
+    "-tp": "--tp",
+    "-dp": "--dp",
+    "-pp": "--pp-size",
+    "-ep": "--enable-expert-parallel",
+    "-dcp": "--decode-context-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-dpr": "--data-parallel-start-rank",
+    "-dpa": "--data-parallel-address",
+    "-dpp": "--data-parallel-rpc-port",
 }
 
 VALUE_ALIASES = {
     "dtype": {"bf16": "bfloat16", "float": "float32", "fp32": "float32"},
-    "kv_cache_dtype": {"fp8": "fp8_e4m3"},
+    "kv_cache_dtype": {"fp8": "fp8_e4m3", "bf16": "bfloat16"},
     "moe_a2a_backend": {"none": "auto"},
     "speculative_algorithm": {"eagle": "NEXTN", "mtp": "NEXTN", "nextn": "NEXTN", "ngram": "NGRAM"},
 }
@@ -102,16 +122,42 @@ ALWAYS_ON = (
     "enable_mixed_chunk",
     "enable_prefix_caching",
     "enable_prompt_tokens_details",
+    "no_enable_log_requests",
     "trust_remote_code",
 )
-ONLY_VALUE = {
-    "ep_dispatch_algorithm": "dynamic",
-    "expert_distribution_recorder_mode": "stat",
-    "moe_dense_tp_size": "1",
-    "pp_size": "1",
-    "schedule_policy": "fcfs",
-    "speculative_eagle_topk": "1",
-    "tokenizer_mode": "auto",
+ONLY_VALUES = {
+    "chat_template_content_format": ("string", "auto"),
+    "decode_context_parallel_size": ("1",),
+    "distributed_executor_backend": ("mp",),
+    "ep_dispatch_algorithm": ("dynamic",),
+    "expert_distribution_recorder_mode": ("stat",),
+    "generation_config": ("auto",),
+    "moe_dense_tp_size": ("1",),
+    "pp_size": ("1",),
+    "schedule_policy": ("fcfs",),
+    "speculative_eagle_topk": ("1",),
+}
+
+# These tune parts of the other engines that Moesaic does not have, and leave the model's mathematics alone.
+# They are accepted with a warning that gives the reason.
+_OWN_KERNELS = "Moesaic has its own kernels"
+IGNORED_SWITCHES = {
+    "disable_shared_experts_fusion": "the layout decides whether shared experts run with the routed ones",
+    "enable_flashinfer_allreduce_fusion": _OWN_KERNELS,
+    "enable_torch_compile": _OWN_KERNELS,
+}
+IGNORED_OPTIONS = {
+    "api_server_count": "one API process serves the job",
+    "compilation_config": _OWN_KERNELS,
+    "decode_log_interval": "the status line is logged every five seconds",
+    "kernel_config": _OWN_KERNELS,
+    "linear_backend": _OWN_KERNELS,
+    "moe_backend": _OWN_KERNELS,
+    "nsa_decode_backend": _OWN_KERNELS,
+    "nsa_prefill_backend": _OWN_KERNELS,
+    "swap_space": "a preempted request is computed again, never swapped out",
+    "tokenizer_worker_num": "one API process serves the job",
+    "torch_compile_max_bs": _OWN_KERNELS,
 }
 
 # By the start of a flag's name: what Moesaic lacks, or what to do instead.
@@ -126,16 +172,12 @@ LACKING = {
     "enable_deepep_moe": "use --moe-a2a-backend deepep",
     "grammar_backend": "structured output is always llguidance's",
     "random_seed": "set the seed in each request",
+    "seed": "set the seed in each request",
+    "rope_": "give it in --hf-overrides",
+    "all2all_backend": "use --moe-a2a-backend and --deepep-mode",
     "log_requests": "prompts are never logged",
     "log_level_http": "there is no access log",
-    "decode_log_interval": "the status line is logged every five seconds",
     "stream_interval": "chunks hold more tokens automatically when the API falls behind",
-    "tokenizer_worker_num": "one API process serves the job",
-    "enable_torch_compile": "the kernels are not built by torch.compile",
-    "torch_compile_": "the kernels are not built by torch.compile",
-    "quantization": "the checkpoint's config.json decides the weights' format",
-    "enable_expert_parallel": "vLLM's TP T and DP D are --tp-size T*D --attn-dp-size D --ep-size T*D here",
-    "disable_shared_experts_fusion": "the layout decides whether shared experts run with the routed ones",
     "eplb_algorithm": "the planner is Moesaic's own; --eplb-policy chooses between global and hierarchical",
     "eplb_config": "use --ep-num-redundant-experts and --eplb-rebalance-num-iterations",
     "expert_distribution_recorder_buffer": "a recording sums its steps, so it needs no buffer",
@@ -144,7 +186,6 @@ LACKING = {
     "load_balance_method": "requests are always routed by cached prefix and load",
     "disable_overlap_schedule": "the scheduler always plans one step ahead",
     "speculative_draft_model": "drafts come from the checkpoint's own MTP layer (NEXTN) or the request's text (NGRAM)",
-    "speculative_config": "use --speculative-algorithm and --speculative-num-steps",
     "download_dir": "set HF_HOME instead",
     "tokenizer": "the tokenizer is read from the model's folder",
 }

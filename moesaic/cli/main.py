@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moesaic import __version__
-from moesaic.cli.flags import unknown_flag
+from moesaic.cli.flags import plain_arguments, unknown_flag
 from moesaic.config.errors import ConfigError
 from moesaic.launch.launchers import is_follower, rest_idle_threads
 from moesaic.launch.logs import set_up_logging
@@ -43,12 +43,6 @@ def _usage() -> str:
     return "\n".join(["usage: moesaic COMMAND [--help] ...", "", *lines])
 
 
-def _dashed(argument: str) -> str:
-    """--tp_size=2 is --tp-size=2, and vLLM's -tp is --tp."""
-    argument = re.sub(r"^-[tdp]p\b", r"-\g<0>", argument)
-    return re.sub(r"^--\w[\w-]*", lambda flag: flag[0].replace("_", "-"), argument)
-
-
 def _run(argv: list[str]) -> int:
     if argv[:1] == ["--version"]:
         print("moesaic", __version__)
@@ -62,10 +56,10 @@ def _run(argv: list[str]) -> int:
     command = importlib.import_module("moesaic.cli." + name.replace(" ", "."))
     parser = Parser(prog=f"moesaic {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
-    args, unknown = parser.parse_known_args([_dashed(argument) for argument in argv[len(name.split()) :]])
+    args, unknown = parser.parse_known_args(plain_arguments(argv[len(name.split()) :]))
     if flags := [argument.partition("=")[0] for argument in unknown if argument.startswith("--")]:
         known = re.findall(r"--[\w-]+", parser.format_help())
-        raise ConfigError("\n".join(unknown_flag(flag, known) for flag in flags))
+        raise ConfigError("\n".join(unknown_flag(flag, known) for flag in dict.fromkeys(flags)))
     if unknown:
         parser.error(f"unexpected argument {unknown[0]!r}")
     status: int = command.run(args)

@@ -33,7 +33,7 @@ def describe(kind: inspect.Type) -> str:
             return f"a number above {kind.gt:g} and at most {kind.le:g}"
         case inspect.FloatType():
             return f"a number from {kind.ge:g} to {kind.le:g}"
-        case inspect.ListType():
+        case inspect.ListType() | inspect.VarTupleType():
             return f"a list in which each item is {describe(kind.item_type)}"
         case inspect.DictType(value_type=inspect.AnyType()):
             return "a JSON object"

@@ -1,7 +1,7 @@
 """What the user chose. Each field is a flag of `moesaic serve` and a keyword of `LLM`."""
 
 import re
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta
@@ -26,6 +26,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     revision: Text | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     skip_tokenizer_init: bool = False
+    hf_overrides: dict[str, Any] | None = None
+    quantization: Text | None = None
 
     tp_size: Positive | None = None
     attn_dp_size: Positive = 1
@@ -71,13 +73,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     host: Text = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 30000
+    health_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     served_model_name: Text | None = None
+    served_model_aliases: tuple[Text, ...] | None = None
     api_key: Text | None = None
     admin_api_key: Text | None = None
     allowed_origins: Text | None = None
     ssl_certfile: Text | None = None
     ssl_keyfile: Text | None = None
     chat_template: Text | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
     tool_call_parser: Text | None = None
     reasoning_parser: Text | None = None
     metrics_names: Literal["moesaic", "vllm", "sglang"] = "moesaic"
@@ -89,6 +94,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     watchdog_timeout: Seconds = 300.0
     dist_timeout: Seconds = 300.0
     load_timeout: Seconds = 3600.0
+    drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 30.0
     max_restarts: Count = 8
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -124,6 +130,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 raise ConfigError(f"--allowed-origins takes * or origins such as https://example.com, not {origin!r}.")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+        if self.health_port == self.port:
+            raise ConfigError(f"--health-port and --port are both {self.port}. Give each a port of its own.")
         if self.node_rank >= self.nnodes:
             raise ConfigError(f"--node-rank {self.node_rank} must be below --nnodes {self.nnodes}.")
         if self.nnodes > 1 and not self.dist_init_addr:

@@ -28,12 +28,23 @@ from moesaic.frontend.tool_preamble import read_tool_preamble
 _VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 _TAGGED = re.compile(rf"\s*{THINK_OPEN}")
 _EMPTY_REASONING = re.compile(rf"(?:{THINK_OPEN}\s*)?(?:{THINK_CLOSE}\s*)?\Z")
-_BUILT_IN = Path(__file__).with_name("templates")  # by model type, for checkpoints that ship none
 
 
 class _Named(msgspec.Struct):
     name: str
     template: str
+
+
+def built_in_template(model_type: str) -> Path:
+    """Where ours is, if the family's checkpoints ship none."""
+    return Path(__file__).with_name("templates") / f"{model_type}.jinja"
+
+
+def _with_both_switches(variables: Mapping[str, Any] | None) -> dict[str, Any]:
+    """DeepSeek's templates call the switch `thinking`, and Qwen's and GLM's `enable_thinking`."""
+    variables = dict(variables or {})
+    switch = variables.get("thinking", variables.get("enable_thinking"))
+    return variables if switch is None else {"thinking": switch, "enable_thinking": switch} | variables
 
 
 def _read_templates(job: Job) -> dict[str, str]:
@@ -54,7 +65,7 @@ def _read_templates(job: Job) -> dict[str, str]:
             except msgspec.ValidationError as error:
                 raise ConfigError(f"The chat_template in {Path(model_dir, name)} is not valid: {error}.") from None
             return {"default": named} if isinstance(named, str) else {one.name: one.template for one in named}
-    ours = _BUILT_IN / f"{job.model.model_type}.jinja"
+    ours = built_in_template(job.model.model_type)
     return {"default": ours.read_text("utf-8")} if ours.exists() else {}
 
 
@@ -76,6 +87,7 @@ class ChatTemplate:
         self._sources = _read_templates(job)
         self._origin = job.settings.chat_template or job.model_dir
         self._named_tokens, self._model_dir = named_tokens, job.model_dir
+        self._defaults = _with_both_switches(job.settings.default_chat_template_kwargs)
         text = "".join(self._sources.values())
         self.tool_parser = choose_tool_format(job.settings.tool_call_parser, text)
         self.tool_format = TOOL_FORMATS.get(self.tool_parser or "")
@@ -117,14 +129,12 @@ class ChatTemplate:
         source = (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
         if source is None:
             raise RequestError("This checkpoint has no chat template. Name one with --chat-template.", "messages")
-        plain, variables = history.tidy(messages, source, self.tool_format), dict(variables or {})
+        plain = history.tidy(messages, source, self.tool_format)
+        variables = self._defaults | _with_both_switches(variables)
         if tools and not re.search(r"\btools\b", source):
             plain = self._with_tools(plain, tools)
         if tools and "tool_preamble[" in source:
             variables["tool_preamble"] = self._tool_preamble
-        # DeepSeek's templates call the switch `thinking`, and Qwen's and GLM's `enable_thinking`.
-        if (switch := variables.get("thinking", variables.get("enable_thinking"))) is not None:
-            variables = {"thinking": switch, "enable_thinking": switch} | variables
         if verbosity and "verbosity" in source:
             variables.setdefault("verbosity", verbosity)
         elif verbosity in _VERBOSITY:

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import faulthandler
+import logging
+import mmap
 import multiprocessing
 import os
 import re
@@ -20,11 +22,22 @@ import psutil
 
 from moesaic.config.errors import ConfigError
 from moesaic.launch.logs import set_up_logging
-from moesaic.protocol.control import ExitReport
+from moesaic.protocol.control import PROGRESS_LOG, ExitReport
 
 _FRAME = re.compile(rf'File "{re.escape(str(Path(__file__).parents[1]))}/(.+)", line (\d+) in (\S+)')
 _PR_SET_PDEATHSIG = 1
 _EXIT_SECONDS = 60  # a process that holds a GPU can be slow to go
+
+
+class _Counter(logging.Handler):
+    """Counts a child's records in memory that its supervisor shares."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = memoryview(mmap.mmap(-1, 8)).cast("Q")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.count[0] += 1
 
 
 class Child:
@@ -36,6 +49,7 @@ class Child:
         self.name = name
         self._verdict = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._stack = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._progress = _Counter()
         arguments = (body, log_level, orphan_signal, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
         self._process.start()
@@ -45,6 +59,10 @@ class Child:
     @property
     def exit_code(self) -> int | None:
         return self._process.exitcode
+
+    @property
+    def progress(self) -> int:
+        return self._progress.count[0]
 
     @property
     def stopped(self) -> bool:
@@ -109,6 +127,9 @@ class Child:
             faulthandler.enable(self._stack)
             faulthandler.register(signal.SIGUSR1, self._stack)
             set_up_logging(log_level, self.name)
+            progress = logging.getLogger(PROGRESS_LOG)
+            progress.handlers, progress.propagate = [self._progress], False
+            progress.setLevel(logging.DEBUG)
             if os.getppid() == parent:
                 body()
             status = 0

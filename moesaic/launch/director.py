@@ -69,8 +69,9 @@ class Director:
     def keep_time(self) -> None:
         self.listen()
         settings, now = self._settings, time.monotonic()
+        heartbeat = control.Heartbeat(ready=self._phase is Phase.SERVING and not self._draining)
         for name in self._members:
-            if not self.hub.send(name, control.Heartbeat()):
+            if not self.hub.send(name, heartbeat):
                 self._end(f"The supervisor of {self._describe([name])} is gone.")
         waited = now - self._since
         silent = self._silent_for(settings.watchdog_timeout)
@@ -89,7 +90,7 @@ class Director:
         elif silent:
             self._halt(f"Nothing has been heard from {self._describe(silent)} for {settings.watchdog_timeout:g} s.")
         elif self._phase is Phase.LOADING and waited > settings.load_timeout:
-            self._halt(f"The workers did not load within {settings.load_timeout:g} s (--load-timeout).")
+            self._halt(f"Loading has made no progress for {settings.load_timeout:g} s (--load-timeout).")
 
     def _silent_for(self, seconds: float) -> list[bytes]:
         since = time.monotonic() - seconds
@@ -105,6 +106,8 @@ class Director:
                 self._checkpoints[name] = message.checkpoint
             case control.Listening():
                 self._worker_address = message.worker_address
+            case control.Progress() if message.epoch == self._epoch and self._phase is Phase.LOADING:
+                self._enter(Phase.LOADING)  # --load-timeout runs from now
             case control.Serving() if message.epoch == self._epoch and self._phase is Phase.LOADING:
                 self._enter(Phase.SERVING)
                 self._has_served = True

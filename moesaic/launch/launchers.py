@@ -48,6 +48,12 @@ def is_follower() -> bool:
     return found is not None and os.environ[found[1]] != "0"
 
 
+def launched_ranks() -> int:
+    """The launcher's world size, or 1."""
+    found = _find_launcher()
+    return _integer(found[2]) if found else 1
+
+
 def detect_launch(settings: Settings) -> Launch:
     master = _parse_address(settings.dist_init_addr) if settings.dist_init_addr else None
     found = _find_launcher()
@@ -67,6 +73,11 @@ def detect_launch(settings: Settings) -> Launch:
         return on_this_node(settings.tp_size or 1)
     launcher, rank, world, local_rank = found[0], _integer(found[1]), _integer(found[2]), _integer(found[3])
     local_size = _slurm_local_size(world) if launcher == "slurm" else _integer(found[4], world)
+    if local_size == world and local_rank != rank:
+        raise ConfigError(
+            f"Rank {rank} is number {local_rank} on its node, so the job spans nodes, but the launcher does not say "
+            f"how many ranks each has. Set {found[4] or 'SLURM_TASKS_PER_NODE'} on every node."
+        )
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ and (master is None or launcher == "torchrun"):
         master = os.environ["MASTER_ADDR"], _integer("MASTER_PORT")
     if master is None and launcher != "mpi":
@@ -91,12 +102,17 @@ def first_host(node_list: str) -> str:
 
 
 def _find_launcher() -> tuple[Launcher, str, str, str, str] | None:
-    for entry in _VARIABLES:
-        if all(name in os.environ for name in entry[1:4]):
-            # sbatch sets the variables for the script itself, which is one process however many tasks it may start.
-            in_script = entry[0] == "slurm" and "SLURM_SUBMIT_DIR" in os.environ and not _in_slurm_step()
-            return None if in_script or os.environ[entry[2]] == "1" else entry
-    return None
+    present = [entry for entry in _VARIABLES if all(name in os.environ for name in entry[1:4])]
+    if not present:
+        return None
+    entry = present[0]
+    if entry[0] == "torchrun" and entry[4] not in os.environ:
+        # enroot and wrapper scripts copy another launcher's rank and size, but not its number of ranks per node.
+        copied = [os.environ[name] for name in entry[1:3]]
+        entry = next((other for other in present[1:] if [os.environ[name] for name in other[1:3]] == copied), entry)
+    # sbatch sets the variables for the script itself, which is one process however many tasks it may start.
+    in_script = entry[0] == "slurm" and "SLURM_SUBMIT_DIR" in os.environ and not _in_slurm_step()
+    return None if in_script or os.environ[entry[2]] == "1" else entry
 
 
 def _in_slurm_step() -> bool:

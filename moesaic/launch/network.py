@@ -2,26 +2,32 @@
 
 import errno
 import ipaddress
+import logging
 import os
 import socket
 import ssl
+import time
 from pathlib import Path
 
 import psutil
 
 from moesaic.config.errors import ConfigError
 
+logger = logging.getLogger(__name__)
 
-def listen_for_clients(host: str, port: int) -> socket.socket:
+_LOOK_UP_SECONDS = 1
+
+
+def listen_for_clients(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=4096)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ConfigError(
-                f"Port {port} on {host} is in use. Stop what holds it, or choose another --port."
+                f"Port {port} on {host} is in use. Stop what holds it, or choose another {flag}."
             ) from None
-        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Check --host and {flag}.") from None
 
 
 def check_certificate(certificate: str, key: str | None) -> None:
@@ -35,17 +41,30 @@ def check_certificate(certificate: str, key: str | None) -> None:
         ) from None
 
 
-def resolve(host: str) -> str:
-    try:
-        return socket.gethostbyname(host)
-    except (OSError, UnicodeError):
-        raise ConfigError(f"Rank 0's host {host!r} has no IPv4 address. Give the launcher one that has.") from None
+def resolve(host: str, seconds: float) -> str:
+    """Tries for this long, since Kubernetes publishes a pod's name only some time after the pod has started."""
+    deadline, told = time.monotonic() + seconds, False
+    while True:
+        try:
+            return socket.gethostbyname(host)
+        except UnicodeError:
+            raise ConfigError(f"Rank 0's host {host!r} is not a valid name.") from None
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise ConfigError(
+                    f"Rank 0's host {host!r} has no IPv4 address after {seconds:g} s (--dist-timeout): {error}. "
+                    "Check the name in --dist-init-addr or MASTER_ADDR."
+                ) from None
+        if not told:
+            logger.info("Waiting up to %g s for rank 0's host name, %s, to resolve.", seconds, host)
+            told = True
+        time.sleep(min(_LOOK_UP_SECONDS, seconds))
 
 
-def leader_address(host: str | None) -> str:
+def leader_address(host: str | None, seconds: float) -> str:
     """On rank 0's node: the address at which other nodes will find it, when they know it as `host`."""
     if host:
-        address = resolve(host)
+        address = resolve(host, seconds)
         # Many systems resolve their own name to loopback, which is of no use to the others.
         if host in (address, "localhost") or not ipaddress.ip_address(address).is_loopback:
             return address

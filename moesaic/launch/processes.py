@@ -28,6 +28,8 @@ LOCAL_SETTINGS = (
     *("model", "tp_size", "node_rank", "dist_init_addr", "log_level", "kernel_tuning", "profile_dir"),
     *("host", "port", "served_model_name", "api_key", "admin_api_key"),
     *("allowed_origins", "ssl_certfile", "ssl_keyfile"),
+    *("health_port", "drain_timeout", "served_model_aliases", "default_chat_template_kwargs"),
+    "hf_overrides",  # the digest covers it
     *("chat_template", "tool_call_parser", "reasoning_parser", "metrics_names"),
 )
 

@@ -18,12 +18,12 @@ def _has_channel(launch: Launch) -> bool:
     return launch.launcher == "mpi" and launch.master is None
 
 
-def choose_meeting(launch: Launch, folder: str) -> tuple[str, str]:
+def choose_meeting(launch: Launch, folder: str, timeout: float) -> tuple[str, str]:
     """On rank 0: the address for the director to bind, and the job's secret. Every TCP address has one."""
     channel = _has_channel(launch)
     if launch.one_node and (channel or launch.launcher == "none"):
         return f"ipc://{folder}/director", ""
-    host = "127.0.0.1" if launch.one_node else leader_address(launch.master[0] if launch.master else None)
+    host = "127.0.0.1" if launch.one_node else leader_address(launch.master[0] if launch.master else None, timeout)
     if channel or launch.master is None:
         return f"tcp://{host}:*", given_secret() or new_secret()
     return f"tcp://{host}:{launch.master[1]}", standing_secret()
@@ -44,7 +44,7 @@ def find_meeting(launch: Launch, timeout: float) -> tuple[str, str]:
             raise ConfigError(f"Rank 0 has {SECRET_VARIABLE}, but this node does not. Set it on every node.")
         return address, secret
     assert launch.master is not None
-    host = "127.0.0.1" if launch.one_node else resolve(launch.master[0])
+    host = "127.0.0.1" if launch.one_node else resolve(launch.master[0], timeout)
     return f"tcp://{host}:{launch.master[1]}", standing_secret()
 
 

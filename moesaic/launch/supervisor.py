@@ -13,6 +13,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from types import FrameType
 
 import msgspec
 import zmq
@@ -26,6 +27,7 @@ from moesaic.launch.job_secret import SHARE_IT
 from moesaic.launch.launchers import Launch
 from moesaic.launch.network import choose_interface
 from moesaic.launch.prepare import checkpoint_digest, download_weights, needs_download
+from moesaic.launch.probes import Probes
 from moesaic.launch.rendezvous import announce_meeting, choose_meeting, find_meeting
 from moesaic.protocol import control
 from moesaic.protocol.control import End, FromDirector, ToDirector
@@ -39,7 +41,7 @@ FAREWELL_SECONDS = 3  # for the API to tell its clients, and for the director to
 TURNED_AWAY = f"Rank 0 turns this node away, as it does one with another secret. {SHARE_IT}"
 
 
-def _on_signals(handler: signal.Handlers | Callable[[int, object], None]) -> None:
+def _on_signals(handler: signal.Handlers | Callable[[int, FrameType | None], object]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
 
@@ -75,8 +77,10 @@ class Supervisor:
         self._director: Director | None = None
         self._link: Link[ToDirector, FromDirector]
         self._secret = ""
-        self._helpers: dict[str, Child] = {}  # the scheduler, the API, the balancer and the download
+        self._helpers: dict[str, Child] = {}  # the scheduler, the API, the balancer, the download and the probes
         self._workers: dict[int, Child] = {}  # by rank
+        self._probes, self._ready = Probes(), False
+        self._progress = 0  # of this epoch's workers, as last reported
         self._epoch = 0
         self._stalled = False
         self._awake = 0.0  # when no worker was last found frozen
@@ -91,6 +95,8 @@ class Supervisor:
         try:
             self._open()
             end = self._loop()
+        except KeyboardInterrupt:
+            end = End()
         except ConfigError as error:
             end = End(str(error), is_user_error=True)
         except Exception as error:
@@ -104,7 +110,13 @@ class Supervisor:
 
     def _open(self) -> None:
         job, launch, timeout = self._job, self._launch, self._job.settings.dist_timeout
-        if not launch.leads:
+        if job.settings.health_port and launch.local_ranks[0].local_rank == 0 and self._task is None:
+            serve = functools.partial(self._probes.serve, job.settings.host, job.settings.health_port)
+            self._spawn_helper("probe server", serve)
+        if launch.leads:
+            _on_signals(signal.default_int_handler)  # its own name may take a while to resolve
+            address, self._secret = choose_meeting(launch, self._folder, timeout)
+        else:
             _on_signals(signal.SIG_DFL)  # a handler would not run while native code waits for rank 0
             address, self._secret = find_meeting(launch, timeout)
         _on_signals(lambda number, _: self._signals.append(number))
@@ -113,7 +125,7 @@ class Supervisor:
                 "download", functools.partial(download_weights, job, launch.local_ranks[0].local_rank == 0)
             )
         if launch.leads:
-            address = self._lead()
+            address = self._lead(address)
             announce_meeting(launch, address, self._secret, timeout)
         _import_worker()
         if launch.leads:  # only now, so that it has torch for its dumps
@@ -126,9 +138,8 @@ class Supervisor:
             self._report_prepared()
         self._give_up = time.monotonic() + timeout
 
-    def _lead(self) -> str:
+    def _lead(self, address: str) -> str:
         job, fronts = self._job, processes.front_address(self._folder)
-        address, self._secret = choose_meeting(self._launch, self._folder)
         director = self._director = Director(job, address, self._secret, self._folder, self._launch.one_node)
         arguments = (job, fronts, director.scheduler_bind, director.hub.address, self._secret)
         if self._listener:
@@ -179,6 +190,8 @@ class Supervisor:
         if self._own_end is None:
             self._give_up = time.monotonic() + settings.watchdog_timeout + settings.dist_timeout
         match order:
+            case control.Heartbeat():
+                self._ready = order.ready
             case control.Start():
                 self._start_workers(order)
             case control.Halt():
@@ -246,6 +259,10 @@ class Supervisor:
 
     def _tick(self) -> None:
         self._link.send(control.Heartbeat())
+        self._probes.report(self._job.settings.watchdog_timeout, self._ready)
+        if (progress := sum(worker.progress for worker in self._workers.values())) != self._progress:
+            self._progress = progress
+            self._link.send(control.Progress(self._epoch))
         if self._parent is not None and os.getppid() != self._parent:
             self._request_end(End(f"The process that started rank {self._launch.local_ranks[0].rank} is gone."))
         # With no step in flight, no deadline would show a frozen worker.

@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 import msgspec
 
 SCHEDULER = b"scheduler"
+# A record on this logger is never printed. It starts --load-timeout again.
+PROGRESS_LOG = "moesaic.progress"
 
 
 def worker_name(epoch: int, rank: int) -> bytes:
@@ -32,7 +34,13 @@ class Prepared(msgspec.Struct, frozen=True, tag=True):
 
 
 class Heartbeat(msgspec.Struct, frozen=True, tag=True):
-    pass
+    ready: bool = False  # from the director: whether the job takes requests
+
+
+class Progress(msgspec.Struct, frozen=True, tag=True):
+    """A worker that is starting has logged to `PROGRESS_LOG`."""
+
+    epoch: int
 
 
 class Stalled(msgspec.Struct, frozen=True, tag=True):
@@ -87,5 +95,5 @@ class End(msgspec.Struct, frozen=True, tag=True):
     is_user_error: bool = False  # the error is a ConfigError
 
 
-ToDirector: TypeAlias = Join | Prepared | Heartbeat | Stalled | Halted | Listening | Serving | Drain | End
+ToDirector: TypeAlias = Join | Prepared | Heartbeat | Progress | Stalled | Halted | Listening | Serving | Drain | End
 FromDirector: TypeAlias = Start | Halt | Heartbeat | Drain | End

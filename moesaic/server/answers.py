@@ -28,8 +28,9 @@ class Context(msgspec.Struct, frozen=True):
     dp_rank: int | None = None
 
     def check_model(self, name: str | None) -> None:
-        served = served_name(self.input_processor.job)
-        if name and name != served:
+        job = self.input_processor.job
+        served = served_name(job)
+        if name and name not in (served, *(job.settings.served_model_aliases or ())):
             raise RequestError(
                 f"The model {name[:200]!r} is not served here. Use {served!r}.", "model", 404, "model_not_found"
             )

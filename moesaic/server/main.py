@@ -29,18 +29,18 @@ from moesaic.server.rejections import Rejections
 from moesaic.server.routes import Api
 from moesaic.server.threads import Threads
 
-DRAIN_SECONDS = 30
 _STATUS_LINE_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
+    drain_seconds: float
     deadline: float | None = None  # for open requests, once a signal has come
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         drains = sig == signal.SIGTERM and self.deadline is None
-        self.deadline = time.monotonic() + (DRAIN_SECONDS if drains else 0)
+        self.deadline = time.monotonic() + (self.drain_seconds if drains else 0)
 
 
 async def _keep_time(engine: Engine) -> None:
@@ -87,6 +87,7 @@ async def _serve(input_processor: InputProcessor, scheduler_address: str, listen
         timeout_graceful_shutdown=2,
     )
     server = _Server(config)
+    server.drain_seconds = input_processor.job.settings.drain_timeout
     try:
         async with asyncio.TaskGroup() as tasks:
             chores = [tasks.create_task(_keep_time(engine)), tasks.create_task(_stop_when_told(server, engine))]

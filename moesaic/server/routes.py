@@ -164,10 +164,10 @@ class Api:
     async def version(self, request: Request) -> Response:
         return json_response({"version": __version__})
 
-    def _model_card(self) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
         capacity = self._engine.status.capacity
         return {
-            "id": served_name(self._job),
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "moesaic",
@@ -175,11 +175,12 @@ class Api:
         }
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        names = dict.fromkeys((served_name(self._job), *(self._job.settings.served_model_aliases or ())))
+        return json_response({"object": "list", "data": list(map(self._model_card, names))})
 
     async def model(self, request: Request) -> Response:
         Context(self._input_processor, 0).check_model(request.path_params["model"])
-        return json_response(self._model_card())
+        return json_response(self._model_card(request.path_params["model"] or served_name(self._job)))
 
     async def _loads(self) -> list[dict[str, Any]]:
         status = await self._engine.fresh_status()

@@ -140,7 +140,7 @@ def test_ranks_that_start_together_share_one_private_secret(tmp_path, monkeypatc
 def test_no_launch_listens_on_tcp_without_a_secret(tmp_path, monkeypatch, launcher, local_size):
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
     launch = Launch(launcher, 2, (RankPlacement(local_size=local_size),), ("127.0.0.1", 5000))
-    address, secret = choose_meeting(launch, str(tmp_path))
+    address, secret = choose_meeting(launch, str(tmp_path), 1)
     assert address.startswith("ipc://") or (secret and find_meeting(launch, 1) == (address, secret))
 
 

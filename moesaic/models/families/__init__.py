@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import read_json, read_optional_json
 from moesaic.config.model import ModelSpec
 from moesaic.models.families import deepseek, glm, granite, qwen
-from moesaic.models.families.fields import Fields
+from moesaic.models.families.fields import Fields, unsupported_quantization
 
 FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
     {
@@ -25,13 +26,46 @@ FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
 )
 
 
-def read_model_spec(model_dir: str | Path) -> ModelSpec:
-    folder = Path(model_dir)
+def read_model_spec(model_dir: str | Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    """Nothing else reads config.json, so `overrides` reach every part of a job."""
+    folder, overrides = Path(model_dir), dict(overrides or {})
     config = read_json(folder / "config.json")
+    if "rope_parameters" in overrides:
+        rope = overrides.pop("rope_parameters")
+        if overrides.setdefault("rope_scaling", rope) != rope:
+            raise ConfigError(
+                "--hf-overrides has both rope_scaling and rope_parameters, which are one field. Give one."
+            )
+    saved = _with_released_rope(config) if overrides else config
+    config = saved | overrides
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ConfigError(
             f"{folder / 'config.json'} has model_type {model_type!r}, which is not supported. "
             f"Use a checkpoint of one of these: {', '.join(FAMILIES)}."
         )
-    return FAMILIES[model_type](Fields(config, read_optional_json(folder / "generation_config.json")))
+    _check_modelopt(read_optional_json(folder / "hf_quant_config.json"), config)
+    read = {"model_type"}
+    spec = FAMILIES[model_type](Fields(config, read_optional_json(folder / "generation_config.json"), read))
+    if unread := sorted(name for name in overrides.keys() - read if overrides[name] != saved.get(name)):
+        raise ConfigError(
+            f"--hf-overrides changes {', '.join(unread)}, which Moesaic does not read for this {model_type} model. "
+            "Check the spelling, or leave it out."
+        )
+    return spec
+
+
+def _with_released_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers saves rope's base together with its scaling. Apart, an override of one leaves the other."""
+    given = [rope for name in ("rope_scaling", "rope_parameters") if isinstance(rope := config.get(name), dict)]
+    scaling = {name: value for rope in reversed(given) for name, value in rope.items()}
+    base = {name: value for name in ("rope_theta", "partial_rotary_factor") if (value := scaling.pop(name, None))}
+    return config | base | {"rope_scaling": scaling, "rope_parameters": None}
+
+
+def _check_modelopt(described: dict[str, Any], config: dict[str, Any]) -> None:
+    """NVIDIA's ModelOpt may name a checkpoint's format in hf_quant_config.json alone."""
+    details = described.get("quantization", described)
+    algorithm = details.get("quant_algo") if isinstance(details, dict) else details
+    if algorithm and not (str(algorithm).startswith("FP8") and config.get("quantization_config")):
+        raise unsupported_quantization(f"{algorithm} (by its hf_quant_config.json)")

@@ -31,46 +31,55 @@ def _typed(name: str, value: Any, kind: type[Value]) -> Value:
     return typed
 
 
+def unsupported_quantization(found: str) -> ConfigError:
+    return ConfigError(
+        f"The checkpoint's quantisation is {found}, which is not supported. "
+        "Use a BF16, FP32 or block-scaled FP8 (e4m3, dynamic activations) checkpoint."
+    )
+
+
 class Fields:
-    def __init__(self, config: dict[str, Any], generation: dict[str, Any]) -> None:
-        self._config = config
+    def __init__(self, config: dict[str, Any], generation: dict[str, Any], read: set[str]) -> None:
+        """The name of every field that is asked for goes into `read`."""
+        self._config, self._read = config, read
         self._generation = generation
         self._rope: dict[str, Any] = self.get("rope_scaling", {}) or self.get("rope_parameters", {})
 
     def assuming(self, **defaults: Any) -> "Fields":
         """With the values that transformers gives a family's fields when the file leaves them out."""
-        return Fields(defaults | self._config, self._generation)
+        return Fields(defaults | self._config, self._generation, self._read)
 
     def get(self, name: str, default: Value) -> Value:
         """A field of the default's type. Null counts as absent."""
-        value = self._config.get(name)
+        value = self.raw(name)
         return default if value is None else _typed(name, value, type(default))
 
     def raw(self, name: str) -> Any:
         """For a field that has several types."""
+        self._read.add(name)
         return self._config.get(name)
 
     def positive(self, name: str, default: Number) -> Number:
         if not (value := self.get(name, default)):
-            raise ConfigError(f"config.json has {name} = {self._config.get(name)!r}, which must be positive.")
+            raise ConfigError(f"config.json has {name} = {self.raw(name)!r}, which must be positive.")
         return value
 
     def size(self, *names: str) -> int:
         """A positive integer that must be there, under one of its names."""
         for name in names:
-            if self._config.get(name) is not None:
+            if self.raw(name) is not None:
                 return self.positive(name, 0)
         raise ConfigError(f"config.json lacks {names[0]}, which a {self._config['model_type']} model needs.")
 
     def require(self, name: str, *supported: Any) -> None:
         """Refuse a setting that would change the model in a way that we do not compute."""
-        if self._config.get(name) not in (None, *supported):
+        if self.raw(name) not in (None, *supported):
             choices = " or ".join(map(repr, supported))
             raise ConfigError(f"config.json has {name} = {self._config[name]!r}, but only {choices} is supported.")
 
     def _rope_number(self, name: str, default: float) -> float:
         saved: dict[str, Any] = self.get("rope_parameters", {})
-        return _typed(name, self._rope.get(name) or saved.get(name) or self._config.get(name) or default, float)
+        return _typed(name, self._rope.get(name) or saved.get(name) or self.raw(name) or default, float)
 
     def _yarn(self) -> Yarn | None:
         kind = self._rope.get("rope_type") or self._rope.get("type") or "default"
@@ -145,10 +154,7 @@ class Fields:
         formats = quantization.get("fmt") or "e4m3", quantization.get("activation_scheme") or "dynamic"
         if method != "fp8" or not block or formats != ("e4m3", "dynamic"):
             found = f"fp8 ({formats[0]}, {formats[1]} activations, block {block})" if method == "fp8" else repr(method)
-            raise ConfigError(
-                f"The checkpoint's quantisation is {found}, which is not supported. "
-                "Use a BF16, FP32 or block-scaled FP8 (e4m3, dynamic activations) checkpoint."
-            )
+            raise unsupported_quantization(found)
         return Fp8Spec(
             block=_typed("weight_block_size", block, tuple[Positive, Positive]),
             power_of_two_scales=quantization.get("scale_fmt") == "ue8m0",
@@ -156,8 +162,7 @@ class Fields:
 
     def _eos_token_ids(self) -> tuple[int, ...]:
         found: list[int] = []
-        for source in (self._config, self._generation):
-            value = source.get("eos_token_id")
+        for value in (self.raw("eos_token_id"), self._generation.get("eos_token_id")):
             if value is not None:
                 found += _typed("eos_token_id", value if isinstance(value, list) else [value], list[Count])
         vocab_size = self.size("vocab_size")

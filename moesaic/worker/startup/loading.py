@@ -1,5 +1,6 @@
 """From a job to a decoder on the device. Everything is checked before the slow read begins."""
 
+import logging
 import sys
 
 import psutil
@@ -13,6 +14,7 @@ from moesaic.models.build import DecoderBuilder, load_weights
 from moesaic.models.decoder import Decoder
 from moesaic.models.memory import MemoryNeeds
 from moesaic.parallel.groups import Groups
+from moesaic.protocol.control import PROGRESS_LOG
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.dummy import RandomWeights
 from moesaic.weights.source import Source
@@ -52,6 +54,7 @@ def load_decoder(
     with tqdm(desc="Loading weights", unit="B", unit_scale=True, delay=1, mininterval=pace, disable=quiet) as bar:
 
         def progress(done: int, total: int) -> None:
+            logging.getLogger(PROGRESS_LOG).debug("Read a tensor.")
             bar.total = total
             bar.update(done - bar.n)
 

@@ -1,5 +1,6 @@
 """Readying a GPU, so that nothing compiles or is captured once requests arrive."""
 
+import logging
 from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import Any
@@ -10,6 +11,7 @@ from moesaic.arithmetic import ceil_div
 from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.kernels.operands import PREFILL_TILE, Activations, Routing, RoutingEstimate
 from moesaic.moe.block import Moe
+from moesaic.protocol.control import PROGRESS_LOG
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.limits import SCORED_ROWS
 from moesaic.worker.runner import ModelRunner
@@ -103,6 +105,7 @@ def dummy_run(runner: ModelRunner, context: int, graphs: bool = True) -> None:
         # Ranks load and compile at their own pace, and DeepEP gives up on a peer after 100 seconds.
         world.least(0, runner.decoder.kernels.device)
     for plan in chain(_sample_plans(runner, context), _graph_plans(runner) if graphs else ()):
+        logging.getLogger(PROGRESS_LOG).debug("Running a sample step.")
         runner.run(plan)
         if runner.speculation:
             runner.speculation.dummy_run(plan)
@@ -132,6 +135,7 @@ def warm_up(runner: ModelRunner, context: int) -> None:
     _release_spare_memory()
     with torch.cuda.stream(torch.cuda.Stream()):
         for plan in _graph_plans(runner):
+            logging.getLogger(PROGRESS_LOG).debug("Capturing a graph.")
             runner.run(plan)  # kernels load, and cuBLAS sets up for this stream, which a capture forbids
             runner.capture(plan)
             runner.run(plan)  # the first replay uploads the graph
