@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
+from moesaic.kernels.four_bit import Packing
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -46,16 +47,19 @@ class WeightFormat(NamedTuple):
 
     block: tuple[int, int] = (1, 1)  # the outputs and inputs that share a scale
     input_quant: Quant | None = None  # the form in which the GEMM wants its activations
+    packing: Packing | None = None  # of a 4-bit weight, whose scales are within its data
 
 
 class Weight(NamedTuple):
-    data: Tensor  # [outputs, inputs], or [slots, outputs, inputs] for experts
+    data: Tensor  # [outputs, inputs] or tiles of bytes, and for experts [slots, ...] of those
     scale: Tensor | None = None  # fp32, one for each block of an FP8 weight; it multiplies
     format: WeightFormat = WeightFormat()
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        if (packing := self.format.packing) is None:
+            return self.data.shape
+        return torch.Size((*self.data.shape[:-3], packing.rows, packing.columns))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -71,6 +75,8 @@ class Weight(NamedTuple):
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         """Of one matrix."""
+        if (packing := self.format.packing) is not None:
+            return (packing.dequantized(self.data) if self.data.numel() else self.data.new_empty(self.shape)).to(dtype)
         if self.scale is None:
             return self.data.to(dtype)
         (outputs, inputs), (height, width) = self.shape, self.format.block

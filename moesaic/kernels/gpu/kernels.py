@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from moesaic.kernels.gpu.deep_gemm import DeepGemm
-from moesaic.kernels.gpu.experts import GpuExpertOps
+from moesaic.kernels.gpu.four_bit import GpuFourBitOps
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm
 from moesaic.kernels.gpu.indexer import LIBRARY_HEADS, LIBRARY_TOKENS, GpuIndexerOps
 from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
@@ -17,7 +17,7 @@ from moesaic.kernels.gpu.tuning import GemmConfig
 from moesaic.kernels.reference import Kernels
 
 
-class GpuKernels(GpuIndexerOps, GpuExpertOps, GpuPackingOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
+class GpuKernels(GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, gpu: DeviceProperties, gemm_configs: Mapping[str, GemmConfig]
     ) -> None:

@@ -48,4 +48,4 @@ class ExpertOps(GemmOps, RoutingOps):
             for slot, part in enumerate(rows.split(counts))
             if counts[slot]
         ]
-        return torch.cat(products) if products else rows.new_empty(0, weight.data.shape[1])
+        return torch.cat(products) if products else rows.new_empty(0, weight.shape[1])

@@ -1,0 +1,110 @@
+"""The 4-bit expert GEMMs as a share of the card's limit: in CUDA graphs, with operands rotated past the L2 cache.
+
+python benchmarks/four_bit.py [--shape k2-tp8] [--formats int4 mxfp4 nvfp4] [--tokens 1 16 ...] [--tiling 4,1,1,16,2]
+
+The limit is the longer of two times: that of the bytes at the speed of a large sum, and that of the arithmetic at the
+speed of a large BF16 GEMM in cuBLAS. Both speeds are measured first. Each token's experts are drawn evenly.
+"""
+
+import argparse
+import functools
+import itertools
+
+import torch
+
+from moesaic.kernels.four_bit import E8M0, Codes, Packing
+from moesaic.kernels.gpu.hopper.four_bit_gemm import Rows, Tiling, choose_tiling, multiply
+from moesaic.kernels.gpu.kernels import GpuKernels
+from moesaic.kernels.gpu.launcher import DeviceProperties
+from moesaic.kernels.gpu.timing import Stopwatch
+from moesaic.kernels.operands import FP8, Routing, Weight, WeightFormat
+
+SHAPES = {"k2-tp8": (384, 7168, 256), "k2-ep8": (48, 7168, 2048)}  # a rank's experts, the hidden size and the width
+EXPERTS, TOP_K, COPIES = 384, 8, 4
+FORMATS = {
+    "int4": (32, torch.bfloat16),
+    "mxfp4": (32, E8M0),
+    "nvfp4": (16, FP8),
+    "awq": (128, torch.float16, True),
+}
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def random_weight(slots, packing):
+    rows, columns, group, dtype, zero_points = packing
+    codes = torch.randint(16, (rows, columns), dtype=torch.uint8, device="cuda")
+    scales = (1 + torch.rand(rows, columns // group, device="cuda")) * (1 if packing.factors else columns**-0.5 / 6)
+    scales = (scales.log2() + 127 if dtype == E8M0 else scales).to(dtype)
+    factors = torch.full((rows // 8,), columns**-0.5 / 6, device="cuda") if packing.factors else None
+    data = codes.new_empty(slots, *packing.data_shape)
+    packing.pack(Codes(codes, scales, codes[:, ::group] if zero_points else None, factors), data[0])
+    data[1:] = data[0]
+    return Weight(data, None, WeightFormat(packing=packing))
+
+
+def measure_limits(stopwatch):
+    """Bytes and FLOPs in a microsecond."""
+    large, square = torch.zeros(1 << 29, device="cuda"), random(8192, 8192)
+    bandwidth = large.nbytes / stopwatch.microseconds([large.sum])
+    return bandwidth, 2 * 8192**3 / stopwatch.microseconds([lambda: square @ square.T] * 2)
+
+
+def cases(kernels, arguments):
+    slots, hidden, width = SHAPES[arguments.shape]
+    routings = {}
+    for tokens in arguments.tokens:
+        chosen = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K).indices.int()
+        chosen[0, 0] = 0 if chosen.min() >= slots else chosen[0, 0]
+        routing = Routing(chosen.masked_fill(chosen >= slots, -1), chosen.float())
+        routings[tokens] = kernels.sort_pairs(routing, chosen.new_zeros(slots)), random(tokens, hidden)
+    for name, gated in itertools.product(arguments.formats, (True, False)):
+        packing = Packing(*((2 * width, hidden) if gated else (hidden, width)), *FORMATS[name])
+        weights = [random_weight(slots, packing) for _ in range(COPIES)]
+        for tokens, (routing, x) in routings.items():
+            counts, pairs, _ = routing.buckets
+            rows = Rows(int(counts.sum()), tokens * TOP_K / EXPERTS, counts)
+            if gated:
+                rows = rows._replace(pairs=pairs, places=torch.empty_like(routing.topk_ids))
+            inputs = x if gated else random(rows.count, width)
+            results = rows.count * packing.rows * (1 if gated else 2)
+            nbytes = int((counts > 0).sum()) * weights[0].data[0].nbytes + inputs.nbytes + results
+            others = [tiling for tiling in arguments.tiling if tiling.tokens / 4 <= max(rows.expected, 4)]
+            for tiling in (choose_tiling(weights[0], rows, kernels.launch.free_sms), *others):
+                if tiling.tokens * 4 >= min(rows.expected, 256):
+                    calls = [
+                        functools.partial(multiply, kernels.launch, inputs, weight, gated, rows, tiling=tiling)
+                        for weight in weights
+                    ]
+                    label = f"{name} | {'gate and up' if gated else 'down'} | {tokens} | {','.join(map(str, tiling))}"
+                    yield label, calls, nbytes, 2 * rows.count * packing.rows * packing.columns
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="k2-tp8")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["int4", "mxfp4", "nvfp4"])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 4096, 16384])
+    parser.add_argument(
+        "--tiling", nargs="+", type=lambda text: Tiling(*map(int, text.split(","))), default=[], help="others to try"
+    )
+    arguments, device = parser.parse_args(), torch.device("cuda", 0)
+    kernels, stopwatch = GpuKernels(torch.bfloat16, device, DeviceProperties.of(device), {}), Stopwatch()
+    torch.manual_seed(0)
+    every_case = list(cases(kernels, arguments))
+    with kernels.compiling():
+        for _, calls, *_ in every_case:
+            calls[0]()
+    bandwidth, speed = measure_limits(stopwatch)
+    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e6:.2f} TB/s, {speed / 1e6:.0f} TFLOP/s\n")
+    print("| format | GEMM | tokens | tiling | us | TB/s | TFLOP/s | of the limit |\n" + "|---" * 8 + "|")
+    for label, calls, nbytes, flops in every_case:
+        time = stopwatch.microseconds(calls, replays=5)
+        figures = f"{time:.1f} | {nbytes / time / 1e6:.2f} | {flops / time / 1e6:.0f}"
+        print(f"| {label} | {figures} | {max(nbytes / bandwidth, flops / speed) / time:.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The one layout of 4-bit weights in memory, whatever form the checkpoint had them in.
+
+A matrix is cut into tiles of 32 rows by 128 columns, padded with zeros. A tile is one run of bytes, so one copy brings
+all that is needed to multiply by it: the codes, the scales, then any zero points, then any factors. A row's codes are
+16 words, ordered so that each GPU thread finds its operands for the tensor cores in four of them: column
+32c + 8j + 2t + e is nibble j + 4e of word 4t + c.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moesaic.arithmetic import ceil_div
+
+TILE_ROWS, TILE_COLUMNS = 32, 128
+CODE_BYTES = TILE_ROWS * TILE_COLUMNS // 2
+SMALLEST_GROUP = 16  # the depth of one tensor-core instruction
+FACTOR_ROWS = 8  # share a factor
+E8M0 = torch.uint8  # 2 ** (byte - 127)
+E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+
+
+class Codes(NamedTuple):
+    """A matrix before it is packed. A weight is `(code - zero point) * scale` or `E2M1(code) * scale * factor`."""
+
+    codes: Tensor  # [rows, columns] uint8
+    scales: Tensor  # [rows, groups]
+    zero_points: Tensor | None = None  # [rows, groups] uint8; by default 8
+    factors: Tensor | None = None  # [rows / FACTOR_ROWS] fp32
+
+
+class Packing(NamedTuple):
+    rows: int
+    columns: int
+    group: int  # the columns that share a scale: a power of two from SMALLEST_GROUP to TILE_COLUMNS
+    scale_dtype: torch.dtype  # E8M0 for MXFP4, e4m3 for NVFP4, and any wider float for INT4
+    zero_points: bool = False
+
+    @property
+    def e2m1(self) -> bool:
+        return self.scale_dtype.itemsize == 1
+
+    @property
+    def factors(self) -> bool:
+        return self.scale_dtype == torch.float8_e4m3fn
+
+    @property
+    def section_bytes(self) -> tuple[int, int, int, int]:
+        """Of a tile's codes, scales, zero points and factors."""
+        groups = TILE_ROWS * TILE_COLUMNS // self.group
+        factors = 4 * TILE_ROWS // FACTOR_ROWS * self.factors
+        return CODE_BYTES, groups * self.scale_dtype.itemsize, groups * self.zero_points, factors
+
+    @property
+    def data_shape(self) -> tuple[int, int, int]:
+        return ceil_div(self.rows, TILE_ROWS), ceil_div(self.columns, TILE_COLUMNS), sum(self.section_bytes)
+
+    def pack(self, matrix: Codes, data: Tensor) -> None:
+        bands, depth, _ = data.shape
+        codes, scales, zero_points, factors = data.split(self.section_bytes, 2)
+
+        def tiled(values: Tensor, width: int) -> Tensor:
+            """[bands, depth, TILE_ROWS, width]"""
+            spare = 0, depth * width - values.shape[1], 0, bands * TILE_ROWS - len(values)
+            padded = functional.pad(values, spare) if any(spare) else values
+            return padded.reshape(bands, TILE_ROWS, depth, width).transpose(1, 2)
+
+        nibbles = tiled(matrix.codes, TILE_COLUMNS).unflatten(3, (4, 2, 2, 4, 2))  # c, j // 2, j % 2, t, e
+        pairs = torch.add(nibbles.select(5, 0), nibbles.select(5, 1), alpha=16)
+        codes.unflatten(2, (TILE_ROWS, 4, 4, 2, 2)).copy_(pairs.permute(0, 1, 2, 5, 3, 6, 4))
+        for target, values in ((scales, matrix.scales), (zero_points, matrix.zero_points)):
+            if values is not None:
+                rows = target.unflatten(2, (TILE_ROWS, -1))
+                rows.copy_(tiled(values.flatten().view(torch.uint8).view(len(values), -1), rows.shape[3]))
+        if matrix.factors is not None:
+            spare_factors = bands * TILE_ROWS // FACTOR_ROWS - len(matrix.factors)
+            factors.copy_(functional.pad(matrix.factors, (0, spare_factors)).view(torch.uint8).view(bands, 1, -1))
+
+    def dequantized(self, data: Tensor) -> Tensor:
+        """[rows, columns] fp32."""
+        codes, scales, zero_points, factors = data.split(self.section_bytes, 2)
+        pairs = codes.unflatten(2, (TILE_ROWS, 4, 4, 2, 2)).permute(0, 2, 1, 4, 6, 3, 5)
+        nibbles = torch.stack([pairs & 15, pairs >> 4], 5).flatten(3).unflatten(3, (-1, self.group))
+
+        def by_group(section: Tensor) -> Tensor:
+            return section.unflatten(2, (TILE_ROWS, -1, 1)).transpose(1, 2).float()
+
+        scale = by_group(scales.view(self.scale_dtype))
+        if self.e2m1:
+            values = scale.new_tensor(E2M1_VALUES)[nibbles.int()]
+        else:
+            values = nibbles.float() - (by_group(zero_points) if self.zero_points else 8)
+        values *= (scale - 127).exp2() if self.scale_dtype == E8M0 else scale
+        if self.factors:
+            values *= factors[:, 0].view(torch.float32).repeat_interleave(FACTOR_ROWS, 1)[..., None, None, None]
+        return values.flatten(2).flatten(0, 1)[: self.rows, : self.columns].contiguous()

@@ -1,0 +1,127 @@
+"""Launching `four_bit_gemm.cu`."""
+
+import ctypes
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moesaic.arithmetic import ceil_div
+from moesaic.kernels.four_bit import E8M0, TILE_ROWS, Packing
+from moesaic.kernels.gpu.hopper.sources import cuda_source
+from moesaic.kernels.gpu.launcher import Launcher
+from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, addresses
+from moesaic.kernels.operands import FP8, Weight
+
+SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, E8M0, FP8)  # in the order of `Scales`
+MOST_SLOTS = 1024
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("x", "w", "out", "counts", "pairs", "places")),
+        *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes")),
+        *((name, ctypes.c_int) for name in ("splits", "stacked", "read_once")),
+    )
+
+
+class Tiling(NamedTuple):
+    """The kernel's constants of these names."""
+
+    teams: int
+    groups: int
+    height: int
+    tokens: int
+    span: int
+    stages: int = 8  # at most
+
+    @property
+    def weight_rows(self) -> int:
+        return 64 * self.groups * self.height
+
+    def span_for(self, packing: Packing) -> int:
+        return math.gcd(self.span, packing.data_shape[1])
+
+
+DECODE = Tiling(teams=4, groups=1, height=1, tokens=16, span=2)
+MIXED = Tiling(teams=1, groups=4, height=1, tokens=64, span=1)
+PREFILL = Tiling(teams=1, groups=2, height=2, tokens=128, span=1)
+FEW_TILES = Tiling(teams=2, groups=1, height=1, tokens=64, span=1)
+
+
+class Rows(NamedTuple):
+    """Where the rows of a GEMM are, as `Problem` in the kernel says."""
+
+    count: int  # of the output, in each part
+    expected: float  # of one weight matrix
+    counts: Tensor | None = None
+    pairs: Tensor | None = None
+    places: Tensor | None = None
+    stacked: bool = False
+
+
+def takes(weight: Weight, gated: bool) -> bool:
+    *slots, height, depth = weight.shape
+    aligned = height % (TILE_ROWS * (1 + gated)) == 0 and depth % 8 == 0
+    return weight.format.packing is not None and aligned and max(slots, default=1) <= MOST_SLOTS
+
+
+def choose_tiling(weight: Weight, rows: Rows, sms: int) -> Tiling:
+    if rows.counts is not None:  # with room for an expert's luck
+        return DECODE if rows.expected <= 8 else MIXED if rows.expected <= 48 else PREFILL
+    if rows.expected <= DECODE.tokens:
+        return DECODE
+    tiles = ceil_div(int(rows.expected), PREFILL.tokens) * ceil_div(weight.shape[0], PREFILL.weight_rows)
+    return PREFILL if tiles >= sms // 2 else FEW_TILES
+
+
+def _splits(packing: Packing, tiling: Tiling, rows: int, sms: int) -> int:
+    """Enough to give most SMs some work, with no part short or empty."""
+    tiles = ceil_div(max(rows, 1), tiling.tokens) * ceil_div(packing.rows, tiling.weight_rows)
+    steps = packing.data_shape[1] // tiling.span_for(packing)
+    wanted = max(min(sms * tiling.teams // tiles, steps // 4, 8), 1)
+    return max(splits for splits in (1, 2, 4, 8) if splits <= wanted and (splits - 1) * ceil_div(steps, splits) < steps)
+
+
+@functools.cache
+def _source(packing: Packing, tiling: Tiling, gated: bool, slots: int) -> tuple[Source, int]:
+    """With the shared memory that it needs."""
+    tile_bytes, span, slots = packing.data_shape[2], tiling.span_for(packing), ceil_div(slots, 32) * 32
+    stage = tiling.teams * (span * (tiling.tokens * 256 + tiling.weight_rows // TILE_ROWS * tile_bytes) + 32)
+    tables = 8 * slots + 160
+    stages = min((SHARED_BYTES - tables) // stage, tiling.stages)
+    source = cuda_source(
+        "four_bit_gemm", GATED=gated, SLOTS=slots, GROUP=packing.group, ZERO_POINTS=packing.zero_points,
+        SCALES=SCALE_DTYPES.index(packing.scale_dtype), TILE_BYTES=tile_bytes, TEAMS=tiling.teams, GROUPS=tiling.groups,
+        HEIGHT=tiling.height, TOKENS=tiling.tokens, SPAN=span, STAGES=stages,
+    )
+    *headers, kernel = source.files
+    return source._replace(files=(*headers, kernel.with_name("four_bit.cuh"), kernel)), stages * stage + tables
+
+
+def multiply(
+    launch: Launcher, x: Tensor, weight: Weight, gated: bool, rows: Rows, may_split: bool = False,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """[parts, rows.count, outputs]"""
+    packing, sms = weight.format.packing, launch.free_sms
+    assert packing is not None and x.is_contiguous()
+    tiling, slots = tiling or choose_tiling(weight, rows, sms), 1 if rows.counts is None else len(rows.counts)
+    source, shared_bytes = _source(packing, tiling, gated, slots)
+    outputs, splits = packing.rows // (1 + gated), _splits(packing, tiling, int(rows.expected), sms) if may_split else 1
+    out = x.new_empty(splits, rows.count, outputs)
+
+    def arguments() -> tuple[_Problem]:
+        problem = _Problem(
+            *addresses(x, weight.data, out, rows.counts, rows.pairs, rows.places),
+            rows.pairs.shape[1] if rows.pairs is not None else rows.count // slots, slots,
+            1 if rows.places is None else rows.places.shape[1], outputs, packing.columns * x.itemsize, splits,
+            rows.stacked, rows.expected <= tiling.tokens,
+        )
+        return (problem,)
+
+    threads = 128 * (1 + tiling.teams * tiling.groups)
+    launch.cuda(source, Shape((sms if rows.count else 0, 1), 1, threads, shared_bytes), arguments)
+    return out

@@ -1,0 +1,124 @@
+"""The layout of 4-bit weights, and the GEMMs that read it."""
+
+import pytest
+import torch
+
+from moesaic.kernels.four_bit import E8M0, Codes, Packing
+from moesaic.kernels.operands import FP8, Activations, Routing, RoutingEstimate, Weight, WeightFormat
+from tests.kernels.rig import REFERENCE
+
+PACKINGS = {
+    "int4": (32, torch.bfloat16),
+    "awq": (128, torch.float16, True),
+    "fp32-scales": (64, torch.float32),
+    "mxfp4": (32, E8M0),
+    "nvfp4": (16, FP8),
+}
+each_packing = pytest.mark.parametrize("kind", PACKINGS)
+
+
+def random_codes(packing):
+    """With the values that they stand for."""
+    rows, columns = packing[:2]
+    groups, group_of = -(-columns // packing.group), torch.arange(columns) // packing.group
+    codes, size = torch.randint(16, (rows, columns), dtype=torch.uint8), columns**-0.5 / 4
+    spread = torch.randn(rows, groups).mul(0.5).exp()
+    if not packing.e2m1:
+        scales = (spread * size).to(packing.scale_dtype)
+        zeros = torch.randint(5, 12, (rows, groups), dtype=torch.uint8) if packing.zero_points else None
+        values = codes.float() - (8 if zeros is None else zeros[:, group_of])
+        return Codes(codes, scales, zeros), values * scales[:, group_of].float()
+    exponent, mantissa = (codes >> 1 & 3).float(), (codes & 1) / 2
+    values = torch.where(exponent > 0, 2 ** (exponent - 1) * (1 + mantissa), mantissa) * torch.where(codes > 7, -1, 1)
+    if not packing.factors:
+        powers = (spread * size).log2().round()
+        return Codes(codes, (powers + 127).to(E8M0)), values * powers.exp2()[:, group_of]
+    scales, factors = (spread * 40).clamp(max=448).to(FP8), (0.5 + torch.rand(-(-rows // 8))) * size / 40
+    scales[0, 0] = 2**-8  # subnormal
+    values = values * scales.float()[:, group_of] * factors[torch.arange(rows) // 8, None]
+    return Codes(codes, scales, factors=factors), values
+
+
+def random_weight(rig, kind, *shape):
+    """Packed on the device, and plain for the reference."""
+    packing, slots = Packing(*shape[-2:], *PACKINGS[kind]), shape[0] if len(shape) == 3 else 1
+    data, plain = rig.put(torch.full((slots, *packing.data_shape), 255, dtype=torch.uint8)), []
+    for matrix in data:
+        codes, values = random_codes(packing)
+        packing.pack(rig.put(codes), matrix)
+        plain.append(values)
+    weight = Weight(data.view(*shape[:-2], *packing.data_shape), None, WeightFormat(packing=packing))
+    return weight, Weight(torch.stack(plain).view(shape))
+
+
+def plain(x):
+    return Activations(x.cpu().float())
+
+
+def check_dense(rig, kind, counts, outputs, depth):
+    weight, exact = random_weight(rig, kind, outputs, depth)
+    for x in (rig.random(count, depth) for count in counts):
+        expected = REFERENCE.linear(plain(x), exact)
+        rig.check(rig.kernels.linear(Activations(x), weight), expected)
+        rig.check(rig.kernels.linear_split_k(Activations(x), weight).float().sum(0), expected)
+        rig.check(rig.kernels.gated(Activations(x), weight, None), REFERENCE.gated(plain(x), exact, None))
+
+
+def check_experts(rig, kind, counts, slots, hidden, width):
+    """In the contiguous form and in the masked one."""
+    gate_up, down = random_weight(rig, kind, slots, 2 * width, hidden), random_weight(rig, kind, slots, hidden, width)
+    packed, exact = zip(gate_up, down, strict=True)
+    for tokens in counts:
+        scores = torch.rand(tokens, slots)
+        scores[:, 1] = -1  # an expert with no tokens
+        scores[:, 2] += 0.7  # and a crowded one
+        chosen = scores.topk(3).indices.masked_fill(torch.rand(tokens, 3) < 0.1, -1)
+        routing, x = Routing(chosen.int(), torch.rand(tokens, 3) * (chosen >= 0)), rig.random(tokens, hidden)
+        load = RoutingEstimate(int((chosen >= 0).sum()), tokens, 3 / slots)
+        sorted_routing = rig.kernels.sort_pairs(rig.put(routing), rig.integers([0] * slots))
+        actual = rig.kernels.reduce(rig.kernels.experts(Activations(x), sorted_routing, *packed, load))
+        rig.check(actual, REFERENCE.reduce(REFERENCE.experts(plain(x), routing, *exact, load)))
+
+        sizes, x = sorted_routing.buckets.counts, rig.random(slots, tokens, hidden)
+        used = torch.arange(tokens) < sizes.cpu()[:, None]
+        x[~used] = torch.nan
+        actual = rig.kernels.masked_experts(Activations(x), sizes, *packed, load)
+        rig.check(actual[used], REFERENCE.masked_experts(plain(x), sizes.cpu(), *exact, load)[used])
+
+
+@each_packing
+@pytest.mark.parametrize("shape", [(64, 256), (44, 176)])
+def test_packing_changes_no_value(kind, shape):
+    packing = Packing(*shape, *PACKINGS[kind])
+    (codes, values), data = random_codes(packing), torch.full(packing.data_shape, 255, dtype=torch.uint8)
+    packing.pack(codes, data)
+    assert torch.equal(packing.dequantized(data), values)
+
+
+@each_packing
+def test_the_general_kernel_on_a_dense_weight(rig, kind):
+    check_dense(rig, kind, [20], 44, 176)
+
+
+def test_the_general_kernel_on_experts(rig):
+    check_experts(rig, "nvfp4", [20], 5, 48, 16)
+
+
+@each_packing
+def test_hoppers_kernel_on_experts(gpu_rig, kind):
+    check_experts(gpu_rig, kind, [1, 50, 400, 1500], 40, 768, 256)
+
+
+@pytest.mark.parametrize("kind", ["int4", "nvfp4"])
+def test_hoppers_kernel_on_sizes_that_fill_no_tile(gpu_rig, kind):
+    check_experts(gpu_rig, kind, [30, 1100], 40, 352, 96)
+
+
+def test_hoppers_kernel_on_a_dense_weight(gpu_rig):
+    check_dense(gpu_rig, "int4", [1, 16, 100, 2500], 2112, 2304)
+
+
+def test_hoppers_kernel_gives_a_row_the_same_bits_in_any_batch(gpu_rig):
+    weight, x = random_weight(gpu_rig, "int4", 2112, 2304)[0], gpu_rig.random(2500, 2304)
+    results = [gpu_rig.kernels.linear(Activations(x[:count]), weight)[:3] for count in (3, 30, 100, 2500)]
+    assert all(torch.equal(result, results[0]) for result in results)
