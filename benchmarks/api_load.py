@@ -1,12 +1,10 @@
 """What the API process carries. The launcher, scheduler and API are real; a stand-in worker makes up the tokens.
 
-python benchmarks/api_load.py [throughput] [stall] [disconnects]
+python benchmarks/api_load.py [throughput] [disconnects]
 """
 
 import asyncio
 import contextlib
-import io
-import itertools
 import json
 import os
 import random
@@ -77,39 +75,13 @@ def throughput():
         with server(step_seconds) as (url, api, _):
             before = sum(api.cpu_times()[:2])
             report = bench(url, streams, tokens)
-            share = (sum(api.cpu_times()[:2]) - before) / report["seconds"]
+            spent = sum(api.cpu_times()[:2]) - before
         print(
             f"{streams} streams of {tokens}, {streams / step_seconds:,.0f} tokens/s offered: "
             f"{report['output_tokens_per_second']:,.0f} received, {report['tokens_per_chunk']:.1f} a chunk, "
-            f"p99 gap {report['inter_token_ms']['p99']:.0f} ms, API {share:.0%} of a core, "
-            f"client {report['client_cpu_share']:.0%}"
+            f"p99 gap {report['inter_token_ms']['p99']:.0f} ms, API {spent / report['seconds']:.0%} of a core, "
+            f"{streams * tokens / spent:,.0f} tokens per CPU second, client {report['client_cpu_share']:.0%}"
         )
-
-
-async def stall(url):
-    """The longest gap in one stream while another request is read and prepared."""
-    wide = {"type": "object", "properties": {f"field_{n}": {"enum": [f"a{n}", f"b{n}"]} for n in range(5000)}}
-    bodies = {
-        "nothing": {"prompt": "Hi"},
-        "8 MB of text": {"prompt": "All work and no play. " * 380_000},
-        "2 million token ids": {"prompt": list(range(1000, 21000)) * 100},
-        "50,000 messages": {"messages": [{"role": "user", "content": "Hi"}] * 50_000},
-        "a schema of 5,000 fields": {"prompt": "Hi", "structured_outputs": {"json": wide}},
-    }
-    async with aiohttp.ClientSession(url) as session:
-        for name, body in bodies.items():
-            payload, times = io.BytesIO(json.dumps(body).encode()), []
-            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-            endless = {"prompt": [1], "max_tokens": 100_000, "stream": True, "return_token_ids": True}
-            async with session.post("/v1/completions", json=endless) as stream:
-                other = asyncio.ensure_future(session.post(path, data=payload))
-                while not other.done() or len(times) < 20:
-                    await stream.content.readany()
-                    times.append(time.perf_counter())
-                stream.close()
-            async with other.result() as response:
-                gap = max(b - a for a, b in itertools.pairwise(times))
-                print(f"beside {name} (HTTP {response.status}): longest gap {gap * 1000:.0f} ms")
 
 
 async def disconnects(url, processes):
@@ -145,15 +117,12 @@ async def disconnects(url, processes):
 def main(names):
     if "throughput" in names:
         throughput()
-    if {"stall", "disconnects"} & set(names):
+    if "disconnects" in names:
         with server(0.01) as (url, api, children):
-            if "disconnects" in names:
-                asyncio.run(disconnects(url, [api, children[children.index(api) + 1]]))
-            if "stall" in names:
-                asyncio.run(stall(url))
+            asyncio.run(disconnects(url, [api, children[children.index(api) + 1]]))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["serve"]:
         serve(float(sys.argv[2]), sys.argv[3])
-    main(sys.argv[1:] or ["throughput", "stall", "disconnects"])
+    main(sys.argv[1:] or ["throughput", "disconnects"])

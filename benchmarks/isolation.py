@@ -48,6 +48,7 @@ CONFIG = {
 # On a CPU, a step with more prompt than this is many decode steps long, whatever the prompt is.
 FLAGS = "--chunked-prefill-size 32 --max-running-requests 32 --max-queued-requests 128 --max-total-tokens 131072"
 KEY = "benchmark"
+LETTER_A = 83
 STEP_SECONDS = 0.02
 MEMORY_CAP_GIB, MOST_TIMES_USUAL = 4, 10
 
@@ -142,6 +143,25 @@ def scored_prompts(port, scale):
     return outcome(port, body)
 
 
+def too_many_choices(port, scale):
+    return outcome(port, {"prompt": ["Hi"] * 2 * scale, "n": 100, "temperature": 0})
+
+
+def wrong_keys(port, scale):
+    return ", ".join({str(post(port, "/generate", {}, "no").status) for _ in range(70 * scale)})
+
+
+def costly_stops(port, scale):
+    """Every token leaves the stream with the start of a stop string, which all the others begin to match too."""
+    stops = [f"a{n:255}" for n in range(31)] + ["a" * 255 + "b"]
+    body = {"prompt": "Hi", "n": 16, "max_tokens": 40 * scale, "stop": stops, "temperature": 0}
+    return outcome(port, body | {"logit_bias": {LETTER_A: 100}})
+
+
+def chat(port, **fields):
+    return outcome(port, {"messages": [{"role": "user", "content": "Hi"}]} | fields, "/v1/chat/completions")
+
+
 INPUTS = {
     "nothing": lambda port, scale: time.sleep(3 * scale) or "",
     "a chain of 1,500 $refs": reference_chain,
@@ -154,12 +174,13 @@ INPUTS = {
     "echo with logprobs 20, 37,000 tokens": scored_prompts,
     "15 MB of empty lists": lambda port, scale: outcome(port, b'{"user": [%b[]]}' % (b"[]," * 5 * 10**6 * scale)),
     "a /generate stream of 400 tokens with logprobs": scored_stream,
-    "prompts times n of 200, above all places": lambda port, scale: outcome(
-        port, {"prompt": ["Hi"] * 2 * scale, "n": 100}
-    ),
-    "70 wrong keys": lambda port, scale: str({post(port, "/generate", {}, "no").status for _ in range(70 * scale)})[
-        1:-1
-    ],
+    "prompts times n of 200, above all places": too_many_choices,
+    "70 wrong keys": wrong_keys,
+    # At ten times their size, these are just within the limits on a body.
+    "200,000 token ids": lambda port, scale: outcome(port, {"prompt": [1000] * 200_000 * scale}),
+    "5,000 messages": lambda port, scale: chat(port, messages=[{"role": "user", "content": "Hi " * 30}] * 5000 * scale),
+    "a choice of 1.5 MB": lambda port, scale: chat(port, structured_outputs={"choice": ["." * 1_500_000 * scale]}),
+    "32 stop strings of 256 characters, n 16": costly_stops,
 }
 
 
@@ -219,6 +240,7 @@ def server(flags):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         Path(folder, "tokenizer.json").symlink_to(huggingface_hub.hf_hub_download(TOKENIZER, "tokenizer.json"))
+        Path(folder, "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
         ours = f"--load-format dummy --port {port} --api-key {KEY} --max-restarts 0 --log-level warning {FLAGS}"
         command = [sys.executable, "-m", "benchmarks.isolation", "serve", folder, *ours.split(), *flags]
         with psutil.Popen(command, env={"OMP_NUM_THREADS": "1"} | dict(os.environ)) as job:

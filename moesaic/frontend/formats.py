@@ -19,14 +19,12 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 def unfinished_marker(text: str, markers: Sequence[str]) -> int:
     """Where the longest tail of `text` that could grow into one of `markers` starts; `len(text)` without one."""
-    earliest = len(text)
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1, earliest)
-        if start >= 0:
-            earliest = start
-    return earliest
+    # Callers keep only that tail, so each character is ruled out once, however many markers there are.
+    firsts = [marker[0] for marker in markers]
+    for start, character in enumerate(text):
+        if character in firsts and any(marker[:-1].startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +107,8 @@ class ToolFormat:
         """The tool that a head names. An id may imitate those of a gateway, which lack some punctuation."""
         if not self.names_calls_by_id:
             return written
-        if proper := re.fullmatch(r"(?:functions\.)?(.+):\d+", written):
+        proper = re.fullmatch(r"(?:functions\.)?(.+):\d+", written)
+        if proper and (proper[1] in offered or written.startswith("functions.")):
             return proper[1]
         for spell in (str, lambda text: re.sub(r"\W", "_", text), _reduced):
             rest = re.sub(r"^functions[\W_]?", "", spell(written))
@@ -121,7 +120,7 @@ class ToolFormat:
             numbered = [name for name in fitting if re.fullmatch(r"[\W_]\d+", rest[len(spell(name)) :])]
             if fitting:
                 return (numbered or fitting)[0] if len(numbered or fitting) == 1 else None
-        return None
+        return proper[1] if proper else None
 
 
 def call_id_for(name: str, number: int) -> str:
@@ -244,7 +243,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
             inner_end="</function>",
         ),
         # Granite 3.1 often spells its marker out, without the bars.
-        "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), JSON_LIST),
+        "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), JSON_LIST, unmarked_start=r'(?<![^\n])\[\{"name":'),
     }
 )
 

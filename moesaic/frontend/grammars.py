@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from moesaic.frontend import limits
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN
 
@@ -12,6 +13,11 @@ from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n {0,24})", "whitespace_flexible": True, "coerce_one_of": True}
 _SPACE = r"/[ \n]{1,2}/?"
 ANY_TEXT = "/(?s:.*)/"
+
+
+def check_size(size: int) -> None:
+    if size > limits.GRAMMAR_BYTES:
+        raise RequestError(f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.", cause="grammar")
 
 
 def literal(text: str) -> str:
@@ -28,6 +34,7 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 def regex_rule(pattern: str) -> str:
     from llguidance import regex_to_lark
 
+    check_size(len(pattern))
     return f"/{regex_to_lark(pattern)}/"
 
 
@@ -38,6 +45,7 @@ def escaped(text: str) -> str:
 
 def choice_rule(choices: Sequence[str]) -> str:
     """One pattern, since the parser follows no more than 2,000 rules at once."""
+    check_size(sum(map(len, choices)))
     return regex_rule(f"(?:{'|'.join(map(escaped, choices))})")
 
 

@@ -69,11 +69,11 @@ def _function_call(call: Any) -> dict[str, Any]:
 
 
 def _check_arguments(messages: list[Message]) -> None:
-    """They are JSON inside the body's strings, so the body's own limit has not counted their parts."""
+    """They are JSON inside the body's strings, so the body's own limit has not counted their values."""
     given = (call["function"].get("arguments") for message in messages for call in message.get("tool_calls", ()))
     texts = [text for text in given if isinstance(text, str)]
-    if sum(text.count("[") + text.count("{") + text.count('"') // 2 for text in texts) > limits.JSON_PARTS:
-        message = f"The arguments of past calls hold more than {limits.JSON_PARTS} strings, arrays and objects."
+    if sum(text.count(sign) for text in texts for sign in "[{,") > limits.JSON_VALUES:
+        message = f"The arguments of past calls hold more than {limits.JSON_VALUES} values."
         raise RequestError(message, "messages", cause="too_large")
 
 

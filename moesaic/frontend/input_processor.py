@@ -83,10 +83,7 @@ class InputProcessor:
 
     def check_grammar(self, grammar: str) -> None:
         """Raise RequestError unless it can be enforced. This may wait, so keep it off the event loop."""
-        if len(grammar.encode()) > limits.GRAMMAR_BYTES:
-            raise RequestError(
-                f"The schema or pattern is larger than {limits.GRAMMAR_BYTES // 1024} KiB.", cause="grammar"
-            )
+        grammars.check_size(len(grammar.encode()))
         if (error := self._checker.find_error(grammar)) is not None:
             raise RequestError(refusal(error), cause="grammar")
 

@@ -9,12 +9,14 @@ PIPELINED_REQUESTS = 64
 
 BODY_BYTES = 16 * 2**20
 HELD_BODY_BYTES = 2**30  # of all requests that are being read or prepared
-JSON_PARTS = 2**19  # strings, arrays and objects
+JSON_VALUES = 2**18
+JSON_TOKEN_IDS = 2**21  # numbers, on the routes that take token ids
 NESTING = 64
 N = 128
 SEQUENCES = 2048  # prompts times n
 PROMPT_TOKENS = 2**24  # over all sequences
 PROMPT_BYTES, PROMPT_BYTES_PER_TOKEN = 4 * 2**20, 16  # one text may have the first, or the second times the context
+ECHOED_BYTES = 16 * 2**20  # in one reply, of text from the request: `echo` times n, or /detokenize
 STOPS = 32
 STOP_LENGTH = 256
 NAMED_TOKENS = 1024  # in logit_bias, and in stop_token_ids

@@ -171,7 +171,7 @@ class OutputParser:
         cursor, expected, form = self._cursor, self._expected, self._expected.form
         assert form is not None
         wrapped = in_block or bool(marker["opener"])
-        is_plain_json = not wrapped and marker[0].startswith("{")  # only its closer makes it a call
+        is_plain_json = not wrapped and marker[0].startswith(("{", "["))  # only what follows makes it a call
         sketch = _SKETCH_CHARACTERS if self._thinking else 0
         self._call_from = cursor.at
         self._shown_from = 2**62 if is_plain_json else max(marker.end() + sketch, self._prefix_end + 1)

@@ -14,13 +14,22 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from moesaic.sandbox.channel import Channel
-from moesaic.sandbox.messages import SILENCE_SECONDS, TOO_COSTLY, Advance, Compile, Result, Vocabulary
+from moesaic.sandbox.messages import (
+    GRAMMAR_MIB,
+    ORDINARY_MIB,
+    SILENCE_SECONDS,
+    TOO_COSTLY,
+    Advance,
+    Compile,
+    Result,
+    Vocabulary,
+)
 
 logger = logging.getLogger(__name__)
 
 KEPT_GRAMMARS = 16  # that no request uses now
 # Of one grammar. A request with many choices would otherwise take every core, and blow up in all of them at once.
-PARALLEL_MASKS = min(8, os.cpu_count() or 1)
+PARALLEL_MASKS = min(8, len(os.sched_getaffinity(0)))
 
 
 @dataclass(eq=False)
@@ -28,6 +37,7 @@ class _Grammar:
     channel: Channel
     requests: int = 0
     working: int = 0
+    excess_mib: int = 0  # of its matchers together
     queue: deque[tuple["Matcher", Advance]] = field(default_factory=deque)
 
 
@@ -37,6 +47,7 @@ class Matcher:
     channel: Channel
     result: Result | None = None  # of its last `advance`, once that is done
     deadline: float = 0.0
+    excess_mib: int = 0
 
 
 class Matchers:
@@ -85,6 +96,7 @@ class Matchers:
             self._finish(matcher, Result())
         matcher.channel.close()
         grammar.requests -= 1
+        grammar.excess_mib -= matcher.excess_mib
         if not grammar.requests:
             for text in [text for text, one in self._grammars.items() if not one.requests][:-KEPT_GRAMMARS]:
                 self._grammars.pop(text).channel.close()
@@ -133,6 +145,10 @@ class Matchers:
     def _finish(self, matcher: Matcher, result: Result) -> None:
         if result is TOO_COSTLY and self._root is not None and not self._root.alive:
             result = Result(error="the process that holds the vocabulary has ended. The server's log has the cause.")
+        if (more := result.grown_mib - ORDINARY_MIB - matcher.excess_mib) > 0:
+            matcher.excess_mib += more
+            matcher.grammar.excess_mib += more
+            result = TOO_COSTLY if matcher.grammar.excess_mib > GRAMMAR_MIB else result
         matcher.result = result
         self._poller.unregister(matcher.channel)
         del self._working[matcher.channel.fileno()]

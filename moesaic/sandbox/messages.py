@@ -8,6 +8,7 @@ import msgspec
 # Time is processor time, so that a busy machine fails no request.
 COMPILE_SECONDS, COMPILE_MIB = 5, 512
 TOKEN_SECONDS, REQUEST_MIB = 1, 256  # for each mask; for all that a request adds to its compiled grammar
+ORDINARY_MIB, GRAMMAR_MIB = 16, 512  # for what all requests of one grammar add together, beyond that much each
 SILENCE_SECONDS = 120  # by the clock, for a process that hangs without using the processor
 
 LENGTH = struct.Struct("=I")  # comes before each message
@@ -48,6 +49,7 @@ class Result(msgspec.Struct, frozen=True):
     masks: bytes = b""  # end to end, each with a bit for every token, in whole int32s
     seconds: float = 0.0  # of processor time
     error: str | None = None
+    grown_mib: int = 0  # since the process was forked
 
 
 Order: TypeAlias = Vocabulary | Fork | Compile | Advance | Check

@@ -49,6 +49,7 @@ class _Sandbox:
         self._connection = connection
         self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
         self._confined = False
+        self._forked_mib = 0
 
     def serve(self) -> None:
         """Until the client hangs up."""
@@ -83,7 +84,8 @@ class _Sandbox:
                 # After a preemption, `tokens` is all the output so far.
                 with _time_limit(messages.TOKEN_SECONDS * (1 + len(drafts) + len(tokens) // 1000)):
                     masks, error = self._advance(tokens, drafts)
-                self._answer(Result(b"".join(masks), time.thread_time() - start, error))
+                grown_mib = (_memory_bytes() >> 20) - self._forked_mib
+                self._answer(Result(b"".join(masks), time.thread_time() - start, error, grown_mib))
 
     def _advance(self, tokens: list[int], drafts: list[int]) -> tuple[list[bytes], str | None]:
         matcher = self._matcher
@@ -105,6 +107,7 @@ class _Sandbox:
         with contextlib.suppress(OSError):  # with no process to spare, the client sees its socket close
             if os.fork() == 0:
                 self._connection, connection = connection, self._connection
+                self._forked_mib = _memory_bytes() >> 20
         connection.close()
 
     def _confine(self) -> None:
@@ -141,8 +144,13 @@ def _time_limit(seconds: float) -> Iterator[None]:
     signal.setitimer(signal.ITIMER_PROF, 0)
 
 
+def _memory_bytes() -> int:
+    with open("/proc/self/statm", "rb", buffering=0) as sizes:
+        return int(sizes.read(64).split()[0]) * resource.getpagesize()
+
+
 def _limit_memory(more_mib: int) -> None:
-    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + more_mib * 2**20
+    size = _memory_bytes() + more_mib * 2**20
     most = resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(resource.RLIMIT_AS, (size if most == resource.RLIM_INFINITY else min(size, most), most))
 

@@ -14,6 +14,7 @@ from moesaic.frontend.errors import RequestError
 from moesaic.frontend.generation import Generation
 from moesaic.frontend.info import served_name
 from moesaic.frontend.input_processor import InputProcessor
+from moesaic.frontend.tokenizer import Tokenizer
 from moesaic.protocol.sampling import SamplingParams
 from moesaic.server.bodies import OpenAIBody, Sampling, read_json
 
@@ -66,10 +67,22 @@ def check_batch(sequences: int, prompt_tokens: int = 0) -> None:
         raise RequestError(f"Prompt tokens times n must be at most {limits.PROMPT_TOKENS}. Send fewer.", "prompt")
 
 
+def texts_of(tokenizer: Tokenizer, prompts: Sequence[str | list[int]], skip_special_tokens: bool, n: int) -> list[str]:
+    """For a reply that holds each `n` times. A token may stand for hundreds of bytes, so they are measured first."""
+    sizes = (len(one) if isinstance(one, str) else sum(len(tokenizer.piece(token)) for token in one) for one in prompts)
+    if n * sum(sizes) > limits.ECHOED_BYTES:
+        message = f"A reply may hold at most {limits.ECHOED_BYTES // 2**20} MiB of the request's own text. Send less."
+        raise RequestError(message, cause="too_large")
+    return [one if isinstance(one, str) else tokenizer.decode(one, skip_special_tokens) for one in prompts]
+
+
 def split_prompts(value: str | Sequence[Any], param: str) -> tuple[list[Any], bool]:
     """The prompts in a field that holds one or a list, and whether it was a list."""
-    kinds = {str} if isinstance(value, str) else set(map(type, value))
-    if isinstance(value, str) or kinds <= {int}:
+    if isinstance(value, str):
+        return [value], False
+    # By slices, so that other threads get their turns.
+    kinds = {kind for at in range(0, len(value), 2**16) for kind in set(map(type, value[at : at + 2**16]))}
+    if kinds <= {int}:
         return [value], False
     if int in kinds:
         raise RequestError(f"{param} mixes token ids with whole prompts.", param)
@@ -77,7 +90,9 @@ def split_prompts(value: str | Sequence[Any], param: str) -> tuple[list[Any], bo
 
 
 def schema_rule(schema: dict[str, Any] | str) -> str:
-    return grammars.json_rule(read_json(schema, "The JSON schema") if isinstance(schema, str) else schema)
+    fields = read_json(schema.encode(), "The JSON schema") if isinstance(schema, str) else schema
+    grammars.check_size(len(msgspec.json.encode(fields)))  # twenty times as fast as writing the rule
+    return grammars.json_rule(fields)
 
 
 def answer_rule(body: OpenAIBody) -> str | None:

@@ -272,25 +272,10 @@ class DetokenizeBody(Struct, kw_only=True):
     skip_special_tokens: bool = True
 
 
-def _check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(limits.NESTING):
-        groups = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        # The test on types skips long lists of token ids without a step of Python for each.
-        nested = (group for group in groups if not {dict, list}.isdisjoint(map(type, group)))
-        level = [one for group in nested for one in group if isinstance(one, dict | list)]
-        if not level:
-            return
-    raise RecursionError
-
-
-def read_json(raw: bytes | str, what: str = "The request body") -> dict[str, Any]:
-    check_shape(raw, what)
+def read_json(raw: bytes, what: str = "The request body", holds_token_ids: bool = False) -> dict[str, Any]:
+    check_shape(raw, what, holds_token_ids)
     try:
-        value = msgspec.json.decode(raw if isinstance(raw, str) else raw.removeprefix(codecs.BOM_UTF8))
-        _check_nesting(value)
-    except RecursionError:
-        raise RequestError(f"{what} is nested more than {limits.NESTING} deep.") from None
+        value = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"{what} is not valid JSON in UTF-8: {error}.") from None
     if not isinstance(value, dict):

@@ -6,9 +6,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from moesaic.frontend import grammars
-from moesaic.frontend.generation import Generation
 from moesaic.protocol.sampling import TokenLogprobs, unpack_logprobs
-from moesaic.server.answers import Context, JsonList, OpenAIAnswer, answer_rule, check_batch, finite, split_prompts
+from moesaic.server.answers import (
+    Context,
+    JsonList,
+    OpenAIAnswer,
+    answer_rule,
+    check_batch,
+    finite,
+    split_prompts,
+    texts_of,
+)
 from moesaic.server.bodies import CompletionBody
 
 
@@ -39,7 +47,11 @@ class CompletionAnswer(OpenAIAnswer):
         generations = [one for token_ids in encoded for one in context.admit(token_ids, body, sampling, **options)]
         super().__init__(context, body, generations)
         self._logprobs = body.logprobs is not None
-        self._echoes = {index: prompts[index // body.n] for index in range(len(generations))} if body.echo else {}
+        self._echoes: dict[int, str] = {}
+        if body.echo:
+            tokenizer, skip = self.input_processor.tokenizer, generations[0].request.sampling.skip_special_tokens
+            texts = texts_of(tokenizer, prompts, skip, body.n) if tokenizer else [""] * len(prompts)
+            self._echoes = {index: texts[index // body.n] for index in range(len(generations))}
         self._offsets = [_Offsets() for _ in generations] if self._logprobs else []
 
     def choice(self, index: int, start: int) -> dict[str, Any] | None:
@@ -48,8 +60,7 @@ class CompletionAnswer(OpenAIAnswer):
         echo = self._echoes.pop(index, None)
         if not (text or generation.finish_reason or self.returns_token_ids or self._logprobs) and echo is None:
             return None
-        if echo is not None and self.input_processor.tokenizer is not None:
-            text = (echo if isinstance(echo, str) else self._decode(generation, echo)) + text
+        text = (echo or "") + text
         choice = {"index": index, "text": text, "logprobs": None, "finish_reason": generation.finish_reason}
         if self._logprobs:
             token_ids = generation.token_ids[start:]
@@ -61,10 +72,6 @@ class CompletionAnswer(OpenAIAnswer):
         if self.returns_token_ids and start == 0 and not self.streamed:
             choice["prompt_token_ids"] = generation.prompt_token_ids
         return choice
-
-    def _decode(self, generation: Generation, token_ids: list[int]) -> str:
-        skip = generation.request.sampling.skip_special_tokens
-        return self.input_processor.need_tokenizer("echo").decode(token_ids, skip)
 
     def _table(self, index: int, token_ids: list[int], logprobs: Iterable[TokenLogprobs | None]) -> dict[str, Any]:
         label, tokenizer = self.input_processor.token_label, self.input_processor.tokenizer

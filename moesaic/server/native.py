@@ -9,7 +9,7 @@ from moesaic.frontend import grammars
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.generation import Generation
 from moesaic.protocol.sampling import TokenLogprobs, unpack_logprobs
-from moesaic.server.answers import Answer, Context, JsonList, check_batch, finite, schema_rule, split_prompts
+from moesaic.server.answers import Answer, Context, JsonList, check_batch, finite, schema_rule, split_prompts, texts_of
 from moesaic.server.bodies import (
     DetokenizeBody,
     GenerateBody,
@@ -161,6 +161,6 @@ def detokenize(context: Context, body: DetokenizeBody) -> dict[str, Any]:
     check_batch(len(lists))
     for token_ids in lists:
         context.input_processor.pack(token_ids, "tokens")
-    texts = [tokenizer.decode(token_ids, body.skip_special_tokens) for token_ids in lists]
+    texts = texts_of(tokenizer, lists, body.skip_special_tokens, 1)
     text = texts if batched else texts[0]
     return {"text": text, "prompt": text}  # SGLang's key and vLLM's

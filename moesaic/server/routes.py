@@ -43,6 +43,7 @@ from moesaic.server.threads import Threads, compute
 # A request that is small and names no constraint is prepared in less time than a thread takes to wake.
 _SMALL_BODY = 8192
 _PROBE_SECONDS = 30
+_TOKEN_ID_BODIES = (bodies.CompletionBody, bodies.GenerateBody, bodies.DetokenizeBody)
 
 
 class AbortBody(msgspec.Struct, kw_only=True):
@@ -146,9 +147,10 @@ class Api:
             names = [name for name in given if isinstance(name, str)]
             return prepared if isinstance(prepared, Answer) else json_response(prepared), names
 
+        parse = functools.partial(bodies.read_json, raw, holds_token_ids=kind in _TOKEN_ID_BODIES)
         if len(raw) > _SMALL_BODY:
-            return await compute(lambda: read(bodies.read_json(raw)), self._threads.to_read(len(raw)))
-        fields = bodies.read_json(raw)
+            return await compute(lambda: read(parse()), self._threads.to_read(len(raw)))
+        fields = parse()
         return await compute(lambda: read(fields), self._threads.ordinary if _may_constrain(fields) else None)
 
     async def abort_request(self, request: Request) -> Response:

@@ -181,6 +181,7 @@ def test_damaged_markup_never_gives_wrong_arguments(name):
         (r'["\ud83d\ude42\u00e9\/"]', ["🙂é/"]),
         (r'["C:\data\new"]', None),
         (r'["\ud83d"]', None),
+        ('[{a: 1, b_2 : {c: "d: e"}}]', [{"a": 1, "b_2": {"c": "d: e"}}]),
         ('["a" "b"]', None),
         ("[a, b]", None),
         ("[01]", None),
@@ -225,3 +226,27 @@ def test_no_text_is_read_again_and_again(name, monkeypatch):
     monkeypatch.setattr(cursor.Cursor, "search", counting)
     assert parse(name, [text], thinking=True, schemas=SCHEMAS) == (text, "", [])
     assert sum(searched) < 5 * len(text)
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
+def test_a_constant_in_capitals_has_the_schemas_type(name):
+    schemas = {"save": {"properties": {"flag": {"type": "boolean"}, "text": {"type": ["string", "boolean"]}}}}
+    text = write(name, [("save", {"flag": False, "text": "FALSE"})]).replace(">false<", ">FALSE<")
+    calls = parse(name, text.replace("\nfalse", "\nFALSE"), schemas=schemas)[2]
+    assert calls == [("save", {"flag": False, "text": "FALSE"})]
+
+
+@pytest.mark.parametrize(
+    ("before", "tool", "after", "is_call"),
+    [
+        ("", "save", "", True),
+        ("So.\n", "save", "\n", True),
+        ("", "other", "", False),
+        ("```\n", "save", "\n```", False),
+    ],
+)
+def test_granites_list_without_its_marker_is_a_call_if_it_ends_the_output(before, tool, after, is_call):
+    calls = [(tool, {"path": "a"}), (tool, {})]
+    text = before + write("granite", calls).removeprefix("<|tool_call|>") + after
+    expected = ("", before.strip(), calls) if is_call else ("", text, [])
+    assert parse("granite", text, schemas=SCHEMAS) == parse("granite", [text], schemas=SCHEMAS) == expected

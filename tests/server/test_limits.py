@@ -122,31 +122,47 @@ def test_large_bodies_share_a_budget_that_small_ones_ignore(strict):
 
 
 def random_json(rng, depth=0):
-    """A value, and its count of strings, arrays and objects."""
-    text = "".join(rng.choices('\\\\""[{a\né', k=rng.randrange(9)))
+    """A value, and its shape."""
+    text = "".join(rng.choices('\\\\""[{]},a\né', k=rng.randrange(9)))
     if depth > 3 or rng.random() < 0.3:
-        return rng.choice([(text, 1), (7, 0)])
+        return rng.choice([(text, (1, 0, 0)), (7, (0, 0, 0))])
     members = [random_json(rng, depth + 1) for _ in range(rng.randrange(5))]
-    values, count = [value for value, _ in members], 1 + sum(count for _, count in members)
-    return rng.choice([(values, count), ({f"{n}{text}": one for n, one in enumerate(values)}, count + len(values))])
+    values = [value for value, _ in members]
+    parts, commas, depths = zip((1, max(len(members) - 1, 0), 0), *(shape for _, shape in members), strict=True)
+    if rng.random() < 0.5:
+        return values, (sum(parts), sum(commas), 1 + max(depths))
+    return {f"{n}{text}": one for n, one in enumerate(values)}, (sum(parts) + len(values), sum(commas), 1 + max(depths))
 
 
-def test_the_parts_of_json_are_counted_exactly_wherever_it_is_sliced(monkeypatch):
+def test_json_is_measured_exactly_wherever_it_is_sliced(monkeypatch):
     rng = random.Random(0)
-    for _ in range(200):
+    for _ in range(100):
         monkeypatch.setattr(json_shape, "_SLICE_BYTES", rng.choice([3, 7, 20, 1000]))
-        value, count = random_json(rng)
-        assert json_shape.count_parts(json.dumps(value, ensure_ascii=False).encode()) == count
+        value, shape = random_json(rng)
+        assert json_shape.measure(json.dumps(value, ensure_ascii=False).encode()) == shape
 
 
-def test_too_many_parts_are_refused_but_brackets_in_text_are_not(server):
-    lists = "[" + "[]," * limits.JSON_PARTS + "[]]"
-    refused = server.http.post(COMPLETE, content=f'{{"prompt": "a", "metadata": {lists}}}')
-    assert refused.status_code == 400 and "strings, arrays and objects" in refused.text
-    assert server.http.post(COMPLETE, json={"prompt": "a", "metadata": lists}).status_code == 200
+def test_too_many_values_are_refused_but_brackets_in_text_are_not(server):
+    lists, numbers = json.dumps([[]] * (limits.JSON_VALUES + 1)), [1] * (limits.JSON_VALUES + 2)
     past = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": lists}}]}
-    refused = server.http.post("/v1/chat/completions", json={"messages": [past]})
-    assert refused.status_code == 400 and "strings, arrays and objects" in refused.text
+    for path, body, limit in (
+        (COMPLETE, {"prompt": "a", "metadata": json.loads(lists)}, limits.JSON_VALUES),
+        (COMPLETE, {"prompt": [1] * (limits.JSON_TOKEN_IDS + 2)}, limits.JSON_TOKEN_IDS),
+        ("/v1/chat/completions", {"messages": [past]}, limits.JSON_VALUES),
+        ("/v1/responses", {"input": "a", "metadata": {"a": numbers}}, limits.JSON_VALUES),
+    ):
+        refused = server.http.post(path, json=body)
+        assert refused.status_code == 400 and f"more than {limit} " in refused.text
+    assert server.http.post(COMPLETE, json={"prompt": "a", "metadata": lists}).status_code == 200
+    assert server.http.post("/detokenize", json={"tokens": numbers}).json()["text"] == "\1" * len(numbers)
+
+
+def test_a_reply_holds_only_so_much_of_the_requests_text(server):
+    for prompt in ([261] * 11_000, "</tool_call>" * 11_000):  # a special token, whose text is shown here
+        body = {"prompt": prompt, "n": 128, "max_tokens": 1, "skip_special_tokens": False}
+        assert "at most 16 MiB" in server.http.post(COMPLETE, json=body | {"echo": True}).text
+    assert "at most 16 MiB" in server.http.post("/detokenize", json={"tokens": [261] * 1_400_000}).text
+    assert not server.scheduler.requests
 
 
 def test_a_schema_that_crashes_the_grammar_engine_is_a_400(server):

@@ -131,7 +131,7 @@ AGENT_BODIES = {
 @pytest.mark.parametrize("path", AGENT_BODIES)
 def test_the_agents_routes_have_the_same_ids_counts_and_aborts(server, path):
     body, before = AGENT_BODIES[path], scrape(server)
-    refused = server.http.post(path, json=body | {"metadata": [[]] * 2**19}, headers={"X-Request-Id": "mine"})
+    refused = server.http.post(path, json=body | {"metadata": [[]] * 2**18}, headers={"X-Request-Id": "mine"})
     assert (refused.status_code, refused.headers["x-request-id"]) == (400, "mine")
     assert (refused.json().get("type"), refused.headers.get("request-id")) == (
         ("error", "mine") if "messages" in path else (None, None)

@@ -133,8 +133,7 @@ def test_a_call_in_the_reasoning_is_text_if_a_grammar_governs_only_what_follows(
 @each_format
 def test_a_call_needs_no_opener(name, markup):
     text = "Look.\n" + markup.removeprefix(TOOL_FORMATS[name].openers[0])
-    # Granite has no other marker, so its list is then only JSON.
-    assert parse(name, text) == (("", text, []) if name == "granite" else ("", "Look.", CALLS))
+    assert parse(name, text) == ("", "Look.", CALLS)
 
 
 @pytest.mark.parametrize(

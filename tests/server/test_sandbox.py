@@ -72,6 +72,19 @@ def test_a_grammar_past_its_limits_fails_alone(grammars, rule, masks):
     assert [report and list(report.errors) for _, report in steps] == [*[None] * len(masks), [1], None]
 
 
+def test_a_grammars_requests_share_a_limit_on_memory(grammars, monkeypatch):
+    monkeypatch.setattr(matchers, "ORDINARY_MIB", -100)  # so that each is over it by 100 MiB and a little
+    monkeypatch.setattr(matchers, "GRAMMAR_MIB", 250)
+    for row in range(3):
+        admit(grammars, row, LETTERS)
+    admit(grammars, 3, build_grammar('"a"'))
+    admitted, report = step(grammars, dict.fromkeys(range(4), "a"))
+    assert (sorted(admitted), len(report.errors)) == (["", "a", "abc", "abc"], 1)
+    begin(grammars, released=[0, 1, 2])
+    admit(grammars, 0, LETTERS)
+    assert step(grammars, {0: "a"}) == (["abc"], None)
+
+
 def test_a_crash_in_mid_output_spares_the_grammars_other_requests(grammars):
     admit(grammars, 0, LETTERS)
     step(grammars, {0: "a"})

@@ -84,12 +84,14 @@ class CallReader:
     def _read_entries(self, wrapped: bool) -> Reading[None]:
         cursor = self._cursor
         listed = cursor.text[cursor.at] == "["
+        if listed and not wrapped:
+            yield from self._need_final_value()
         cursor.at += listed
         while True:
             yield from self._read_entry(wrapped)
             end = cursor.at
             yield from cursor.skip_space()
-            following = (yield from cursor.peek(_NEXT_ENTRY, or_cut=listed)) if wrapped else None
+            following = (yield from cursor.peek(_NEXT_ENTRY, or_cut=listed)) if wrapped or listed else None
             if not (following or (yield from cursor.peek(self._form.call_boundary, or_cut=wrapped))):
                 raise MalformedError
             cursor.at = end
@@ -100,6 +102,14 @@ class CallReader:
             cursor.at = following.end() - more
             if not more:
                 return
+
+    def _need_final_value(self) -> Reading[None]:
+        """A list with no marker at all is taken for calls only if it ends the output."""
+        cursor, start = self._cursor, self._cursor.at
+        yield from near_json.copy_value(cursor, lambda text: None)
+        if (yield from cursor.skip_space()):
+            raise MalformedError
+        cursor.at = start
 
     def _read_entry(self, wrapped: bool) -> Reading[None]:
         """An object with a name and arguments, in either order."""

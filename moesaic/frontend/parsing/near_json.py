@@ -1,7 +1,7 @@
 """Reads JSON as models write it, and writes it properly as it goes.
 
 Beyond JSON it takes what has only one meaning: raw control characters in strings, Python's quotes and constants,
-trailing commas, and a backslash that escapes nothing, as in a regular expression.
+keys without quotes, trailing commas, and a backslash that escapes nothing, as in a regular expression.
 """
 
 import json
@@ -20,6 +20,7 @@ _ESCAPE = regex.compile(
     r"\\(?:[^u]|u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2}))"
 )
 _HEX_PAIR = regex.compile(r"[0-9a-fA-F]{2}")
+_BARE_KEY = regex.compile(r"[A-Za-z_]\w{0,255}(?= ?:)")
 _SCALAR_END = regex.compile(r"[^\w.+-]")
 _SCALAR = regex.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
@@ -92,7 +93,9 @@ def read_items(
 
 
 def read_key(cursor: Cursor) -> Reading[str]:
-    key = yield from read_string(cursor)
+    yield from cursor.skip_space()
+    bare = yield from cursor.take(_BARE_KEY)
+    key: str = bare[0] if bare else (yield from read_string(cursor))
     if (yield from cursor.skip_space()) != ":":
         raise MalformedError
     cursor.at += 1

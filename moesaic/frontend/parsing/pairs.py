@@ -176,7 +176,8 @@ def _as_json(text: str, types: set[type], flagged_json: bool) -> str:
     as_string = f'"{near_json.escaped(text)}"'
     try:
         # Where the value may be a string, only real JSON is taken for anything else.
-        proper = near_json.repaired(text) if flagged_json else near_json.PYTHON_CONSTANTS.get(text.strip(), text)
+        word = text.strip().capitalize() if types and str not in types else text.strip()
+        proper = near_json.PYTHON_CONSTANTS.get(word) or (near_json.repaired(text) if flagged_json else text)
         value = msgspec.json.decode(proper)
     except (MalformedError, msgspec.DecodeError, RecursionError):
         if flagged_json and str not in types:
