@@ -68,8 +68,8 @@ def cases(kernels, arguments):
             rows = Rows(int(counts.sum()), tokens * TOP_K / EXPERTS, counts)
             if gated:
                 rows = rows._replace(pairs=pairs, places=torch.empty_like(routing.topk_ids))
-            inputs = x if gated else random(rows.count, width)
-            results = rows.count * packing.rows * (1 if gated else 2)
+            inputs = x if gated else random(rows.height, width)
+            results = rows.height * packing.rows * (1 if gated else 2)
             nbytes = int((counts > 0).sum()) * weights[0].data[0].nbytes + inputs.nbytes + results
             others = [tiling for tiling in arguments.tiling if tiling.tokens / 4 <= max(rows.expected, 4)]
             for tiling in (choose_tiling(weights[0], rows, kernels.launch.free_sms), *others):
@@ -79,7 +79,7 @@ def cases(kernels, arguments):
                         for weight in weights
                     ]
                     label = f"{name} | {'gate and up' if gated else 'down'} | {tokens} | {','.join(map(str, tiling))}"
-                    yield label, calls, nbytes, 2 * rows.count * packing.rows * packing.columns
+                    yield label, calls, nbytes, 2 * rows.height * packing.rows * packing.columns
 
 
 def main():

@@ -95,12 +95,12 @@ def write_weights(folder):
     wanted = {}
 
     class Noting(RandomWeights):
-        def expect(self, name, shape, quantizable):
+        def expect(self, name, shape):
             wanted[name] = shape
-            return super().expect(name, shape, quantizable)
 
     source, kernels = Noting(job.model, torch.device("cuda")), Kernels(torch.bfloat16, torch.device("meta"))
     memory_needs(job, 0, kernels, source)
+    wanted |= {each.name: each.shape for module in source.modules.values() for each in module.tensors.values()}
     tensors = {}
     for name, shape in wanted.items():
         values = source.read(name, shape, (slice(None),))

@@ -90,11 +90,13 @@ def run(args: argparse.Namespace) -> int:
     if not settings.skip_tokenizer_init:
         template.compile()
     device, model = _device(job, args, ranks), job.model
-    weights = "FP8" if model.fp8 else str(device.kernels.dtype).removeprefix("torch.")
+    weights = model.quantization.summary or str(device.kernels.dtype).removeprefix("torch.")
     print(
         f"{settings.model}: {model.model_type}, {len(model.layers)} layers, "
         f"{model.moe.experts} experts, {weights} weights"
     )
+    for note in model.quantization.notes:
+        print(note)
     print(f"{ranks} x {device.name}, each with {device.memory.free / GIB:.1f} GiB free\n")
     if args.gpus:
         _list_layouts(job, device, ranks)

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from moesaic.config.quantization import Fp8Spec, Quantization
+
 
 class Yarn(msgspec.Struct, frozen=True, kw_only=True):
     factor: float
@@ -82,11 +84,6 @@ class LayerSpec(msgspec.Struct, frozen=True):
         return self.attention.indexer if isinstance(self.attention, MlaSpec) else None
 
 
-class Fp8Spec(msgspec.Struct, frozen=True, kw_only=True):
-    block: tuple[int, int]  # output rows and input columns that share a scale
-    power_of_two_scales: bool = False
-
-
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     model_type: str
     vocab_size: int
@@ -95,7 +92,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     norm_eps: float
     max_context: int
     moe: MoeSpec  # that of every MoE layer, since dispatch and EPLB are sized once for all
-    fp8: Fp8Spec | None
+    quantization: Quantization
     eos_token_ids: tuple[int, ...]  # all within the vocabulary
     tied_embeddings: bool
     embedding_scale: float = 1.0
@@ -108,6 +105,16 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def all_layers(self) -> tuple[LayerSpec, ...]:
         """With the MTP layer, if it runs."""
         return (*self.layers, self.mtp_layer) if self.mtp and self.mtp_layer else self.layers
+
+    @property
+    def fp8(self) -> Fp8Spec | None:
+        """If any weights are FP8."""
+        return next((scheme.fp8 for scheme in self.quantization.schemes if scheme.fp8), None)
+
+    @property
+    def expert_fp8(self) -> Fp8Spec | None:
+        """If every scheme is FP8, so that tokens are sure to travel to quantised experts in FP8."""
+        return self.fp8 if all(scheme.fp8 for scheme in self.quantization.schemes) else None
 
     @property
     def moe_layers(self) -> tuple[int, ...]:

@@ -37,10 +37,10 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
         )
     folder = _local_folder(settings) or _download(settings, settings.revision, SMALL_FILES, progress=False)
     model = speculating(read_model_spec(folder, settings.hf_overrides), settings)
-    if settings.quantization not in (None, "fp8" if model.fp8 else None):
+    if settings.quantization not in (None, *(names := model.quantization.names)):
         raise ConfigError(
             f"--quantization {settings.quantization} is not this checkpoint's format, which is "
-            f"{'fp8' if model.fp8 else 'unquantised'}. Weights are never converted as they load: leave the flag out."
+            f"{names[0] if names else 'unquantised'}. Weights are never converted as they load: leave the flag out."
         )
     if model.model_type == "deepseek_v32" and _local_folder(settings) is None and not (folder / ENCODER).exists():
         _download(settings, folder.name, (ENCODER,), progress=False)

@@ -40,7 +40,7 @@ class DecoderBuilder:
         self._spec, self._groups, self._kernels = spec, groups, kernels
         self._expert_layout = expert_layout or ExpertLayout.of(job)
         self._vocabulary = share(spec.vocab_size, group.size, group.rank, VOCABULARY_UNIT)
-        self.weights = WeightStore(catalog, Formats(spec.fp8, kernels.dtype, kernels.quantizes), device)
+        self.weights = WeightStore(catalog, Formats(spec.quantization, kernels.dtype, kernels.quantizes), device)
         kv_dtype = FP8 if job.settings.kv_cache_dtype == "fp8_e4m3" else kernels.dtype
         self._attention = AttentionBuilder(spec, group, kernels, self.weights, kv_dtype, job.context_length)
         self._mlp = MlpBuilder(spec, groups, kernels, self.weights, self._expert_layout)

@@ -13,6 +13,7 @@ from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
 from moesaic.kernels.operands import FP8, Norm, Quant, Rotary
 from moesaic.kernels.reference import Kernels
 from moesaic.parallel.groups import Group
+from moesaic.weights.four_bit import FourBit
 from moesaic.weights.source import Piece
 from moesaic.weights.store import VectorPiece, WeightStore
 
@@ -64,17 +65,20 @@ class AttentionBuilder:
 
         query_size, rank = spec.nope_dim + spec.rope.dim, spec.q_rank
         query = Piece.of(f"{block}.q_a_proj", rank, hidden) if rank else by_head("q_proj", query_size, hidden)
+        kv_a = Piece.of(f"{block}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope.dim, hidden)
+        kv_b = by_head("kv_b_proj", spec.nope_dim + spec.v_dim, spec.kv_rank)
+        absorbable = not isinstance(self._weights.format_of(kv_b), FourBit)  # decode reads it along both of its axes
         return Mla(
             kernels=self._kernels,
             rotary=self._rotaries[spec.rope],
             heads=len(heads),
             kv_dtype=self._kv_dtype,
             spec=spec,
-            qkv_a_proj=matrix(query, Piece.of(f"{block}.kv_a_proj_with_mqa", spec.kv_rank + spec.rope.dim, hidden)),
+            qkv_a_proj=self._weights.matrix_in_any_formats(query, kv_a),  # AWQ releases leave kv_a unquantised
             q_a_layernorm=self._norm(f"{block}.q_a_layernorm", rank) if rank else None,
             q_b_proj=matrix(by_head("q_b_proj", query_size, rank)) if rank else None,
             kv_a_layernorm=self._norm(f"{block}.kv_a_layernorm", spec.kv_rank),
-            kv_b_proj=matrix(by_head("kv_b_proj", spec.nope_dim + spec.v_dim, spec.kv_rank)),
+            kv_b_proj=matrix(kv_b) if absorbable else self._weights.dequantized_matrix(kv_b),
             o_proj=matrix(
                 Piece.of(f"{block}.o_proj", hidden, spec.heads * spec.v_dim, columns=_times(heads, spec.v_dim))
             ),

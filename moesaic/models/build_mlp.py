@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from moesaic.config.errors import ConfigError
 from moesaic.config.layout import share
 from moesaic.config.model import DenseSpec, ModelSpec, MoeSpec
 from moesaic.eplb.expert_layout import ExpertLayout
@@ -14,6 +15,7 @@ from moesaic.moe.block import Mlp, Moe
 from moesaic.moe.router import Router
 from moesaic.moe.shared_terms import MoeWithSharedTerms
 from moesaic.parallel.groups import Groups
+from moesaic.weights.four_bit import FourBit
 from moesaic.weights.source import Piece
 from moesaic.weights.store import WeightStore
 
@@ -90,6 +92,10 @@ class MlpBuilder:
         tp_rank = layout.expert_tp_rank(self._groups.world.rank)
         part = share(spec.width, layout.expert_tp_size, tp_rank, weights.formats.cut_unit) or range(0)
         experts = [self._expert_pieces(layer, spec, expert, part) for expert in range(spec.experts)]
+        if len({isinstance(weights.format_of(piece), FourBit) for piece in experts[0]}) > 1:
+            raise ConfigError(
+                f"Only some projections of the experts in {layer} have 4 bits. Use a checkpoint where all or none do."
+            )
         shared_width = spec.shared_experts * spec.width
 
         def shared(within: range, expert: int = 0) -> _MlpPieces:

@@ -1,12 +1,13 @@
 """What a rank's shard of the model needs of memory, as its layers state it."""
 
-from collections import Counter
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
 
 from moesaic.config.job import Job
+from moesaic.config.model import LayerSpec
 from moesaic.config.workspace import StepBounds
 from moesaic.kernels.reference import Kernels
 from moesaic.models.build import DecoderBuilder
@@ -30,16 +31,27 @@ class MemoryNeeds(NamedTuple):
 
     @classmethod
     def from_config(cls, job: Job, kernels: Kernels, rank: int) -> Self:
-        """With no checkpoint to look at. Layers with one spec are then alike, so one of each is built."""
-        meta, specs = torch.device("meta"), job.model.layers
-        builder = DecoderBuilder(
-            job, Groups.unconnected(job.layout, rank), kernels, RandomWeights(job.model, meta), meta
-        )
+        """With no checkpoint to look at. Of layers with one spec and the same formats, only one is built."""
+        meta, quantization = torch.device("meta"), job.model.quantization
+        source = RandomWeights(job.model, meta)
+        builder = DecoderBuilder(job, Groups.unconnected(job.layout, rank), kernels, source, meta)
+        modules: dict[LayerSpec, list[str]] = {}  # below the layer; one expert stands for all
+        built: dict[object, tuple[Layer, int]] = {}
         layers, repeated_bytes = [], 0
-        for spec, count in Counter(specs).items():
-            before = builder.weights.nbytes
-            layers += [builder.layer(specs.index(spec))] * count
-            repeated_bytes += (count - 1) * (builder.weights.nbytes - before)
+
+        def kind(index: int, spec: LayerSpec) -> object:
+            return spec, *(quantization.scheme_of(f"model.layers.{index}.{name}") for name in modules.get(spec, ()))
+
+        for index, spec in enumerate(job.model.layers):
+            if kind(index, spec) in built:
+                layer, nbytes = built[kind(index, spec)]
+                repeated_bytes += nbytes
+            else:
+                before, known = builder.weights.nbytes, len(source.modules)
+                layer, names = builder.layer(index), list(source.modules)[known:]
+                modules[spec] = [name.split(".", 3)[3] for name in names if not re.search(r"experts\.[1-9]", name)]
+                built[kind(index, spec)] = layer, builder.weights.nbytes - before
+            layers.append(layer)
         needs = cls.of(builder.decoder(layers))
         return needs._replace(weight_bytes=needs.weight_bytes + repeated_bytes)
 

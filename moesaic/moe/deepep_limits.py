@@ -68,7 +68,7 @@ def normal_obstacle(job: Job) -> str | None:
 
 
 def low_latency_obstacle(job: Job) -> str | None:
-    ranks, hidden, top_k, fp8 = job.layout.world_size, job.model.hidden_size, job.model.moe.top_k, job.model.fp8
+    ranks, hidden, top_k, fp8 = job.layout.world_size, job.model.hidden_size, job.model.moe.top_k, job.model.expert_fp8
     if ranks > NODE_RANKS and ranks % NODE_RANKS:
         return f"takes up to {NODE_RANKS} ranks or a multiple of {NODE_RANKS}, not {ranks}"
     if hidden not in LOW_LATENCY_HIDDEN:
@@ -84,7 +84,7 @@ def low_latency_obstacle(job: Job) -> str | None:
 
 def choose_modes(job: Job) -> Modes:
     """`auto` takes those that can run. Raises ConfigError if that leaves none."""
-    settings, layout, fp8 = job.settings, job.layout, job.model.fp8
+    settings, layout, fp8 = job.settings, job.layout, job.model.expert_fp8
     if layout.world_size == 1:
         raise ConfigError("--moe-a2a-backend deepep needs several ranks, and this job has one. Leave the flag out.")
     if layout.ep_size != layout.world_size:

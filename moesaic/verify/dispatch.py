@@ -41,7 +41,7 @@ class Suite:
     def __init__(self, job: Job, dispatchers: Dispatchers) -> None:
         self.dispatchers, self.kernels, self.layout = dispatchers, dispatchers.kernels, job.layout
         self.rank, self.hidden, self.top_k = dispatchers.groups.world.rank, job.model.hidden_size, job.model.moe.top_k
-        self.quant = Quant(fp8.block[1], fp8.power_of_two_scales) if (fp8 := job.model.fp8) else None
+        self.quant = Quant(fp8.block[1], fp8.power_of_two_scales) if (fp8 := job.model.expert_fp8) else None
         self._random = torch.Generator(self.kernels.device).manual_seed(self.rank)
         shape = self.layout.ep_size, self.layout.expert_tp_size, dispatchers.slots, math.gcd(self.hidden, 16)
         gains = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.kernels.device)

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec, Rope
-from moesaic.weights.source import Source
+from moesaic.verify.decoding import decode
+from moesaic.weights.source import Piece, Source
 
 FP8 = torch.float8_e4m3fn
 
@@ -198,19 +199,14 @@ class Reference:
         bias: bool = False,
         expert: int | None = None,
     ) -> Tensor:
-        name, inputs, fp8 = f"{module}.weight", x.shape[-1], self.spec.fp8
-        stacked = () if expert is None else (self.spec.moe.experts,)
-        stored = self.source.expect(name, (*stacked, outputs, inputs), fp8 is not None)
-        weight, x = self._read(name, (*stacked, outputs, inputs), expert), self._round(x)
-        if fp8 is not None and stored == FP8:
-            height, width = fp8.block
-            grid = (*stacked, math.ceil(outputs / height), math.ceil(inputs / width))
-            scales = self._read(f"{name}_scale_inv", grid, expert)
-            weight = weight * torch.kron(scales, scales.new_ones(height, width))[:outputs, :inputs]
-            if self.quantizes:
-                groups = functional.pad(x[1], (0, -inputs % width)).unflatten(-1, (-1, width))
-                step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max
-                x = torch.stack([x[0], ((groups / step).to(FP8).float() * step).flatten(-2)[..., :inputs]])
+        inputs, stacked = x.shape[-1], () if expert is None else (self.spec.moe.experts,)
+        piece = Piece(module, (*stacked, outputs, inputs), range(outputs), range(inputs), expert)
+        (scheme, weight), x = decode(self.source, piece, self.positions.device), self._round(x)
+        if scheme is not None and scheme.fp8 is not None and self.quantizes:
+            width = scheme.fp8.block[1]
+            groups = functional.pad(x[1], (0, -inputs % width)).unflatten(-1, (-1, width))
+            step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max
+            x = torch.stack([x[0], ((groups / step).to(FP8).float() * step).flatten(-2)[..., :inputs]])
         return self._round(self._product(x, weight) + (self._read(f"{module}.bias", (outputs,)) if bias else 0))
 
     def _product(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -220,7 +216,5 @@ class Reference:
         largest = torch.finfo(dtype or self.dtype).max
         return torch.stack([x[0], x[1].clamp(-largest, largest).to(dtype or self.dtype).float()])
 
-    def _read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
-        where = (slice(None),) if expert is None else (slice(expert, expert + 1),)
-        stored = self.source.read(name, tuple(shape), where).to(self.positions.device).float()
-        return stored if expert is None else stored[0]
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.source.read(name, tuple(shape), (slice(None),)).to(self.positions.device).float()

@@ -9,23 +9,65 @@ from torch import Tensor
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import abridged, shard_paths
 from moesaic.config.model import ModelSpec
+from moesaic.config.quantization import TEXT_PREFIX, Quantization
 from moesaic.weights.shard_file import DTYPES, ShardFile, Stored, spans
+from moesaic.weights.source import Piece
+from moesaic.weights.stored import FLOATS, Expected, StoredModule, StoredTensor, expected_tensors
+
+# What quantisers store that changes no weight: shapes, scales for activations and the KV cache, and zero points where
+# the description says that there are none to apply.
+SIDE_TENSORS = "weight_shape", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale", "qzeros"
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 class Checkpoint:
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, quantization: Quantization) -> None:
         self.folder = Path(folder)
+        self._schemes = quantization.schemes
         self._stored: dict[str, Stored] = {}
         for path in shard_paths(self.folder):
-            for name, stored in ShardFile(path).tensors.items():
-                if name in self._stored:
+            for full_name, stored in ShardFile(path).tensors.items():
+                if (name := full_name.removeprefix(TEXT_PREFIX)) in self._stored:
                     raise ConfigError(
                         f"{name} is in both {self._stored[name].file.path} and {path}. Remove the stale file."
                     )
                 self._stored[name] = stored
         self._explained: set[str] = set()
 
-    def expect(self, name: str, shape: tuple[int, ...], quantizable: bool) -> torch.dtype:
+    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+        self._check(name, shape, FLOATS)
+
+    def module(self, piece: Piece, quantizable: bool = True) -> StoredModule:
+        """The tensors decide among the described schemes, since quantisers spell lists of modules in many ways."""
+        stack, (rows, columns) = piece.shape[:-2], piece.shape[-2:]
+        choices = [(scheme, expected_tensors(scheme, rows, columns)) for scheme in (None, *self._schemes)]
+        choices = [choice for choice in choices if self._find(piece, choice[1]["values"])] or choices[:1]
+        scheme, expected = max(choices, key=lambda choice: sum(self._fits(piece, each) for each in choice[1].values()))
+        if scheme is not None and not quantizable:
+            raise ConfigError(
+                f"{piece.module} is {scheme.name} in {self.folder}, but only attention and MLP weights may be "
+                "quantised. Use a checkpoint that leaves the routers, the embedding and the LM head as they are."
+            )
+        tensors = {}
+        for role, each in expected.items():
+            name = self._find(piece, each)
+            if name is not None or role != "groups":
+                tensors[role] = self._check(name or piece.name(each.names[0]), (*stack, *each.shape), each.dtypes)
+        return StoredModule(scheme, tensors)
+
+    def _find(self, piece: Piece, expected: Expected) -> str | None:
+        present = (name for name in map(piece.name, expected.names) if name in self._stored)
+        return next((name for name in present if DTYPES.get(self._stored[name].dtype) in expected.dtypes), None)
+
+    def _fits(self, piece: Piece, expected: Expected) -> bool:
+        name, shape = self._find(piece, expected), (*piece.shape[:-2], *expected.shape)
+        return name is not None and _squeezed(self._stored[name].shape) == _squeezed(shape)
+
+    def _check(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> StoredTensor:
+        """Axes of one are no difference: a lone scale may be a scalar, a vector or a matrix."""
         if name not in self._stored and name.endswith(".eh_proj.weight"):
             raise ConfigError(
                 f"--speculative-algorithm NEXTN needs an MTP layer, but the checkpoint in {self.folder} lacks {name}. "
@@ -37,23 +79,19 @@ class Checkpoint:
                 "Check that config.json belongs to these weights and that the download is whole."
             )
         stored = self._stored[name]
-        if stored.dtype not in DTYPES:
+        if DTYPES.get(stored.dtype) not in dtypes:
+            wanted = " or ".join(label for label, dtype in DTYPES.items() if dtype in dtypes)
             raise ConfigError(
-                f"{name} in {stored.file.path} is stored as {stored.dtype}, which is not supported. "
-                "Use a BF16, FP32 or block-scaled FP8 checkpoint."
+                f"{name} in {stored.file.path} is stored as {stored.dtype}, but config.json calls for {wanted}. "
+                "Quantised weights must come with a quantization_config that describes them."
             )
-        if stored.shape != shape:
+        if _squeezed(stored.shape) != _squeezed(shape):
             raise ConfigError(
                 f"{name} in {stored.file.path} has shape {list(stored.shape)}, but config.json calls for "
                 f"{list(shape)}. Check that config.json belongs to these weights."
             )
-        if DTYPES[stored.dtype] == torch.float8_e4m3fn and not quantizable:
-            raise ConfigError(
-                f"{name} in {stored.file.path} is FP8, which is supported for attention and MLP weights, with a "
-                "quantization_config in config.json. Check that config.json belongs to these weights."
-            )
         self._explained.add(name)
-        return DTYPES[stored.dtype]
+        return StoredTensor(name, shape, DTYPES[stored.dtype])
 
     def read(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...]) -> Tensor:
         stored = self._stored[name]
@@ -63,7 +101,13 @@ class Checkpoint:
 
     def read_into(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...], target: Tensor) -> None:
         stored = self._stored[name]
-        stored.file.read_into(stored, where, target)
+        stored.file.read_into(stored._replace(shape=shape), where, target)
+
+    def _is_empty_bias(self, name: str) -> bool:
+        """AutoGPTQ gives every module a bias, of zeros where the model has none."""
+        packed = name.endswith(".bias") and name.removesuffix("bias") + "qweight" in self._explained
+        stored = self._stored[name]
+        return packed and stored.dtype in DTYPES and not self.read(name, stored.shape, ()).any()
 
     def check_all_explained(self, model: ModelSpec) -> None:
         """Refuse tensors that the model has no use for: ignoring one would compute another model."""
@@ -78,6 +122,8 @@ class Checkpoint:
             )
             tied_copy = model.tied_embeddings and name == "lm_head.weight"
             idle_indexer = layer is not None and int(layer[1]) in reusing and ".self_attn.indexer." in name
+            if self._schemes and (name.rpartition(".")[2] in SIDE_TENSORS or self._is_empty_bias(name)):
+                return True
             return predicts_further_tokens or tied_copy or idle_indexer or name.endswith("rotary_emb.inv_freq")
 
         if extra := [name for name in self._stored if name not in self._explained and not harmless(name)]:

@@ -7,49 +7,83 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.config.model import ModelSpec
+from moesaic.config.quantization import Scheme
 from moesaic.kernels.operands import FP8, FP8_MAX
-from moesaic.weights.source import SCALE_SUFFIX
+from moesaic.weights.source import Piece
+from moesaic.weights.stored import Role, StoredModule, StoredTensor, block_of, expected_tensors
+
+# The root mean squares of evenly drawn 4-bit codes.
+INT4_SPREAD, E2M1_SPREAD = 4.64, 2.93
+NVFP4_SCALE = 256.0  # about which its FP8 scales lie
+
+
+def _deviation(name: str, inputs: int) -> float:
+    joins_residual = any(part in name for part in ("o_proj", "down_proj", "output_linear", ".w2."))
+    return inputs**-0.5 * (0.2 if joins_residual else 1.0)
 
 
 class RandomWeights:
     """The embedding dominates the residual stream, so tokens spread over the experts as they do in a trained model."""
 
     def __init__(self, model: ModelSpec, device: torch.device) -> None:
-        self._fp8 = model.fp8
+        self._quantization = model.quantization
         self._device = device
-        self._fp8_shapes: dict[str, tuple[int, ...]] = {}
+        self.modules: dict[str, StoredModule] = {}  # those asked for so far
+        self._quantized: dict[str, tuple[Scheme, Role, Piece]] = {}  # by tensor
 
-    def expect(self, name: str, shape: tuple[int, ...], quantizable: bool) -> torch.dtype:
-        quantizable &= "eh_proj" not in name  # as in the released checkpoints
-        if quantizable:
-            self._fp8_shapes[name] = shape
-        return FP8 if quantizable else torch.float32
+    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+        pass
+
+    def module(self, piece: Piece, quantizable: bool = True) -> StoredModule:
+        if piece.module not in self.modules:
+            quantizable &= "eh_proj" not in piece.module  # as in the released checkpoints
+            scheme = self._quantization.scheme_of(piece.module) if quantizable else None
+            tensors: dict[Role, StoredTensor] = {}
+            for role, (names, shape, dtypes) in expected_tensors(scheme, *piece.shape[-2:]).items():
+                if role != "groups":
+                    tensors[role] = StoredTensor(piece.name(names[0]), (*piece.shape[:-2], *shape), dtypes[0])
+                    if scheme is not None:
+                        self._quantized[tensors[role].name] = scheme, role, piece
+            self.modules[piece.module] = StoredModule(scheme, tensors)
+        return self.modules[piece.module]
 
     def read(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...]) -> Tensor:
-        weight_name = name.removesuffix(SCALE_SUFFIX)
-        if self._fp8 is None or weight_name not in self._fp8_shapes:
+        if name not in self._quantized:
             return self._draw(name, shape)[where]
-        values = self._draw(weight_name, self._fp8_shapes[weight_name])
-        (rows, columns), (height, width) = values.shape[-2:], self._fp8.block
+        scheme, role, piece = self._quantized[name]
+        if scheme.fp8 is None:
+            return self._four_bit(self.modules[piece.module].tensors[role], scheme, role, piece)[where]
+        values = self._draw(piece.name(), piece.shape)
+        (rows, columns), (height, width) = values.shape[-2:], block_of(scheme, *values.shape[-2:])
         padded = functional.pad(values, (0, -columns % width, 0, -rows % height))
         blocks = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
         scale = blocks.abs().amax((-3, -1), keepdim=True) / FP8_MAX
-        if name != weight_name:
+        if role == "scales":
             return scale[..., 0, :, 0][where]
         return (blocks / scale).view_as(padded)[..., :rows, :columns][where].to(FP8)
 
     def read_into(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...], target: Tensor) -> None:
         target.copy_(self.read(name, shape, where).view(target.shape))
 
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+
     def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if "norm" in name:
             return torch.ones(shape, device=self._device)
-        if "embed_tokens" in name:
-            deviation = 1.0
-        elif name.endswith("bias"):
-            deviation = 0.01
-        else:
-            joins_residual = any(part in name for part in ("o_proj", "down_proj", "output_linear"))
-            deviation = shape[-1] ** -0.5 * (0.2 if joins_residual else 1.0)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape, device=self._device).normal_(0, deviation, generator=generator)
+        deviation = 1.0 if "embed_tokens" in name else 0.01 if name.endswith("bias") else _deviation(name, shape[-1])
+        return torch.empty(shape, device=self._device).normal_(0, deviation, generator=self._generator(name))
+
+    def _four_bit(self, tensor: StoredTensor, scheme: Scheme, role: Role, piece: Piece) -> Tensor:
+        """Even codes, under scales that give about the deviation of an unquantised weight."""
+        (name, shape, dtype), kind = tensor, scheme.name
+        if role in ("values", "zero_points"):
+            pairs = torch.empty(*shape[:-1], shape[-1] * dtype.itemsize, dtype=torch.uint8, device=self._device)
+            pairs.random_(256, generator=self._generator(name))
+            return (pairs if role == "values" else (pairs & 0x11) + 0x77).view(dtype)
+        step = _deviation(name, piece.shape[-1]) / (INT4_SPREAD if kind == "INT4" else E2M1_SPREAD)
+        drawn = torch.empty(shape, device=self._device).uniform_(0.75, 1.25, generator=self._generator(name))
+        if role == "factor":
+            return drawn * (NVFP4_SCALE / step if scheme.storage == "ct_nvfp4" else step / NVFP4_SCALE)
+        scales = drawn * (NVFP4_SCALE if kind == "NVFP4" else step)
+        return (scales.log2().round() + 127 if kind == "MXFP4" else scales).to(dtype)

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
-from moesaic.config.model import Fp8Spec
+from moesaic.config.quantization import Fp8Spec, Quantization
 from moesaic.kernels.operands import FP8, Quant, Weight, WeightFormat
-from moesaic.weights.source import SCALE_SUFFIX, Piece, Source
+from moesaic.weights.four_bit import FourBit
+from moesaic.weights.source import Piece, Source
+from moesaic.weights.stored import block_of
 
 SMALLEST_GPU_GROUP = 32  # the depth of one FP8 tensor-core instruction
 
@@ -26,8 +28,7 @@ class StoredFormat(Protocol):
     def allocate(self, shape: tuple[int, ...], matrices: Sequence[Sequence[Piece]], allocate: Allocate) -> Weight:
         """Room for any of these matrices in each of the shape's. A matrix is its pieces, one below the other."""
 
-    def fill(self, source: Source, piece: Piece, matrix: Weight, top: int) -> None:
-        """Read the piece into the matrix, from row `top` down."""
+    def fill(self, source: Source, pieces: Sequence[Piece], matrix: Weight) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -38,41 +39,46 @@ class Unquantized:
     def allocate(self, shape: tuple[int, ...], matrices: Sequence[Sequence[Piece]], allocate: Allocate) -> Weight:
         return Weight(allocate(shape, self.dtype))
 
-    def fill(self, source: Source, piece: Piece, matrix: Weight, top: int) -> None:
-        source.read_into(piece.name, piece.shape, piece.where(), matrix.data[top : top + len(piece.rows)])
+    def fill(self, source: Source, pieces: Sequence[Piece], matrix: Weight) -> None:
+        for piece, rows in zip(pieces, matrix.data.split([len(piece.rows) for piece in pieces]), strict=True):
+            source.read_into(piece.name(), piece.shape, piece.where(), rows)
 
 
 @dataclass(frozen=True)
 class BlockFp8:
-    """FP8 values with an fp32 scale for each block. A piece that starts inside a block gets a finer grid of scales."""
+    """FP8 values with an fp32 scale for each block. A piece that starts inside a block gets a finer grid of scales,
+    as does a checkpoint with a scale for each row or tensor."""
 
     spec: Fp8Spec
     quantizes_inputs: bool
     name = "FP8"
 
-    def scale_shape(self, shape: tuple[int, ...], block: tuple[int, int] | None = None) -> tuple[int, ...]:
-        *stacked, rows, columns = shape
-        height, width = block or self.spec.block
-        return *stacked, ceil_div(rows, height), ceil_div(columns, width)
-
     def allocate(self, shape: tuple[int, ...], matrices: Sequence[Sequence[Piece]], allocate: Allocate) -> Weight:
         block = self._common_block(matrices)
         quant = Quant(block[1], self.spec.power_of_two_scales) if self.quantizes_inputs else None
-        scale = allocate(self.scale_shape(shape, block), torch.float32)
+        scale = allocate((*shape[:-2], *map(ceil_div, shape[-2:], block)), torch.float32)
         return Weight(allocate(shape, FP8), scale, WeightFormat(block, quant))
 
-    def fill(self, source: Source, piece: Piece, matrix: Weight, top: int) -> None:
+    def fill(self, source: Source, pieces: Sequence[Piece], matrix: Weight) -> None:
         assert matrix.scale is not None
-        source.read_into(piece.name, piece.shape, piece.where(), matrix.data[top : top + len(piece.rows)])
-        stored = piece.name + SCALE_SUFFIX, self.scale_shape(piece.shape), piece.where(self.spec.block)
-        block = matrix.format.block
-        target = matrix.scale[top // block[0] : ceil_div(top + len(piece.rows), block[0])]
-        if block == self.spec.block:
+        top, block = 0, matrix.format.block
+        for piece in pieces:
+            bottom = top + len(piece.rows)
+            source.read_into(piece.name(), piece.shape, piece.where(), matrix.data[top:bottom])
+            self._fill_scales(source, piece, block, matrix.scale[top // block[0] : ceil_div(bottom, block[0])])
+            top = bottom
+
+    def _fill_scales(self, source: Source, piece: Piece, block: tuple[int, int], target: Tensor) -> None:
+        scheme, tensors = source.module(piece)
+        assert scheme is not None
+        stored_block = block_of(scheme, *piece.shape[-2:])
+        stored = tensors["scales"].name, tensors["scales"].shape, piece.where(stored_block)
+        if block == stored_block and tensors["scales"].dtype == target.dtype:
             return source.read_into(*stored, target)
-        scale = source.read(*stored).flatten(0, -2)
+        scale = source.read(*stored).flatten(0, -2).float()
         rows, columns = (
             torch.arange(span.start, span.stop, new, device=scale.device) // old - span.start // old
-            for span, new, old in zip((piece.rows, piece.columns), block, self.spec.block, strict=True)
+            for span, new, old in zip((piece.rows, piece.columns), block, stored_block, strict=True)
         )
         target.copy_(scale[rows][:, columns])
 
@@ -93,15 +99,17 @@ class BlockFp8:
 class Formats:
     """Those that a checkpoint's config allows. Each module has its own."""
 
-    def __init__(self, fp8: Fp8Spec | None, dtype: torch.dtype, quantizes_inputs: bool) -> None:
+    def __init__(self, quantization: Quantization, dtype: torch.dtype, quantizes_inputs: bool) -> None:
         self.unquantized = Unquantized(dtype)
-        self._fp8 = None if fp8 is None else BlockFp8(fp8, quantizes_inputs)
-        self.cut_unit = 32 if fp8 is None else fp8.block[1]  # cuts at multiples of this keep a weight's scales whole
+        self._quantizes_inputs = quantizes_inputs
+        widths = [each.fp8.block[1] if each.fp8 else math.lcm(32, each.block[1] or 1) for each in quantization.schemes]
+        self.cut_unit = math.lcm(*widths) if widths else 32  # cuts at multiples of this keep a weight's scales whole
 
     def of(self, source: Source, piece: Piece, quantizable: bool = True) -> StoredFormat:
         """Raises ConfigError unless the source has every tensor of the piece's module."""
-        fp8 = self._fp8 if quantizable else None
-        if source.expect(piece.name, piece.shape, fp8 is not None) != FP8 or fp8 is None:
+        scheme, tensors = source.module(piece, quantizable)
+        if scheme is None:
             return self.unquantized
-        source.expect(piece.name + SCALE_SUFFIX, fp8.scale_shape(piece.shape), False)
-        return fp8
+        if (fp8 := scheme.fp8) is not None:
+            return BlockFp8(fp8, self._quantizes_inputs)
+        return FourBit(scheme, tensors["scales"].dtype)

@@ -2,19 +2,20 @@
 
 from typing import NamedTuple, Protocol, Self
 
-import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
-
-SCALE_SUFFIX = "_scale_inv"  # of a block-FP8 weight's scales, which multiply it whatever the name says
+from moesaic.weights.stored import StoredModule
 
 
 class Source(Protocol):
     """A checkpoint, or something in its place. Several threads may read at once."""
 
-    def expect(self, name: str, shape: tuple[int, ...], quantizable: bool) -> torch.dtype:
-        """The stored type of a tensor that the model needs. Raises ConfigError if it is absent or misshapen."""
+    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises ConfigError unless it has this unquantised tensor."""
+
+    def module(self, piece: "Piece", quantizable: bool = True) -> StoredModule:
+        """How the piece's module is stored. Raises ConfigError if any of its tensors is absent or misshapen."""
 
     def read(self, name: str, shape: tuple[int, ...], where: tuple[slice, ...]) -> Tensor: ...
 
@@ -36,9 +37,8 @@ class Piece(NamedTuple):
         rows = range(height) if rows is None else rows
         return cls(module, (height, width), rows, range(width) if columns is None else columns)
 
-    @property
-    def name(self) -> str:
-        return f"{self.module}.weight"
+    def name(self, tensor: str = "weight") -> str:
+        return f"{self.module}.{tensor}"
 
     def where(self, block: tuple[int, int] = (1, 1)) -> tuple[slice, ...]:
         """The index of the piece, or of the blocks that it touches."""

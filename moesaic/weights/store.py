@@ -41,7 +41,7 @@ class _Vector:
     def reads(self, source: Source, held: HeldExperts) -> Iterator[_Read]:
         targets = self.tensor.split([len(piece.part) for piece in self.pieces])
         for (name, size, part), target in zip(self.pieces, targets, strict=True):
-            source.expect(name, (size,), False)
+            source.expect(name, (size,))
             yield _Read(
                 partial(source.read_into, name, (size,), (slice(part.start, part.stop),), target), target.nbytes
             )
@@ -67,13 +67,7 @@ class _Matrices:
         for slot, choice in enumerate([0] if self.layer is None else held[self.layer]):
             matrix = self.weight if self.layer is None else self.weight.of_slot(slot)
             if matrix.data.numel():
-                yield _Read(partial(self._fill, source, self.choices[choice], matrix), matrix.nbytes)
-
-    def _fill(self, source: Source, pieces: Sequence[Piece], matrix: Weight) -> None:
-        top = 0
-        for piece in pieces:
-            self.format.fill(source, piece, matrix, top)
-            top += len(piece.rows)
+                yield _Read(partial(self.format.fill, source, self.choices[choice], matrix), matrix.nbytes)
 
 
 @dataclass(frozen=True)
@@ -90,7 +84,7 @@ class _Dequantized:
         stored = format.allocate(
             target.shape, [[self.piece]], lambda shape, dtype: target.new_empty(shape, dtype=dtype)
         )
-        format.fill(source, self.piece, stored, 0)
+        format.fill(source, [self.piece], stored)
         target.copy_(stored.dequantized(target.dtype))
 
 
@@ -130,7 +124,7 @@ class WeightStore:
 
     def joined_vector(self, *pieces: VectorPiece, dtype: torch.dtype | None = None) -> Tensor:
         for piece in pieces:
-            self._catalog.expect(piece.name, (piece.size,), False)
+            self._catalog.expect(piece.name, (piece.size,))
         tensor = self.buffer((sum(len(piece.part) for piece in pieces),), dtype or self.formats.unquantized.dtype)
         self._declared.append(_Vector(tensor, pieces))
         return tensor
@@ -151,6 +145,11 @@ class WeightStore:
             self.format_of(piece)
             self._declared.append(_Dequantized(target, self.formats, piece))
         return Weight(data)
+
+    def matrix_in_any_formats(self, *pieces: Piece) -> Weight:
+        """As `matrix` if the pieces are stored alike, and otherwise as `dequantized_matrix`."""
+        alike = len(set(map(self.format_of, pieces))) == 1
+        return self.matrix(*pieces) if alike else self.dequantized_matrix(*pieces)
 
     def load(self, source: Source, held: HeldExperts, progress: Callable[[int, int], object] | None = None) -> None:
         """Overwrite every weight where it is, so CUDA graphs stay valid. A source that does not fit changes nothing.

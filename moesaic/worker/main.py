@@ -67,6 +67,8 @@ def load_runner(
         tokens = capacity.pages * capacity.page_size
         sizes = needs.weight_bytes / GIB, state.kv_cache.nbytes / GIB
         logger.info("Rank 0 holds %.2f GiB of weights and %.2f GiB of KV cache (%d tokens).", *sizes, tokens)
+        for note in job.model.quantization.notes:
+            logger.info(note)
         if capacity.context_length < job.context_length:
             logger.warning("The KV cache limits the context to %d tokens, not %d.", tokens, job.context_length)
     return ModelRunner(job, decoder, state, limits, dispatchers), capacity

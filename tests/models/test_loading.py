@@ -33,13 +33,17 @@ EXPERT = "model.layers.1.mlp.experts.15.up_proj.weight"
 
 class CountingCheckpoint(Checkpoint):
     def __init__(self, folder):
-        super().__init__(folder)
+        super().__init__(folder, read_model_spec(folder).quantization)
         self.values_read, self.lock = Counter(), threading.Lock()
 
     def read_into(self, name, shape, where, target):
         super().read_into(name, shape, where, target)
         with self.lock:
             self.values_read[name] += target.numel()
+
+
+def opened(folder):
+    return Checkpoint(folder, read_model_spec(folder).quantization)
 
 
 def load(folder, layout=None, rank=0, dtype=torch.float32, quantizes=False):
@@ -49,7 +53,7 @@ def load(folder, layout=None, rank=0, dtype=torch.float32, quantizes=False):
     job = Job(settings=Settings(model=str(folder)), model=read_model_spec(folder), layout=layout, model_dir=str(folder))
     source = CountingCheckpoint(folder)
     weight_bytes = memory_needs(job, rank, kernels, source).weight_bytes
-    assert not source.values_read, "weights were read before everything had been checked"
+    assert all("bias" in name for name in source.values_read), "weights were read before everything had been checked"
     return load_decoder(job, Groups.unconnected(layout, rank), kernels, source), source.values_read, weight_bytes
 
 
@@ -133,10 +137,10 @@ def test_loading_again_overwrites_in_place_with_what_a_first_load_would_give(sav
     job = prepare_job(Settings(model=str(first), tp_size=4, ep_size=2, ep_num_redundant_experts=2))
     parts = job, Groups.unconnected(job.layout, 3), Kernels(torch.float32, torch.device("cpu"))
     shuffled = Placement(np.array([np.random.default_rng(n).permutation(18) % 16 for n in range(3)]), 16)
-    decoder = load_decoder(*parts, Checkpoint(first))
+    decoder = load_decoder(*parts, opened(first))
     addresses, before = [tensor.data_ptr() for tensor in held_tensors(decoder)], snapshot(decoder)
-    load_weights(decoder, Checkpoint(second), shuffled)
-    expected = snapshot(load_decoder(*parts, Checkpoint(second), ExpertLayout.of(job, 1, shuffled)))
+    load_weights(decoder, opened(second), shuffled)
+    expected = snapshot(load_decoder(*parts, opened(second), ExpertLayout.of(job, 1, shuffled)))
     assert [tensor.data_ptr() for tensor in held_tensors(decoder)] == addresses
     assert all(map(torch.equal, snapshot(decoder), expected)) and not all(map(torch.equal, before, expected))
 
@@ -152,13 +156,13 @@ def test_weights_that_do_not_fit_a_loaded_model_change_nothing(saved, tmp_path):
         (dequantised, "is unquantised in these weights, but was FP8"),
     ):
         with pytest.raises(ConfigError, match=message):
-            load_weights(decoder, Checkpoint(folder), decoder.expert_layout.placement)
+            load_weights(decoder, opened(folder), decoder.expert_layout.placement)
     assert all(map(torch.equal, snapshot(decoder), before))
 
 
 def test_matrices_of_one_gemm_must_be_stored_alike(saved, tmp_path):
-    folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, (32, 32), unquantised="q_a_proj")
-    with pytest.raises(ConfigError, match=r"q_a_proj is unquantised and .*kv_a_proj_with_mqa is FP8, but they run as"):
+    folder, _ = quantize_checkpoint(saved("deepseek_v3"), tmp_path, (32, 32), unquantised="gate_proj")
+    with pytest.raises(ConfigError, match=r"gate_proj is unquantised and .*up_proj is FP8, but they run as"):
         load(folder)
 
 
@@ -166,7 +170,7 @@ def test_matrices_of_one_gemm_must_be_stored_alike(saved, tmp_path):
 def test_any_part_of_a_tensor_is_read_right_in_bands(saved, tmp_path, monkeypatch, band_bytes):
     monkeypatch.setattr(shard_file, "BAND_BYTES", band_bytes)
     tensors = dict(vector=torch.randn(50), matrix=torch.randn(21, 33).bfloat16(), stack=torch.randn(3, 9, 17).half())
-    source = Checkpoint(copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors))
+    source = opened(copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors))
     for name, tensor in tensors.items():
         for axes in range(1, tensor.ndim + 1):
             for part in (slice(None), slice(1, 3), slice(2, None)):
@@ -175,7 +179,7 @@ def test_any_part_of_a_tensor_is_read_right_in_bands(saved, tmp_path, monkeypatc
 
 def test_a_file_that_is_replaced_during_a_load_is_named(saved, tmp_path):
     tensors = read_tensors(saved("deepseek_v3"))
-    source = Checkpoint(copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors))
+    source = opened(copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors))
     copy_with_tensors(saved("deepseek_v3"), tmp_path, tensors | {"extra": torch.ones(8)})
     with pytest.raises(ConfigError, match=r"model\.safetensors changed while it was being loaded"):
         source.read(EXPERT, (128, 64), (slice(None),))

@@ -86,10 +86,11 @@ def test_quantization_must_be_the_checkpoints(folder_with):
 
 
 @pytest.mark.parametrize(
-    ("fields", "algorithm"), [({}, "NVFP4"), ({}, "FP8"), (dict(quantization_config=FP8), "MIXED_PRECISION")]
+    ("fields", "algorithm"),
+    [({}, "NVFP4_AWQ"), ({}, "W8A8_SQ_PER_CHANNEL"), (dict(quantization_config=FP8), "MIXED_PRECISION")],
 )
-def test_a_format_that_only_hf_quant_config_names_is_refused(folder_with, fields, algorithm):
+def test_an_unknown_format_that_only_hf_quant_config_names_is_refused(folder_with, fields, algorithm):
     folder = folder_with(**fields)
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": algorithm}}))
-    with pytest.raises(ConfigError, match=rf"quantisation is {algorithm} \(by its hf_quant_config.json\)"):
+    with pytest.raises(ConfigError, match=rf"quantisation is ModelOpt's {algorithm},"):
         prepare_job(Settings(model=str(folder)))  # it has no weights, which would be the next error

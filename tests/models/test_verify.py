@@ -63,7 +63,8 @@ def test_rounding_and_routing_ties_are_no_fault(report, fp8, formats):
 
 
 @pytest.mark.parametrize(
-    "module", ["shared_experts", r"\.experts", "wq_b", r"\.wk\.", "q_b_proj", "kv_b_proj", "o_proj", "down_proj"]
+    "module",
+    ["shared_experts", r"\.experts", "wq_b", r"\.wk\.", "q_a_proj", "q_b_proj", "kv_b_proj", "o_proj", "down_proj"],
 )
 def test_any_module_of_an_fp8_checkpoint_may_be_left_unquantised(report, saved, tmp_path, monkeypatch, module):
     monkeypatch.setattr(Kernels, "quantizes", True)

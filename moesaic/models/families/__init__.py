@@ -9,7 +9,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.files import read_json, read_optional_json
 from moesaic.config.model import ModelSpec
 from moesaic.models.families import deepseek, glm, granite, qwen
-from moesaic.models.families.fields import Fields, unsupported_quantization
+from moesaic.models.families.fields import Fields, SideFiles
 
 FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
     {
@@ -44,9 +44,9 @@ def read_model_spec(model_dir: str | Path, overrides: Mapping[str, Any] | None =
             f"{folder / 'config.json'} has model_type {model_type!r}, which is not supported. "
             f"Use a checkpoint of one of these: {', '.join(FAMILIES)}."
         )
-    _check_modelopt(read_optional_json(folder / "hf_quant_config.json"), config)
+    files = SideFiles(*(read_optional_json(folder / f"{name}_config.json") for name in ("generation", "hf_quant")))
     read = {"model_type"}
-    spec = FAMILIES[model_type](Fields(config, read_optional_json(folder / "generation_config.json"), read))
+    spec = FAMILIES[model_type](Fields(config, files, read))
     if unread := sorted(name for name in overrides.keys() - read if overrides[name] != saved.get(name)):
         raise ConfigError(
             f"--hf-overrides changes {', '.join(unread)}, which Moesaic does not read for this {model_type} model. "
@@ -61,11 +61,3 @@ def _with_released_rope(config: dict[str, Any]) -> dict[str, Any]:
     scaling = {name: value for rope in reversed(given) for name, value in rope.items()}
     base = {name: value for name in ("rope_theta", "partial_rotary_factor") if (value := scaling.pop(name, None))}
     return config | base | {"rope_scaling": scaling, "rope_parameters": None}
-
-
-def _check_modelopt(described: dict[str, Any], config: dict[str, Any]) -> None:
-    """NVIDIA's ModelOpt may name a checkpoint's format in hf_quant_config.json alone."""
-    details = described.get("quantization", described)
-    algorithm = details.get("quant_algo") if isinstance(details, dict) else details
-    if algorithm and not (str(algorithm).startswith("FP8") and config.get("quantization_config")):
-        raise unsupported_quantization(f"{algorithm} (by its hf_quant_config.json)")

@@ -3,13 +3,15 @@
 import logging
 import math
 from collections.abc import Container, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from moesaic.config.checks import INT32_MAX, Count, Positive
+from moesaic.config.checks import INT32_MAX, Count
 from moesaic.config.errors import ConfigError
-from moesaic.config.model import DenseSpec, Fp8Spec, GqaSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
+from moesaic.config.model import DenseSpec, GqaSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
+from moesaic.config.quantization import Quantization
+from moesaic.models.families.quantization import read_quantization
 
 logger = logging.getLogger("moesaic")
 
@@ -31,23 +33,23 @@ def _typed(name: str, value: Any, kind: type[Value]) -> Value:
     return typed
 
 
-def unsupported_quantization(found: str) -> ConfigError:
-    return ConfigError(
-        f"The checkpoint's quantisation is {found}, which is not supported. "
-        "Use a BF16, FP32 or block-scaled FP8 (e4m3, dynamic activations) checkpoint."
-    )
+class SideFiles(NamedTuple):
+    """Empty where the checkpoint has none."""
+
+    generation: dict[str, Any]  # generation_config.json
+    modelopt: dict[str, Any]  # hf_quant_config.json
 
 
 class Fields:
-    def __init__(self, config: dict[str, Any], generation: dict[str, Any], read: set[str]) -> None:
+    def __init__(self, config: dict[str, Any], files: SideFiles, read: set[str]) -> None:
         """The name of every field that is asked for goes into `read`."""
         self._config, self._read = config, read
-        self._generation = generation
+        self._files = files
         self._rope: dict[str, Any] = self.get("rope_scaling", {}) or self.get("rope_parameters", {})
 
     def assuming(self, **defaults: Any) -> "Fields":
         """With the values that transformers gives a family's fields when the file leaves them out."""
-        return Fields(defaults | self._config, self._generation, self._read)
+        return Fields(defaults | self._config, self._files, self._read)
 
     def get(self, name: str, default: Value) -> Value:
         """A field of the default's type. Null counts as absent."""
@@ -146,23 +148,16 @@ class Fields:
         )
         return msgspec.structs.replace(usual, **differences)
 
-    def _fp8(self) -> Fp8Spec | None:
-        quantization: dict[str, Any] = self.get("quantization_config", {})
-        if not quantization:
-            return None
-        method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-        formats = quantization.get("fmt") or "e4m3", quantization.get("activation_scheme") or "dynamic"
-        if method != "fp8" or not block or formats != ("e4m3", "dynamic"):
-            found = f"fp8 ({formats[0]}, {formats[1]} activations, block {block})" if method == "fp8" else repr(method)
-            raise unsupported_quantization(found)
-        return Fp8Spec(
-            block=_typed("weight_block_size", block, tuple[Positive, Positive]),
-            power_of_two_scales=quantization.get("scale_fmt") == "ue8m0",
-        )
+    def _quantization(self) -> Quantization:
+        found = read_quantization(self.get("quantization_config", {}), self._files.modelopt, self.raw("expert_dtype"))
+        names_its_exceptions = "compressed-tensors" in found.names and not self.get("tie_word_embeddings", False)
+        if names_its_exceptions and found.scheme_of("lm_head"):
+            raise ConfigError("The checkpoint quantises lm_head, which is not supported. Use one that ignores it.")
+        return found
 
     def _eos_token_ids(self) -> tuple[int, ...]:
         found: list[int] = []
-        for value in (self.raw("eos_token_id"), self._generation.get("eos_token_id")):
+        for value in (self.raw("eos_token_id"), self._files.generation.get("eos_token_id")):
             if value is not None:
                 found += _typed("eos_token_id", value if isinstance(value, list) else [value], list[Count])
         vocab_size = self.size("vocab_size")
@@ -205,7 +200,7 @@ class Fields:
             norm_eps=self.get("rms_norm_eps", 1e-6),
             max_context=max(context, int(yarn.factor * yarn.original_context)) if yarn else context,
             moe=moe,
-            fp8=self._fp8(),
+            quantization=self._quantization(),
             eos_token_ids=self._eos_token_ids(),
             tied_embeddings=self.get("tie_word_embeddings", False),
             mtp_layer=LayerSpec(attention, moe) if mtp_layers else None,

@@ -34,7 +34,7 @@ def exchange_bytes(job: Job, limits: Limits, dtype: torch.dtype) -> int:
     rows = max(limits.graph_buckets, default=0) * job.layout.attn_dp_size * moe.top_k * (job.layout.world_size > 1)
     if shape and shape.low_latency_tokens:
         rows = shape.slot_rows * (1 + job.settings.enable_two_batch_overlap)
-    row_bytes = hidden * dtype.itemsize + (hidden + moe.width) * (1 if job.model.fp8 else dtype.itemsize)
+    row_bytes = hidden * dtype.itemsize + (hidden + moe.width) * (1 if job.model.expert_fp8 else dtype.itemsize)
     return rows * row_bytes + (shape.nvlink_bytes + shape.rdma_bytes if shape else 0)
 
 

@@ -22,7 +22,9 @@ from moesaic.weights.dummy import RandomWeights
 def _site(
     kind: Literal["dense", "parts", "gated", "experts"], weight: Weight, result: torch.dtype | None = None
 ) -> Site:
-    return Site(kind, tuple(weight.data.shape), None if weight.scale is None else weight.format.block, result)
+    """4-bit kernels have nothing to tune, so such a site gets no shape."""
+    shape = tuple(weight.shape) if weight.format.packing is None else ()
+    return Site(kind, shape, None if weight.scale is None else weight.format.block, result)
 
 
 def _layer_sites(layer: Layer) -> Iterator[Site]:
@@ -51,5 +53,5 @@ def gemm_sites(job: Job, dtype: torch.dtype) -> list[Site]:
     decoder = DecoderBuilder(
         job, Groups.unconnected(job.layout, 0), kernels, RandomWeights(job.model, meta), meta
     ).decoder()
-    sites = [site for layer in decoder.layers for site in _layer_sites(layer)]
+    sites = [site for layer in decoder.layers for site in _layer_sites(layer) if site.shape]
     return list(dict.fromkeys([*sites, _site("dense", decoder.lm_head, torch.float32)]))

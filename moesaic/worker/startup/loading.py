@@ -23,7 +23,9 @@ from moesaic.worker.startup.device import ranks_on_device
 
 
 def open_source(job: Job, device: torch.device) -> Source:
-    return RandomWeights(job.model, device) if job.settings.load_format == "dummy" else Checkpoint(job.model_dir)
+    if job.settings.load_format == "dummy":
+        return RandomWeights(job.model, device)
+    return Checkpoint(job.model_dir, job.model.quantization)
 
 
 def memory_needs(job: Job, rank: int, kernels: Kernels, source: Source) -> MemoryNeeds:

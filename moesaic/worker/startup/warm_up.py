@@ -76,7 +76,7 @@ def _graph_plans(runner: ModelRunner) -> Iterator[StepPlan]:
 
 def _dummy_run_experts(moe: Moe, job_tokens: int) -> None:
     """The sample steps repeat one token, so they need not reach this rank's experts."""
-    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
+    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.shape
     chosen = torch.tensor(
         [[0] + [-1] * (moe.router.rule.top_k + moe.router.rule.always - 1)], dtype=torch.int32, device=kernels.device
     )
@@ -90,7 +90,7 @@ def _dummy_run_experts(moe: Moe, job_tokens: int) -> None:
 
 def _dummy_run_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
     """The sample steps give tokens to every group, so they leave out the smallest loads."""
-    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.data.shape
+    kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.shape
     data, scale, quant = kernels.empty_activations(slots * capacity, hidden, moe.gate_up.format.input_quant)
     x = Activations(
         data.view(slots, capacity, -1), None if scale is None else scale.view(slots, -1, capacity).mT, quant

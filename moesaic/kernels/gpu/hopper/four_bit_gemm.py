@@ -54,7 +54,7 @@ FEW_TILES = Tiling(teams=2, groups=1, height=1, tokens=64, span=1)
 class Rows(NamedTuple):
     """Where the rows of a GEMM are, as `Problem` in the kernel says."""
 
-    count: int  # of the output, in each part
+    height: int  # of the output, in each part
     expected: float  # of one weight matrix
     counts: Tensor | None = None
     pairs: Tensor | None = None
@@ -105,23 +105,23 @@ def multiply(
     launch: Launcher, x: Tensor, weight: Weight, gated: bool, rows: Rows, may_split: bool = False,
     tiling: Tiling | None = None,
 ) -> Tensor:
-    """[parts, rows.count, outputs]"""
+    """[parts, rows.height, outputs]"""
     packing, sms = weight.format.packing, launch.free_sms
     assert packing is not None and x.is_contiguous()
     tiling, slots = tiling or choose_tiling(weight, rows, sms), 1 if rows.counts is None else len(rows.counts)
     source, shared_bytes = _source(packing, tiling, gated, slots)
     outputs, splits = packing.rows // (1 + gated), _splits(packing, tiling, int(rows.expected), sms) if may_split else 1
-    out = x.new_empty(splits, rows.count, outputs)
+    out = x.new_empty(splits, rows.height, outputs)
 
     def arguments() -> tuple[_Problem]:
         problem = _Problem(
             *addresses(x, weight.data, out, rows.counts, rows.pairs, rows.places),
-            rows.pairs.shape[1] if rows.pairs is not None else rows.count // slots, slots,
+            rows.pairs.shape[1] if rows.pairs is not None else rows.height // slots, slots,
             1 if rows.places is None else rows.places.shape[1], outputs, packing.columns * x.itemsize, splits,
             rows.stacked, rows.expected <= tiling.tokens,
         )
         return (problem,)
 
     threads = 128 * (1 + tiling.teams * tiling.groups)
-    launch.cuda(source, Shape((sms if rows.count else 0, 1), 1, threads, shared_bytes), arguments)
+    launch.cuda(source, Shape((sms if rows.height else 0, 1), 1, threads, shared_bytes), arguments)
     return out
