@@ -1,4 +1,4 @@
-"""The processor time that grammars add to a step. It needs no GPU.
+"""The processor time that grammars' masks take, in their sandbox processes and in the worker. It needs no GPU.
 
 python -m benchmarks.grammar_masks FOLDER_WITH_TOKENIZER
 """
@@ -7,26 +7,17 @@ import sys
 import time
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+import psutil
 
 from benchmarks.grammar_cost import SCHEMA
-from moesaic.config.vocabulary import Pieces, load_vocabulary
+from moesaic.config.vocabulary import load_vocabulary
 from moesaic.frontend.call_grammars import constrain_calls
 from moesaic.frontend.formats import TOOL_FORMATS
 from moesaic.frontend.grammars import build_grammar, json_rule, regex_rule
+from moesaic.sandbox.matchers import Matchers
+from moesaic.sandbox.messages import Advance, Vocabulary
 
-TOKENS, END = 1000, 1
-
-
-class Vocabulary:
-    bos_token_id, eos_token_id, special_token_ids = None, END, (END,)
-
-    def __init__(self, folder):
-        self._tokenizer = load_vocabulary(folder)
-        self.tokens = list(map(Pieces(self._tokenizer).__getitem__, range(self._tokenizer.get_vocab_size())))
-
-    def __call__(self, text):
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+SEQUENCES, TOKENS, END = 32, 100, 1
 
 
 def grammars():
@@ -37,28 +28,42 @@ def grammars():
     yield "reasoning before a schema", build_grammar(schema, thinking=True)
     yield "a list of objects", build_grammar(schema)
     yield "calls of 128 tools", build_grammar(calls=calls.rules, openers=calls.form.openers, must_call=True)
-    yield "a pattern", build_grammar(regex_rule(r"(\w{1,20} ){1,30}\w+@\w+\.com"))
+    yield "a pattern", build_grammar(regex_rule(r"(\w{1,20} ){1,300}\w+@\w+\.com"))
+
+
+def step(matchers, tokens):
+    """The results, and the worker's processor time."""
+    start = time.thread_time()
+    for matcher, consumed in tokens.items():
+        matchers.advance(matcher, Advance(consumed))
+    assert matchers.wait(tokens, 60) and not any(matcher.result.error for matcher in tokens)
+    return [matcher.result for matcher in tokens], time.thread_time() - start
+
+
+def draw(rng, result):
+    allowed = np.flatnonzero(np.unpackbits(np.frombuffer(result.masks, np.uint8), bitorder="little"))
+    return [int(rng.choice(allowed[allowed != END]))] if len(allowed) > 1 or allowed[0] != END else []
 
 
 def main():
-    vocabulary, rng = LLTokenizer(TokenizerWrapper(Vocabulary(sys.argv[1]))), np.random.default_rng(0)
+    matchers = Matchers(Vocabulary(sys.argv[1], load_vocabulary(sys.argv[1]).get_vocab_size(), (END,)))
+    rng = np.random.default_rng(0)
     for name, grammar in grammars():
-        start = time.thread_time()
-        matcher = LLMatcher(vocabulary, grammar)
-        compiling, seconds = time.thread_time() - start, []
+        sequences = [matchers.open(grammar) for _ in range(SEQUENCES)]
+        results, _ = step(matchers, {matcher: [] for matcher in sequences})
+        masks, worker = [], 0.0
         for _ in range(TOKENS):
-            start = time.thread_time()
-            mask = matcher.compute_bitmask()
-            assert not matcher.is_error(), matcher.get_error()
-            seconds.append(time.thread_time() - start)
-            token = int(rng.choice(np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))))
-            start = time.thread_time()
-            assert matcher.consume_token(token), matcher.get_error()
-            seconds[-1] += time.thread_time() - start
-            if token == END:
-                matcher = LLMatcher(vocabulary, grammar)
-        mean, worst = np.mean(seconds) * 1000, max(seconds) * 1000
-        print(f"{name}: compiled in {compiling * 1000:.0f} ms; a token takes {mean:.2f} ms, and at most {worst:.1f}")
+            results, seconds = step(matchers, {one: draw(rng, one.result) for one in sequences})
+            masks += [result.seconds for result in results]
+            worker += seconds
+        forks = [one for one in psutil.Process().children(recursive=True) if not one.children()]
+        private = np.median([one.memory_full_info().uss for one in forks])
+        print(
+            f"{name}: a mask takes {np.mean(masks) * 1000:.2f} ms, at most {max(masks) * 1000:.1f}, and "
+            f"{worker / len(masks) * 1000:.3f} ms in the worker; {private / 2**20:.1f} MiB a sequence"
+        )
+        for matcher in sequences:
+            matchers.close(matcher)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 from moesaic.frontend import limits
 from moesaic.frontend.errors import RequestError
 from moesaic.frontend.formats import THINK_CLOSE, THINK_OPEN
+from moesaic.frontend.tool_schemas import without_vacuous
 
 # Models can loop on white space for ever, so it is bounded: enough for a new line and a deep indent.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n {0,24})", "whitespace_flexible": True, "coerce_one_of": True}
@@ -26,8 +27,8 @@ def literal(text: str) -> str:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
-    except (TypeError, ValueError) as error:
+        return "%json " + json.dumps({**without_vacuous(schema), "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The JSON schema is not JSON: {error}.") from None
 
 

@@ -23,6 +23,11 @@ _BEYOND_GRAMMARS = frozenset(
     | {"propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
     | {"$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"}
 )
+# Pydantic and Zod write these. They limit nothing, but llguidance refuses them.
+_VACUOUS = (
+    *(("uniqueItems", False), ("propertyNames", {"type": "string"})),
+    *(("format", "path"), ("format", "password"), ("format", "binary")),
+)
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _LOOKAROUND_OR_BACKREFERENCE = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9k])")
 _SHAPE = frozenset({"type", "enum", "const", "required", "$ref", *_SCHEMA_MAPS, *_SCHEMA_PLACES})
@@ -106,13 +111,9 @@ def _filtered(schema: Any, keep: Callable[[Schema, str, str], bool], path: str =
     return kept
 
 
-def _limits_nothing(word: str, value: Any) -> bool:
-    vacuous: dict[str, list[Any]] = {
-        "uniqueItems": [False],
-        "propertyNames": [{"type": "string"}],
-        "format": ["path", "password", "binary"],
-    }
-    return word in _NOTES or value in vacuous.get(word, ())
+def without_vacuous(schema: Schema) -> Schema:
+    kept: Schema = _filtered(schema, lambda subschema, word, path: (word, subschema[word]) not in _VACUOUS)
+    return kept
 
 
 def _enforceable(schema: Schema, word: str) -> bool:
@@ -131,7 +132,7 @@ def enforceable_part(schema: Schema) -> tuple[Schema, list[str]]:
     dropped = []
 
     def keep(subschema: Schema, word: str, path: str) -> bool:
-        if _limits_nothing(word, subschema[word]):
+        if word in _NOTES or (word, subschema[word]) in _VACUOUS:
             return False
         if not (enforceable := _enforceable(subschema, word)):
             dropped.append(f"{path}/{word}")

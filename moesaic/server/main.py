@@ -111,7 +111,7 @@ def run_api(job: Job, scheduler_address: str, listener: socket.socket) -> None:
     # Connections inherit this: the kernel drops one whose client has vanished, or takes none of what it is sent.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.UNREAD_SECONDS * 1000)
     sys.setswitchinterval(0.001)  # how long a thread that prepares a huge request can keep the loop waiting
-    gc.set_threshold(20_000)  # or parsing one large body sets off many collections, each over all of it
+    gc.set_threshold(10_000)  # or parsing one large body sets off many collections, each over all of it
     gc.freeze()  # or every full collection walks the imported modules, and pauses all streams
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(_serve(input_processor, scheduler_address, listener))

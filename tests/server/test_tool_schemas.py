@@ -70,6 +70,13 @@ def test_what_limits_nothing_is_no_obstacle_and_a_property_may_bear_a_keywords_n
     assert not admits(matcher, write("qwen", [("f", arguments | {"title": 1})]))
 
 
+def test_a_response_format_may_have_keywords_that_limit_nothing(server):
+    properties = {"where": {"type": "string", "format": "path"}, "pairs": {"propertyNames": {"type": "string"}}}
+    for schema, status in (({"properties": properties}, 200), (Tagging.model_json_schema(), 400)):
+        form = {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}
+        assert post(server, response_format=form, max_tokens=1).status_code == status
+
+
 def test_a_forced_tool_from_a_pydantic_model(server):
     tool = {"type": "function", "function": {"name": "tag", "parameters": Tagging.model_json_schema()}}
     assert post(server, tools=[tool], tool_choice=tool, max_tokens=1).status_code == 200
