@@ -67,12 +67,12 @@ def compare_routing(runner, plan):
     with kernels.compiling():
         for arguments in forms.values():
             kernels.route = lambda *given, arguments=arguments: route(*given[:arguments])
-            runner._graphs = runner._sampler._graphs = Graphs(runner.tracer)
+            runner._graphs = runner.sampler._graphs = Graphs(runner.tracer)
             runner.run(plan)
     for _ in range(7 if plan.header.graph_bucket else 3):
         for form, arguments in forms.items():
             kernels.route = lambda *given, arguments=arguments: route(*given[:arguments])
-            runner._graphs = runner._sampler._graphs = graphs.setdefault(form, Graphs(runner.tracer))
+            runner._graphs = runner.sampler._graphs = graphs.setdefault(form, Graphs(runner.tracer))
             if plan.header.graph_bucket and not runner._graphs:
                 runner.run(plan)
                 runner.capture(plan)

@@ -19,6 +19,22 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return self.settings.context_length or self.model.max_context
 
     @property
+    def plain_tp(self) -> bool:
+        """Whether several ranks all hold every token, and add up their terms by all-reduce in place of a dispatch.
+
+        Overlap and DeepEP need a dispatch, and deterministic inference needs the sums of any other layout.
+        """
+        settings = self.settings
+        dispatches = settings.moe_a2a_backend == "deepep" or settings.enable_two_batch_overlap
+        one_group = self.layout.attn_dp_size == 1 < self.layout.world_size
+        return one_group and not dispatches and not settings.enable_deterministic_inference
+
+    @property
+    def token_shards(self) -> int:
+        """The ranks among which a DP group's tokens are shared out between attentions."""
+        return 1 if self.plain_tp else self.layout.attn_tp_size
+
+    @property
     def routed_slots(self) -> int:
         """In each MoE layer, on all ranks together. Slots left over on the last rank hold replicas too."""
         ranks = self.layout.ep_size

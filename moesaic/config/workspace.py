@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from moesaic.arithmetic import ceil_div
 from moesaic.config.layout import Layout
 
 
@@ -9,12 +10,18 @@ class StepBounds(NamedTuple):
     """The most that one DP group's step can hold, in tokens."""
 
     layout: Layout
+    plain_tp: bool
     tokens: int
     paged_tokens: int  # that attend straight from the KV cache
     context_chunk_tokens: int
     context_length: int
     graph_tokens: int  # of the largest decode graph
     eager_output_tokens: int  # generated tokens in a step without a graph
+
+    @property
+    def own_tokens(self) -> int:
+        """Of one rank, between attentions."""
+        return self.tokens if self.plain_tp else ceil_div(self.tokens, self.layout.attn_tp_size)
 
 
 class Workspace(NamedTuple):

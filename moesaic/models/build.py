@@ -38,12 +38,13 @@ class DecoderBuilder:
         if spec.vocab_size <= (group.size - 1) * VOCABULARY_UNIT:
             raise ConfigError(f"A vocabulary of {spec.vocab_size} is too small to split. Raise --attn-dp-size.")
         self._spec, self._groups, self._kernels = spec, groups, kernels
+        self._plain_tp = job.plain_tp
         self._expert_layout = expert_layout or ExpertLayout.of(job)
         self._vocabulary = share(spec.vocab_size, group.size, group.rank, VOCABULARY_UNIT)
         self.weights = WeightStore(catalog, Formats(spec.quantization, kernels.dtype, kernels.quantizes), device)
         kv_dtype = FP8 if job.settings.kv_cache_dtype == "fp8_e4m3" else kernels.dtype
         self._attention = AttentionBuilder(spec, group, kernels, self.weights, kv_dtype, job.context_length)
-        self._mlp = MlpBuilder(spec, groups, kernels, self.weights, self._expert_layout)
+        self._mlp = MlpBuilder(job, groups, kernels, self.weights, self._expert_layout)
 
     def layer(self, index: int) -> Layer:
         """The layer after the last is the MTP layer."""
@@ -74,6 +75,7 @@ class DecoderBuilder:
             lm_head=embedding if spec.tied_embeddings else self._by_token("lm_head"),
             expert_slots=self._mlp.most_slots,
             expert_layout=self._expert_layout,
+            plain_tp=self._plain_tp,
             mtp=self._mtp() if spec.mtp else None,
         )
 
@@ -113,4 +115,4 @@ def load_weights(
     decoder.weights.load(source, held, progress)
     for index, moe in blocks.items():
         if moe.router.replicas is not None:
-            moe.router.follow(replica_turns(table[index], decoder.expert_layout.cluster, ep_rank))
+            moe.router.follow(replica_turns(table[index], decoder.expert_layout.cluster, decoder.routing_rank))

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from moesaic.config.errors import ConfigError
+from moesaic.config.job import Job
 from moesaic.config.layout import share
-from moesaic.config.model import DenseSpec, ModelSpec, MoeSpec
+from moesaic.config.model import DenseSpec, MoeSpec
 from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.kernels.operands import Replicas, RouterRule
 from moesaic.kernels.reference import Kernels
@@ -32,9 +33,10 @@ def _shifted(span: range, by: int) -> range:
 
 class MlpBuilder:
     def __init__(
-        self, model: ModelSpec, groups: Groups, kernels: Kernels, weights: WeightStore, expert_layout: ExpertLayout
+        self, job: Job, groups: Groups, kernels: Kernels, weights: WeightStore, expert_layout: ExpertLayout
     ) -> None:
-        self._model, self._groups, self._kernels, self._weights = model, groups, kernels, weights
+        self._model, self._groups, self._kernels, self._weights = job.model, groups, kernels, weights
+        self._plain_tp = job.plain_tp
         self._job_slots = expert_layout.placement.slots
         self._routed_slots = self._job_slots // groups.layout.ep_size
         self._near = None if expert_layout.direct else weights.buffer((1,), torch.int32)  # one switch for all layers
@@ -47,7 +49,14 @@ class MlpBuilder:
     def build(self, index: int, spec: DenseSpec | MoeSpec) -> Mlp | Moe:
         if isinstance(spec, MoeSpec):
             return self._moe(index, spec)
-        return self._mlp(self._mlp_pieces(f"model.layers.{index}.mlp", spec.width, range(spec.width)))
+        return self._mlp(self._mlp_pieces(f"model.layers.{index}.mlp", spec.width, self._dense_part(spec.width)))
+
+    def _dense_part(self, width: int) -> range:
+        """Of an MLP that takes every token."""
+        if not self._plain_tp:
+            return range(width)
+        world = self._groups.world
+        return share(width, world.size, world.rank, self._weights.formats.cut_unit) or range(0)
 
     def _mlp_pieces(self, block: str, width: int, part: range) -> _MlpPieces:
         hidden = self._model.hidden_size
@@ -117,7 +126,7 @@ class MlpBuilder:
         if self._kernels.invariant and spec.shared_experts > 1 and like_routed and self._shared_fit_slots(spec):
             apart = tuple(self._mlp(shared(range(spec.width), expert)) for expert in range(spec.shared_experts))
             return MoeWithSharedTerms(*common, None, apart)
-        return Moe(*common, self._mlp(shared(range(shared_width))))
+        return Moe(*common, self._mlp(shared(self._dense_part(shared_width))))
 
     def _router(self, module: str, spec: MoeSpec, shared_slots: int) -> Router:
         weights, sigmoid = self._weights, spec.scoring == "sigmoid"

@@ -13,12 +13,12 @@ from moesaic.attention.kv_cache import KvCache
 from moesaic.config.layout import share
 from moesaic.config.model import ModelSpec
 from moesaic.eplb.expert_layout import ExpertLayout
-from moesaic.kernels.operands import Activations, Norm, Routing, Tokens, Weight
+from moesaic.kernels.operands import Activations, Norm, Routing, SamplingMetadata, Tokens, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.models.layer import ForwardBatch, Layer
-from moesaic.models.residual import Residual
+from moesaic.models.residual import ReplicatedResidual, Residual
 from moesaic.moe.block import Moe
-from moesaic.parallel.groups import Groups
+from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
 from moesaic.weights.store import WeightStore
 
@@ -57,6 +57,7 @@ class Decoder:
     lm_head: Weight
     expert_slots: int  # on this rank; the most in any layer
     expert_layout: ExpertLayout  # at start-up
+    plain_tp: bool  # see `Job`
     mtp: Mtp | None = None
     observer: Callable[[ForwardBatch], Observer] | None = None
 
@@ -64,6 +65,16 @@ class Decoder:
     def all_layers(self) -> Sequence[Layer]:
         """With the MTP layer, if it runs."""
         return self.layers if self.mtp is None else [*self.layers, self.mtp.layer]
+
+    @property
+    def token_group(self) -> Group:
+        """The ranks among which a DP group's tokens are shared out between attentions."""
+        return Group() if self.plain_tp else self.groups.attention
+
+    @property
+    def routing_rank(self) -> int:
+        """Whose turns this rank takes among an expert's replicas. Ranks with the same tokens must choose alike."""
+        return 0 if self.plain_tp else self.groups.layout.ep_rank(self.groups.world.rank)
 
     @property
     def moe_blocks(self) -> dict[int, Moe]:
@@ -79,10 +90,12 @@ class Decoder:
         embedded = self.kernels.embed(
             token_table, tokens, self.embedding, self.vocabulary.start, self.spec.embedding_scale
         )
-        return self.groups.attention.reduce_scatter(embedded).wait() if len(embedded) else embedded
+        add_up = self.groups.attention.all_reduce if self.plain_tp else self.groups.attention.reduce_scatter
+        return add_up(embedded).wait() if len(embedded) else embedded
 
     def residual(self, stream: Tensor) -> Residual:
-        return Residual(self.kernels, self.groups.attention, stream, self.spec.residual_scale)
+        kind = ReplicatedResidual if self.plain_tp else Residual
+        return kind(self.kernels, self.groups.attention, stream, self.spec.residual_scale)
 
     def run_layers(self, batch: ForwardBatch, stream: Tensor, kv_cache: KvCache) -> Pausing[Tensor]:
         residual = self.residual(stream)
@@ -98,11 +111,23 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, the same on every rank of the group."""
-        group = self.groups.attention
+        group, logits = self.groups.attention, self._own_logits(hidden)
+        if group.size == 1:
+            return logits
+        widths = [self._shard_width(rank) for rank in range(group.size)]
+        padded = functional.pad(logits, (0, widths[0] - logits.shape[1]))
+        shards = group.all_gather(padded[None], "logits").wait()
+        return torch.cat([shard[:, :width] for shard, width in zip(shards, widths, strict=True)], 1)
+
+    def sample_by_shard(self, hidden: Tensor, draws: SamplingMetadata, token_table: Tensor) -> Tensor:
+        """As `Kernels.sample` of `logits`, for draws with no top-k, top-p or min-p. Only the shards' winners travel."""
+        own = self.kernels.shard_winners(self._own_logits(hidden), draws, self.vocabulary.start, self._shard_width(0))
+        winners = self.groups.attention.all_gather(own[None], "draws").wait()
+        return self.kernels.choose_winner(winners, draws, token_table)
+
+    def _own_logits(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.linear(Activations(hidden), self.lm_head, torch.float32)
-        if group.size > 1:
-            widths = [len(share(self.spec.vocab_size, group.size, rank, VOCABULARY_UNIT)) for rank in range(group.size)]
-            padded = functional.pad(logits, (0, widths[0] - logits.shape[1]))
-            shards = group.all_gather(padded[None], "logits").wait()
-            logits = torch.cat([shard[:, :width] for shard, width in zip(shards, widths, strict=True)], 1)
         return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)
+
+    def _shard_width(self, rank: int) -> int:
+        return len(share(self.spec.vocab_size, self.groups.attention.size, rank, VOCABULARY_UNIT))

@@ -35,7 +35,7 @@ class Predictor:
         layer.store(residual, metadata, self._kv_cache.layer(layer.index))
 
     def _joined(self, tokens: Tokens, states: Tensor) -> Tensor:
-        kernels, mtp, group = self.decoder.kernels, self._mtp, self.decoder.groups.attention
+        kernels, mtp, group = self.decoder.kernels, self._mtp, self.decoder.token_group
         if not len(states):
             return states
         embedded, _ = kernels.fused_add_rms_norm(self.decoder.embed(tokens, self._following), None, 1, mtp.enorm, None)

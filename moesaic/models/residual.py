@@ -1,8 +1,4 @@
-"""The residual stream: the one home of its adds, its RMSNorms and attention's tensor-parallel collectives.
-
-Attention sees all of its group's tokens and a share of the heads. Between attentions each rank keeps a share of the
-tokens (sequence parallelism), so the MLP gets distinct tokens on every rank of the job.
-"""
+"""The residual stream: the one home of its adds, its RMSNorms and the tensor-parallel collectives around them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +10,13 @@ from moesaic.kernels.reference import Kernels
 from moesaic.parallel.groups import Group
 
 
-@dataclass(slots=True)
+@dataclass
 class Residual:
-    """One micro-batch's. An update is added by the norm that next reads the stream, in one kernel."""
+    """One micro-batch's. An update is added by the norm that next reads the stream, in one kernel.
+
+    Attention sees all of its group's tokens and a share of the heads. Between attentions each rank keeps a share of the
+    tokens (sequence parallelism), so the MLP gets distinct tokens on every rank of the job.
+    """
 
     kernels: Kernels
     group: Group
@@ -58,7 +58,28 @@ class Residual:
 
     def _normed(self, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
         update, self._update = self._update, None
-        normed = self.kernels.fused_add_rms_norm(self.stream, update, self.update_scale, norm, quant)
+        normed = self._add_rms_norm(update, norm, quant)
         if self.observe is not None:
             self.observe(self.stream)
         return normed
+
+    def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+        return self.kernels.fused_add_rms_norm(self.stream, update, self.update_scale, norm, quant)
+
+
+class ReplicatedResidual(Residual):
+    """For plain TP. Every rank has all tokens and one term of each update, so a layer takes two all-reduces."""
+
+    def attention_input(self, norm: Norm, quant: Quant | None) -> Activations:
+        return self._normed(norm, quant)[1]
+
+    def add_attention(self, update: PartialSum) -> None:
+        self._update = update
+
+    def output(self, norm: Norm) -> Tensor:
+        return self._normed(norm, None)[0]
+
+    def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+        if update is not None:
+            update = PartialSum(self.group.all_reduce(self.kernels.reduce(update), "residual").wait()[None])
+        return super()._add_rms_norm(update, norm, quant)

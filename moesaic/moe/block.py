@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
 from moesaic.config.model import MoeSpec
 from moesaic.config.workspace import StepBounds, Workspace
 from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
@@ -27,7 +26,7 @@ class MoeMetadata(NamedTuple):
 
 @dataclass(frozen=True)
 class Mlp:
-    """Whole on every rank, since each rank has tokens of its own here."""
+    """In plain TP a rank has a part of its width, which may be empty. Otherwise each has all of it."""
 
     kernels: Kernels
     gate_up: Weight
@@ -38,10 +37,11 @@ class Mlp:
         return self.gate_up.format.input_quant
 
     def workspace(self, step: StepBounds) -> Workspace:
-        own_tokens = ceil_div(step.tokens, step.layout.attn_tp_size)
-        return Workspace(own_tokens * 3 * self.down.shape[1] * self.kernels.dtype.itemsize)
+        return Workspace(step.own_tokens * 3 * self.down.shape[1] * self.kernels.dtype.itemsize)
 
     def __call__(self, x: Activations) -> PartialSum:
+        if not self.down.shape[1]:
+            return PartialSum(x.data.new_zeros(1, len(x.data), self.down.shape[0], dtype=self.kernels.dtype))
         hidden = self.kernels.gated(x, self.gate_up, self.down.format.input_quant)
         return PartialSum(self.kernels.linear_split_k(hidden, self.down))
 
@@ -62,11 +62,13 @@ class Moe:
     def workspace(self, step: StepBounds) -> Workspace:
         layout, top_k = step.layout, self.spec.top_k
         slots, hidden, width = self.down.shape
-        own_tokens, job_tokens = ceil_div(step.tokens, layout.attn_tp_size), step.tokens * layout.attn_dp_size
+        own_tokens, job_tokens = step.own_tokens, step.tokens * layout.attn_dp_size
         pairs = job_tokens * (top_k + self.spec.shared_experts)
-        pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
+        if not step.plain_tp:  # which never counts a rank's pairs, and so keeps room for all
+            pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
         computing, travelling = pairs * (2 * hidden + width), 0
-        if layout.world_size > 1:  # exchanges have a stream of their own, and streams share no memory
+        # Exchanges have a stream of their own, and streams share no memory.
+        if layout.world_size > 1 and not step.plain_tp:
             copies = own_tokens * min(layout.world_size, top_k * layout.expert_tp_size)
             travelling = 2 * hidden * (copies + min(pairs, job_tokens))
             if self.kernels.invariant:  # every pair's result goes home, and a graph keeps room for the most

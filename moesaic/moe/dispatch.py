@@ -55,12 +55,25 @@ class Dispatcher(ABC):
 
 
 class LocalDispatcher(Dispatcher):
-    """For a job of one rank."""
+    """For a rank that has every token, and all or a part of every expert."""
 
     name = "local"
 
     def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
         return lambda: DispatchOutput(rows, routing, routing.topk_ids.numel(), lambda results: lambda: results)
+
+
+@dataclass(frozen=True)
+class ReplicatedDispatcher(Dispatcher):
+    """For plain TP with EP. Every rank has every token already, and leaves out the pairs that are others'."""
+
+    kernels: Kernels
+    held: range  # this rank's slots
+    name = "replicated"
+
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
+        own, (tokens, choices) = self.kernels.keep_slots(routing, self.held), routing.topk_ids.shape
+        return lambda: DispatchOutput(rows, own, tokens * min(choices, len(self.held)), lambda results: lambda: results)
 
 
 @dataclass(frozen=True)
@@ -157,7 +170,22 @@ class Dispatchers:
         layout = self.groups.layout
         if layout.world_size == 1:
             return LocalDispatcher()
-        # Under plain tensor parallelism all ranks have equally many tokens and all need each one: nothing to count.
+        # With one DP group and no EP, all ranks have equally many tokens and all need each one: nothing to count.
         if fixed_shapes or layout.attn_dp_size == layout.ep_size == 1:
             return FixedDispatcher(self.kernels, self.groups, self.slots)
         return AllToAllDispatcher(self.kernels, self.groups, self.slots, self.side)
+
+
+class PlainTpDispatchers(Dispatchers):
+    """Nothing travels: a rank's results are its term of the all-reduce that follows."""
+
+    @property
+    def name(self) -> str:
+        return "all-reduce"
+
+    def choose(self, most_tokens: int, *, fixed_shapes: bool) -> Dispatcher:
+        layout = self.groups.layout
+        if layout.ep_size == 1:
+            return LocalDispatcher()
+        first = layout.ep_rank(self.groups.world.rank) * self.slots
+        return ReplicatedDispatcher(self.kernels, range(first, first + self.slots))

@@ -35,7 +35,7 @@ class MtpProbe:
 
     def note(self, position: int, output: Tensor) -> None:
         """Every rank calls this after a pass. The token was the first rank's of its group."""
-        probe, group = self._probe, self._decoder.groups.attention
+        probe, group = self._probe, self._decoder.token_group
         states, slots = (group.all_gather(noted[0]).wait()[0] for noted in (probe.states, probe.choices))
         selection = probe.selections[0, 0, 0].clone()
         self._notes.append((position, torch.cat([states, output[None]]), slots[0].clone(), selection))

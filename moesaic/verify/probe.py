@@ -33,7 +33,7 @@ class Probe:
 
     def collect(self, runner: ModelRunner, plan: StepPlan) -> tuple[Tensor, Tensor, Tensor]:
         """The states, experts and selected KV slots of the step that has just run, in the order of its plan."""
-        step, group = runner.batches.build(plan.header, runs_of(plan.group), [], None), runner.decoder.groups.attention
+        step, group = runner.batches.build(plan.header, runs_of(plan.group), [], None), runner.decoder.token_group
         batches, places = [batch for batch in step.batches if batch.has_tokens], step.places.tolist()
         states, slots = (
             torch.cat(

@@ -64,7 +64,7 @@ class BatchBuilder:
 
         `graph_inputs` has a row for each micro-batch.
         """
-        group, parts, firsts = self.decoder.groups.attention, 1 + header.split, runs.firsts
+        group, parts, firsts = self.decoder.token_group, 1 + header.split, runs.firsts
         read = np.full(runs.tokens, self.decoder.mtp is not None)  # the MTP layer reads them all
         read[firsts + runs.counts - 1] = True
         for run in scored:

@@ -53,9 +53,10 @@ class EplbWorker:
     def __init__(self, decoder: Decoder) -> None:
         self.placement, self.cluster, _ = decoder.expert_layout
         self._blocks, self._groups, self._device = decoder.moe_blocks, decoder.groups, decoder.kernels.device
+        self._plain_tp, self._routing_rank = decoder.plain_tp, decoder.routing_rank
         self._mover: Mover | None = None
         self._near = False
-        has_choice = self.placement.slots > self.placement.experts and self.cluster.ranks > 1
+        has_choice = self.placement.slots > self.placement.experts and self.cluster.ranks > 1 and not self._plain_tp
         replicas = [moe.router.replicas for moe in self._blocks.values() if has_choice]
         self._near_switch = replicas[0].near if replicas and replicas[0] else None
 
@@ -86,7 +87,8 @@ class EplbWorker:
         expert_loads = [moe.router.expert_load for moe in self._blocks.values()]
         if not expert_loads:
             return lambda: {"counts": b""}
-        counts = download(self._groups.world.all_reduce(torch.stack(expert_loads), "expert loads").wait())
+        own = torch.stack(expert_loads)  # in plain TP, every rank has routed every token
+        counts = download(own if self._plain_tp else self._groups.world.all_reduce(own, "expert loads").wait())
         torch._foreach_zero_(expert_loads)
         return lambda: {"counts": counts.numpy().tobytes()}
 
@@ -96,9 +98,8 @@ class EplbWorker:
         table = old.table.copy()
         table[command.layers] = command.rows
         self.placement = Placement(table, old.experts, old.version + 1)
-        rank = self._groups.layout.ep_rank(self._groups.world.rank)
         for index in command.layers:
             self._mover.move(layers[index], layer_moves(old, self.placement, index, self.cluster))
-            layers[index].router.follow(replica_turns(table[index], self.cluster, rank))
+            layers[index].router.follow(replica_turns(table[index], self.cluster, self._routing_rank))
         end = _now(self._device)
         return lambda: {"seconds": _seconds(start, end)}

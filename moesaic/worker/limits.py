@@ -36,7 +36,7 @@ class Limits(NamedTuple):
 
 
 def choose_limits(job: Job, on_gpu: bool) -> Limits:
-    settings, groups, ranks = job.settings, job.layout.attn_dp_size, job.layout.attn_tp_size
+    settings, groups, ranks = job.settings, job.layout.attn_dp_size, job.token_shards
 
     def shared(total: int | None, default: int) -> int:
         return default if total is None else max(total // groups, 1)
@@ -71,7 +71,7 @@ def choose_mixed_graphs(job: Job, step_tokens: int, paged: int) -> tuple[MixedGr
         return ()
     if min(step_tokens, job.context_length) <= PAGED_RUN_TOKENS:
         return ()
-    sizes = sorted({round_up(min(size, step_tokens), ranks) for size in MIXED_BUCKETS})
+    sizes = sorted({round_up(min(size, step_tokens), job.token_shards) for size in MIXED_BUCKETS})
     heads = max(spec.heads for spec in job.model.attention_specs)
     context_tiles = ceil_div(min(MIXED_CONTEXT * ranks // heads, 2 * step_tokens), PREFILL_TILE)
     # An unused tile of queries still costs every head a launch, so there is room for tiles that are half full.

@@ -30,13 +30,13 @@ class ModelRunner:
         self.experts = EplbWorker(decoder)
         self._moe_layers = job.model.moe_layers
         self._graphs = Graphs(self.tracer)
-        self._sampler = Sampler(decoder, state.token_table, job.model_dir, self._graphs)
-        self.grammars = self._sampler.grammars
+        self.sampler = Sampler(decoder, state.token_table, job.model_dir, self._graphs)
+        self.grammars = self.sampler.grammars
         # Room for each token's words and splits, and for the splits of far more workers than a GPU has.
         words = (8 + 4 * MAX_FIXED_KV_SPLITS) * max(limits.graph_buckets, default=0) + (1 << 15)
         words += 8 * max((graph.tokens for graph in limits.mixed_graphs), default=0)
         self._graph_inputs = torch.empty(2, words, dtype=torch.int32, device=decoder.kernels.device)
-        self.speculation = Speculation(self.batches, self._sampler, self._graph_inputs) if job.settings.drafts else None
+        self.speculation = Speculation(self.batches, self.sampler, self._graph_inputs) if job.settings.drafts else None
 
     def run(self, plan: StepPlan) -> Sampled:
         header, runs = plan.header, runs_of(plan.group)
@@ -44,18 +44,18 @@ class ModelRunner:
         self.experts.begin(header)
         self.grammars.begin(plan)
         for admission in plan.group.admitted:
-            self._sampler.admit(admission)
+            self.sampler.admit(admission)
         if speculation := self.speculation:
             speculation.draft(plan, runs)
         into = self._graph_inputs if header.graph_bucket else None
-        step = self.batches.build(header, runs, self._sampler.scored_runs(runs), into)
+        step = self.batches.build(header, runs, self.sampler.scored_runs(runs), into)
         if speculation:
             speculation.locate(plan, step)
         if header.graph_bucket or unpack(header.group_tokens).any():
             hidden = self._graphs.run("forward pass", header, lambda: self._forward(step))
         else:  # the step only carries a command
             hidden = self.decoder.embedding[:0]
-        sampled = self._sampler.sample(header, hidden, runs, step.places, plan.group.decodes)
+        sampled = self.sampler.sample(header, hidden, runs, step.places, plan.group.decodes)
         if speculation:
             speculation.draft_extend(plan, step, hidden)
         return sampled
@@ -64,7 +64,7 @@ class ModelRunner:
         """Record the forward pass of the plan's bucket. Take the largest first."""
         step = self.batches.build(plan.header, runs_of(plan.group), [], self._graph_inputs)
         hidden = self._graphs.capture("forward pass", plan.header, lambda: self._forward(step))
-        self._sampler.capture(plan.header, hidden)
+        self.sampler.capture(plan.header, hidden)
         if self.speculation:
             self.speculation.capture(plan, step, hidden)
 

@@ -27,7 +27,8 @@ def make_suites(this_rank, store, folder, layouts, family=Kernels):
     )
     for model, dtype in (("v3-rank", torch.float32), ("v2-lite", torch.bfloat16)):
         for dp, ep in layouts:
-            settings = Settings(model=str(folder / model), tp_size=this_rank.local_size, attn_dp_size=dp, ep_size=ep)
+            sizes = dict(tp_size=this_rank.local_size, attn_dp_size=dp, ep_size=ep)
+            settings = Settings(model=str(folder / model), enable_two_batch_overlap=True, **sizes)  # so never plain TP
             job, kernels = prepare_job(settings, weights=False), family(dtype, torch.device("cpu"))
             own_groups = dataclasses.replace(groups, layout=job.layout)
             yield Suite(job, connect_dispatchers(job, this_rank, own_groups, kernels, LIMITS))

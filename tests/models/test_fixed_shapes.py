@@ -46,7 +46,7 @@ OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens=2"
             f"--tp-size=4 --attn-dp-size=2 --ep-size=4 --ep-num-redundant-experts=4 --moe-a2a-backend=deepep {OVERLAP}",
             "deepep",
         ),
-        ("--tp-size=3 --ep-size=3", "torch"),
+        ("--tp-size=3 --ep-size=3", "all-reduce"),
     ],
 )
 def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):

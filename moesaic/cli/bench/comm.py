@@ -72,5 +72,6 @@ def run(args: argparse.Namespace) -> int:
     for fault in results.faults:
         print(f"FAILED: {fault}.")
     if not results.faults:
-        print(f"PASSED: all results are correct, including the {results.cases} cases of the dispatcher suite.")
+        suite = f", including the {results.cases} cases of the dispatcher suite" if results.cases else ""
+        print(f"PASSED: all results are correct{suite}.")
     return int(bool(results.faults))

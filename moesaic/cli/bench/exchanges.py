@@ -56,7 +56,7 @@ class Results(msgspec.Struct):
 
 def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlacement, store: Store) -> Results:
     """`sizes` are in tokens; by default they go up to the most that a rank has in a step."""
-    device, ranks = claim_device(job, this_rank), job.layout.attn_tp_size
+    device, ranks = claim_device(job, this_rank), job.token_shards
     on_gpu, limits = device.type == "cuda", choose_limits(job, device.type == "cuda")
     most, most_in_graph = ceil_div(limits.step_tokens, ranks), max(limits.graph_buckets, default=0) // ranks
     if max(sizes, default=0) > most:
@@ -73,7 +73,7 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
 
     with torch.inference_mode():
         suite = Suite(job, connect_dispatchers(job, this_rank, groups, choose_kernels(job, device), limits))
-        bench = _Bench(suite, groups, repeats)
+        bench = _Bench(suite, groups, repeats, dispatches=not job.plain_tp)
         ranks, hidden = job.layout.world_size, job.model.hidden_size
         say(f"{ranks} ranks on {results.device}, with tokens of {hidden} values.\n{HEADING}")
         for measurement in bench.run([(tokens, tokens <= most_in_graph) for tokens in sizes]):
@@ -81,7 +81,7 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
             results.measurements.append(measurement)
             if measurement.fault:
                 results.faults.append(f"{measurement.operation} of {measurement.tokens} tokens: {measurement.fault}")
-        for outcome in suite.run(limits):
+        for outcome in () if job.plain_tp else suite.run(limits):
             results.cases += 1
             if outcome.fault:
                 results.faults.append(f"{outcome.dispatcher}, {outcome.case}: {outcome.fault}")
@@ -90,8 +90,8 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
 
 
 class _Bench:
-    def __init__(self, suite: Suite, groups: Groups, repeats: int) -> None:
-        self._suite, self._groups, self._repeats = suite, groups, repeats
+    def __init__(self, suite: Suite, groups: Groups, repeats: int, dispatches: bool) -> None:
+        self._suite, self._groups, self._repeats, self._dispatches = suite, groups, repeats, dispatches
         self._world, self._device = groups.world, suite.kernels.device
 
     def run(self, sizes: list[tuple[int, bool]]) -> Iterator[Measurement]:
@@ -103,7 +103,7 @@ class _Bench:
                     trial, judge = self._collective(group, operation, tokens)
                     yield from self._measure(trial, judge, [operation], group.name, tokens, in_graph)
         combines = []
-        for tokens, in_graph in sizes:
+        for tokens, in_graph in sizes if self._dispatches else ():
             dispatcher = self._suite.dispatchers.choose(tokens, fixed_shapes=in_graph)
             trial, judge = self._round_trip(dispatcher, self._suite.sample(tokens))
             dispatch, combine = self._measure(trial, judge, ["dispatch", "combine"], dispatcher.name, tokens, in_graph)

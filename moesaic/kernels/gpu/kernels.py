@@ -13,11 +13,14 @@ from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
 from moesaic.kernels.gpu.packing import GpuPackingOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
 from moesaic.kernels.gpu.speculation import GpuSpeculationOps
+from moesaic.kernels.gpu.tensor_parallel import GpuTensorParallelOps
 from moesaic.kernels.gpu.tuning import GemmConfig
 from moesaic.kernels.reference import Kernels
 
 
-class GpuKernels(GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuSamplingOps, GpuSpeculationOps, Kernels):
+class GpuKernels(
+    GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuSamplingOps, GpuSpeculationOps, GpuTensorParallelOps, Kernels
+):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, gpu: DeviceProperties, gemm_configs: Mapping[str, GemmConfig]
     ) -> None:

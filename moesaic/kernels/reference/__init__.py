@@ -7,9 +7,10 @@ from moesaic.kernels.reference.indexer import IndexerOps
 from moesaic.kernels.reference.packing import PackingOps
 from moesaic.kernels.reference.sampling import SamplingOps
 from moesaic.kernels.reference.speculation import SpeculationOps
+from moesaic.kernels.reference.tensor_parallel import TensorParallelOps
 
 
-class Kernels(IndexerOps, ExpertOps, PackingOps, SamplingOps, SpeculationOps):
+class Kernels(IndexerOps, ExpertOps, PackingOps, SamplingOps, SpeculationOps, TensorParallelOps):
     """The operations that a model is made of. `dtype` is that of activations."""
 
     invariant = False  # whether a token's results are the same bits in any batch; the engine then orders its sums too

@@ -81,6 +81,9 @@ class Sampler:
         self._integers = np.zeros((rows, 5), np.int32)  # as in `SamplingMetadata`
         self._integers[:, DRAW_ROW] = np.arange(rows)
         self._floats = np.zeros((rows, 3), np.float32)
+        self._truncates = np.zeros(rows, bool)  # by top-k, top-p or min-p
+        # The two ways round differently, so deterministic inference keeps to one.
+        self.shards_draws = decoder.groups.attention.size > 1 and not self._kernels.invariant
         self._special: dict[int, Admission] = {}  # by row: the requests that need more than a plain draw
         self.verifier: DraftVerifier | None = None  # with speculation
 
@@ -91,6 +94,7 @@ class Sampler:
         self._admitted_lengths[row] = len(unpack(request.token_ids))
         self._integers[row] = row, 0, top_k, *seed
         self._floats[row] = asked.temperature * (asked.temperature >= GREEDY_BELOW), asked.top_p, asked.min_p
+        self._truncates[row] = self._floats[row, 0] > 0 and (top_k > 0 or asked.top_p < 1 or asked.min_p > 0)
         self._special.pop(row, None)
         self._budgets.admit(request)
         if adjusts_logits(request) or asked.grammar or asked.logprobs is not None or asked.prompt_logprobs is not None:
@@ -114,12 +118,20 @@ class Sampler:
                 drafts = download(self.verifier.drafts_of(runs))
                 self.grammars.expect(drafts, runs.rows.tolist(), _event_after(self._token_table))
 
+    def dummy_run(self, hidden: Tensor) -> None:
+        """Meet the kernels of the draws that need whole rows of logits, which the padding row's may not."""
+        logits = self._decoder.logits(hidden)
+        if self.shards_draws:
+            draws = SamplingMetadata(*upload(self.rules(np.full(len(hidden), len(self._floats) - 1)), hidden.device))
+            self._kernels.sample(logits, draws, self._token_table)
+
     def capture(self, header: StepHeader, hidden: Tensor) -> None:
         """`hidden` is the result of the model's own graph for this header."""
         if self._may_replay(header, hidden):
-            draw = self._plain_draw(hidden, np.zeros(0, np.int32), np.zeros(0, np.int32))
-            draw()  # kernels load, which a capture forbids
-            self._graphs.capture("draw", header, draw)
+            for by_shard in sorted({False, self.shards_draws}):
+                part, draw = self._plain_draw(hidden, np.zeros(0, np.int32), np.zeros(0, np.int32), by_shard)
+                draw()  # kernels load, which a capture forbids
+                self._graphs.capture(part, header, draw)
 
     def sample(self, header: StepHeader, hidden: Tensor, runs: Runs, places: Integers, decodes: int) -> Sampled:
         """`places` says which row of `hidden` each of the runs' tokens has. See `GroupPlan` for `decodes`."""
@@ -130,8 +142,8 @@ class Sampler:
         plain = self._may_replay(header, hidden) and not any(row in self._special for row in runs.rows.tolist())
         plain = plain and not self._budgets.due(runs.rows, ends)
         if plain and draws.any() and draws.all() and places.tolist() == list(range(len(draws))):
-            drawn = self._graphs.run("draw", header, self._plain_draw(hidden, runs.rows, ends))
-            tokens = download(drawn[: len(ends)])
+            part, draw = self._plain_draw(hidden, runs.rows, ends, self._by_shard(runs.rows, ends))
+            tokens = download(self._graphs.run(part, header, draw)[: len(ends)])
         elif draws.any():
             numbers, lengths, counts = (runs.firsts + runs.counts - 1)[draws], ends[draws], None
             if self.verifier is not None:  # a decode draws after its drafts too
@@ -147,14 +159,24 @@ class Sampler:
     def _may_replay(self, header: StepHeader, hidden: Tensor) -> bool:
         return header.graph_bucket > 0 and len(hidden) <= MOST_REPLAYED_DRAWS and self.verifier is None
 
-    def _plain_draw(self, hidden: Tensor, rows: Integers, lengths: Integers) -> Callable[[], Tensor]:
-        """Uploads the rules for a draw from every row of `hidden`, of which the last may be padding."""
+    def _by_shard(self, rows: Integers, lengths: Integers) -> bool:
+        """Whether these draws can do without the logits of the whole vocabulary."""
+        if not self.shards_draws or self._truncates[rows].any():
+            return False
+        return not any(row in self._special for row in rows.tolist()) and not self._budgets.due(rows, lengths)
+
+    def _plain_draw(
+        self, hidden: Tensor, rows: Integers, lengths: Integers, by_shard: bool
+    ) -> tuple[str, Callable[[], Tensor]]:
+        """Uploads the rules for a draw from every row of `hidden`, of which the last may be padding, and names it."""
         padded = np.full(len(hidden), len(self._integers) - 1)
         padded[: len(rows)] = rows
         integers, floats = self.rules(padded)
         integers[: len(rows), DRAW_POSITION] = lengths
         draws = SamplingMetadata(*upload([integers, floats], hidden.device, self._graph_draws))
-        return lambda: self._kernels.sample(self._decoder.logits(hidden), draws, self._token_table)
+        if by_shard:
+            return "draw by shard", lambda: self._decoder.sample_by_shard(hidden, draws, self._token_table)
+        return "draw", lambda: self._kernels.sample(self._decoder.logits(hidden), draws, self._token_table)
 
     def _draw(
         self, hidden: Tensor, places: Integers, run_rows: Integers, counts: Integers | None, lengths: Integers
@@ -165,8 +187,17 @@ class Sampler:
         integers[:, DRAW_POSITION] = lengths
         index, *placed = upload([places, integers, floats], hidden.device)
         draws, states = SamplingMetadata(*placed), hidden.index_select(0, index)
-        logits = self._decoder.logits(states)
         drafts = None if verifier is None else verifier.locate(draws)
+
+        def judged(tokens: Tensor) -> AcceptResult | None:
+            if verifier is None or counts is None or drafts is None:
+                return None
+            return verifier.judge(run_rows, counts, draws, states, drafts, tokens)
+
+        if self._by_shard(rows, lengths):
+            tokens = self._decoder.sample_by_shard(states, draws, self._token_table)
+            return download(tokens), [], judged(tokens)
+        logits = self._decoder.logits(states)
         special = [
             (at, self._special[row], int(lengths[at])) for at, row in enumerate(rows.tolist()) if row in self._special
         ]
@@ -182,9 +213,7 @@ class Sampler:
             self.grammars.mask(logits, constrained)
         self._budgets.force(logits, rows, lengths, draws.positions)
         tokens = self._kernels.sample(logits, draws, self._token_table)
-        host_tokens, accepted = download(tokens), None
-        if verifier is not None and counts is not None and drafts is not None:
-            accepted = verifier.judge(run_rows, counts, draws, states, drafts, tokens)
+        host_tokens, accepted = download(tokens), judged(tokens)
         if constrained:
             self.grammars.record(host_tokens, constrained, _event_after(hidden))
         if not scored:

@@ -19,7 +19,7 @@ from moesaic.worker.staging import upload
 class Speculation:
     def __init__(self, batches: BatchBuilder, sampler: Sampler, graph_inputs: Tensor) -> None:
         decoder = batches.decoder
-        self._kernels, self._group = decoder.kernels, decoder.groups.attention
+        self._kernels, self._group = decoder.kernels, decoder.token_group
         self._token_table, self._limits, self._sampler = batches.state.token_table, batches.limits, sampler
         state_size = 0 if decoder.mtp is None else decoder.spec.hidden_size
         self.verifier = sampler.verifier = DraftVerifier(self._kernels, self._token_table, state_size)

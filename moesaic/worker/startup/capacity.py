@@ -42,6 +42,7 @@ def _step_bounds(job: Job, limits: Limits, tokens: int, context_chunk_tokens: in
     outputs = max(limits.rows, VERIFIED_TOKENS * limits.speculates) + REPLAY_TOKENS
     return StepBounds(
         layout=job.layout,
+        plain_tp=job.plain_tp,
         tokens=tokens,
         paged_tokens=min(tokens, limits.rows * PAGED_RUN_TOKENS),
         context_chunk_tokens=context_chunk_tokens,

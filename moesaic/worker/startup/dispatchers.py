@@ -9,7 +9,7 @@ from moesaic.config.job import Job, RankPlacement
 from moesaic.kernels.reference import Kernels
 from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.deepep_limits import NODE_RANKS, Shape, low_latency_obstacle, normal_obstacle
-from moesaic.moe.dispatch import Dispatchers
+from moesaic.moe.dispatch import Dispatchers, PlainTpDispatchers
 from moesaic.moe.ordered import OrderedDispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.worker.limits import Limits, deepep_shape
@@ -25,7 +25,7 @@ def connect_dispatchers(
     if (shape := deepep_shape(job, limits)) is None:
         # With --ep-size 1 the shared experts may be slots too.
         shared = job.model.moe.shared_experts if job.layout.ep_size == 1 else 0
-        family = OrderedDispatchers if kernels.invariant else Dispatchers
+        family = OrderedDispatchers if kernels.invariant else PlainTpDispatchers if job.plain_tp else Dispatchers
         return family(kernels, groups, job.routed_slots // job.layout.ep_size + shared)
     if shape.normal:
         check_nodes(shape, this_rank)

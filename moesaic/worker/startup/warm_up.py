@@ -119,7 +119,7 @@ def dummy_run(runner: ModelRunner, context: int, graphs: bool = True) -> None:
         if capacity := runner.batches.dispatchers.slot_capacity:
             _dummy_run_masked_experts(moe, capacity, layout.attn_dp_size)
     for rows in _doublings(max(SCORED_ROWS, runner.limits.rows)):
-        decoder.logits(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
+        runner.sampler.dummy_run(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
 
 
 def _release_spare_memory() -> None:
