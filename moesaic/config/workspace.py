@@ -5,6 +5,14 @@ from typing import NamedTuple
 from moesaic.arithmetic import ceil_div
 from moesaic.config.layout import Layout
 
+EXPERT_SKEW = 2  # a rank has room for this many times its fair share of the largest step's pairs
+
+
+def most_pairs(layout: Layout, step_tokens: int, choices: int) -> int:
+    """The (token, expert) pairs that a rank takes at once. A dispatch that would bring it more is made in slabs."""
+    pairs = step_tokens * layout.attn_dp_size * choices
+    return max(min(pairs, pairs * EXPERT_SKEW // layout.ep_size), layout.world_size * choices)  # a token from each
+
 
 class StepBounds(NamedTuple):
     """The most that one DP group's step can hold, in tokens."""

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from moesaic.config.model import MoeSpec
-from moesaic.config.workspace import StepBounds, Workspace
+from moesaic.config.workspace import StepBounds, Workspace, most_pairs
 from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
 from moesaic.kernels.reference import Kernels
-from moesaic.moe.dispatch import Dispatcher, LocalDispatcher, MaskedDispatchOutput
+from moesaic.moe.dispatch import Arrived, Dispatcher, LocalDispatcher, MaskedDispatchOutput
 from moesaic.moe.router import Router
+from moesaic.moe.slabs import start_combine
 from moesaic.parallel.overlap import Pause, Pausing
-
-EXPERT_SKEW = 2  # a rank may get this many times its fair share of a step's tokens
 
 
 class MoeMetadata(NamedTuple):
@@ -63,9 +63,9 @@ class Moe:
         layout, top_k = step.layout, self.spec.top_k
         slots, hidden, width = self.down.shape
         own_tokens, job_tokens = step.own_tokens, step.tokens * layout.attn_dp_size
-        pairs = job_tokens * (top_k + self.spec.shared_experts)
-        if not step.plain_tp:  # which never counts a rank's pairs, and so keeps room for all
-            pairs = min(pairs, pairs * EXPERT_SKEW // layout.ep_size)
+        choices = top_k + self.spec.shared_experts
+        # Plain TP never counts a rank's pairs, and so keeps room for all.
+        pairs = job_tokens * choices if step.plain_tp else most_pairs(layout, step.tokens, choices)
         computing, travelling = pairs * (2 * hidden + width), 0
         # Exchanges have a stream of their own, and streams share no memory.
         if layout.world_size > 1 and not step.plain_tp:
@@ -78,27 +78,29 @@ class Moe:
 
     def __call__(self, plain: Tensor, x: Activations, metadata: MoeMetadata, counts: Tensor) -> Pausing[PartialSum]:
         """`x` is `plain` in the form that the routed experts want. `counts` is zeros, at least one for each slot."""
-        kernels, dispatcher = self.kernels, metadata.dispatcher
-        local, counts = isinstance(dispatcher, LocalDispatcher), counts[: self.down.shape[0]]
-        routing = self.router(plain, metadata.present, counts if local else None)
+        dispatcher, counts = metadata.dispatcher, counts[: self.down.shape[0]]
+        routing = self.router(plain, metadata.present, counts if isinstance(dispatcher, LocalDispatcher) else None)
         if metadata.observe is not None:
             metadata.observe(routing)
         yield Pause.ROUTED
         finish_dispatch = dispatcher.dispatch(plain, x, routing)
         shared = None if self.shared is None else self._run_shared(self.shared, plain, x)
         yield Pause.DISPATCHING
-        dispatched = finish_dispatch()
-        operands = self.gate_up, self.down, RoutingEstimate(dispatched.pairs, metadata.job_tokens, self.router.share)
-        if isinstance(dispatched, MaskedDispatchOutput):
-            finish_combine = dispatched.combine(kernels.masked_experts(dispatched.rows, dispatched.counts, *operands))
-        else:
-            routing = dispatched.routing if local else kernels.sort_pairs(dispatched.routing, counts)
-            finish_combine = dispatched.combine(kernels.experts(dispatched.rows, routing, *operands))
-        del dispatched, finish_dispatch  # or they would hold their memory through the other micro-batch's turn
+        finish_combine = start_combine(finish_dispatch(), partial(self._experts, counts), metadata.job_tokens)
+        del finish_dispatch  # or it would hold its memory through the other micro-batch's turn
         yield Pause.COMBINING
         results = finish_combine()._replace(plus=shared)
         yield Pause.COMBINED
         return results
+
+    def _experts(self, counts: Tensor, dispatched: Arrived, job_tokens: int, again: bool) -> PartialSum | Tensor:
+        kernels = self.kernels
+        operands = self.gate_up, self.down, RoutingEstimate(dispatched.pairs, job_tokens, self.router.share)
+        if isinstance(dispatched, MaskedDispatchOutput):
+            return kernels.masked_experts(dispatched.rows, dispatched.counts, *operands)
+        if (routing := dispatched.routing).buckets is None:
+            routing = kernels.sort_pairs(routing, counts.zero_() if again else counts)
+        return kernels.experts(dispatched.rows, routing, *operands)
 
     def _run_shared(self, expert: Mlp, plain: Tensor, x: Activations) -> Tensor:
         """A checkpoint may quantise a shared expert otherwise than the routed ones."""

@@ -10,11 +10,12 @@ import msgspec
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
 from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing
 from moesaic.kernels.reference import Kernels
 from moesaic.moe.deepep_limits import NORMAL_SMS, Shape
-from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput, MaskedDispatchOutput
+from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput, MaskedDispatchOutput, Overflow
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import PREFILL_SCHEDULE, Pausing, Result
 from moesaic.parallel.side_stream import Launch
@@ -47,8 +48,8 @@ class _Communicator:
 class DeepEpDispatchers(Dispatchers):
     """All ranks make this together."""
 
-    def __init__(self, kernels: Kernels, groups: Groups, shape: Shape) -> None:
-        super().__init__(kernels, groups, shape.slots)
+    def __init__(self, kernels: Kernels, groups: Groups, shape: Shape, most_pairs: int) -> None:
+        super().__init__(kernels, groups, shape.slots, most_pairs)
         try:
             library = importlib.import_module("deep_ep")
         except ImportError as error:
@@ -102,7 +103,7 @@ class DeepEpDispatchers(Dispatchers):
             return LowLatencyDispatcher(self)
         if not self.shape.normal:
             raise ValueError(f"A rank has {most_tokens} tokens to dispatch, and the buffer was made for {room}.")
-        return FixedNormalDispatcher(self, most_tokens * self.shape.ranks) if fixed_shapes else NormalDispatcher(self)
+        return (FixedNormalDispatcher if fixed_shapes else NormalDispatcher)(self, most_tokens * self.shape.ranks)
 
     def exchange(self, indices: Tensor, quant: Quant | None, *, low_latency: bool, homeward: bool) -> Exchange:
         """Names a dispatch or a combine in a profile."""
@@ -123,19 +124,31 @@ class NormalDispatcher(Dispatcher):
     """Sends a token once to each node and, within it, once to each rank. The host waits for the counts."""
 
     deepep: DeepEpDispatchers
-    worst_rows: int = 0
+    most_rows: int  # of all ranks
     name = "deepep normal"
+    fixed_shapes = False
     schedule = PREFILL_SCHEDULE
 
-    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
-        return self._aside(lambda: self._launch(rows, routing))
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput | Overflow]:
+        return self._aside(lambda: self._launch(plain, rows, routing))
 
     def _aside(self, launch: Launch[Result]) -> Callable[[], Result]:
         return self.deepep.side.later(launch)
 
-    def _launch(self, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
+    def _slabs(self, to_expert: Tensor, choices: int) -> int:
+        """DeepEP allocates whatever arrives, so ranks add up their counts first if that could be too much."""
+        deepep = self.deepep
+        if self.fixed_shapes or self.most_rows * min(choices, deepep.slots) <= deepep.most_pairs:
+            return 1
+        loads = deepep.groups.world.all_reduce(to_expert.view(-1, deepep.slots).sum(1), "dispatch counts").wait()
+        return ceil_div(max(loads.tolist()), deepep.most_pairs)
+
+    def _launch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput | Overflow]:
         deepep, buffer, indices = self.deepep, self.deepep.buffer, self.deepep.indices(routing)
         to_rank, to_node, to_expert, wanted, _ = buffer.get_dispatch_layout(indices, deepep.experts)
+        if (slabs := self._slabs(to_expert, indices.shape[1])) > 1:
+            return lambda: Overflow(deepep.kernels, self, plain, rows, routing, slabs)
+        worst_rows = self.most_rows * self.fixed_shapes
         with (outward := deepep.exchange(indices, rows.quant, low_latency=False, homeward=False)):
             received, slots, weights, counts, handle, _ = buffer.dispatch(
                 rows.data if rows.scale is None else (rows.data, rows.scale),
@@ -145,9 +158,9 @@ class NormalDispatcher(Dispatcher):
                 num_tokens_per_expert=to_expert,
                 topk_idx=indices,
                 topk_weights=routing.topk_weights,
-                num_worst_tokens=self.worst_rows,
+                num_worst_tokens=worst_rows,
             )
-        if self.worst_rows:
+        if worst_rows:
             weights = weights.masked_fill(slots < 0, 0)  # it leaves those of unused rows unwritten
 
         def send_home(totals: Tensor) -> Callable[[], PartialSum]:
@@ -159,7 +172,7 @@ class NormalDispatcher(Dispatcher):
             totals = deepep.kernels.reduce(results)
             return self._aside(lambda: send_home(totals))
 
-        pairs = self.worst_rows * min(slots.shape[1], deepep.slots) or sum(counts)
+        pairs = worst_rows * min(slots.shape[1], deepep.slots) or sum(counts)
         return _finishing(
             outward, DispatchOutput(_rows(received, rows.quant), Routing(slots.int(), weights), pairs, combine)
         )
@@ -175,9 +188,10 @@ class NormalDispatcher(Dispatcher):
 
 
 class FixedNormalDispatcher(NormalDispatcher):
-    """Normal mode in a CUDA graph: it receives into `worst_rows` rows, so the host waits for nothing."""
+    """Normal mode in a CUDA graph: it keeps room for `most_rows` rows, so the host waits for nothing."""
 
     name = "deepep normal fixed"
+    fixed_shapes = True
 
     def _aside(self, launch: Launch[Result]) -> Callable[[], Result]:
         return self.deepep.side.now(launch)

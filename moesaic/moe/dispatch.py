@@ -7,11 +7,12 @@ meanwhile. A dispatcher keeps no state between calls. Zero tokens is legal, and 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import ceil_div
 from moesaic.kernels.operands import Activations, PartialSum, Routing
 from moesaic.kernels.reference import Kernels
 from moesaic.parallel.groups import Groups
@@ -39,14 +40,27 @@ class MaskedDispatchOutput(NamedTuple):
     combine: Callable[[Tensor], Callable[[], PartialSum]]  # sends each row's result home
 
 
+Arrived: TypeAlias = DispatchOutput | MaskedDispatchOutput
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """Nothing was sent, because some rank would get more pairs than it has room for. All ranks find that together."""
+
+    kernels: Kernels
+    dispatcher: "Dispatcher"
+    plain: Tensor
+    rows: Activations
+    routing: Routing
+    slabs: int  # that would fit, if the pairs were shared evenly among them
+
+
 class Dispatcher(ABC):
     name: str
     schedule = DECODE_SCHEDULE
 
     @abstractmethod
-    def dispatch(
-        self, plain: Tensor, rows: Activations, routing: Routing
-    ) -> Callable[[], DispatchOutput | MaskedDispatchOutput]:
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], Arrived | Overflow]:
         """`rows` is `plain` in the form that the experts want."""
 
     def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
@@ -92,20 +106,26 @@ class AllToAllDispatcher(_TorchDispatcher):
     """Sends a token once to each rank that holds a part of one of its experts. The host waits for the counts."""
 
     side: SideStream
+    most_pairs: int
     name = "torch all-to-all"
     schedule = PREFILL_SCHEDULE
 
-    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
-        return self.side.later(lambda: self._launch(rows, routing))
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput | Overflow]:
+        if self.kernels.only_compiles:  # no kernel has written the slots, and they size the exchange
+            slots = routing.topk_ids.view(-1)
+            slots.copy_(torch.arange(len(slots), device=slots.device) % (self.slots * self.groups.layout.ep_size))
+        return self.side.later(lambda: self._launch(plain, rows, routing))
 
-    def _launch(self, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
+    def _launch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput | Overflow]:
         world, layout, kernels, side = self.groups.world, self.groups.layout, self.kernels, self.side
         ep_ranks = torch.arange(world.size, device=kernels.device) // layout.expert_tp_size
         pairs = (routing.topk_ids // self.slots == ep_ranks[:, None, None]).sum(2)  # [ranks, tokens]
         wanted = pairs > 0
-        outgoing = torch.stack([wanted.sum(1), pairs.sum(1)], 1)
-        incoming = world.all_to_all(outgoing, [1] * world.size, [1] * world.size, "dispatch counts").wait()
-        sent, _, received, received_pairs = torch.cat([outgoing, incoming], 1).T.tolist()
+        outgoing = torch.stack([wanted.sum(1), pairs.sum(1)])
+        counts = world.all_gather(outgoing[None], "dispatch counts").wait().cpu().numpy()  # [senders, 2, receivers]
+        sent, received, loads = counts[world.rank, 0].tolist(), counts[:, 0, world.rank].tolist(), counts[:, 1].sum(0)
+        if (slabs := ceil_div(int(loads.max()), self.most_pairs)) > 1:
+            return lambda: Overflow(kernels, self, plain, rows, routing, slabs)
         tokens = wanted.nonzero()[:, 1].int()
         packed = world.all_to_all(kernels.pack(rows, routing, tokens), sent, received, "dispatch")
 
@@ -118,7 +138,7 @@ class AllToAllDispatcher(_TorchDispatcher):
             totals = kernels.reduce(results)
             return side.later(lambda: send_home(totals))
 
-        return lambda: DispatchOutput(*self._unpack(packed.wait(), rows, routing), sum(received_pairs), combine)
+        return lambda: DispatchOutput(*self._unpack(packed.wait(), rows, routing), int(loads[world.rank]), combine)
 
     def drive(self, passes: Sequence[Pausing[Result]]) -> list[Result]:
         with self.kernels.reserving_sms(NCCL_SMS if len(passes) > 1 else 0):
@@ -152,10 +172,11 @@ class Dispatchers:
     slot_capacity = 0  # the rows of a slot in `MaskedDispatchOutput`, where those occur
     reserved_sms = NCCL_SMS  # by GEMMs, while the other micro-batch's tokens travel outside a graph
 
-    def __init__(self, kernels: Kernels, groups: Groups, slots: int) -> None:
+    def __init__(self, kernels: Kernels, groups: Groups, slots: int, most_pairs: int) -> None:
         self.kernels = kernels
         self.groups = groups
         self.slots = slots  # on each rank
+        self.most_pairs = most_pairs  # that a rank takes at once outside a graph
         self.side = SideStream(kernels.device)
 
     @property
@@ -173,7 +194,7 @@ class Dispatchers:
         # With one DP group and no EP, all ranks have equally many tokens and all need each one: nothing to count.
         if fixed_shapes or layout.attn_dp_size == layout.ep_size == 1:
             return FixedDispatcher(self.kernels, self.groups, self.slots)
-        return AllToAllDispatcher(self.kernels, self.groups, self.slots, self.side)
+        return AllToAllDispatcher(self.kernels, self.groups, self.slots, self.side, self.most_pairs)
 
 
 class PlainTpDispatchers(Dispatchers):

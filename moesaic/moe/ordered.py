@@ -12,7 +12,7 @@ from torch import Tensor
 from moesaic.config.layout import Layout
 from moesaic.kernels.operands import Activations, PartialSum, Routing
 from moesaic.kernels.reference import Kernels
-from moesaic.moe.dispatch import AllToAllDispatcher, Dispatcher, Dispatchers, DispatchOutput, FixedDispatcher
+from moesaic.moe.dispatch import AllToAllDispatcher, Dispatcher, Dispatchers, DispatchOutput, FixedDispatcher, Overflow
 
 
 def _sources(routing: Routing, layout: Layout, slots: int) -> Tensor:
@@ -40,13 +40,14 @@ class OrderedAllToAllDispatcher(AllToAllDispatcher):
 
     name = "ordered all-to-all"
 
-    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput]:
-        world = self.groups.world
+    def dispatch(self, plain: Tensor, rows: Activations, routing: Routing) -> Callable[[], DispatchOutput | Overflow]:
+        world, arrive = self.groups.world, super().dispatch(plain, rows, routing)
         count = self.side.later(lambda: self._count(routing))
-        arrive = super().dispatch(plain, rows, routing)
 
-        def finish() -> DispatchOutput:
+        def finish() -> DispatchOutput | Overflow:
             (sent, received, places), dispatched = count(), arrive()
+            if isinstance(dispatched, Overflow):
+                return dispatched
             held = (dispatched.routing.topk_ids.flatten() < 0).argsort(stable=True)[: sum(sent)]
 
             def send_home(copies: Tensor) -> Callable[[], Tensor]:
@@ -110,4 +111,4 @@ class OrderedDispatchers(Dispatchers):
             return super().choose(most_tokens, fixed_shapes=fixed_shapes)
         if fixed_shapes:
             return OrderedFixedDispatcher(self.kernels, self.groups, self.slots)
-        return OrderedAllToAllDispatcher(self.kernels, self.groups, self.slots, self.side)
+        return OrderedAllToAllDispatcher(self.kernels, self.groups, self.slots, self.side, self.most_pairs)

@@ -13,6 +13,7 @@ import torch
 from torch.distributed import Store
 
 from moesaic.config.job import Job, RankPlacement
+from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
 from moesaic.protocol.steps import (
@@ -36,10 +37,10 @@ from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling.sampler import Sampled
 from moesaic.worker.startup.capacity import GIB, affordable_pages, make_capacity
 from moesaic.worker.startup.device import choose_kernels, claim_device
-from moesaic.worker.startup.dispatchers import connect_dispatchers
+from moesaic.worker.startup.dispatchers import connect_dispatchers, open_connections, try_deepep
 from moesaic.worker.startup.invariance import start_deterministic
 from moesaic.worker.startup.loading import load_decoder, measure_memory, memory_needs, open_source
-from moesaic.worker.startup.warm_up import warm_up
+from moesaic.worker.startup.warm_up import release_spare_memory, warm_up
 from moesaic.worker.state import DeviceState
 
 logger = logging.getLogger("moesaic")
@@ -55,10 +56,17 @@ def load_runner(
     on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), open_source(job, device)
     needs = memory_needs(job, this_rank.rank, kernels, source)
     groups, limits = Groups.connect(job.layout, this_rank.rank, store, device), choose_limits(job, on_gpu)
+    if on_gpu:
+        open_connections(job, groups, limits, device)
+        release_spare_memory()
     memory = measure_memory(this_rank, device)
     pages = affordable_pages(job, limits, needs, on_gpu, memory)
     capacity = make_capacity(job, limits, groups.world.least(pages, device))
     dispatchers = connect_dispatchers(job, this_rank, groups, kernels, limits)
+    if isinstance(dispatchers, DeepEpDispatchers):
+        try_deepep(job, dispatchers)
+    if on_gpu:
+        release_spare_memory()  # or weights would be cut from the trials' blocks, and pin them
     decoder = load_decoder(job, groups, kernels, source, expert_layout)
     if on_gpu:
         torch.cuda.empty_cache()

@@ -9,9 +9,9 @@ from moesaic.cli.bench.models import write_config
 from moesaic.config.settings import Settings
 from moesaic.launch.prepare import prepare_job
 from moesaic.parallel.groups import Groups
-from moesaic.verify.dispatch import Suite
 from moesaic.worker.limits import choose_limits
 from moesaic.worker.startup.device import choose_kernels, claim_device
+from moesaic.worker.startup.dispatch_suite import Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
 from tests.models.ranks import on_ranks

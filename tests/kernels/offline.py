@@ -99,7 +99,7 @@ def _runner(model, sparse=False, mla_library=None, always_mla_library=False, **s
     groups = Groups.unconnected(job.layout, 0)
     decoder = DecoderBuilder(job, groups, kernels, open_source(job, kernels.device), kernels.device).decoder()
     state = DeviceState(make_capacity(job, limits, 4096), decoder.all_layers, kernels.device)
-    dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots)
+    dispatchers = Dispatchers(kernels, decoder.groups, decoder.expert_slots, most_pairs=0)
     return ModelRunner(job, decoder, state, limits, dispatchers), job.context_length
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -19,3 +20,18 @@ def test_the_hopper_path(check):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_no_routing_takes_a_wide_job_past_its_memory():
+    pytest.importorskip("triton")
+    recipes = ["torch-8", "deepep-32", "overlap-144"]
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.wide_memory", *recipes],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    counted = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [each["recipe"] for each in counted] == recipes, done.stderr[-4000:]
+    # This counts tensors, so it leaves half as much again for what the allocator wastes.
+    assert all(each["room_gib"] / 5 < each["peak_gib"] < each["room_gib"] / 1.5 for each in counted), counted

@@ -15,7 +15,7 @@ from moesaic.config.job import RankPlacement
 from moesaic.config.settings import Settings
 from moesaic.worker.startup import toolchain
 from moesaic.worker.startup.device import claim_device, identify_gpus, ranks_on_device
-from moesaic.worker.startup.dispatchers import check_nvlink
+from moesaic.worker.startup.dispatchers import check_low_latency_build, check_nvlink
 
 
 @pytest.fixture(autouse=True)
@@ -133,3 +133,12 @@ def test_compile_caches_leave_a_home_on_the_network(monkeypatch, tmp_path):
     folder.chmod(0o777)
     with pytest.raises(ConfigError, match="open to other users"):
         toolchain.localize_compile_caches()
+
+
+def test_the_deepep_build_that_is_wrong_on_blackwell_is_refused_there(tmp_path, monkeypatch):
+    (tmp_path / "tokenspeed_deepep-1.2.1.dist-info").mkdir()
+    (tmp_path / "tokenspeed_deepep-1.2.1.dist-info/METADATA").write_text("Name: tokenspeed-deepep\nVersion: 1.2.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    check_low_latency_build((9, 0))
+    with pytest.raises(ConfigError, match="Use --deepep-mode normal"):
+        check_low_latency_build((10, 0))

@@ -40,7 +40,7 @@ class Buffer:
         return 128
 
     def get_dispatch_layout(self, indices, experts):
-        return None, None, torch.empty(experts), None, None
+        return None, None, indices[indices >= 0].bincount(minlength=experts), None, None
 
     def dispatch(self, x, *, num_tokens_per_expert, topk_idx, topk_weights, num_worst_tokens, **layout):
         assert self.normal and topk_idx.dtype == topk_idx_t

@@ -17,10 +17,10 @@ from moesaic.moe import deepep_limits
 from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.deepep_limits import Shape
 from moesaic.parallel.groups import Groups
-from moesaic.verify.dispatch import Suite
 from moesaic.worker import main as worker
 from moesaic.worker.limits import Limits, choose_limits, deepep_shape
 from moesaic.worker.startup.capacity import GIB, working_bytes
+from moesaic.worker.startup.dispatch_suite import Suite
 from moesaic.worker.startup.dispatchers import check_nodes
 from moesaic.worker.startup.warm_up import dummy_run
 from tests.checkpoints import edit_config
@@ -114,7 +114,7 @@ def test_the_suite_passes_on_the_stand_in(tmp_path, tokens, names):
     def check(this_rank, store):
         sys.modules["deep_ep"], cpu = deepep_stand_in, torch.device("cpu")
         groups = Groups.connect(job.layout, this_rank.rank, store, cpu)
-        dispatchers = DeepEpDispatchers(Kernels(torch.float32, cpu), groups, Shape(2, 8, 64, True, tokens))
+        dispatchers = DeepEpDispatchers(Kernels(torch.float32, cpu), groups, Shape(2, 8, 64, True, tokens), 1000)
         outcomes = list(Suite(job, dispatchers).run(Limits(8, 20, 8, (8,))))
         assert [outcome for outcome in outcomes if outcome.fault] == []
         assert {outcome.dispatcher for outcome in outcomes} == names

@@ -1,6 +1,7 @@
 """The dispatcher suite on gloo ranks. tests/gpu/test_dispatchers.py runs it on NCCL and DeepEP."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -9,13 +10,17 @@ from moesaic.cli.bench.models import write_config
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
 from moesaic.kernels.reference import Kernels
+from moesaic.kernels.reference.invariant import InvariantKernels
 from moesaic.launch.prepare import prepare_job
+from moesaic.moe.deepep import DeepEpDispatchers
+from moesaic.moe.deepep_limits import Shape
 from moesaic.moe.dispatch import AllToAllDispatcher
 from moesaic.parallel.groups import Groups
-from moesaic.verify.dispatch import Suite
 from moesaic.worker.limits import Limits
+from moesaic.worker.startup.dispatch_suite import Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
+from tests.models import deepep_stand_in
 from tests.models.ranks import on_ranks
 
 LIMITS = Limits(rows=8, step_tokens=40, page_size=8, graph_buckets=(4, 12))
@@ -59,6 +64,31 @@ def test_the_suite_passes(folder, ranks, layouts, names):
         assert {outcome.dispatcher for outcome in outcomes} == names
 
     on_ranks(ranks, check)
+
+
+@pytest.mark.parametrize("backend", ["torch", "ordered", "deepep"])
+def test_a_rank_never_gets_more_pairs_than_it_has_room_for(folder, backend):
+    def check(this_rank, store):
+        family = InvariantKernels if backend == "ordered" else Kernels
+        suite = next(make_suites(this_rank, store, folder, [(2, 2)], family))
+        if backend == "deepep":
+            sys.modules["deep_ep"], suite.quant = deepep_stand_in, None
+            suite.dispatchers = DeepEpDispatchers(suite.kernels, suite.dispatchers.groups, Shape(2, 8, 320, True, 0), 0)
+        # Every third token crowds the first rank, so that one of the first slabs is itself too large.
+        sample, usual, arrivals = suite.crowded(suite.sample(9 + 15 * this_rank.rank)), suite.experts, []
+        sample.routing.topk_ids[torch.arange(len(sample.plain)) % 3 > 0, 1:] = -1
+        sample.routing.topk_weights.mul_(sample.routing.topk_ids >= 0)
+        suite.experts = lambda arrived, *rest: arrivals.append(arrived.pairs) or usual(arrived)
+        results = {}
+        for room in (1000, 40):
+            arrivals.clear()
+            suite.dispatchers.most_pairs = room
+            results[room] = suite._run(suite.dispatchers.choose(24, fixed_shapes=False), [sample, sample])
+            assert suite.judge([sample] * 4, results[room]) is None and max(arrivals) <= room
+        assert len(arrivals) == 4 * (2 + 3)
+        assert backend != "ordered" or all(map(torch.equal, *results.values()))
+
+    on_ranks(2, check)
 
 
 def test_the_suite_finds_planted_faults(folder):

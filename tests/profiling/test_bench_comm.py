@@ -27,7 +27,7 @@ def test_under_torchrun_with_no_model(tmp_path):
         assert sent["all-gather", tokens] == sent["reduce-scatter", tokens] == tokens * row // 2
         # Of a token's eight experts, one is all but sure to be on the other rank.
         assert sent["combine", tokens] == tokens * row
-        assert sent["dispatch", tokens] == tokens * (7168 + 56 * 4 + 8 * 8) + 16  # FP8, scales, routing; the counts
+        assert sent["dispatch", tokens] == tokens * (7168 + 56 * 4 + 8 * 8) + 32  # FP8, scales, routing; the counts
 
 
 def bench_with_a_bad_link(this_rank, store, job, method, failures):

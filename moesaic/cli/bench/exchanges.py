@@ -15,12 +15,12 @@ from torch.distributed import Store
 from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
-from moesaic.moe.dispatch import Dispatcher
+from moesaic.moe.dispatch import Dispatcher, Overflow
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
-from moesaic.verify.dispatch import Sample, Suite
 from moesaic.worker.limits import choose_limits
 from moesaic.worker.startup.device import choose_kernels, claim_device
+from moesaic.worker.startup.dispatch_suite import Sample, Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 
 # Runs its exchanges once, each within a context that it gets from its argument, and returns the result.
@@ -142,6 +142,7 @@ class _Bench:
             yield from ()
             with timed():
                 dispatched = dispatcher.dispatch(*sample)()
+            assert not isinstance(dispatched, Overflow), "even routing needs no slabs"
             outputs: Any = self._suite.experts(dispatched)
             with timed():
                 returned = dispatched.combine(outputs)()

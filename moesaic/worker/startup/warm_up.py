@@ -75,7 +75,7 @@ def _graph_plans(runner: ModelRunner) -> Iterator[StepPlan]:
 
 
 def _dummy_run_experts(moe: Moe, job_tokens: int) -> None:
-    """The sample steps repeat one token, so they need not reach this rank's experts."""
+    """The sample steps need not reach this rank's experts."""
     kernels, (slots, _, hidden) = moe.kernels, moe.gate_up.shape
     chosen = torch.tensor(
         [[0] + [-1] * (moe.router.rule.top_k + moe.router.rule.always - 1)], dtype=torch.int32, device=kernels.device
@@ -100,10 +100,18 @@ def _dummy_run_masked_experts(moe: Moe, capacity: int, groups: int) -> None:
         kernels.masked_experts(x, counts, moe.gate_up, moe.down, RoutingEstimate(capacity, tokens, moe.router.share))
 
 
+def _vary_tokens(runner: ModelRunner) -> None:
+    """If all were one token, a few ranks would compute the whole job's experts, slab after slab."""
+    row, groups = runner.state.token_table[runner.state.padding_row], runner.decoder.groups
+    seeded = torch.Generator().manual_seed(groups.layout.dp_rank(groups.world.rank))
+    row.copy_(torch.randint(runner.job.model.vocab_size, row.shape, generator=seeded))
+
+
 def dummy_run(runner: ModelRunner, context: int, graphs: bool = True) -> None:
     if (world := runner.decoder.groups.world).size > 1:
         # Ranks load and compile at their own pace, and DeepEP gives up on a peer after 100 seconds.
         world.least(0, runner.decoder.kernels.device)
+        _vary_tokens(runner)
     for plan in chain(_sample_plans(runner, context), _graph_plans(runner) if graphs else ()):
         logging.getLogger(PROGRESS_LOG).debug("Running a sample step.")
         runner.run(plan)
@@ -122,7 +130,7 @@ def dummy_run(runner: ModelRunner, context: int, graphs: bool = True) -> None:
         runner.sampler.dummy_run(decoder.embedding.new_zeros(rows, decoder.spec.hidden_size))
 
 
-def _release_spare_memory() -> None:
+def release_spare_memory() -> None:
     """torch keeps what it frees for the same stream's next request, and cannot give that up during a capture."""
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
@@ -132,7 +140,7 @@ def warm_up(runner: ModelRunner, context: int) -> None:
     with runner.decoder.kernels.compiling():
         dummy_run(runner, context)
     dummy_run(runner, context, graphs=False)
-    _release_spare_memory()
+    release_spare_memory()
     with torch.cuda.stream(torch.cuda.Stream()):
         for plan in _graph_plans(runner):
             logging.getLogger(PROGRESS_LOG).debug("Capturing a graph.")
@@ -140,7 +148,7 @@ def warm_up(runner: ModelRunner, context: int) -> None:
             runner.capture(plan)
             runner.run(plan)  # the first replay uploads the graph
     runner.end_captures()
-    _release_spare_memory()
+    release_spare_memory()
     # This proves that it fits beside the graphs, and leaves blocks that are large enough for later steps.
     runner.run(_heaviest_plan(runner, context))
     torch.cuda.synchronize()

@@ -11,7 +11,8 @@ from torch import Tensor
 from moesaic.arithmetic import ceil_div
 from moesaic.config.job import Job
 from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing
-from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput, MaskedDispatchOutput
+from moesaic.moe.dispatch import Arrived, Dispatcher, Dispatchers, MaskedDispatchOutput
+from moesaic.moe.slabs import start_combine
 from moesaic.parallel.overlap import Pause, Pausing
 from moesaic.worker.limits import Limits
 
@@ -66,7 +67,13 @@ class Suite:
         weights = (0.5 + uniform(tokens, self.top_k)) * (chosen >= 0)
         return Sample(plain, self.kernels.quantize(plain, self.quant), Routing(chosen, weights))
 
-    def experts(self, dispatched: DispatchOutput | MaskedDispatchOutput) -> PartialSum | Tensor:
+    def crowded(self, sample: Sample) -> Sample:
+        """Every token chooses the first slots, which outside a graph takes slabs on any but the fewest ranks."""
+        chosen = sample.routing.topk_ids
+        chosen.copy_(torch.arange(self.top_k, device=chosen.device))
+        return sample
+
+    def experts(self, dispatched: Arrived, job_tokens: int = 0, again: bool = False) -> PartialSum | Tensor:
         """What `dispatched.combine` takes. It is NaN if the arrivals' own counts are wrong."""
         rows, dtype = dispatched.rows, self.kernels.dtype
         values = rows.data.float()
@@ -121,9 +128,8 @@ class Suite:
                 yield Pause.ROUTED
                 finish_dispatch = dispatcher.dispatch(*sample)
                 yield Pause.DISPATCHING
-                dispatched = finish_dispatch()
-                finish_combine = dispatched.combine(self.experts(dispatched))  # type: ignore[arg-type]
-                del dispatched, finish_dispatch
+                finish_combine = start_combine(finish_dispatch(), self.experts, 0)
+                del finish_dispatch
                 yield Pause.COMBINING
                 results.append(self.kernels.reduce(finish_combine()))
                 yield Pause.COMBINED
@@ -142,6 +148,7 @@ class Suite:
         yield "one token, on one group", [sample(int(group == groups - 1))]
         yield "uneven groups, with padding", [sample(uneven, padding=2)]
         yield "all tokens to one expert", [sample(min(cap, 1024), one_expert=True)]
+        yield "all tokens to one rank's experts", [self.crowded(sample(cap))]
         yield f"{cap} tokens, the cap", [sample(cap)]
         yield "two micro-batches", [sample(uneven), sample(cap - uneven)]
         yield "two micro-batches, one empty", [sample(cap * (group % 2)), sample(cap * (1 - group % 2))]
