@@ -82,6 +82,12 @@ FAMILIES = {
         | dict(num_local_experts=16, tie_word_embeddings=True, logits_scaling=0.7)
         | dict(embedding_multiplier=3.0, residual_multiplier=0.6, attention_multiplier=0.2),
     ),
+    "mixtral": ("mixtral", dict(num_local_experts=16, num_key_value_heads=2, head_dim=32)),
+    "minimax_m2": (
+        "minimax_m2",
+        dict(num_local_experts=16, num_key_value_heads=2, head_dim=32)
+        | dict(rope_parameters=_YARN | dict(partial_rotary_factor=0.5)),
+    ),
 }
 
 

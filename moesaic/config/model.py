@@ -51,12 +51,36 @@ class GqaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     rope: Rope
     softmax_scale: float
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False  # rather than one head at a time
     qkv_bias: bool = False
     output_bias: bool = False
 
 
 class DenseSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     width: int  # the intermediate size
+
+
+class MoeNames(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a checkpoint keeps an MoE block, below "model.layers.N."."""
+
+    router: str = "mlp.gate"
+    bias: str = "mlp.gate.e_score_correction_bias"
+    # Gate, up and down, with {} for the expert. Or gate-and-up and down, where one tensor is a stack of all experts.
+    experts: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj")
+    bare: bool = False  # the stacks' names are those of tensors, with no ".weight"
+
+    @property
+    def stacked(self) -> bool:
+        return len(self.experts) == 2
+
+    def under(self, prefix: str) -> "MoeNames":
+        experts = tuple(prefix + name for name in self.experts)
+        return MoeNames(router=prefix + self.router, bias=prefix + self.bias, experts=experts, bare=self.bare)
+
+
+def stacks(block: str) -> tuple[str, str]:
+    """As transformers 5 can save experts."""
+    return f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
 
 
 class MoeSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -70,9 +94,7 @@ class MoeSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     top_groups: int = 1
     normalize: bool = False
     routed_scale: float = 1.0
-    # Where a checkpoint keeps the block, below "model.layers.N.".
-    router_name: str = "mlp.gate"
-    stacked_names: tuple[str, str] | None = None  # gate-and-up and down, where one tensor holds all experts
+    namings: tuple[MoeNames, ...] = (MoeNames(), MoeNames(experts=stacks("mlp"), bare=True))  # the released one first
 
 
 class LayerSpec(msgspec.Struct, frozen=True):

@@ -8,6 +8,7 @@ from moesaic.attention.heads import shard_heads
 from moesaic.attention.mla import Mla
 from moesaic.attention.rope import fill_rotary_table
 from moesaic.attention.sparse import Indexer, SparseMla, index_key_width
+from moesaic.attention.wide_norm_gqa import WideNormGqa
 from moesaic.config.layout import share
 from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
 from moesaic.kernels.operands import FP8, Norm, Quant, Rotary
@@ -118,9 +119,9 @@ class AttentionBuilder:
             )
         if spec.output_bias:
             o_bias = weights.vector(f"{block}.o_proj.bias", hidden)
-        if spec.qk_norm:
+        if spec.qk_norm and not spec.qk_norm_spans_heads:
             qk_norms = self._norm(f"{block}.q_norm", size), self._norm(f"{block}.k_norm", size)
-        return Gqa(
+        gqa = Gqa(
             kernels=self._kernels,
             rotary=self._rotaries[spec.rope],
             heads=len(shard.queries),
@@ -133,3 +134,10 @@ class AttentionBuilder:
             o_proj=weights.matrix(Piece.of(f"{block}.o_proj", hidden, spec.heads * size, columns=qkv[0].rows)),
             o_bias=o_bias if self._group.rank == 0 else None,
         )
+        if not spec.qk_norm_spans_heads:
+            return gqa
+        norms = zip(("q_norm", "k_norm"), qkv, strict=False)
+        gains = weights.joined_vector(
+            *(VectorPiece(f"{block}.{name}.weight", of.shape[0], of.rows) for name, of in norms)
+        )
+        return WideNormGqa(**vars(gqa), group=self._group, norm=Norm(gains, self._model.norm_eps))

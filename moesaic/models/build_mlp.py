@@ -8,7 +8,7 @@ import torch
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
 from moesaic.config.layout import share
-from moesaic.config.model import DenseSpec, MoeSpec
+from moesaic.config.model import DenseSpec, MoeNames, MoeSpec
 from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.kernels.operands import Replicas, RouterRule
 from moesaic.kernels.reference import Kernels
@@ -17,6 +17,7 @@ from moesaic.moe.router import Router
 from moesaic.moe.shared_terms import MoeWithSharedTerms
 from moesaic.parallel.groups import Groups
 from moesaic.weights.four_bit import FourBit
+from moesaic.weights.moe_names import moe_names
 from moesaic.weights.source import Piece
 from moesaic.weights.store import WeightStore
 
@@ -59,24 +60,27 @@ class MlpBuilder:
         return share(width, world.size, world.rank, self._weights.formats.cut_unit) or range(0)
 
     def _mlp_pieces(self, block: str, width: int, part: range) -> _MlpPieces:
-        hidden = self._model.hidden_size
+        return self._pieces([f"{block}.{name}_proj" for name in _MlpPieces._fields], width, part)
+
+    def _pieces(self, modules: Sequence[str], width: int, part: range) -> _MlpPieces:
+        hidden, (gate, up, down) = self._model.hidden_size, modules
         return _MlpPieces(
-            Piece.of(f"{block}.gate_proj", width, hidden, part),
-            Piece.of(f"{block}.up_proj", width, hidden, part),
-            Piece.of(f"{block}.down_proj", hidden, width, columns=part),
+            Piece.of(gate, width, hidden, part),
+            Piece.of(up, width, hidden, part),
+            Piece.of(down, hidden, width, columns=part),
         )
 
     def _mlp(self, pieces: _MlpPieces) -> Mlp:
         return Mlp(self._kernels, self._weights.matrix(pieces.gate, pieces.up), self._weights.matrix(pieces.down))
 
-    def _expert_pieces(self, layer: str, spec: MoeSpec, expert: int, part: range) -> _MlpPieces:
-        if spec.stacked_names is None:
-            return self._mlp_pieces(f"{layer}.mlp.experts.{expert}", spec.width, part)
-        hidden = self._model.hidden_size
-        gate_up, down = (f"{layer}.{name}" for name in spec.stacked_names)
-        gate = Piece(gate_up, (spec.experts, 2 * spec.width, hidden), part, range(hidden), expert)
+    def _expert_pieces(self, names: MoeNames, spec: MoeSpec, expert: int, part: range) -> _MlpPieces:
+        if not names.stacked:
+            return self._pieces([name.format(expert) for name in names.experts], spec.width, part)
+        hidden, (gate_up, down) = self._model.hidden_size, names.experts
+        gate = Piece(gate_up, (spec.experts, 2 * spec.width, hidden), part, range(hidden), expert, names.bare)
         up = gate._replace(rows=_shifted(part, spec.width))
-        return _MlpPieces(gate, up, Piece(down, (spec.experts, hidden, spec.width), range(hidden), part, expert))
+        shape = spec.experts, hidden, spec.width
+        return _MlpPieces(gate, up, Piece(down, shape, range(hidden), part, expert, names.bare))
 
     def _may_fuse_shared(self, spec: MoeSpec) -> bool:
         """Where every rank has every expert, shared experts can be slots too, which saves their launches."""
@@ -100,7 +104,8 @@ class MlpBuilder:
         # A rank may be left with a narrower part of each expert, or with none.
         tp_rank = layout.expert_tp_rank(self._groups.world.rank)
         part = share(spec.width, layout.expert_tp_size, tp_rank, weights.formats.cut_unit) or range(0)
-        experts = [self._expert_pieces(layer, spec, expert, part) for expert in range(spec.experts)]
+        names = moe_names(weights.catalog, index, spec)
+        experts = [self._expert_pieces(names, spec, expert, part) for expert in range(spec.experts)]
         if len({isinstance(weights.format_of(piece), FourBit) for piece in experts[0]}) > 1:
             raise ConfigError(
                 f"Only some projections of the experts in {layer} have 4 bits. Use a checkpoint where all or none do."
@@ -117,7 +122,7 @@ class MlpBuilder:
         common = (
             self._kernels,
             spec,
-            self._router(f"{layer}.{spec.router_name}", spec, shared_slots),
+            self._router(names, spec, shared_slots),
             weights.experts(index, slots, [(expert.gate, expert.up) for expert in experts]),
             weights.experts(index, slots, [(expert.down,) for expert in experts]),
         )
@@ -128,10 +133,10 @@ class MlpBuilder:
             return MoeWithSharedTerms(*common, None, apart)
         return Moe(*common, self._mlp(shared(self._dense_part(shared_width))))
 
-    def _router(self, module: str, spec: MoeSpec, shared_slots: int) -> Router:
+    def _router(self, names: MoeNames, spec: MoeSpec, shared_slots: int) -> Router:
         weights, sigmoid = self._weights, spec.scoring == "sigmoid"
-        weight = weights.matrix(Piece.of(module, spec.experts, self._model.hidden_size), quantizable=False)
-        bias = weights.vector(f"{module}.e_score_correction_bias", spec.experts, torch.float32) if sigmoid else None
+        weight = weights.matrix(Piece.of(names.router, spec.experts, self._model.hidden_size), quantizable=False)
+        bias = weights.vector(names.bias, spec.experts, torch.float32) if sigmoid else None
         rule = RouterRule(
             spec.top_k, sigmoid, spec.groups, spec.top_groups, spec.normalize, spec.routed_scale, shared_slots
         )

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec, Rope
+from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec, MoeNames, Rope
 from moesaic.verify.decoding import decode
+from moesaic.weights.moe_names import moe_names
 from moesaic.weights.source import Piece, Source
 
 FP8 = torch.float8_e4m3fn
@@ -104,23 +105,23 @@ class Reference:
 
     def route(self, layer: int, state: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's score, which weighs its output, and its biased score, by which it is chosen."""
-        moe, router = self.spec.moe, f"model.layers.{layer}.{self.spec.moe.router_name}"
-        weight = self._read(f"{router}.weight", (moe.experts, self.spec.hidden_size))
+        moe, names = self.spec.moe, moe_names(self.source, layer, self.spec.moe)
+        weight = self._read(f"{names.router}.weight", (moe.experts, self.spec.hidden_size))
         logits = self._product(self._mlp_input(layer, state), weight)
         if moe.scoring == "softmax":
             return logits.softmax(-1), logits.softmax(-1)
-        return logits.sigmoid(), logits.sigmoid() + self._read(f"{router}.e_score_correction_bias", (moe.experts,))
+        return logits.sigmoid(), logits.sigmoid() + self._read(names.bias, (moe.experts,))
 
     def after_experts(self, layer: int, state: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
         """`chosen` is [DP groups, tokens, experts]: whether the token goes to the expert."""
         moe, block, x = self.spec.moe, f"model.layers.{layer}", self._mlp_input(layer, state)
-        weights = scores * chosen
+        names, weights = moe_names(self.source, layer, moe), scores * chosen
         if moe.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         update = torch.zeros_like(x)
         for expert in range(moe.experts):
             if (sent := chosen[..., expert]).any():
-                update[:, sent] += self._expert(x[:, sent], block, expert) * weights[:, sent][..., expert, None]
+                update[:, sent] += self._expert(x[:, sent], names, expert) * weights[:, sent][..., expert, None]
         update *= moe.routed_scale
         if moe.shared_experts:
             update += self._mlp(x, f"{block}.mlp.shared_experts", moe.shared_experts * moe.width)
@@ -151,7 +152,10 @@ class Reference:
             self._linear(x, f"{block}.{name}_proj", heads * gqa.head_dim, bias=gqa.qkv_bias).unflatten(-1, (heads, -1))
             for name, heads in (("q", gqa.heads), ("k", gqa.kv_heads), ("v", gqa.kv_heads))
         )
-        if gqa.qk_norm:
+        if gqa.qk_norm_spans_heads:
+            queries = self._norm(queries.flatten(-2), f"{block}.q_norm").view_as(queries)
+            keys = self._norm(keys.flatten(-2), f"{block}.k_norm").view_as(keys)
+        elif gqa.qk_norm:
             queries, keys = self._norm(queries, f"{block}.q_norm"), self._norm(keys, f"{block}.k_norm")
         keys, values = (
             self._round(each, self.cache_dtype).repeat_interleave(gqa.heads // gqa.kv_heads, -2)
@@ -174,13 +178,13 @@ class Reference:
         gate, up = (self._linear(x, f"{block}.{name}_proj", width) for name in ("gate", "up"))
         return self._linear(functional.silu(gate) * up, f"{block}.down_proj", self.spec.hidden_size)
 
-    def _expert(self, x: Tensor, block: str, expert: int) -> Tensor:
-        moe = self.spec.moe
-        if moe.stacked_names is None:
-            return self._mlp(x, f"{block}.mlp.experts.{expert}", moe.width)
-        gate_up, down = (f"{block}.{name}" for name in moe.stacked_names)
-        gate, up = self._linear(x, gate_up, 2 * moe.width, expert=expert).chunk(2, -1)
-        return self._linear(functional.silu(gate) * up, down, self.spec.hidden_size, expert=expert)
+    def _expert(self, x: Tensor, names: MoeNames, expert: int) -> Tensor:
+        width, hidden = self.spec.moe.width, self.spec.hidden_size
+        if not names.stacked:
+            gate, up = (self._linear(x, name.format(expert), width) for name in names.experts[:2])
+            return self._linear(functional.silu(gate) * up, names.experts[2].format(expert), hidden)
+        gate, up = self._linear(x, names.experts[0], 2 * width, expert=expert, bare=names.bare).chunk(2, -1)
+        return self._linear(functional.silu(gate) * up, names.experts[1], hidden, expert=expert, bare=names.bare)
 
     def _norm(self, x: Tensor, module: str) -> Tensor:
         weight = self._read(f"{module}.weight", x.shape[-1:])
@@ -198,9 +202,10 @@ class Reference:
         *,
         bias: bool = False,
         expert: int | None = None,
+        bare: bool = False,
     ) -> Tensor:
         inputs, stacked = x.shape[-1], () if expert is None else (self.spec.moe.experts,)
-        piece = Piece(module, (*stacked, outputs, inputs), range(outputs), range(inputs), expert)
+        piece = Piece(module, (*stacked, outputs, inputs), range(outputs), range(inputs), expert, bare)
         (scheme, weight), x = decode(self.source, piece, self.positions.device), self._round(x)
         if scheme is not None and scheme.fp8 is not None and self.quantizes:
             width = scheme.fp8.block[1]

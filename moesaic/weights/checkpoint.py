@@ -30,12 +30,16 @@ class Checkpoint:
         self._stored: dict[str, Stored] = {}
         for path in shard_paths(self.folder):
             for full_name, stored in ShardFile(path).tensors.items():
-                if (name := full_name.removeprefix(TEXT_PREFIX)) in self._stored:
+                if (name := full_name.replace(TEXT_PREFIX, "", 1)) in self._stored:
                     raise ConfigError(
                         f"{name} is in both {self._stored[name].file.path} and {path}. Remove the stale file."
                     )
                 self._stored[name] = stored
         self._explained: set[str] = set()
+        self._modules = {name.rpartition(".")[0] for name in self._stored}
+
+    def holds(self, module: str) -> bool:
+        return module in self._modules or module in self._stored
 
     def expect(self, name: str, shape: tuple[int, ...]) -> None:
         self._check(name, shape, FLOATS)
@@ -122,6 +126,8 @@ class Checkpoint:
             )
             tied_copy = model.tied_embeddings and name == "lm_head.weight"
             idle_indexer = layer is not None and int(layer[1]) in reusing and ".self_attn.indexer." in name
+            if model.model_type == "kimi_k25" and re.match(r"(model\.)?(vision_tower|mm_projector)\.", name):
+                return True
             if self._schemes and (name.rpartition(".")[2] in SIDE_TENSORS or self._is_empty_bias(name)):
                 return True
             return predicts_further_tokens or tied_copy or idle_indexer or name.endswith("rotary_emb.inv_freq")

@@ -31,6 +31,9 @@ class RandomWeights:
         self.modules: dict[str, StoredModule] = {}  # those asked for so far
         self._quantized: dict[str, tuple[Scheme, Role, Piece]] = {}  # by tensor
 
+    def holds(self, module: str) -> bool:
+        return True
+
     def expect(self, name: str, shape: tuple[int, ...]) -> None:
         pass
 

@@ -11,6 +11,9 @@ from moesaic.weights.stored import StoredModule
 class Source(Protocol):
     """A checkpoint, or something in its place. Several threads may read at once."""
 
+    def holds(self, module: str) -> bool:
+        """Whether it has any tensor of the module."""
+
     def expect(self, name: str, shape: tuple[int, ...]) -> None:
         """Raises ConfigError unless it has this unquantised tensor."""
 
@@ -31,6 +34,7 @@ class Piece(NamedTuple):
     rows: range
     columns: range
     matrix: int | None = None  # which one, where a tensor holds a stack of them
+    bare: bool = False  # the module's name is its weight's, and begins those of its other tensors
 
     @classmethod
     def of(cls, module: str, height: int, width: int, rows: range | None = None, columns: range | None = None) -> Self:
@@ -38,7 +42,7 @@ class Piece(NamedTuple):
         return cls(module, (height, width), rows, range(width) if columns is None else columns)
 
     def name(self, tensor: str = "weight") -> str:
-        return f"{self.module}.{tensor}"
+        return self.module + tensor.removeprefix("weight") if self.bare else f"{self.module}.{tensor}"
 
     def where(self, block: tuple[int, int] = (1, 1)) -> tuple[slice, ...]:
         """The index of the piece, or of the blocks that it touches."""

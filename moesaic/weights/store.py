@@ -107,7 +107,7 @@ class WeightStore:
     def __init__(self, catalog: Source, formats: Formats, device: torch.device) -> None:
         self.formats, self.device = formats, device
         self.nbytes = 0
-        self._catalog = catalog
+        self.catalog = catalog
         self._declared: list[_Declared] = []
 
     def buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -117,14 +117,14 @@ class WeightStore:
         return tensor
 
     def format_of(self, piece: Piece) -> StoredFormat:
-        return self.formats.of(self._catalog, piece)
+        return self.formats.of(self.catalog, piece)
 
     def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.joined_vector(VectorPiece(name, size, range(size)), dtype=dtype)
 
     def joined_vector(self, *pieces: VectorPiece, dtype: torch.dtype | None = None) -> Tensor:
         for piece in pieces:
-            self._catalog.expect(piece.name, (piece.size,))
+            self.catalog.expect(piece.name, (piece.size,))
         tensor = self.buffer((sum(len(piece.part) for piece in pieces),), dtype or self.formats.unquantized.dtype)
         self._declared.append(_Vector(tensor, pieces))
         return tensor
@@ -172,7 +172,7 @@ class WeightStore:
     def _declare(
         self, leading: tuple[int, ...], choices: Sequence[Sequence[Piece]], layer: int | None, quantizable: bool
     ) -> Weight:
-        format = _common_format(self.formats, self._catalog, choices, quantizable)
+        format = _common_format(self.formats, self.catalog, choices, quantizable)
         shape = *leading, sum(len(piece.rows) for piece in choices[0]), len(choices[0][0].columns)
         weight = format.allocate(shape, choices, self.buffer)
         self._declared.append(_Matrices(weight, self.formats, format, choices, layer, quantizable))

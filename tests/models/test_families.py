@@ -30,6 +30,8 @@ SHARDED = {
     "glm4_moe": (2, 1, 2),
     "qwen3_moe": (4, 1, 2),  # more ranks than key-value heads
     "granitemoe": (2, 1, 1),
+    "mixtral": (2, 2, 1),
+    "minimax_m2": (4, 1, 4),  # its norms span the ranks, two of which hold each key head
 }
 
 
@@ -52,6 +54,8 @@ def test_family(saved, family, sharded):
             dict(num_attention_heads=8, num_key_value_heads=4, moe_intermediate_size=64)
             | dict(rope_parameters=None, norm_topk_prob=False),
         ),
+        # Norms that span ranks with 2, 1 and 1 key-value heads.
+        ("minimax_m2", (3, 1, 1), dict(num_attention_heads=8, num_key_value_heads=4)),
         # Experts go 2, 2, 1, 0.
         ("granitemoe", (4, 2, 4), dict(num_local_experts=5, attention_bias=False)),
     ],

@@ -11,6 +11,7 @@ from moesaic.kernels.gpu.hopper.gemm import HopperGemm
 from moesaic.kernels.gpu.indexer import LIBRARY_HEADS, LIBRARY_TOKENS, GpuIndexerOps
 from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
 from moesaic.kernels.gpu.packing import GpuPackingOps
+from moesaic.kernels.gpu.qk_norm import GpuQkNormOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
 from moesaic.kernels.gpu.speculation import GpuSpeculationOps
 from moesaic.kernels.gpu.tensor_parallel import GpuTensorParallelOps
@@ -19,7 +20,8 @@ from moesaic.kernels.reference import Kernels
 
 
 class GpuKernels(
-    GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuSamplingOps, GpuSpeculationOps, GpuTensorParallelOps, Kernels
+    GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuQkNormOps, GpuSamplingOps, GpuSpeculationOps, GpuTensorParallelOps,
+    Kernels,
 ):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, gpu: DeviceProperties, gemm_configs: Mapping[str, GemmConfig]

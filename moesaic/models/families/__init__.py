@@ -8,7 +8,7 @@ from typing import Any
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import read_json, read_optional_json
 from moesaic.config.model import ModelSpec
-from moesaic.models.families import deepseek, glm, granite, qwen
+from moesaic.models.families import deepseek, glm, granite, mixtral, qwen
 from moesaic.models.families.fields import Fields, SideFiles
 
 FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
@@ -17,11 +17,14 @@ FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
         "deepseek_v3": deepseek.v3,
         "deepseek_v32": deepseek.v32,
         "kimi_k2": deepseek.v3,
+        "kimi_k25": deepseek.v3,
         "glm_moe_dsa": glm.dsa,
         "glm4_moe_lite": glm.lite,
         "glm4_moe": glm.moe,
         "qwen3_moe": qwen.moe,
         "granitemoe": granite.moe,
+        "mixtral": mixtral.mixtral,
+        "minimax_m2": mixtral.minimax_m2,
     }
 )
 
@@ -30,6 +33,8 @@ def read_model_spec(model_dir: str | Path, overrides: Mapping[str, Any] | None =
     """Nothing else reads config.json, so `overrides` reach every part of a job."""
     folder, overrides = Path(model_dir), dict(overrides or {})
     config = read_json(folder / "config.json")
+    if config.get("model_type") == "kimi_k25":
+        config, overrides = _language_model(config), _language_model(overrides)
     if "rope_parameters" in overrides:
         rope = overrides.pop("rope_parameters")
         if overrides.setdefault("rope_scaling", rope) != rope:
@@ -53,6 +58,14 @@ def read_model_spec(model_dir: str | Path, overrides: Mapping[str, Any] | None =
             "Check the spelling, or leave it out."
         )
     return spec
+
+
+def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a model with a vision tower, as if it had none. Either level may describe the quantisation."""
+    outer = {name: value for name, value in config.items() if value is not None}
+    if not isinstance(text := outer.pop("text_config", {}), dict):
+        raise ConfigError(f"text_config should be a JSON object, not {text!r}.")
+    return outer | text | {name: outer[name] for name in ("model_type", "quantization_config") if name in outer}
 
 
 def _with_released_rope(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""DeepSeek-V2, and DeepSeek-V3 with its descendants R1, V3.1, V3.2, Moonlight and Kimi-K2."""
+"""DeepSeek-V2, and DeepSeek-V3 with its descendants R1, V3.1, V3.2, Moonlight and Kimi-K2 to K2.7."""
 
 from moesaic.config.model import ModelSpec, MoeSpec
 from moesaic.models.families.fields import Fields

@@ -128,7 +128,7 @@ class Fields:
             softmax_scale=(nope_dim + rope.dim) ** -0.5 * gain**2,
         )
 
-    def gqa(self, **differences: Any) -> GqaSpec:
+    def gqa(self, rotary_dim: int = 0, **differences: Any) -> GqaSpec:
         heads = self.size("num_attention_heads")
         kv_heads = self.positive("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -136,7 +136,8 @@ class Fields:
                 f"config.json has {heads} attention heads, which {kv_heads} key-value heads do not divide."
             )
         head_dim = self.positive("head_dim", self.size("hidden_size") // heads)
-        rotary_dim = int(head_dim * min(self._rope_number("partial_rotary_factor", 1), 1))
+        fraction = self._rope_number("partial_rotary_factor", 0)
+        rotary_dim = min(int(head_dim * fraction) if fraction else rotary_dim or head_dim, head_dim)
         usual = GqaSpec(
             heads=heads,
             kv_heads=kv_heads,

@@ -1,7 +1,13 @@
 """Granite MoE."""
 
-from moesaic.config.model import ModelSpec, MoeSpec
+from moesaic.config.model import ModelSpec, MoeNames, MoeSpec, stacks
 from moesaic.models.families.fields import Fields
+
+_BLOCK = "block_sparse_moe"
+_NAMINGS = (
+    MoeNames(router=f"{_BLOCK}.router.layer", experts=(f"{_BLOCK}.input_linear", f"{_BLOCK}.output_linear")),
+    MoeNames(router=f"{_BLOCK}.router", experts=stacks(_BLOCK), bare=True),
+)
 
 
 def moe(fields: Fields) -> ModelSpec:
@@ -10,8 +16,7 @@ def moe(fields: Fields) -> ModelSpec:
         top_k=fields.size("num_experts_per_tok"),
         width=fields.size("intermediate_size"),
         normalize=True,
-        router_name="block_sparse_moe.router.layer",
-        stacked_names=("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+        namings=_NAMINGS,
     )
     return fields.model(
         fields.gqa(softmax_scale=fields.get("attention_multiplier", 1.0)),
