@@ -14,6 +14,7 @@ HELP = {
     "dtype": "the activations' type; auto is bfloat16 on a GPU and float32 on a CPU",
     "kv_cache_dtype": "the KV cache's type; auto follows --dtype",
     "moe_a2a_backend": "the backend for MoE dispatch and combine",
+    "collective_backend": "within a node: NCCL, or fused kernels on symmetric memory",
     "deepep_mode": "auto uses low_latency for small steps and normal for the rest",
     "moe_runner_backend": "the experts' GEMM kernels",
     "attention_backend": "the MLA decode kernel",
@@ -110,7 +111,6 @@ VALUE_ALIASES = {
 # These name what Moesaic does anyway. It needs no remote code, and runs none even when trusted.
 ALWAYS_ON = (
     "async_scheduling",
-    "disable_custom_all_reduce",
     "disable_log_requests",
     "disable_uvicorn_access_log",
     "enable_auto_tool_choice",

@@ -21,6 +21,7 @@ PEER_TYPES: dict[str, Any] = {
     **dict.fromkeys(("tokenizer_mode", "master_addr", "data_parallel_address"), Text),
     **dict.fromkeys(("dp_size", "data_parallel_size_local", "speculative_num_draft_tokens"), Positive),
     **dict.fromkeys(("master_port", "data_parallel_rpc_port"), Positive),
+    "disable_custom_all_reduce": bool,
     "data_parallel_start_rank": Count,
     "speculative_config": dict[str, Any],
 }
@@ -34,6 +35,8 @@ def fold_peer_flags(values: dict[str, Any], spellings: Mapping[str, str]) -> Non
         _check(spellings[name], values[name], PEER_TYPES[name])
     warnings = [*_drop_idle_flags(values), *_fold_speculation(values)]
     _fold_formats(values)
+    if values.pop("disable_custom_all_reduce", False):
+        _imply(values, "collective_backend", "nccl", "--disable-custom-all-reduce")
     _fold_nodes(values)
     _fold_layout(values)
     warnings += _other_meanings(values, spellings)

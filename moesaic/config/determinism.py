@@ -5,6 +5,7 @@ from moesaic.config.settings import Settings, flag_name
 
 _REFUSED = {
     ("moe_a2a_backend", "deepep"): "sums a token's expert outputs rank by rank in its normal mode",
+    ("collective_backend", "symmetric"): "sums a token's expert outputs rank by rank",
     ("moe_runner_backend", "deep_gemm"): "would run only the GEMMs with many rows",
     ("attention_backend", "flashmla"): "splits each request's context according to the whole batch",
 }

@@ -37,6 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     moe_a2a_backend: Literal["auto", "torch", "deepep"] = "auto"
+    collective_backend: Literal["auto", "nccl", "symmetric"] = "auto"
     deepep_mode: Literal["auto", "normal", "low_latency"] = "auto"
     moe_runner_backend: Literal["auto", "triton", "deep_gemm"] = "auto"
     attention_backend: Literal["auto", "triton", "flashmla"] = "auto"
@@ -125,6 +126,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}.")
         if self.deepep_mode != "auto" and self.moe_a2a_backend != "deepep":
             raise ConfigError(f"--deepep-mode {self.deepep_mode} needs --moe-a2a-backend deepep.")
+        if self.collective_backend == "symmetric" and (self.moe_a2a_backend == "deepep" or self.nnodes > 1):
+            raise ConfigError("--collective-backend symmetric is for one node without DeepEP. Leave the flag out.")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
                 raise ConfigError(f"--allowed-origins takes * or origins such as https://example.com, not {origin!r}.")

@@ -1,7 +1,7 @@
 """The one forward pass, shared by every family and layout."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,7 +16,7 @@ from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.kernels.operands import Activations, Norm, Routing, SamplingMetadata, Tokens, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.models.layer import ForwardBatch, Layer
-from moesaic.models.residual import ReplicatedResidual, Residual
+from moesaic.models.residual import FusedAllReduces, ReplicatedResidual, Residual, SymmetricResidual
 from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
@@ -59,6 +59,7 @@ class Decoder:
     expert_layout: ExpertLayout  # at start-up
     plain_tp: bool  # see `Job`
     mtp: Mtp | None = None
+    all_reduces: FusedAllReduces = field(default_factory=dict)
     observer: Callable[[ForwardBatch], Observer] | None = None
 
     @property
@@ -94,8 +95,10 @@ class Decoder:
         return add_up(embedded).wait() if len(embedded) else embedded
 
     def residual(self, stream: Tensor) -> Residual:
-        kind = ReplicatedResidual if self.plain_tp else Residual
-        return kind(self.kernels, self.groups.attention, stream, self.spec.residual_scale)
+        common = self.kernels, self.groups.attention, stream, self.spec.residual_scale
+        if self.all_reduces:
+            return SymmetricResidual(*common, all_reduces=self.all_reduces)
+        return (ReplicatedResidual if self.plain_tp else Residual)(*common)
 
     def run_layers(self, batch: ForwardBatch, stream: Tensor, kv_cache: KvCache) -> Pausing[Tensor]:
         residual = self.residual(stream)

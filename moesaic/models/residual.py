@@ -1,7 +1,8 @@
 """The residual stream: the one home of its adds, its RMSNorms and the tensor-parallel collectives around them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
 
 from torch import Tensor
 
@@ -83,3 +84,29 @@ class ReplicatedResidual(Residual):
         if update is not None:
             update = PartialSum(self.group.all_reduce(self.kernels.reduce(update), "residual").wait()[None])
         return super()._add_rms_norm(update, norm, quant)
+
+
+class FusedAllReduce(Protocol):
+    shots: int
+
+    def __call__(
+        self, residual: Tensor, update: PartialSum, update_scale: float, norm: Norm, quant: Quant | None
+    ) -> tuple[Tensor, Activations]:
+        """As `Kernels.fused_add_rms_norm`, of the sum of all ranks' updates."""
+
+
+FusedAllReduces: TypeAlias = Mapping[int, FusedAllReduce]  # by tokens, rounded up to a power of two
+
+
+@dataclass
+class SymmetricResidual(ReplicatedResidual):
+    """For plain TP in one node: at the sizes that have one, the all-reduce is part of the norm's kernel."""
+
+    all_reduces: FusedAllReduces = field(default_factory=dict)
+
+    def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+        fused = self.all_reduces.get(1 << (len(self.stream) - 1).bit_length())
+        if update is None or fused is None:
+            return super()._add_rms_norm(update, norm, quant)
+        with self.group.fused_all_reduce("residual", self.stream.nbytes, fused.shots):
+            return fused(self.stream, update, self.update_scale, norm, quant)

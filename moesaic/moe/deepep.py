@@ -20,6 +20,7 @@ from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import PREFILL_SCHEDULE, Pausing, Result
 from moesaic.parallel.side_stream import Launch
 from moesaic.parallel.tracing import Exchange
+from moesaic.profiling.records import DEEPEP_NORMAL, LOW_LATENCY
 
 HANDSHAKE_BYTES = 1024
 
@@ -109,9 +110,8 @@ class DeepEpDispatchers(Dispatchers):
         """Names a dispatch or a combine in a profile."""
         name, hidden = "combine" if homeward else "dispatch", self.shape.hidden
         row_bytes = 2 * hidden if quant is None else hidden + 4 * hidden // quant.group
-        return self.groups.world.routed_exchange(
-            name, indices, self.slots, row_bytes, low_latency=low_latency, homeward=homeward
-        )
+        operation = LOW_LATENCY if low_latency else DEEPEP_NORMAL
+        return self.groups.world.routed_exchange(name, operation, indices, self.slots, row_bytes, homeward)
 
     def indices(self, routing: Routing) -> Tensor:
         slots = routing.topk_ids.to(self._index_dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 
 from moesaic.config.layout import Layout
 from moesaic.parallel.tracing import UNTRACED, Exchange, Tracer
-from moesaic.profiling.records import LOW_LATENCY, Kind
+from moesaic.profiling.records import LOW_LATENCY, SYMMETRIC, Kind, Library
 
 # Noticing a stuck rank is the supervisors' job. This only has to outlast the slowest rank's loading.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -76,23 +76,30 @@ class Group:
             work = distributed.all_to_all_single(result, rows, received, sent, group=self.handle, async_op=True)
         return Pending(result, work, exchange)
 
-    def routed_exchange(
-        self, name: str, slots: Tensor, slots_per_rank: int, row_bytes: int, *, low_latency: bool, homeward: bool
-    ) -> Exchange:
-        """Names a DeepEP exchange of the tokens that this rank routed to `slots`, [tokens, choices].
+    def fused_all_reduce(self, name: str, nbytes: int, shots: int) -> Exchange:
+        """Names an all-reduce that a kernel makes through symmetric memory. Enter it around the launch."""
+        if not self.tracer.active:
+            return UNTRACED
+        kind = Kind(name, f"{'one' if shots == 1 else 'two'}-shot all-reduce", self.first_rank, self.size, "symmetric")
+        return self.tracer.exchange(kind, [nbytes if shots == 1 else 2 * nbytes // self.size] * self.size)
 
-        Enter it around the call that sends, and again around the one that receives.
+    def routed_exchange(
+        self, name: str, operation: str, slots: Tensor, held: int, row_bytes: int, homeward: bool, parts: int = 1
+    ) -> Exchange:
+        """Names an exchange of the tokens that this rank routed to `slots`, [tokens, choices], where each run of
+        `parts` ranks has `held` slots. Enter it around the call that sends, and again around the one that receives.
         """
         if not self.tracer.active:
             return UNTRACED
-        operation = LOW_LATENCY if low_latency else "DeepEP normal"
-        kind = Kind(name, operation, self.first_rank, self.size, "deepep", homeward)
+        library: Library = "symmetric" if operation == SYMMETRIC else "deepep"
+        kind = Kind(name, operation, self.first_rank, self.size, library, homeward)
+        by_pair, share = operation == LOW_LATENCY, parts / self.size
         if self.tracer.capturing:  # counting would add kernels to every replay
             tokens, top_k = slots.shape
-            copies = top_k / self.size if low_latency else 1 - (1 - 1 / self.size) ** top_k  # of a token, to one rank
+            copies = top_k * share if by_pair else 1 - (1 - share) ** top_k  # of a token, to one rank
             return self.tracer.exchange(kind, [round(tokens * copies * row_bytes)] * self.size)
-        choices = (slots // slots_per_rank == torch.arange(self.size, device=slots.device)[:, None, None]).sum(2)
-        return self.tracer.exchange(kind, (choices if low_latency else choices > 0).sum(1) * row_bytes)
+        choices = (slots // held == torch.arange(self.size, device=slots.device)[:, None, None] // parts).sum(2)
+        return self.tracer.exchange(kind, (choices if by_pair else choices > 0).sum(1) * row_bytes)
 
     def _exchange(self, name: str, operation: str, row_bytes: int, rows: list[int] | None = None) -> Exchange:
         """By default, one row goes to each rank."""
@@ -102,7 +109,7 @@ class Group:
         return self.tracer.exchange(kind, [row_bytes * count for count in rows or [1] * self.size])
 
     def least(self, value: int, device: torch.device) -> int:
-        return int(self.all_gather(torch.tensor([value], device=device)).wait().min())
+        return int(self.all_gather(torch.tensor([int(value)], device=device)).wait().min())
 
 
 @dataclass(frozen=True)

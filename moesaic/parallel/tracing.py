@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from moesaic.parallel.overlap import Pause, Pausing
-from moesaic.profiling.records import LOW_LATENCY, Kind, Log, Mark, Message
+from moesaic.profiling.records import FINISHED_BY_KERNEL, Kind, Log, Mark, Message
 
 Result = TypeVar("Result")
 Exchange: TypeAlias = AbstractContextManager[Any]  # entered once to start a collective, and again to finish it
@@ -71,7 +71,7 @@ class Tracer:
         def phase(finishing: bool) -> AbstractContextManager[Any]:
             if log is not self._log:  # it has outlasted its profile
                 return UNTRACED
-            if finishing and self.capturing and kind.operation != LOW_LATENCY:
+            if finishing and self.capturing and kind.operation not in FINISHED_BY_KERNEL:
                 return UNTRACED
             return self.range(f"{'finish' if finishing else 'start'} {kind.label}", self._place, [number])
 

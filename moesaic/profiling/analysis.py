@@ -172,7 +172,7 @@ def _notes(summaries: list[Summary], untimed: int) -> Iterator[str]:
         yield f"Up to {unnamed / 1000:.3f} ms of a rank's communication belongs to no call, and is left out."
     if any(kind.estimated for summary in summaries for kind in summary.kinds):
         yield (
-            "DeepEP's bytes inside graphs are estimates, for full buckets routed evenly, and the traffic map leaves "
+            "Routed bytes inside graphs are estimates, for full buckets routed evenly, and the traffic map leaves "
             'them out. Start a profile with {"eager": true} to count them.'
         )
     if error := max(summary.clock_error for summary in summaries):

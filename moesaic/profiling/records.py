@@ -9,8 +9,11 @@ from moesaic.config.layout import Layout
 
 FORMAT_VERSION = 1
 STEP = "step"  # the name of a step's range
-LOW_LATENCY = "DeepEP low-latency"  # the one operation that is finished by a kernel, not by a wait
+# The operations whose traffic depends on the routing.
+DEEPEP_NORMAL, LOW_LATENCY, SYMMETRIC = "DeepEP normal", "DeepEP low-latency", "symmetric"
+FINISHED_BY_KERNEL = (LOW_LATENCY, SYMMETRIC)  # and not by a wait
 
+Library: TypeAlias = Literal["torch", "deepep", "symmetric"]
 Span: TypeAlias = tuple[float, float]
 Amount: TypeAlias = Annotated[int, Meta(ge=0)]
 Time: TypeAlias = Annotated[float, Meta(ge=0)]
@@ -21,7 +24,7 @@ class Kind(msgspec.Struct, frozen=True):
     operation: str
     first_rank: Amount  # of its group, whose ranks are neighbours
     ranks: Annotated[int, Meta(ge=1)]
-    library: Literal["torch", "deepep"] = "torch"
+    library: Library = "torch"
     homeward: bool = False  # its bytes are counted where they arrive
     in_graph: bool = False
 
@@ -31,8 +34,8 @@ class Kind(msgspec.Struct, frozen=True):
 
     @property
     def estimated(self) -> bool:
-        """DeepEP's traffic depends on the routing, which a graph never shows to the host."""
-        return self.in_graph and self.library == "deepep"
+        """A graph never shows its routing to the host."""
+        return self.in_graph and self.operation in (DEEPEP_NORMAL, LOW_LATENCY, SYMMETRIC)
 
 
 class Message(msgspec.Struct):

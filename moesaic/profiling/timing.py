@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from moesaic.profiling.records import LOW_LATENCY, STEP, Call, Kind, Log, Span
+from moesaic.profiling.records import FINISHED_BY_KERNEL, STEP, Call, Kind, Log, Span
 from moesaic.profiling.spans import before, length, outside, shared, union
 from moesaic.profiling.traces import DEVICE_WORK, Event, Trace
 
 _LIBRARIES = (
     ("torch", re.compile(r"^(void )?nccl")),
     ("deepep", re.compile(r"deep_ep::(\w+::)*int(ra|er)node\w*::\w*(dispatch|combine|notify)")),
+    ("symmetric", re.compile(r"^_peer_")),
 )
 
 
@@ -139,7 +140,9 @@ def _on_gpu(trace: Trace, log: Log) -> _Found:
     flights = {number: (min(spans)[0], max(end for _, end in spans)) for number, spans in kernels.items()}
     # Between a low-latency send and its receive, nothing waits for it: a GPU that idles there waits for its host.
     exposed = {
-        number: outside(spans if log.messages[number].kind.operation == LOW_LATENCY else [flights[number]], compute)
+        number: outside(
+            spans if log.messages[number].kind.operation in FINISHED_BY_KERNEL else [flights[number]], compute
+        )
         for number, spans in kernels.items()
     }
     return _Found(flights, exposed, compute, unnamed)

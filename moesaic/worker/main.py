@@ -36,6 +36,7 @@ from moesaic.worker.profiler import Profiler
 from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling.sampler import Sampled
 from moesaic.worker.startup.capacity import GIB, affordable_pages, make_capacity
+from moesaic.worker.startup.collectives import choose_collectives
 from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatchers import connect_dispatchers, open_connections, try_deepep
 from moesaic.worker.startup.invariance import start_deterministic
@@ -65,9 +66,11 @@ def load_runner(
     dispatchers = connect_dispatchers(job, this_rank, groups, kernels, limits)
     if isinstance(dispatchers, DeepEpDispatchers):
         try_deepep(job, dispatchers)
+    collectives = choose_collectives(job, this_rank, dispatchers, limits)
     if on_gpu:
         release_spare_memory()  # or weights would be cut from the trials' blocks, and pin them
     decoder = load_decoder(job, groups, kernels, source, expert_layout)
+    decoder.all_reduces = collectives.all_reduces
     if on_gpu:
         torch.cuda.empty_cache()
     state = DeviceState(capacity, decoder.all_layers, device)
@@ -79,7 +82,7 @@ def load_runner(
             logger.info(note)
         if capacity.context_length < job.context_length:
             logger.warning("The KV cache limits the context to %d tokens, not %d.", tokens, job.context_length)
-    return ModelRunner(job, decoder, state, limits, dispatchers), capacity
+    return ModelRunner(job, decoder, state, limits, collectives.dispatchers, collectives.description), capacity
 
 
 def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[FromWorker, ToWorker]) -> None:
@@ -100,6 +103,7 @@ def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[From
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "kv_cache_dtype": str(runner.decoder.layers[0].attention.kv_dtype).removeprefix("torch."),
             "dispatcher": runner.batches.dispatchers.name,
+            "collectives": runner.collectives,
             **kernels.describe(),
         }
         host, pid = socket.gethostname(), os.getpid()

@@ -19,8 +19,15 @@ from moesaic.worker.state import DeviceState
 
 class ModelRunner:
     def __init__(
-        self, job: Job, decoder: Decoder, state: DeviceState, limits: Limits, dispatchers: Dispatchers
+        self,
+        job: Job,
+        decoder: Decoder,
+        state: DeviceState,
+        limits: Limits,
+        dispatchers: Dispatchers,
+        collectives: str = "",
     ) -> None:
+        self.collectives = collectives  # as `/server_info` describes them
         self.job = job
         self.decoder = decoder
         self.state = state

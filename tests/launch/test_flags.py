@@ -70,7 +70,8 @@ def test_vllm_spellings():
         ("--kv-cache-dtype bfloat16 --dtype auto", "--dtype bfloat16"),
         ("--hf-overrides.a.b 2 --hf-overrides.a.c yarn", """--hf-overrides '{"a": {"b": 2, "c": "yarn"}}'"""),
         ("--default-chat-template-kwargs.x False", """--default-chat-template-kwargs '{"x": false}'"""),
-        ("--disable-custom-all-reduce --distributed-executor-backend mp --chat-template-content-format=string", ""),
+        ("--disable-custom-all-reduce", "--collective-backend nccl"),
+        ("--distributed-executor-backend mp --chat-template-content-format=string", ""),
     ],
 )
 def test_vllm_lines_and_their_equals(theirs, ours):

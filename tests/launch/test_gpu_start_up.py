@@ -71,7 +71,7 @@ def test_deepep_needs_nvlink_to_each_other_gpu_of_the_node(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetP2PStatus", status)
     check("a", "b")
     check("pcie", "pcie")  # one card, shared
-    with pytest.raises(ConfigError, match="ranks 2 and 3 have none between them"):
+    with pytest.raises(ConfigError, match="ranks 2 and 3 have no NVLink between them"):
         check("a", "pcie")
     with pytest.raises(ConfigError, match="not both visible"):
         check("a", "hidden")

@@ -40,8 +40,8 @@ def planted_step(groups, store, step):
     time.sleep(0.05)
     pending.wait()
     world.reduce_scatter(torch.ones(8, dtype=torch.float64)).wait()
-    for name, each_choice in (("pairs", True), ("tokens", False)):
-        with world.routed_exchange(name, torch.tensor(SLOTS), 2, 100, low_latency=each_choice, homeward=each_choice):
+    for name, operation in (("pairs", "DeepEP low-latency"), ("tokens", "DeepEP normal")):
+        with world.routed_exchange(name, operation, torch.tensor(SLOTS), 2, 100, homeward=name == "pairs"):
             pass
 
 
@@ -51,7 +51,7 @@ def profile_rank(this_rank, store, folder):
     settings = Settings(model="<b></script>", profile_dir=str(folder))
     subject = profiler.Profiler(
         SimpleNamespace(
-            job=SimpleNamespace(settings=settings, layout=LAYOUT, model=SimpleNamespace(layers=2)),
+            job=SimpleNamespace(settings=settings, layout=LAYOUT, model=SimpleNamespace(layers=range(2))),
             decoder=SimpleNamespace(groups=groups, kernels=SimpleNamespace(device=cpu)),
             tracer=groups.world.tracer,
             run=lambda plan: planted_step(groups, store, plan.header.step),

@@ -87,8 +87,8 @@ def test_a_replay_with_other_kernels_than_its_capture_is_not_guessed_at():
 def test_deepep_in_a_replay_flies_from_its_first_kernel_to_its_last():
     def capture(world):
         slots = torch.zeros(2, 8, dtype=torch.int32)
-        for mode in (True, False):
-            yield from [world.routed_exchange("dispatch", slots, 4, 100, low_latency=mode, homeward=False)] * 2
+        for mode in ("DeepEP low-latency", "DeepEP normal"):
+            yield from [world.routed_exchange("dispatch", mode, slots, 4, 100, homeward=False)] * 2
 
     kernels = [
         (LOW_LATENCY, 100, 110),

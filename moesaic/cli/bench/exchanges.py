@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ from moesaic.moe.dispatch import Dispatcher, Overflow
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
 from moesaic.worker.limits import choose_limits
+from moesaic.worker.startup.collectives import Collectives, choose_collectives
 from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatch_suite import Sample, Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
@@ -52,6 +54,17 @@ class Results(msgspec.Struct):
     cases: int  # of the dispatcher suite
     faults: list[str]
     measurements: list[Measurement]
+    trials: list[dict[str, Any]] = []  # of the symmetric-memory kernels against NCCL
+    chosen: str = ""
+
+
+def _trial_table(collectives: Collectives) -> str:
+    ways = list(dict.fromkeys(each.by for each in collectives.timings))
+    lines = [f"\n{collectives.timings[0].operation}, in us\n{'tokens':>7}" + "".join(f"{by:>11}" for by in ways)]
+    for tokens, alike in itertools.groupby(collectives.timings, key=lambda each: each.tokens):
+        times = {each.by: f"{each.microseconds:.1f}" for each in alike}
+        lines.append(f"{tokens:7}" + "".join(f"{times.get(by, ''):>11}" for by in ways))
+    return "\n".join([*lines, f"Chosen: {collectives.description}.\n"])
 
 
 def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlacement, store: Store) -> Results:
@@ -72,7 +85,9 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
             print(line, flush=True)
 
     with torch.inference_mode():
-        suite = Suite(job, connect_dispatchers(job, this_rank, groups, choose_kernels(job, device), limits))
+        dispatchers = connect_dispatchers(job, this_rank, groups, choose_kernels(job, device), limits)
+        collectives = choose_collectives(job, this_rank, dispatchers, limits, always_try=True)
+        suite = Suite(job, collectives.dispatchers)
         bench = _Bench(suite, groups, repeats, dispatches=not job.plain_tp)
         ranks, hidden = job.layout.world_size, job.model.hidden_size
         say(f"{ranks} ranks on {results.device}, with tokens of {hidden} values.\n{HEADING}")
@@ -81,6 +96,10 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
             results.measurements.append(measurement)
             if measurement.fault:
                 results.faults.append(f"{measurement.operation} of {measurement.tokens} tokens: {measurement.fault}")
+        results.trials, results.chosen = [each._asdict() for each in collectives.timings], collectives.description
+        results.faults += [f"symmetric memory: {collectives.fault}"] * bool(collectives.fault)
+        if collectives.timings:
+            say(_trial_table(collectives))
         for outcome in () if job.plain_tp else suite.run(limits):
             results.cases += 1
             if outcome.fault:

@@ -57,6 +57,7 @@ def claim_device(job: Job, this_rank: RankPlacement) -> torch.device:
             )
         # NCCL refuses two ranks on one GPU unless it takes them for two hosts, joined by sockets.
         os.environ.update(NCCL_HOSTID=f"moesaic-{this_rank.rank}", NCCL_IB_DISABLE="1")
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     device = torch.device("cuda", this_rank.local_rank % gpus)
     torch.cuda.set_device(device)
     return device

@@ -101,19 +101,24 @@ def check_nodes(shape: Shape, this_rank: RankPlacement) -> None:
 
 
 def check_nvlink(this_rank: RankPlacement) -> None:
+    if obstacle := nvlink_obstacle(this_rank):
+        raise ConfigError(
+            f"DeepEP's normal mode needs NVLink within a node, and {obstacle}. Use --moe-a2a-backend torch."
+        )
+
+
+def nvlink_obstacle(this_rank: RankPlacement) -> str:
     """CUDA reports peer access over PCIe too, so this asks NVML."""
     if not this_rank.gpus:
-        return
+        return ""
     own, first = this_rank.gpus[this_rank.rank], this_rank.rank - this_rank.local_rank
     for peer in range(first, first + this_rank.local_size):
-        if this_rank.gpus[peer] != own and (obstacle := _nvlink_obstacle(own, this_rank.gpus[peer])):
-            raise ConfigError(
-                f"DeepEP's normal mode needs NVLink within a node, and the GPUs of ranks {this_rank.rank} and {peer} "
-                f"{obstacle}. Use --moe-a2a-backend torch."
-            )
+        if this_rank.gpus[peer] != own and (obstacle := _ask_nvml(own, this_rank.gpus[peer])):
+            return f"the GPUs of ranks {this_rank.rank} and {peer} {obstacle}"
+    return ""
 
 
-def _nvlink_obstacle(*uuids: str) -> str:
+def _ask_nvml(*uuids: str) -> str:
     import pynvml  # a job on one GPU does without it
 
     try:
@@ -122,7 +127,7 @@ def _nvlink_obstacle(*uuids: str) -> str:
         status = pynvml.nvmlDeviceGetP2PStatus(first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     except pynvml.NVMLError as error:
         return f"are not both visible to NVML ({error}), as when Slurm confines each rank to its own"
-    return "" if status == pynvml.NVML_P2P_STATUS_OK else "have none between them (see `nvidia-smi topo -m`)"
+    return "" if status == pynvml.NVML_P2P_STATUS_OK else "have no NVLink between them (see `nvidia-smi topo -m`)"
 
 
 def describe_deepep(job: Job, shape: Shape) -> str:

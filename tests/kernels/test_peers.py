@@ -1,0 +1,122 @@
+"""The symmetric-memory kernels in Triton's interpreter, on forked ranks that share pages of memory.
+
+tests/gpu/test_collectives.py runs them on a GPU.
+"""
+
+import mmap
+
+import pytest
+import torch
+
+from moesaic.cli.bench.models import write_config
+from moesaic.config.errors import ConfigError
+from moesaic.config.settings import Settings
+from moesaic.kernels.gpu import peers
+from moesaic.kernels.gpu.peer_all_reduce import PeerAllReduce
+from moesaic.kernels.operands import PartialSum, Quant
+from moesaic.launch.prepare import prepare_job
+from moesaic.parallel.groups import Groups
+from moesaic.worker.limits import Limits
+from moesaic.worker.startup import collectives, qualification
+from moesaic.worker.startup.dispatch_suite import Suite
+from moesaic.worker.startup.dispatchers import connect_dispatchers
+from tests.checkpoints import edit_config
+from tests.kernels.rig import REFERENCE, Rig
+from tests.models.ranks import on_ranks
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real kernels run here")
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    return Rig.interpreted(monkeypatch)
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    """Stands for torch's symmetric memory. The areas start as NaN, so that a value which nobody sent shows."""
+    memories = torch.frombuffer(mmap.mmap(-1, 4 << 20), dtype=torch.uint8).view(4, -1)
+    memories[:, peers.HEAD_BYTES.value :] = 255
+
+    def symmetric_zeros(group, nbytes, device):
+        assert nbytes <= memories.shape[1]
+        return memories[group.rank, :nbytes], [memory.data_ptr() for memory in memories[: group.size]]
+
+    monkeypatch.setattr(qualification, "symmetric_zeros", symmetric_zeros)
+    monkeypatch.setattr(qualification, "CALLS", 1)
+    monkeypatch.setattr(qualification, "MOST_PROGRAMS", 1)
+    monkeypatch.setattr(collectives, "symmetric_obstacle", lambda *_: "")
+    return memories
+
+
+@pytest.fixture
+def folder(tmp_path):
+    edit_config(write_config("v3-rank", tmp_path), hidden_size=1152, n_routed_experts=16, num_experts_per_tok=3)
+    return tmp_path
+
+
+def qualify(this_rank, store, rig, folder, always_try=False, **settings):
+    job = prepare_job(Settings(model=str(folder), tp_size=this_rank.local_size, **settings), weights=False)
+    groups, limits = Groups.connect(job.layout, this_rank.rank, store, rig.kernels.device), Limits(8, 1, 8, ())
+    usual = connect_dispatchers(job, this_rank, groups, rig.kernels, limits)
+    return job, collectives.choose_collectives(job, this_rank, usual, limits, always_try=always_try)
+
+
+def test_all_ranks_get_the_references_sum_and_the_same_bits_either_way(rig, shared):
+    ranks, width, quant = 3, 384, Quant(128)
+    norm, stream = rig.norm(width), rig.random(3, width)
+    updates = [PartialSum(rig.random(6, width), rig.random(3, 2), plus=rig.random(3, width)) for _ in range(ranks)]
+
+    def check(this_rank, store):
+        rank, nbytes = this_rank.rank, peers.memory_bytes(ranks, width, torch.float32, 6, 2)
+        own = peers.Peers(rig.kernels, shared[rank, :nbytes], [each.data_ptr() for each in shared[:ranks]], rank, 6, 2)
+        own.set_patience(600, fatal=False)
+        expected_stream, streams = stream.clone(), []
+        total = PartialSum(torch.stack([REFERENCE.reduce(update) for update in updates]))
+        expected = REFERENCE.fused_add_rms_norm(expected_stream, total, 0.5, norm, quant)
+        for shots in (1, 2):
+            streams.append(stream.clone())
+            plain, x = PeerAllReduce(own, shots)(streams[-1], updates[rank], 0.5, norm, quant)
+            for pair in zip((streams[-1], plain, x), (expected_stream, *expected), strict=True):
+                rig.check(*pair)
+        store.set(f"bits/{rank}", streams[0].numpy().tobytes())
+        assert all(each.numpy().tobytes() == store.get("bits/0") for each in streams)
+
+    on_ranks(ranks, check)
+
+
+def test_a_wait_for_a_missing_peer_ends(rig, shared):
+    own = peers.Peers(rig.kernels, shared[0], [each.data_ptr() for each in shared[:2]], 0, 2, 1)
+    own.set_patience(0.003, fatal=False)
+    assert not own.gave_up
+    PeerAllReduce(own, 1)(rig.random(1, 64), PartialSum(rig.random(1, 1, 64)), 1, rig.norm(64), None)
+    assert own.gave_up
+
+
+@pytest.mark.parametrize("ep_size", [2, 1])
+def test_the_dispatcher_passes_its_trial_and_takes_an_idle_rank(rig, shared, folder, ep_size):
+    def check(this_rank, store):
+        settings = dict(attn_dp_size=2, ep_size=ep_size, collective_backend="symmetric")
+        job, chosen = qualify(this_rank, store, rig, folder, **settings)
+        assert chosen.description == "dispatch and combine by symmetric up to 1 token(s), nccl beyond"
+        dispatcher, suite = chosen.dispatchers.choose(1, fixed_shapes=True), Suite(job, chosen.dispatchers)
+        assert (dispatcher.name, chosen.dispatchers.choose(2, fixed_shapes=True).name) == ("symmetric", "torch fixed")
+        assert suite.check(dispatcher, [suite.sample(this_rank.rank, one_expert=True)]) is None
+
+    on_ranks(2, check)
+
+
+def test_a_wrong_value_on_one_rank_fails_the_trial_on_all(rig, shared, folder):
+    usual = PeerAllReduce.__call__
+
+    def check(this_rank, store):
+        def faulty(self, residual, *rest):
+            result = usual(self, residual, *rest)
+            residual[-1, -1] += self.shots == 2 and this_rank.rank == 1
+            return result
+
+        PeerAllReduce.__call__ = faulty
+        with pytest.raises(ConfigError, match="the two-shot all-reduce of 1 tokens differs from NCCL's"):
+            qualify(this_rank, store, rig, folder, collective_backend="symmetric")
+
+    on_ranks(2, check)
