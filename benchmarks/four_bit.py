@@ -72,10 +72,11 @@ def cases(kernels, arguments):
             results = rows.height * packing.rows * (1 if gated else 2)
             nbytes = int((counts > 0).sum()) * weights[0].data[0].nbytes + inputs.nbytes + results
             others = [tiling for tiling in arguments.tiling if tiling.tokens / 4 <= max(rows.expected, 4)]
-            for tiling in (choose_tiling(weights[0], rows, kernels.launch.free_sms), *others):
+            others = [tiling for tiling in others if gated or width > 1024 or not tiling.together]
+            for tiling in (choose_tiling(weights[0], rows, kernels.launch.free_sms, False), *others):
                 if tiling.tokens * 4 >= min(rows.expected, 256):
                     calls = [
-                        functools.partial(multiply, kernels.launch, inputs, weight, gated, rows, tiling=tiling)
+                        functools.partial(multiply, kernels.launch, inputs, weight, gated, rows, False, tiling=tiling)
                         for weight in weights
                     ]
                     label = f"{name} | {'gate and up' if gated else 'down'} | {tokens} | {','.join(map(str, tiling))}"

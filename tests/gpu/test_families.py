@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
         ("deepseek_v2_lite", {}),
         ("deepseek_v3", dict(tp=4, dp=2, ep=2)),
         ("glm4_moe", {}),
+        ("minimax_m2", dict(tp=2)),
         ("granitemoe", dict(tp=2, dp=2, ep=2)),
     ],
 )

@@ -114,11 +114,16 @@ def test_hoppers_kernel_on_sizes_that_fill_no_tile(gpu_rig, kind):
     check_experts(gpu_rig, kind, [30, 1100], 40, 352, 96)
 
 
+def test_hoppers_kernel_on_a_few_deep_experts(gpu_rig):
+    check_experts(gpu_rig, "int4", [1, 20], 12, 4096, 128)
+
+
 def test_hoppers_kernel_on_a_dense_weight(gpu_rig):
     check_dense(gpu_rig, "int4", [1, 16, 100, 2500], 2112, 2304)
 
 
 def test_hoppers_kernel_gives_a_row_the_same_bits_in_any_batch(gpu_rig):
+    gpu_rig.kernels.invariant = True
     weight, x = random_weight(gpu_rig, "int4", 2112, 2304)[0], gpu_rig.random(2500, 2304)
     results = [gpu_rig.kernels.linear(Activations(x[:count]), weight)[:3] for count in (3, 30, 100, 2500)]
     assert all(torch.equal(result, results[0]) for result in results)

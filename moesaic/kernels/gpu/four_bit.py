@@ -37,7 +37,7 @@ class GpuFourBitOps(GpuExpertOps):
     def linear_split_k(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         if weight.format.packing is None:
             return super().linear_split_k(x, weight, dtype)
-        return self._dense(x, weight, dtype or self.dtype, may_split=not self.invariant)
+        return self._dense(x, weight, dtype or self.dtype, may_split=True)
 
     def linear_leading(self, x: Activations, weight: Weight, count: Tensor | None) -> Tensor:
         return super().linear_leading(x, weight, count if weight.format.packing is None else None)
@@ -59,8 +59,8 @@ class GpuFourBitOps(GpuExpertOps):
             results = self._general_experts(tokens, routing.buckets, gate_up, down, estimate)
             return PartialSum(results, routing.topk_weights)
         rows, places = Rows(estimate.pairs, _expected_rows(estimate), counts), torch.empty_like(routing.topk_ids)
-        hidden = four_bit_gemm.multiply(self.launch, tokens, gate_up, True, rows._replace(pairs=pairs, places=places))
-        results = four_bit_gemm.multiply(self.launch, hidden, down, False, rows)[0]
+        hidden = self._hopper(tokens, gate_up, True, rows._replace(pairs=pairs, places=places))
+        results = self._hopper(hidden, down, False, rows)[0]
         return PartialSum(results, routing.topk_weights, places)
 
     def masked_experts(
@@ -76,8 +76,11 @@ class GpuFourBitOps(GpuExpertOps):
             buckets = Buckets(counts, numbers.view(len(counts), -1), numbers[:, None])
             return self._general_experts(tokens, buckets, gate_up, down, estimate).view(x.data.shape)
         rows = Rows(len(tokens), _expected_rows(estimate), counts, stacked=True)
-        hidden = four_bit_gemm.multiply(self.launch, tokens, gate_up, True, rows)
-        return four_bit_gemm.multiply(self.launch, hidden, down, False, rows).view(x.data.shape)
+        hidden = self._hopper(tokens, gate_up, True, rows)
+        return self._hopper(hidden, down, False, rows).view(x.data.shape)
+
+    def _hopper(self, x: Tensor, weight: Weight, gated: bool, rows: Rows, may_split: bool = False) -> Tensor:
+        return four_bit_gemm.multiply(self.launch, x, weight, gated, rows, self.invariant, may_split)
 
     def _hopper_takes(self, gate_up: Weight, down: Weight) -> bool:
         return self.hopper and four_bit_gemm.takes(gate_up, True) and four_bit_gemm.takes(down, False)
@@ -88,7 +91,7 @@ class GpuFourBitOps(GpuExpertOps):
         tokens = self.fitted(x, weight).data
         rows = Rows(len(tokens), power_of_two(len(tokens)))
         if self.hopper and dtype == self.dtype and four_bit_gemm.takes(weight, gated):
-            return four_bit_gemm.multiply(self.launch, tokens, weight, gated, rows, may_split)
+            return self._hopper(tokens, weight, gated, rows, may_split)
         return self._general(tokens, weight, gated, rows.expected, dtype)[None]
 
     def _general_experts(

@@ -2,11 +2,12 @@
 //
 // Weights are unpacked in registers, and are the left side of the tensor cores' products. Tokens are the right side,
 // which may be as narrow as they are few. So one kernel is bound by memory in decode and by arithmetic in prefill, and
-// an output is added up in one order whatever the batch.
+// unless its depth is split, an output is added up in one order whatever the batch.
 //
 // A persistent block has TEAMS that share nothing but a table of the slots. A team's feeders fill a ring of STAGES,
 // each with SPAN tiles' depth of the weights and of up to TOKENS rows. Its GROUPS warp groups each take HEIGHT times 64
 // weight rows. A thread has neighbouring outputs, or an output's gate and up, so results go straight to memory.
+// Where tiles are too few for every team, those of a block work TOGETHER on one, each on a part of its depth.
 //
 // The compiler is also given GATED, SLOTS (at least), and the packing: GROUP, SCALES, ZERO_POINTS and TILE_BYTES.
 
@@ -38,6 +39,7 @@ struct Shared {
   char x[TEAMS][STAGES][2 * SPAN][TOKENS * 128], w[TEAMS][STAGES][BANDS][SPAN * TILE_BYTES];
   Work work[TEAMS][STAGES];  // comes with its first step
   unsigned long long filled[TEAMS][STAGES], emptied[TEAMS][STAGES];
+  float handed[TOGETHER ? (TEAMS - 1) * HEIGHT * TOKENS / 2 : 1][TOGETHER ? 128 * GROUPS : 1];
   int tiles_before[SLOTS + 33], rows_before[SLOTS + 1];
 };
 
@@ -74,13 +76,15 @@ DEVICE void count_slots(Shared& shared, const Problem& p) {
 DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
   constexpr int CHUNKS = 16 * SPAN, APART = FEEDERS / CHUNKS, OWN_ROWS = (TOKENS + APART - 1) / APART;
   const int feeder = threadIdx.x % FEEDERS, first = feeder / CHUNKS, chunk = feeder % CHUNKS;
-  const int depth = ceil_div(p.row_bytes, 256), all_steps = depth / SPAN, share = ceil_div(all_steps, p.splits);
+  const int depth = ceil_div(p.row_bytes, 256), all_steps = depth / SPAN;
+  const int share = ceil_div(all_steps, TOGETHER ? TEAMS : p.splits);
   const int columns = ceil_div(p.outputs, WIDTH), per_tile = columns * p.splits, bands = p.outputs / 32;
   const int total = shared.tiles_before[SLOTS] * per_tile;
   const unsigned long long policy = cache_policy(p.read_once);
   Ring ring{team, 0, 1};
   int slot = 0;
-  ROLLED for (int index = team * gridDim.x + blockIdx.x; index < total; index += TEAMS * gridDim.x) {
+  constexpr int TURNS = TOGETHER ? 1 : TEAMS;
+  ROLLED for (int index = team % TURNS * gridDim.x + blockIdx.x; index < total; index += TURNS * gridDim.x) {
     const int tile = (unsigned)index / per_tile, within = index - tile * per_tile;
     const int part = p.splits == 1 ? 0 : (unsigned)within / columns, column = (within - part * columns) * WIDTH;
     unsigned later;
@@ -89,7 +93,7 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
     const int row = (tile - shared.tiles_before[slot]) * TOKENS;
     const int rows = min(shared.rows_before[slot + 1] - shared.rows_before[slot] - row, TOKENS);
     const int first_row = (p.stacked ? slot * p.rows : shared.rows_before[slot]) + row;
-    const int first_step = part * share, steps = min(share, all_steps - first_step);
+    const int first_step = (TOGETHER ? team : part) * share, steps = min(share, all_steps - first_step);
 
     // Past the last output, a band is fetched again, and its results are dropped.
     const int own_band = min(column / 32 + feeder % (WIDTH / 32), bands - 1);
@@ -197,6 +201,17 @@ struct Quarter {
   }
 };
 
+// Leaves the sums of all teams with the first.
+template <int COUNT> DEVICE void add_up(Shared& shared, float (&sums)[HEIGHT][COUNT], int team) {
+  const int member = (threadIdx.x - 128) % (128 * GROUPS);
+  const auto handed = [&](int from, int i) -> float& { return shared.handed[(from - 1) * HEIGHT * COUNT + i][member]; };
+  sync_teams<THREADS - 128>();
+  if (team) UNROLLED for (int i = 0; i < HEIGHT * COUNT; ++i) handed(team, i) = sums[i / COUNT][i % COUNT];
+  sync_teams<THREADS - 128>();
+  if (!team) UNROLLED for (int from = 1; from < TEAMS; ++from)
+    UNROLLED for (int i = 0; i < HEIGHT * COUNT; ++i) sums[i / COUNT][i % COUNT] += handed(from, i);
+}
+
 // Product h has the thread's quarters 2h, as its upper row, and 2h + 1.
 template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Problem& p, Work work, int own_output) {
   const auto band = [&](int quarter) { return own_output / 32 + (GATED ? quarter % 2 * BANDS / 2 : 0); };
@@ -237,7 +252,8 @@ template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Pr
     if (threadIdx.x % 32 == 0) arrive(ring.emptied(shared));
   }
 
-  if (work.column + own_output >= p.outputs) return;
+  if (TOGETHER) add_up(shared, sums, ring.team);
+  if ((TOGETHER && ring.team) || work.column + own_output >= p.outputs) return;
   const int first_token = threadIdx.x % 4 * 2;
   unsigned short* out = p.out + (size_t)(work.out_row + first_token) * p.outputs + work.column + own_output;
   UNROLLED for (int i = 0; i < COLUMNS / 4; ++i) {

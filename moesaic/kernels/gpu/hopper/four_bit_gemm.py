@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
     tokens: int
     span: int
     stages: int = 8  # at most
+    together: bool = False
 
     @property
     def weight_rows(self) -> int:
@@ -46,6 +47,7 @@ class Tiling(NamedTuple):
 
 
 DECODE = Tiling(teams=4, groups=1, height=1, tokens=16, span=2)
+LATENCY = DECODE._replace(together=True)
 MIXED = Tiling(teams=1, groups=4, height=1, tokens=64, span=1)
 PREFILL = Tiling(teams=1, groups=2, height=2, tokens=128, span=1)
 FEW_TILES = Tiling(teams=2, groups=1, height=1, tokens=64, span=1)
@@ -68,7 +70,19 @@ def takes(weight: Weight, gated: bool) -> bool:
     return weight.format.packing is not None and aligned and max(slots, default=1) <= MOST_SLOTS
 
 
-def choose_tiling(weight: Weight, rows: Rows, sms: int) -> Tiling:
+def _has_parts(packing: Packing, tiling: Tiling, parts: int) -> bool:
+    """Whether the depth gives so many parts, none of them short or empty."""
+    steps = packing.data_shape[1] // tiling.span_for(packing)
+    return steps >= 4 * parts and (parts - 1) * ceil_div(steps, parts) < steps
+
+
+def choose_tiling(weight: Weight, rows: Rows, sms: int, invariant: bool) -> Tiling:
+    packing = weight.format.packing
+    assert packing is not None
+    matrices = 1 if rows.counts is None else len(rows.counts) * min(rows.expected, 1)  # that have rows
+    few_tiles = rows.expected <= 8 and matrices * packing.rows <= 2 * sms * LATENCY.weight_rows
+    if few_tiles and not invariant and _has_parts(packing, LATENCY, LATENCY.teams):
+        return LATENCY
     if rows.counts is not None:  # with room for an expert's luck
         return DECODE if rows.expected <= 8 else MIXED if rows.expected <= 48 else PREFILL
     if rows.expected <= DECODE.tokens:
@@ -78,11 +92,10 @@ def choose_tiling(weight: Weight, rows: Rows, sms: int) -> Tiling:
 
 
 def _splits(packing: Packing, tiling: Tiling, rows: int, sms: int) -> int:
-    """Enough to give most SMs some work, with no part short or empty."""
+    """Enough to give most teams some work."""
     tiles = ceil_div(max(rows, 1), tiling.tokens) * ceil_div(packing.rows, tiling.weight_rows)
-    steps = packing.data_shape[1] // tiling.span_for(packing)
-    wanted = max(min(sms * tiling.teams // tiles, steps // 4, 8), 1)
-    return max(splits for splits in (1, 2, 4, 8) if splits <= wanted and (splits - 1) * ceil_div(steps, splits) < steps)
+    useful = (parts for parts in (2, 4, 8) if parts * tiles <= sms * tiling.teams)
+    return max((parts for parts in useful if _has_parts(packing, tiling, parts)), default=1)
 
 
 @functools.cache
@@ -90,25 +103,27 @@ def _source(packing: Packing, tiling: Tiling, gated: bool, slots: int) -> tuple[
     """With the shared memory that it needs."""
     tile_bytes, span, slots = packing.data_shape[2], tiling.span_for(packing), ceil_div(slots, 32) * 32
     stage = tiling.teams * (span * (tiling.tokens * 256 + tiling.weight_rows // TILE_ROWS * tile_bytes) + 32)
-    tables = 8 * slots + 160
+    handed = tiling.together * (tiling.teams - 1) * tiling.weight_rows * tiling.tokens * 4
+    tables = handed + 8 * slots + 160
     stages = min((SHARED_BYTES - tables) // stage, tiling.stages)
     source = cuda_source(
         "four_bit_gemm", GATED=gated, SLOTS=slots, GROUP=packing.group, ZERO_POINTS=packing.zero_points,
         SCALES=SCALE_DTYPES.index(packing.scale_dtype), TILE_BYTES=tile_bytes, TEAMS=tiling.teams, GROUPS=tiling.groups,
-        HEIGHT=tiling.height, TOKENS=tiling.tokens, SPAN=span, STAGES=stages,
+        HEIGHT=tiling.height, TOKENS=tiling.tokens, SPAN=span, STAGES=stages, TOGETHER=tiling.together,
     )
     *headers, kernel = source.files
     return source._replace(files=(*headers, kernel.with_name("four_bit.cuh"), kernel)), stages * stage + tables
 
 
 def multiply(
-    launch: Launcher, x: Tensor, weight: Weight, gated: bool, rows: Rows, may_split: bool = False,
+    launch: Launcher, x: Tensor, weight: Weight, gated: bool, rows: Rows, invariant: bool, may_split: bool = False,
     tiling: Tiling | None = None,
 ) -> Tensor:
     """[parts, rows.height, outputs]"""
     packing, sms = weight.format.packing, launch.free_sms
     assert packing is not None and x.is_contiguous()
-    tiling, slots = tiling or choose_tiling(weight, rows, sms), 1 if rows.counts is None else len(rows.counts)
+    tiling = tiling or choose_tiling(weight, rows, sms, invariant or may_split)
+    slots, may_split = 1 if rows.counts is None else len(rows.counts), may_split and not invariant
     source, shared_bytes = _source(packing, tiling, gated, slots)
     outputs, splits = packing.rows // (1 + gated), _splits(packing, tiling, int(rows.expected), sms) if may_split else 1
     out = x.new_empty(splits, rows.height, outputs)
