@@ -46,7 +46,7 @@ def draw(rng, result):
 
 
 def main():
-    matchers = Matchers(Vocabulary(sys.argv[1], load_vocabulary(sys.argv[1]).get_vocab_size(), (END,)))
+    matchers = Matchers(sys.argv[1], Vocabulary(load_vocabulary(sys.argv[1]).get_vocab_size(), (END,)))
     rng = np.random.default_rng(0)
     for name, grammar in grammars():
         sequences = [matchers.open(grammar) for _ in range(SEQUENCES)]

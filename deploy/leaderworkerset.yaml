@@ -7,8 +7,8 @@ spec:
   replicas: 1
   leaderWorkerTemplate:
     size: 2
-    # A job outlives a worker process, but not a pod.
-    restartPolicy: RecreateGroupOnPodRestart
+    # Only the failed pod restarts, and the job waits for it.
+    restartPolicy: None
     # With no leaderTemplate, the leader uses this one too.
     workerTemplate:
       spec:

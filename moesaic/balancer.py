@@ -20,6 +20,7 @@ from moesaic.eplb.planner import plan, replan
 from moesaic.eplb.report import render_report
 from moesaic.eplb.statistics import Statistics
 from moesaic.protocol.commands import Answer
+from moesaic.protocol.control import PROGRESS_LOG
 from moesaic.protocol.experts import Task
 from moesaic.protocol.steps import pack, unpack
 from moesaic.protocol.transport import Hub
@@ -34,6 +35,9 @@ def run_balancer(job: Job, address: str) -> None:
         _dump_folder(job)  # so that a bad one is refused at start-up
     hub: Hub[Answer, Task] = Hub(address, Task)
     while True:
+        logging.getLogger(PROGRESS_LOG).debug("Alive.")
+        if not hub.poll(0.25):
+            continue
         scheduler, task = hub.receive()
         try:
             answer = Answer(result=perform(job, task))

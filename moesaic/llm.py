@@ -94,7 +94,7 @@ class LLM:
         self._link: Link[ToScheduler, FromScheduler] = Link(self._job.address, b"llm", FromScheduler)
         self._lock = threading.Lock()  # one socket, so calls from several threads take turns
         self._call_ids = itertools.count()
-        self._closed = False
+        self._closed, self._owner = False, os.getpid()
         self._closers = contextlib.ExitStack()
         self._closers.callback(self._job.close)
         self._closers.callback(self._link.close)
@@ -116,6 +116,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, dp_rank: DpRanks = None
     ) -> list[Completion]:
         """Complete one prompt or many, each text or token ids. The results are in the prompts' order."""
+        self._check_open()
         batch = _unwrapped(prompts)
         if isinstance(batch, str) or (batch and isinstance(batch[0], numbers.Number)):
             batch = [batch]
@@ -131,6 +132,7 @@ class LLM:
         dp_rank: DpRanks = None,
     ) -> list[Completion]:
         """Answer one conversation or many. Without `params`, an answer runs until the model ends it."""
+        self._check_open()
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         template = self._input_processor.chat_template
         prompts = [template.prompt(one, tools, chat_template_kwargs) for one in batch]
@@ -179,7 +181,8 @@ class LLM:
 
     def close(self) -> None:
         self._closed = True
-        self._closers.close()
+        if os.getpid() == self._owner:
+            self._closers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -233,6 +236,7 @@ class LLM:
                     self._link.send(Abort([output.id]))
 
     def _call(self, action: Action) -> Reply:
+        self._check_open()
         with self._lock:
             call = Call(next(self._call_ids), action)
             self._send(call)
@@ -242,9 +246,17 @@ class LLM:
             raise EngineError(reply.error)
         return reply
 
-    def _send(self, message: ToScheduler) -> None:
+    def _check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise EngineError(
+                "This LLM belongs to the process that made it, and a forked child cannot use it. "
+                "Call it from that process, or use `moesaic serve`."
+            )
         if self._closed:
             raise EngineError("This LLM is closed.")
+
+    def _send(self, message: ToScheduler) -> None:
+        self._check_open()
         self._link.send(message)
 
     def _receive(self) -> FromScheduler:

@@ -62,7 +62,7 @@ HELP = {
     "node_rank": "this node's number, from 0",
     "dist_init_addr": "HOST:PORT of node 0",
     "watchdog_timeout": "seconds that a step may take, or a node may be unresponsive, before the workers restart",
-    "dist_timeout": "seconds to wait for a node to join or reconnect",
+    "dist_timeout": "seconds to wait for a node to join, reconnect or be replaced",
     "load_timeout": "seconds that loading and compiling may go without progress",
     "drain_timeout": "seconds that open requests get to finish after SIGTERM",
     "max_restarts": "the maximum number of worker restarts per hour; 0 ends the job at the first failure",

@@ -1,6 +1,8 @@
 """The files of a checkpoint's folder."""
 
+import hashlib
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -48,3 +50,19 @@ def shard_paths(folder: Path) -> list[Path]:
     if missing := [path.name for path in paths if not path.exists()]:
         raise ConfigError(f"{folder} lacks {abridged(missing)}, which {INDEX} names. Finish the download.")
     return paths
+
+
+def sample_digest(paths: Iterable[Path]) -> str:
+    """Tells checkpoints apart by each file's name and size and a few samples of it."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(f"{path.name} {size}".encode())
+        with path.open("rb") as shard:
+            for eighth in range(8):
+                digest.update(os.pread(shard.fileno(), 4096, size * eighth // 8))
+    return digest.hexdigest()
+
+
+def times_digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(str([path.stat().st_mtime_ns for path in paths]).encode()).hexdigest()

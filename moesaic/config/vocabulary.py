@@ -7,7 +7,9 @@ in the checkpoint, which is never run.
 import base64
 import re
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from moesaic.config.errors import ConfigError
@@ -64,9 +66,9 @@ def find_vocabulary(model_dir: str | Path) -> Path:
     )
 
 
-def _from_tiktoken(path: Path) -> Tokenizer:
+def _from_tiktoken(text: str) -> Tokenizer:
     alphabet = byte_alphabet()
-    lines = (line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip())
+    lines = (line.split() for line in text.splitlines() if line.strip())
     ranks = {base64.b64decode(token).decode("latin-1").translate(alphabet): int(rank) for token, rank in lines}
     # tiktoken joins any two tokens that spell a third, lowest rank first.
     merges = [
@@ -86,16 +88,35 @@ def _from_tiktoken(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def load_vocabulary(model_dir: str | Path) -> Tokenizer:
+class VocabularyFiles(msgspec.Struct, frozen=True):
+    path: str
+    content: bytes
+    added_tokens: Any  # as tokenizer_config.json lists them
+
+
+def read_vocabulary(model_dir: str | Path) -> VocabularyFiles:
     path = find_vocabulary(model_dir)
     config = read_optional_json(path.with_name("tokenizer_config.json"))
     try:
-        named = {int(index): token for index, token in (config.get("added_tokens_decoder") or {}).items()}
+        return VocabularyFiles(str(path), path.read_bytes(), config.get("added_tokens_decoder") or {})
+    except OSError as error:
+        raise ConfigError(f"Cannot load the tokenizer in {path}: {error.strerror}.") from None
+
+
+def load_vocabulary(model_dir: str | Path) -> Tokenizer:
+    return parse_vocabulary(read_vocabulary(model_dir))
+
+
+def parse_vocabulary(files: VocabularyFiles) -> Tokenizer:
+    path = Path(files.path)
+    try:
+        text = files.content.decode("utf-8-sig")
+        named = {int(index): token for index, token in files.added_tokens.items()}
         if path.name == "tokenizer.json":
-            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+            tokenizer = Tokenizer.from_str(text)
             end = max(named, default=-1) + 1
         else:
-            tokenizer = _from_tiktoken(path)
+            tokenizer = _from_tiktoken(text)
             end = tokenizer.get_vocab_size() + _KIMI_RESERVED_TOKENS
         # Tokens that only tokenizer_config.json lists follow the vocabulary, each at the id that it states.
         listed = [

@@ -1,5 +1,6 @@
 """Messages to a prompt, through the checkpoint's Jinja template in transformers' sandbox."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -92,6 +93,8 @@ class ChatTemplate:
         self.tool_parser = choose_tool_format(job.settings.tool_call_parser, text)
         self.tool_format = TOOL_FORMATS.get(self.tool_parser or "")
         self.reasons = choose_reasoning(job.settings.reasoning_parser, text)
+        with contextlib.suppress(RequestError):  # read now, since the folder may be away when a request needs it
+            _ = self._tool_preamble
 
     def compile(self) -> None:
         """Pay for the import and the compile now, and raise ConfigError for a template that is not Jinja."""

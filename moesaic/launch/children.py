@@ -10,7 +10,6 @@ import os
 import re
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from typing import IO
 import msgspec
 import psutil
 
-from moesaic.config.errors import ConfigError
+from moesaic.config.errors import ConfigError, UnrecoverableError
 from moesaic.launch.logs import set_up_logging
 from moesaic.protocol.control import PROGRESS_LOG, ExitReport
 
@@ -47,9 +46,9 @@ class Child:
         self, name: str, body: Callable[[], None], log_level: str, orphan_signal: int = signal.SIGKILL
     ) -> None:
         self.name = name
-        self._verdict = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._stack = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._verdict, self._stack = _memory_file("verdict"), _memory_file("stack")
         self._progress = _Counter()
+        self._last_progress = 0, time.monotonic()
         arguments = (body, log_level, orphan_signal, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
         self._process.start()
@@ -63,6 +62,13 @@ class Child:
     @property
     def progress(self) -> int:
         return self._progress.count[0]
+
+    def silence(self) -> float:
+        """The seconds for which it has logged no progress. Before its first, they count only while it is stopped."""
+        progress = self.progress
+        if progress != self._last_progress[0] or not (progress or self.stopped):
+            self._last_progress = progress, time.monotonic()
+        return time.monotonic() - self._last_progress[1]
 
     @property
     def stopped(self) -> bool:
@@ -97,7 +103,7 @@ class Child:
             return msgspec.msgpack.decode(_read(self._verdict), type=ExitReport)
         if code is None:
             return ExitReport(state="stopped" if self.stopped else "running")
-        cause = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        cause = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
         if code == -signal.SIGKILL:
             cause += " (which the kernel also sends when memory runs out)"
         return ExitReport(state="killed", cause=cause, place=self.place())
@@ -134,7 +140,8 @@ class Child:
                 body()
             status = 0
         except ConfigError as error:
-            self._verdict.write(msgspec.msgpack.encode(ExitReport(state="refused", cause=str(error))))
+            verdict = ExitReport(state="refused", cause=str(error), final=isinstance(error, UnrecoverableError))
+            self._verdict.write(msgspec.msgpack.encode(verdict))
         except BaseException as error:
             cause = f"raised {type(error).__name__}: {error}".strip()
             verdict = ExitReport(state="raised", cause=cause, traceback=traceback.format_exc(), time=time.time())
@@ -142,6 +149,16 @@ class Child:
         finally:
             sys.stderr.flush()
             os._exit(status)  # destructors could wait for ever on peers that are gone
+
+
+def _signal_name(number: int) -> str:
+    """Real-time signals have none."""
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _memory_file(name: str) -> IO[bytes]:
+    """Not in the temporary folder, which may be full or gone."""
+    return open(os.memfd_create(name), "r+b", buffering=0)
 
 
 def _read(file: IO[bytes]) -> bytes:

@@ -27,7 +27,7 @@ def diagnose(workers: list[ExitReport], hosts: dict[int, str], overdue: str) -> 
     # After a deadline, an exception comes of the halt itself, which ends some workers before others.
     for state in ("refused", "killed", "stopped") + (() if overdue else ("raised",)):
         if found := [worker for worker in workers if worker.state == state]:
-            first = min(found, key=lambda worker: (worker.time, worker.rank))
+            first = min(found, key=lambda worker: (not worker.final, worker.time, worker.rank))
             if state == "refused":
                 return End(first.cause if first.rank == 0 else f"{who(first)}: {first.cause}", is_user_error=True), ""
             cause, place = first.cause or "was frozen", f" in {first.place}" if first.place else ""

@@ -1,5 +1,6 @@
 """A job on this node with no API, for a program that talks to the scheduler itself."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -78,7 +79,7 @@ def supervise() -> None:
     rest_idle_threads()
 
     def report(end: End) -> None:
-        if folder.exists():
+        with contextlib.suppress(OSError):  # in a folder that is full or gone; the scheduler tells the cause too
             (folder / "draft").write_bytes(msgspec.msgpack.encode(end))
             (folder / "draft").rename(folder / "outcome")
 

@@ -1,13 +1,12 @@
 """From settings to a checked `Job`, fetching the model from the Hugging Face Hub if it is not a folder."""
 
-import hashlib
 import os
 import re
 from pathlib import Path
 
 from moesaic.config.determinism import check_determinism
 from moesaic.config.errors import ConfigError
-from moesaic.config.files import shard_paths
+from moesaic.config.files import sample_digest, shard_paths
 from moesaic.config.job import Job
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
@@ -79,15 +78,7 @@ def download_weights(job: Job, progress: bool = True) -> None:
 
 
 def checkpoint_digest(job: Job) -> str:
-    """Tells checkpoints apart by each shard's name and size and a few samples of it."""
-    digest = hashlib.sha256()
-    for path in _shards(job):
-        size = path.stat().st_size
-        digest.update(f"{path.name} {size}".encode())
-        with path.open("rb") as shard:
-            for eighth in range(8):
-                digest.update(os.pread(shard.fileno(), 4096, size * eighth // 8))
-    return digest.hexdigest()
+    return sample_digest(_shards(job))
 
 
 def _shards(job: Job) -> list[Path]:

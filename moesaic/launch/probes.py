@@ -26,6 +26,11 @@ class Probes:
         # One assignment: `pack_into` clears its target first, and a probe could read that.
         self._memory[:] = _STATE.pack(time.monotonic() + alive_for, ready)
 
+    @property
+    def last_report(self) -> bytes:
+        """Differs from one report to the next."""
+        return self._memory[:]
+
     def status(self, path: str) -> HTTPStatus:
         alive_until, ready = _STATE.unpack(self._memory[:])
         alive = time.monotonic() < alive_until

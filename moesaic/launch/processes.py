@@ -13,6 +13,8 @@ import msgspec
 from moesaic import __version__
 from moesaic.config.job import Job, RankPlacement
 from moesaic.config.settings import flag_name
+from moesaic.launch.probes import Probes
+from moesaic.launch.sentry import watch_supervisor
 from moesaic.protocol.control import Start, worker_name
 from moesaic.protocol.experts import balancer_address
 from moesaic.protocol.steps import ToWorker
@@ -63,9 +65,10 @@ def store_endpoint(start: Start) -> tuple[str, int]:
     return host, int(port)
 
 
-def scheduler(job: Job, fronts: str, workers: str, director: str, secret: str) -> None:
+def scheduler(job: Job, fronts: str, workers: str, director: str, secret: str, probes: Probes) -> None:
     from moesaic.scheduler.service import Service
 
+    watch_supervisor(probes, job.settings.watchdog_timeout + job.settings.dist_timeout)
     Service(job, fronts, workers, director, secret).run()
 
 
@@ -86,6 +89,7 @@ def worker(
     this_rank: RankPlacement,
     start: Start,
     secret: str,
+    supervisor: str,
     store_listener: socket.socket | None,
     task: Task | None,
 ) -> None:
@@ -103,6 +107,7 @@ def worker(
             this_rank,
             store,
             Link(start.worker_address, worker_name(start.epoch, this_rank.rank), ToWorker, secret),
+            supervisor,
         )
 
 

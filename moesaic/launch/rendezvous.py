@@ -19,10 +19,10 @@ def _has_channel(launch: Launch) -> bool:
 
 
 def choose_meeting(launch: Launch, folder: str, timeout: float) -> tuple[str, str]:
-    """On rank 0: the address for the director to bind, and the job's secret. Every TCP address has one."""
+    """On rank 0: the address for the director to bind, and the job's secret."""
     channel = _has_channel(launch)
     if launch.one_node and (channel or launch.launcher == "none"):
-        return f"ipc://{folder}/director", ""
+        return f"ipc://{folder}/director", given_secret() or new_secret()
     host = "127.0.0.1" if launch.one_node else leader_address(launch.master[0] if launch.master else None, timeout)
     if channel or launch.master is None:
         return f"tcp://{host}:*", given_secret() or new_secret()
@@ -40,7 +40,7 @@ def find_meeting(launch: Launch, timeout: float) -> tuple[str, str]:
     if _has_channel(launch):
         sent_secret, _, address = _broadcast(launch, "", timeout).partition(" ")
         secret = sent_secret or given_secret()
-        if not secret and address.startswith("tcp://"):
+        if not secret:
             raise ConfigError(f"Rank 0 has {SECRET_VARIABLE}, but this node does not. Set it on every node.")
         return address, secret
     assert launch.master is not None

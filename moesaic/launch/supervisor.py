@@ -3,6 +3,7 @@
 A launcher ends every rank when one dies. The launcher sees only supervisors, so a job can outlive a worker.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -11,6 +12,7 @@ import os
 import secrets
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -76,7 +78,7 @@ class Supervisor:
         self._parent = parent  # a process that this one must not outlive
         self._director: Director | None = None
         self._link: Link[ToDirector, FromDirector]
-        self._secret = ""
+        self._name, self._secret = secrets.token_hex(8), ""
         self._helpers: dict[str, Child] = {}  # the scheduler, the API, the balancer, the download and the probes
         self._workers: dict[int, Child] = {}  # by rank
         self._probes, self._ready = Probes(), False
@@ -104,8 +106,10 @@ class Supervisor:
             end = End(f"The supervisor of rank {self._launch.local_ranks[0].rank} raised {error!r}.")
         finally:
             _on_signals(signal.SIG_IGN)
-            report(end)
-            self._close(end)
+            try:
+                report(end)
+            finally:
+                self._close(end)
         return end
 
     def _open(self) -> None:
@@ -131,7 +135,7 @@ class Supervisor:
         if launch.leads:  # only now, so that it has torch for its dumps
             fronts = processes.front_address(self._folder)
             self._spawn_helper("balancer", functools.partial(processes.balancer, job, fronts))
-        self._link = Link(address, secrets.token_hex(8).encode(), FromDirector, self._secret)
+        self._link = Link(address, self._name.encode(), FromDirector, self._secret)
         ranks, local_size = [this_rank.rank for this_rank in launch.local_ranks], launch.local_ranks[0].local_size
         self._link.send(control.Join(ranks, local_size, socket.gethostname(), processes.shared_facts(job)))
         if "download" not in self._helpers:
@@ -141,7 +145,7 @@ class Supervisor:
     def _lead(self, address: str) -> str:
         job, fronts = self._job, processes.front_address(self._folder)
         director = self._director = Director(job, address, self._secret, self._folder, self._launch.one_node)
-        arguments = (job, fronts, director.scheduler_bind, director.hub.address, self._secret)
+        arguments = (job, fronts, director.scheduler_bind, director.hub.address, self._secret, self._probes)
         if self._listener:
             host, port = self._listener.getsockname()[:2]
             scheme = "https" if job.settings.ssl_certfile else "http"
@@ -205,9 +209,12 @@ class Supervisor:
     def _start_workers(self, start: control.Start) -> None:
         self._epoch, self._stalled, self._awake = start.epoch, False, time.monotonic()
         choose_interface("127.0.0.1" if self._launch.one_node else processes.store_endpoint(start)[0])
+        with contextlib.suppress(OSError):  # compilers need it, and a cleaner may have taken it
+            os.makedirs(tempfile.gettempdir(), 0o700, exist_ok=True)
         listener = self._director.store_listener if self._director else None
         for this_rank in self._launch.local_ranks:
-            body = functools.partial(processes.worker, self._job, this_rank, start, self._secret, listener, self._task)
+            arguments = self._job, this_rank, start, self._secret, self._name, listener, self._task
+            body = functools.partial(processes.worker, *arguments)
             self._workers[this_rank.rank] = Child(f"rank {this_rank.rank}", body, self._job.settings.log_level)
 
     def _halt_workers(self) -> list[control.ExitReport]:
@@ -259,7 +266,12 @@ class Supervisor:
 
     def _tick(self) -> None:
         self._link.send(control.Heartbeat())
-        self._probes.report(self._job.settings.watchdog_timeout, self._ready)
+        settings = self._job.settings
+        silences = {name: self._helpers[name].silence() for name in ("API", "balancer") if name in self._helpers}
+        self._probes.report(settings.watchdog_timeout - max(silences.values(), default=0), self._ready)
+        for name, seconds in silences.items():
+            if seconds > settings.watchdog_timeout + settings.dist_timeout:
+                self._request_end(End(f"The {name} has stopped answering."))
         if (progress := sum(worker.progress for worker in self._workers.values())) != self._progress:
             self._progress = progress
             self._link.send(control.Progress(self._epoch))
@@ -268,7 +280,7 @@ class Supervisor:
         # With no step in flight, no deadline would show a frozen worker.
         if not any(worker.stopped for worker in self._workers.values()):
             self._awake = time.monotonic()
-        elif time.monotonic() - self._awake > self._job.settings.watchdog_timeout:
+        elif time.monotonic() - self._awake > settings.watchdog_timeout:
             self._report_stall()
         if self._director:
             self._director.keep_time()

@@ -8,7 +8,8 @@ from typing import Literal, TypeAlias
 import msgspec
 
 SCHEDULER = b"scheduler"
-# A record on this logger is never printed. It starts --load-timeout again.
+# A record on this logger is never printed. From a worker it starts --load-timeout again, and from the API
+# or the balancer it is a sign of life.
 PROGRESS_LOG = "moesaic.progress"
 
 
@@ -58,10 +59,17 @@ class ExitReport(msgspec.Struct, frozen=True, kw_only=True):
     place: str = ""  # the collective or function that it was in
     traceback: str = ""
     time: float = 0.0  # of the exception
+    final: bool = False  # a restart would fail in the same way
 
 
 class Halted(msgspec.Struct, frozen=True, tag=True):
     workers: list[ExitReport]
+
+
+class Listen(msgspec.Struct, frozen=True, tag=True):
+    """To the scheduler: take workers at this address too."""
+
+    address: str
 
 
 class Listening(msgspec.Struct, frozen=True, tag=True):
@@ -96,4 +104,4 @@ class End(msgspec.Struct, frozen=True, tag=True):
 
 
 ToDirector: TypeAlias = Join | Prepared | Heartbeat | Progress | Stalled | Halted | Listening | Serving | Drain | End
-FromDirector: TypeAlias = Start | Halt | Heartbeat | Drain | End
+FromDirector: TypeAlias = Start | Halt | Listen | Heartbeat | Drain | End

@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from moesaic.protocol.commands import Answer, Command
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
+from moesaic.protocol.weights import FileStamp
 
 Int32s: TypeAlias = bytes
 GraphName: TypeAlias = tuple[int, bool, bool]
@@ -55,11 +56,16 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class WorkerLoading(msgspec.Struct, frozen=True, tag=True):
-    """From rank 0, which waits for a `Resume`."""
+    """The worker waits for a `Resume`."""
+
+    rank: int
 
 
 class Resume(msgspec.Struct, frozen=True, tag=True):
-    placement: Int32s  # what the last workers left; empty for the first
+    """What the last workers left; empty for the first."""
+
+    placement: Int32s
+    stamp: FileStamp | None
 
 
 class WorkerReady(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -70,6 +76,7 @@ class WorkerReady(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     backends: dict[str, str]  # what `/server_info` shows: device, dtype, and the implementation of each part
     placement: Int32s = b""  # from rank 0: [layers, slots] the expert in each slot
     nodes: int = 1  # that the expert-parallel ranks are on
+    stamp: FileStamp | None = None
 
 
 class StepHeader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -92,11 +92,15 @@ class Hub(Generic[Sent, Received]):
     def __init__(self, address: str, receives: Any, secret: str = "") -> None:
         self.socket = _socket(zmq.ROUTER)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
-        if key := _hub_key(address, secret):
+        self._secret = secret
+        self.bind(address)
+        self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(receives)
+
+    def bind(self, address: str) -> None:
+        if key := _hub_key(address, self._secret):
             self.socket.curve_secretkey, self.socket.curve_server = key, True
         self.socket.bind(address)
         self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(receives)
 
     def send(self, name: bytes, message: Sent) -> bool:
         """False if no link of that name is connected."""

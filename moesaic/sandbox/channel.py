@@ -4,7 +4,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from typing import Self
+from typing import IO, Self
 
 import msgspec
 
@@ -20,7 +20,7 @@ class Channel:
     def __init__(self) -> None:
         self._socket, self._far_end = socket.socketpair()
         self._socket.setblocking(False)
-        self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
+        self._unsent: deque[tuple[bytes, socket.socket | IO[bytes] | None]] = deque()
         self._received = b""
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -59,7 +59,7 @@ class Channel:
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
-    def send(self, order: Order, passed: socket.socket | None = None) -> None:
+    def send(self, order: Order, passed: socket.socket | IO[bytes] | None = None) -> None:
         """What the socket has no room for waits for `flush`."""
         payload = msgspec.msgpack.encode(order)
         self._unsent.append((LENGTH.pack(len(payload)) + payload, passed))

@@ -13,6 +13,9 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import msgspec
+
+from moesaic.config.vocabulary import VocabularyFiles, read_vocabulary
 from moesaic.sandbox.channel import Channel
 from moesaic.sandbox.messages import (
     GRAMMAR_MIB,
@@ -51,13 +54,19 @@ class Matcher:
 
 
 class Matchers:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, model_dir: str, vocabulary: Vocabulary) -> None:
+        self._model_dir, self._vocabulary = model_dir, vocabulary
+        self._files: VocabularyFiles | None = None
         self._root: Channel | None = None
         self._grammars: dict[str, _Grammar] = {}  # the last used last
         self._working: dict[int, Matcher] = {}  # by descriptor
         self._poller = select.poll()
         self._unflushed: set[Channel] = set()
+
+    def read_files(self) -> VocabularyFiles:
+        """Once: the checkpoint's folder may be away when a request first needs them."""
+        self._files = self._files or read_vocabulary(self._model_dir)
+        return self._files
 
     def prepare(self) -> Channel:
         """Have the vocabulary indexed in the background, unless it is."""
@@ -69,8 +78,12 @@ class Matchers:
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             with contextlib.suppress(ValueError, OSError):  # each matcher is a descriptor
                 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            content = msgspec.msgpack.encode(self.read_files())
+            files = open(os.memfd_create("vocabulary"), "wb")  # noqa: SIM115
+            files.write(content)
+            files.flush()
             self._root = Channel.spawn()
-            self._root.send(self._vocabulary)
+            self._root.send(self._vocabulary, files)
         return self._root
 
     def open(self, text: str) -> Matcher:

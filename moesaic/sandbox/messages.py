@@ -15,9 +15,8 @@ LENGTH = struct.Struct("=I")  # comes before each message
 
 
 class Vocabulary(msgspec.Struct, frozen=True, tag=True):
-    """Index the checkpoint's tokens, for this process and its forks."""
+    """Index the checkpoint's tokens, for this process and its forks. Comes with a file that holds `VocabularyFiles`."""
 
-    model_dir: str
     size: int
     eos_token_ids: tuple[int, ...]
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from moesaic.config.vocabulary import Pieces, load_vocabulary
+from moesaic.config.vocabulary import Pieces, VocabularyFiles, parse_vocabulary
 from moesaic.sandbox import messages
 from moesaic.sandbox.messages import LENGTH, Advance, Check, Compile, Fork, Order, Result, Vocabulary
 
@@ -30,8 +30,10 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = load_vocabulary(vocabulary.model_dir)
+    def __init__(self, vocabulary: Vocabulary, descriptor: int) -> None:
+        content = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        os.close(descriptor)
+        self._tokenizer = parse_vocabulary(msgspec.msgpack.decode(content, type=VocabularyFiles))
         pieces = Pieces(self._tokenizer)
         self.tokens = [pieces[token] for token in range(vocabulary.size)]
         self.special_token_ids = list(vocabulary.eos_token_ids)
@@ -63,7 +65,7 @@ class _Sandbox:
     def _obey(self, order: Order, descriptors: list[int]) -> None:
         match order:
             case Vocabulary():
-                tokens = TokenizerWrapper(_Tokens(order))
+                tokens = TokenizerWrapper(_Tokens(order, descriptors[0]))
                 self._vocabulary = LLTokenizer(tokens, eos_token=list(order.eos_token_ids))
             case Fork():
                 self._fork(socket.socket(fileno=descriptors[0]))

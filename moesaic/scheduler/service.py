@@ -14,6 +14,7 @@ from moesaic.protocol.control import (
     FromDirector,
     Halt,
     Heartbeat,
+    Listen,
     Listening,
     Serving,
     Stalled,
@@ -34,6 +35,7 @@ from moesaic.protocol.requests import (
 )
 from moesaic.protocol.steps import FromWorker, Resume, StepResult, ToWorker, WorkerLoading, WorkerReady
 from moesaic.protocol.transport import Hub, Link
+from moesaic.protocol.weights import FileStamp
 from moesaic.scheduler.experts import EplbController
 from moesaic.scheduler.scheduler import Scheduler
 
@@ -56,6 +58,7 @@ class Service:
         self._client_names: list[bytes] = []
         self._epoch = 0
         self._ready: dict[bytes, WorkerReady] = {}  # this epoch's workers, by name
+        self._stamps: dict[int, FileStamp | None] = {}  # by rank
         self._group_names: list[list[bytes]] = []
         self._status = Status(ready=False)
         self._deadline: float | None = None  # for the oldest step in flight
@@ -103,6 +106,9 @@ class Service:
             self._epoch, self._ready, self._deadline = order.epoch + 1, {}, None
             self._status.ready = False
             self._broadcast(self._current_status())
+        elif isinstance(order, Listen):
+            self._workers.bind(order.address)
+            self._director.send(Listening(self._workers.address))
         elif isinstance(order, End):
             self._hear_fronts()
             self._broadcast(Fatal(order.error or "The server is shutting down."))
@@ -123,7 +129,7 @@ class Service:
                         self._arm_watchdog()
                         return
             elif isinstance(message, WorkerLoading):
-                self._workers.send(name, Resume(self._experts.table))
+                self._workers.send(name, Resume(self._experts.table, self._stamps.get(message.rank)))
             elif worker_epoch(name) == self._epoch:
                 self._ready[name] = message
                 if len(self._ready) == self._job.layout.world_size:
@@ -140,6 +146,7 @@ class Service:
         self._group_names = [[names[rank] for rank in layout.group_ranks(g)] for g in range(layout.attn_dp_size)]
         self._scheduler.start(capacity)
         self._experts.adopt(workers[0].placement, workers[0].nodes)
+        self._stamps = {worker.rank: worker.stamp for worker in workers}
         ranks = [RankInfo(worker.rank, worker.host, worker.pid) for worker in workers]
         self._status = Status(ready=True, capacity=capacity, backends=workers[0].backends, ranks=ranks)
         logger.info(

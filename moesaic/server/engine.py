@@ -92,7 +92,7 @@ class Engine:
         self.stats = RequestStats()
         self.closing: str | None = None  # why no more requests are taken
         self.failed = False
-        self.last_output_time = 0.0
+        self.last_token_time = 0.0
         self._capacity: Capacity | None = None  # outlasts a restart of the workers, so that requests can queue
         self._link = link
         self._open: dict[int, tuple[Batch, int]] = {}
@@ -220,7 +220,8 @@ class Engine:
                 break
             match self._link.receive():
                 case Outputs() as step:
-                    self.last_output_time = now
+                    if step.plain_tokens or any(output.token_ids for output in step.detailed):
+                        self.last_token_time = now
                     self._merge(step, news)
                 case Status() as status:
                     self._update(status)
@@ -255,7 +256,7 @@ class Engine:
     def _deliver(self, output: Output) -> None:
         if (place := self._open.get(output.id)) is None:
             return  # it was aborted, and this was already on its way
-        (batch, index), now = place, self.last_output_time
+        (batch, index), now = place, self._heard or 0.0
         if batch.held is not None:
             batch.held.append(output)
             return

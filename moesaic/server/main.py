@@ -20,6 +20,7 @@ from moesaic.config.job import Job
 from moesaic.frontend import limits
 from moesaic.frontend.errors import EngineError
 from moesaic.frontend.input_processor import InputProcessor
+from moesaic.protocol.control import PROGRESS_LOG
 from moesaic.protocol.requests import FromScheduler
 from moesaic.protocol.transport import Link
 from moesaic.server.connections import Connection
@@ -54,13 +55,18 @@ async def _keep_time(engine: Engine) -> None:
             before, since = engine.status, since + seconds
 
 
+async def _pause() -> None:
+    logging.getLogger(PROGRESS_LOG).debug("Alive.")
+    await asyncio.sleep(0.05)
+
+
 async def _stop_when_told(server: _Server, engine: Engine) -> None:
     """Serve until a signal or the job's failure. While draining, health checks answer and new requests get 503."""
     while server.deadline is None and not engine.failed:
-        await asyncio.sleep(0.05)
+        await _pause()
     engine.closing = engine.closing or "The server is shutting down."
     while not engine.idle and time.monotonic() < (server.deadline or 0):
-        await asyncio.sleep(0.05)
+        await _pause()
     engine.fail_all(EngineError(engine.closing, 503))
     server.should_exit = True
 

@@ -224,12 +224,14 @@ class Api:
         await self.ready(request)
         # Tokens that others have just received prove as much, and a probe might wait behind them.
         start = time.monotonic()
-        if start - self._engine.last_output_time > 1:
+        if start - self._engine.last_token_time > 1:
             params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
             probe = self._input_processor.admit([0], params, self._engine.need_capacity().context_length)
             batch = Batch([probe], False, start)
             with self._engine.running(batch):
-                while self._engine.last_output_time < start or batch.error is not None:
+                while self._engine.last_token_time < start or batch.error is not None:
+                    if not batch.unfinished:
+                        raise EngineError("The probe was aborted before it had a token.", 503)
                     await batch.wait()
                     if time.monotonic() - start > _PROBE_SECONDS:
                         raise EngineError(f"No token was produced in {_PROBE_SECONDS} s.", 503)

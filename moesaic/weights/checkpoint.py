@@ -1,6 +1,7 @@
 """Reading slices of tensors from a folder of safetensors files."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -24,19 +25,31 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 class Checkpoint:
-    def __init__(self, folder: str | Path, quantization: Quantization) -> None:
+    """By default the folder's shards. A tensor in one of the `overrides` hides any in the files before it."""
+
+    def __init__(
+        self,
+        folder: str | Path,
+        quantization: Quantization,
+        shards: Sequence[Path] | None = None,
+        overrides: Sequence[Path] = (),
+    ) -> None:
         self.folder = Path(folder)
         self._schemes = quantization.schemes
         self._stored: dict[str, Stored] = {}
-        for path in shard_paths(self.folder):
+        self.paths = [*(shard_paths(self.folder) if shards is None else shards), *overrides]
+        for path in self.paths:
             for full_name, stored in ShardFile(path).tensors.items():
-                if (name := full_name.replace(TEXT_PREFIX, "", 1)) in self._stored:
+                if (name := full_name.replace(TEXT_PREFIX, "", 1)) in self._stored and path not in overrides:
                     raise ConfigError(
                         f"{name} is in both {self._stored[name].file.path} and {path}. Remove the stale file."
                     )
                 self._stored[name] = stored
         self._explained: set[str] = set()
         self._modules = {name.rpartition(".")[0] for name in self._stored}
+
+    def file_of(self, name: str) -> Path:
+        return self._stored[name].file.path
 
     def holds(self, module: str) -> bool:
         return module in self._modules or module in self._stored

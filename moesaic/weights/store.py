@@ -1,5 +1,6 @@
 """The owner of a rank's weights: it allocates them, remembers where each comes from, and loads them in place."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -150,6 +151,11 @@ class WeightStore:
         """As `matrix` if the pieces are stored alike, and otherwise as `dequantized_matrix`."""
         alike = len(set(map(self.format_of, pieces))) == 1
         return self.matrix(*pieces) if alike else self.dequantized_matrix(*pieces)
+
+    def check(self, source: Source) -> None:
+        """Raises ConfigError unless `load` would accept the source. It reads no weight."""
+        for declared in self._declared:
+            list(declared.reads(source, defaultdict(list)))
 
     def load(self, source: Source, held: HeldExperts, progress: Callable[[int, int], object] | None = None) -> None:
         """Overwrite every weight where it is, so CUDA graphs stay valid. A source that does not fit changes nothing.

@@ -40,9 +40,10 @@ from moesaic.worker.startup.collectives import choose_collectives
 from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatchers import connect_dispatchers, open_connections, try_deepep
 from moesaic.worker.startup.invariance import start_deterministic
-from moesaic.worker.startup.loading import load_decoder, measure_memory, memory_needs, open_source
+from moesaic.worker.startup.loading import load_decoder, measure_memory, memory_needs
 from moesaic.worker.startup.warm_up import release_spare_memory, warm_up
 from moesaic.worker.state import DeviceState
+from moesaic.worker.weight_origin import WeightOrigin
 
 logger = logging.getLogger("moesaic")
 
@@ -50,12 +51,14 @@ POLL_SECONDS = 50e-6
 
 
 def load_runner(
-    job: Job, this_rank: RankPlacement, store: Store, placement: Int32s = b""
+    job: Job, this_rank: RankPlacement, store: Store, placement: Int32s = b"", origin: WeightOrigin | None = None
 ) -> tuple[ModelRunner, Capacity]:
     expert_layout = agree_on_expert_layout(job, this_rank, store, placement)
     device = claim_device(job, this_rank)
-    on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), open_source(job, device)
+    origin = origin or WeightOrigin(job)
+    on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), origin.open(device)
     needs = memory_needs(job, this_rank.rank, kernels, source)
+    origin.confirm(source)
     groups, limits = Groups.connect(job.layout, this_rank.rank, store, device), choose_limits(job, on_gpu)
     if on_gpu:
         open_connections(job, groups, limits, device)
@@ -85,10 +88,18 @@ def load_runner(
     return ModelRunner(job, decoder, state, limits, collectives.dispatchers, collectives.description), capacity
 
 
-def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[FromWorker, ToWorker]) -> None:
+def run_worker(
+    job: Job, this_rank: RankPlacement, store: Store, link: Link[FromWorker, ToWorker], supervisor: str
+) -> None:
+    link.send(WorkerLoading(this_rank.rank))
+    resume = link.receive()
+    assert isinstance(resume, Resume)
+    origin = WeightOrigin(job, supervisor, resume.stamp)
     with torch.inference_mode():
-        runner, capacity = load_runner(job, this_rank, store, _last_placement(link) if this_rank.rank == 0 else b"")
+        runner, capacity = load_runner(job, this_rank, store, resume.placement, origin)
         kernels, experts = runner.decoder.kernels, runner.experts
+        if not job.settings.skip_tokenizer_init:
+            runner.grammars.read_files()
         if kernels.device.type == "cuda":
             if job.model.eos_token_ids and not job.settings.skip_tokenizer_init:
                 runner.grammars.prepare()  # the warm-up hides the work
@@ -116,6 +127,7 @@ def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[From
                 backends=backends,
                 placement=pack(experts.placement.table) if this_rank.rank == 0 else b"",
                 nodes=experts.cluster.nodes,
+                stamp=origin.stamp,
             )
         )
         profiler = Profiler(runner)
@@ -126,13 +138,6 @@ def run_worker(job: Job, this_rank: RankPlacement, store: Store, link: Link[From
             MoveExperts: experts.move,
         }
         _serve(runner, profiler, handlers, link, job.layout.dp_rank(this_rank.rank))
-
-
-def _last_placement(link: Link[FromWorker, ToWorker]) -> Int32s:
-    link.send(WorkerLoading())
-    resume = link.receive()
-    assert isinstance(resume, Resume)
-    return resume.placement
 
 
 def _serve(

@@ -119,6 +119,18 @@ def test_ctrl_c_aborts_and_the_engine_goes_on(llm):
     assert len(llm.generate("a", GREEDY)[0].token_ids) == 8
 
 
+def test_a_forked_child_is_refused_and_leaves_the_job_alone(llm):
+    if not (child := os.fork()):
+        try:
+            with llm, pytest.raises(RuntimeError, match="forked child"):
+                llm.generate("a", GREEDY)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert len(llm.generate("a", GREEDY)[0].token_ids) == 8
+
+
 def test_a_dead_job_raises_with_its_cause(llm):
     """It comes after every other use of `llm`."""
     os.kill(llm.server_info()["ranks"][1]["pid"], signal.SIGKILL)

@@ -61,10 +61,14 @@ def _places(draws: Sequence[tuple[int, int]]) -> dict[int, list[int]]:
 class Grammars:
     def __init__(self, model_dir: str, spec: ModelSpec, group: Group) -> None:
         self._group = group
-        self._matchers = Matchers(Vocabulary(model_dir, spec.vocab_size, spec.eos_token_ids))
+        self._matchers = Matchers(model_dir, Vocabulary(spec.vocab_size, spec.eos_token_ids))
         self._rows: dict[int, _Row] = {}  # empty on all ranks but the group's first
         self._report = GrammarReport()
         self._only_retries = False
+
+    def read_files(self) -> None:
+        if self._group.rank == 0:
+            self._matchers.read_files()
 
     def prepare(self) -> None:
         """Index the vocabulary in the background, so that the first constrained request need not wait for that."""
