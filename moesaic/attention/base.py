@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from moesaic.attention.kv_cache import CacheSpec
+from moesaic.attention.kv_cache import CacheSpec, RingSpec
 from moesaic.attention.metadata import AttentionMetadata
 from moesaic.config.workspace import StepBounds, Workspace
 from moesaic.kernels.operands import MAX_FIXED_KV_SPLITS, Activations, PartialSum, Quant, Rotary, SoftmaxState, Weight
@@ -40,12 +40,19 @@ class Attention(ABC):
     @abstractmethod
     def cache_specs(self) -> list[CacheSpec]: ...
 
+    def ring_specs(self) -> list[RingSpec]:
+        return []
+
     @abstractmethod
     def workspace(self, step: StepBounds) -> Workspace: ...
 
     @abstractmethod
     def store(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> Tensor:
         """Project the normed tokens and write them to the KV cache. Returns the queries."""
+
+    def store_only(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> None:
+        """For tokens that will not attend."""
+        self.store(x, metadata, kv)
 
     @abstractmethod
     def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:

@@ -1,4 +1,4 @@
-"""The one builder of `AttentionMetadata`. It plans on the host, so that a micro-batch is uploaded in one copy."""
+"""The builder of `AttentionMetadata`. It plans on the host, so that a micro-batch is uploaded in one copy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,11 +35,13 @@ class HostMetadata(NamedTuple):
     chunks: list[list[Integers]]
     carried: bool
     slabs: Slabs | None
+    of_runs: tuple[Integers, ...] = ()  # with compressed attention; see `RunMetadata`
+    context: int = 0
 
     def arrays(self) -> list[Integers]:
         """What to upload. `MetadataBuilder.bind` takes the tensors in this order."""
         lists = [self.kv_splits, *self.chunks, *(self.slabs.kv_splits if self.slabs else ())]
-        return [self.rows, self.positions, *(array for arrays in lists for array in arrays)]
+        return [self.rows, self.positions, *(array for arrays in lists for array in arrays), *self.of_runs]
 
 
 @dataclass(frozen=True)

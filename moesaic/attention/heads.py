@@ -1,9 +1,8 @@
-"""Which of GQA's heads a rank holds."""
+"""Which heads a rank holds, where they come in groups: those of GQA's KV heads, or of a grouped output projection."""
 
 from typing import NamedTuple
 
 from moesaic.config.layout import share
-from moesaic.config.model import GqaSpec
 from moesaic.parallel.groups import Group
 
 
@@ -12,13 +11,13 @@ class HeadShard(NamedTuple):
     keys: range
 
 
-def shard_heads(spec: GqaSpec, group: Group) -> HeadShard:
+def shard_heads(heads: int, kv_heads: int, group: Group) -> HeadShard:
     """With more ranks than KV heads, several ranks hold a copy of one and share out its query heads."""
-    per_key = spec.heads // spec.kv_heads
-    if group.size <= spec.kv_heads:
-        keys = share(spec.kv_heads, group.size, group.rank)
+    per_key = heads // kv_heads
+    if group.size <= kv_heads:
+        keys = share(kv_heads, group.size, group.rank)
         return HeadShard(range(keys.start * per_key, keys.stop * per_key), keys)
-    copies = group.size // spec.kv_heads
+    copies = group.size // kv_heads
     key, copy = divmod(group.rank, copies)
     within = share(per_key, copies, copy)
     return HeadShard(range(key * per_key + within.start, key * per_key + within.stop), range(key, key + 1))

@@ -1,4 +1,5 @@
-"""The paged KV cache. A layer names the tensors that it wants, and all of them share one page table."""
+"""The KV cache. A layer names the tensors that it wants: paged ones, which all share one page table, and rings, which
+belong to a request's row."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,31 +17,79 @@ class CacheSpec(NamedTuple):
     name: str
     width: int
     dtype: torch.dtype
+    ratio: int = 1  # tokens that share a slot
 
     @property
-    def bytes_per_token(self) -> int:
-        return self.width * self.dtype.itemsize
+    def bytes_per_token(self) -> float:
+        return self.width * self.dtype.itemsize / self.ratio
+
+
+class RingSpec(NamedTuple):
+    """A tensor of [rows, length, width], which has each request's position p at p modulo the length."""
+
+    name: str
+    width: int
+    dtype: torch.dtype
+    reach: int  # the positions that a token reads, with its own
+    kept: int  # those before a page's end that later tokens read, and that a snapshot therefore holds
+
+    def nbytes(self, room: "RingRoom") -> int:
+        return (room.rows * (self.reach + room.slack) + room.snapshots * self.kept) * self.width * self.dtype.itemsize
+
+
+class RingRoom(NamedTuple):
+    rows: int = 0
+    slack: int = 0  # positions that may be written beyond one that is then run again
+    snapshots: int = 0
+
+
+class Rings:
+    """All layers' rings, and the snapshots that let another request go on from a page's end."""
+
+    def __init__(self, layers: Sequence[Sequence[RingSpec]], room: RingRoom, device: torch.device) -> None:
+        self._stacks: dict[RingSpec, tuple[Tensor, Tensor]] = {}
+        for spec, count in Counter(spec for specs in layers for spec in specs).items():
+            rings = torch.empty(count, room.rows, spec.reach + room.slack, spec.width, dtype=spec.dtype, device=device)
+            self._stacks[spec] = rings, rings.new_empty(count, room.snapshots, spec.kept, spec.width)
+        unclaimed = {spec: iter(rings) for spec, (rings, _) in self._stacks.items()}
+        self.layers = [{spec.name: next(unclaimed[spec]) for spec in specs} for specs in layers]
+
+    def copy(self, copies: Tensor, *, save: bool) -> None:
+        """From rows to snapshots, or back. `copies` is [copies, 3]: the row, the snapshot, and the page's end."""
+        rows, slots, ends = copies.T
+        for spec, (rings, snapshots) in self._stacks.items():
+            places = (ends[:, None] + torch.arange(-spec.kept, 0, device=ends.device)) % rings.shape[2]
+            if save:
+                snapshots[:, slots] = rings[:, rows[:, None], places]
+            else:
+                rings[:, rows[:, None], places] = snapshots[:, slots]
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for pair in self._stacks.values() for tensor in pair]
 
 
 class KvCache:
     """`pages` includes page 0, which takes the writes of padding."""
 
-    def __init__(self, layers: Sequence[Sequence[CacheSpec]], pages: int, page_size: int, device: torch.device) -> None:
-        self.pages, self.page_size = pages, page_size
+    def __init__(
+        self, layers: Sequence[Sequence[CacheSpec]], pages: int, page_size: int, device: torch.device, rings: Rings
+    ) -> None:
+        self.pages, self.page_size, self.rings = pages, page_size, rings
         # Like tensors are allocated together, since the allocator rounds each allocation up.
         unclaimed = {
-            spec: iter(torch.empty(count, pages * page_size, spec.width, dtype=spec.dtype, device=device))
+            spec: iter(torch.empty(count, pages * page_size // spec.ratio, spec.width, dtype=spec.dtype, device=device))
             for spec, count in Counter(spec for specs in layers for spec in specs).items()
         }
-        self._layers = [{spec.name: next(unclaimed[spec]) for spec in specs} for specs in layers]
+        self._paged = [{spec.name: next(unclaimed[spec]) for spec in specs} for specs in layers]
+        self._layers = [paged | own for paged, own in zip(self._paged, rings.layers, strict=True)]
 
     def layer(self, index: int) -> Mapping[str, Tensor]:
         return self._layers[index]
 
     def page_views(self) -> list[Tensor]:
-        """Every tensor, as [pages, values in a page]. Row p of each is all that page p holds."""
-        return [tensor.view(self.pages, -1) for layer in self._layers for tensor in layer.values()]
+        """Every paged tensor, as [pages, values in a page]. Row p of each is all that page p holds."""
+        return [tensor.view(self.pages, -1) for layer in self._paged for tensor in layer.values()]
 
     @property
     def nbytes(self) -> int:
-        return sum(view.nbytes for view in self.page_views())
+        return sum(tensor.nbytes for tensor in (*self.page_views(), *self.rings.tensors()))

@@ -13,6 +13,7 @@ from moesaic.kernels.operands import (
     KvSplits,
     Tokens,
 )
+from moesaic.kernels.reference.compressed import RunTokens
 
 Integers: TypeAlias = npt.NDArray[np.integer]
 
@@ -35,6 +36,19 @@ class TopKIndices:
     mask: Tensor | None = None  # see `PrefillHeads`
 
 
+@dataclass
+class RunMetadata:
+    """Compressed attention's work for one micro-batch."""
+
+    runs: RunTokens
+    leads: dict[int, Tensor]  # by ratio; see `Kernels.compress`
+    context: int  # more than any position
+    pending: tuple[Tensor, Tensor | None] | None = None  # the keys and the chosen entries, from `store` to `attend`
+
+    def most_entries(self, ratio: int) -> int:
+        return self.context // ratio
+
+
 class AttentionMetadata(NamedTuple):
     """The step's tokens are those of short runs, then those of long runs, then padding."""
 
@@ -44,3 +58,4 @@ class AttentionMetadata(NamedTuple):
     chunks: list[ContextChunk]
     carried: bool  # whether a context spans chunks
     topk_indices: TopKIndices | None = None  # with sparse attention, in place of `kv_splits`
+    runs: RunMetadata | None = None  # with compressed attention, in place of all but `tokens`

@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from moesaic.cli.flags import add_settings_flags, settings_from_args
+from moesaic.config.compressed import NO_GPU_PATH
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.config.layout import Layout
@@ -23,7 +24,7 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.models.memory import MemoryNeeds
 from moesaic.protocol.steps import Capacity
 from moesaic.worker.limits import choose_limits, deepep_shape
-from moesaic.worker.startup.capacity import GIB, Memory, affordable_pages, make_capacity, working_bytes
+from moesaic.worker.startup.capacity import GIB, Memory, affordable_pages, make_capacity, ring_room, working_bytes
 from moesaic.worker.startup.device import activation_dtype, choose_kernels
 from moesaic.worker.startup.dispatchers import check_nodes, describe_deepep
 from moesaic.worker.startup.gpu_checks import check_gpu_flags
@@ -97,6 +98,8 @@ def run(args: argparse.Namespace) -> int:
     )
     for note in model.quantization.notes:
         print(note)
+    if model.ratios and device.on_gpu:
+        print(NO_GPU_PATH)
     print(f"{ranks} x {device.name}, each with {device.memory.free / GIB:.1f} GiB free\n")
     if args.gpus:
         _list_layouts(job, device, ranks)
@@ -123,10 +126,12 @@ def _size(job: Job, device: Device, ranks: Iterable[int]) -> tuple[dict[int, Sha
     limits = choose_limits(job, device.on_gpu)
     by_rank = {rank: MemoryNeeds.from_config(job, device.kernels, rank) for rank in ranks}
     pages = min(affordable_pages(job, limits, needs, device.on_gpu, device.memory) for needs in by_rank.values())
-    slots = (pages + 1) * limits.page_size
+    slots, rings = (pages + 1) * limits.page_size, ring_room(job, limits, pages)
     shares = {
         rank: Share(
-            needs.weight_bytes, working_bytes(job, limits, needs, device.on_gpu), slots * needs.kv_bytes_per_token
+            needs.weight_bytes,
+            working_bytes(job, limits, needs, device.on_gpu),
+            slots * needs.kv_bytes_per_token + needs.ring_bytes(rings),
         )
         for rank, needs in by_rank.items()
     }

@@ -4,7 +4,7 @@ import msgspec
 
 from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
-from moesaic.config.model import GqaSpec, ModelSpec
+from moesaic.config.model import CompressedSpec, GqaSpec, ModelSpec
 
 
 def share(total: int, parts: int, index: int, unit: int = 1) -> range:
@@ -65,3 +65,5 @@ class Layout(msgspec.Struct, frozen=True):
                 raise ConfigError(
                     f"The model's {attention.kv_heads} key-value heads cannot be shared evenly. {way_out}"
                 )
+            if isinstance(attention, CompressedSpec) and ranks > attention.groups and ranks % attention.groups:
+                raise ConfigError(f"The model's {attention.groups} groups of heads cannot be shared evenly. {way_out}")

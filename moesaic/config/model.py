@@ -1,6 +1,6 @@
 """A model's architecture, in terms that every family shares."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import msgspec
 
@@ -56,26 +56,68 @@ class GqaSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     output_bias: bool = False
 
 
+class CompressedSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """DeepSeek-V4's attention: a sliding window, and entries that each stand for `ratio` earlier tokens."""
+
+    heads: int
+    head_dim: int
+    q_rank: int
+    groups: int  # of heads; each has its own projection to `o_rank`
+    o_rank: int
+    window: int
+    rope: Rope
+    ratio: int = 0  # 0 leaves the window alone
+    indexer: IndexerSpec | None = None  # chooses among the entries
+
+
+AttentionSpec: TypeAlias = MlaSpec | GqaSpec | CompressedSpec
+
+
+class StreamsSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """Hyper-connections: several residual streams."""
+
+    count: int
+    sinkhorn_rounds: int
+    eps: float
+
+
+class Names(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a checkpoint keeps the parts that every model has."""
+
+    embedding: str = "model.embed_tokens"
+    lm_head: str = "lm_head"
+    norm: str = "model.norm"
+    layer: str = "model.layers.{}"
+    mtp_layer: str | None = None  # unless it is numbered after the last layer
+    # Below a layer:
+    attention: str = "self_attn"
+    attention_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    renames: tuple[tuple[str, str], ...] = ()  # for `re.sub`, in order: from other writers' names to these
+
+
 class DenseSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     width: int  # the intermediate size
 
 
 class MoeNames(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a checkpoint keeps an MoE block, below "model.layers.N."."""
+    """Where a checkpoint keeps an MoE block, below a layer."""
 
     router: str = "mlp.gate"
     bias: str = "mlp.gate.e_score_correction_bias"
     # Gate, up and down, with {} for the expert. Or gate-and-up and down, where one tensor is a stack of all experts.
     experts: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj")
     bare: bool = False  # the stacks' names are those of tensors, with no ".weight"
+    shared: tuple[str, ...] = tuple(f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down"))
 
     @property
     def stacked(self) -> bool:
         return len(self.experts) == 2
 
     def under(self, prefix: str) -> "MoeNames":
-        experts = tuple(prefix + name for name in self.experts)
-        return MoeNames(router=prefix + self.router, bias=prefix + self.bias, experts=experts, bare=self.bare)
+        experts, shared = (tuple(prefix + name for name in names) for names in (self.experts, self.shared))
+        router, bias = prefix + self.router, prefix + self.bias
+        return MoeNames(router=router, bias=bias, experts=experts, bare=self.bare, shared=shared)
 
 
 def stacks(block: str) -> tuple[str, str]:
@@ -89,7 +131,10 @@ class MoeSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     width: int  # one expert's intermediate size
     shared_experts: int = 0
     # "sigmoid" adds a bias for the choice and scores a group by its best two; "softmax" scores it by its best one.
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # "sqrtsoftplus" adds a bias too, and has no groups.
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    hashed: bool = False  # a table gives each token id its experts, and the scores only weigh them
+    swiglu_limit: float | None = None  # see `WeightFormat`
     groups: int = 1
     top_groups: int = 1
     normalize: bool = False
@@ -98,7 +143,7 @@ class MoeSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
-    attention: MlaSpec | GqaSpec
+    attention: AttentionSpec
     mlp: DenseSpec | MoeSpec
 
     @property
@@ -122,6 +167,18 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     logit_scale: float = 1.0
     mtp_layer: LayerSpec | None = None  # the checkpoint's multi-token prediction layer, numbered after the last
     mtp: bool = False  # whether this job runs it
+    dspark: bool = False  # whether the checkpoint has DSpark's drafter
+    streams: StreamsSpec | None = None
+    names: Names = Names()
+
+    def layer_name(self, index: int) -> str:
+        return (index >= len(self.layers) and self.names.mtp_layer) or self.names.layer.format(index)
+
+    @property
+    def ratios(self) -> tuple[int, ...]:
+        """Those of compressed attention, ascending. It is in all layers or in none."""
+        specs = self.attention_specs
+        return tuple(sorted({spec.ratio for spec in specs if isinstance(spec, CompressedSpec) and spec.ratio}))
 
     @property
     def all_layers(self) -> tuple[LayerSpec, ...]:
@@ -143,7 +200,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoeSpec))
 
     @property
-    def attention_specs(self) -> list[MlaSpec | GqaSpec]:
+    def attention_specs(self) -> list[AttentionSpec]:
         """The distinct ones."""
         return list(dict.fromkeys(layer.attention for layer in self.all_layers))
 

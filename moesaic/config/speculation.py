@@ -26,6 +26,11 @@ def speculating(model: ModelSpec, settings: Settings) -> ModelSpec:
         )
     if algorithm == "NGRAM":
         return model
+    if model.dspark:
+        raise ConfigError(
+            "--speculative-algorithm NEXTN needs an MTP layer. This checkpoint has DSpark in its place, which is not "
+            "supported. Use NGRAM."
+        )
     if model.mtp_layer is None:
         raise ConfigError(
             f"--speculative-algorithm NEXTN needs an MTP layer, and this {model.model_type} checkpoint has none "

@@ -48,6 +48,7 @@ class WeightFormat(NamedTuple):
     block: tuple[int, int] = (1, 1)  # the outputs and inputs that share a scale
     input_quant: Quant | None = None  # the form in which the GEMM wants its activations
     packing: Packing | None = None  # of a 4-bit weight, whose scales are within its data
+    swiglu_limit: float | None = None  # of a gate-and-up weight: caps the gate, and the up on both sides
 
 
 class Weight(NamedTuple):

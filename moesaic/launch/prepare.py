@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from moesaic.config.compressed import check_compressed
 from moesaic.config.determinism import check_determinism
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import sample_digest, shard_paths
@@ -46,6 +47,7 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
     layout = Layout(settings.tp_size or world_size or 1, settings.attn_dp_size, settings.ep_size)
     layout.check(model)
     check_determinism(settings)
+    check_compressed(model, settings)
     if (settings.context_length or 0) > model.max_context:
         raise ConfigError(
             f"--context-length {settings.context_length} is more than the model's {model.max_context}. Lower it."

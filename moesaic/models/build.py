@@ -13,6 +13,7 @@ from moesaic.eplb.placement import Placement
 from moesaic.eplb.replicas import replica_turns
 from moesaic.kernels.operands import FP8, Norm, Weight
 from moesaic.kernels.reference import Kernels
+from moesaic.kernels.reference.streams import Mixer
 from moesaic.models.build_attention import AttentionBuilder
 from moesaic.models.build_mlp import MlpBuilder
 from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Mtp
@@ -48,20 +49,21 @@ class DecoderBuilder:
 
     def layer(self, index: int) -> Layer:
         """The layer after the last is the MTP layer."""
-        name, spec = f"model.layers.{index}", self._spec.all_layers[index]
+        name, names, spec = self._spec.layer_name(index), self._spec.names, self._spec.all_layers[index]
         return Layer(
             index=index,
             is_final=index >= len(self._spec.layers) - 1,
-            input_layernorm=self._norm(f"{name}.input_layernorm"),
-            attention=self._attention.build(f"{name}.self_attn", spec.attention),
-            post_attention_layernorm=self._norm(f"{name}.post_attention_layernorm"),
+            input_layernorm=self._norm(f"{name}.{names.attention_norm}"),
+            attention=self._attention.build(f"{name}.{names.attention}", spec.attention),
+            post_attention_layernorm=self._norm(f"{name}.{names.mlp_norm}"),
             mlp=self._mlp.build(index, spec.mlp),
+            mixers=self._mixers(f"{name}.hc_attn", f"{name}.hc_ffn"),
         )
 
     def decoder(self, layers: list[Layer] | None = None) -> Decoder:
         """With all of the model's layers by default."""
         spec = self._spec
-        embedding = self._by_token("model.embed_tokens")
+        embedding = self._by_token(spec.names.embedding)
         layers = [self.layer(index) for index in range(len(spec.layers))] if layers is None else layers
         return Decoder(
             spec=spec,
@@ -71,8 +73,9 @@ class DecoderBuilder:
             vocabulary=self._vocabulary,
             embedding=embedding.data,
             layers=layers,
-            norm=self._norm("model.norm"),
-            lm_head=embedding if spec.tied_embeddings else self._by_token("lm_head"),
+            norm=self._norm(spec.names.norm),
+            head_mixers=self._mixers("hc_head", final=True),
+            lm_head=embedding if spec.tied_embeddings else self._by_token(spec.names.lm_head),
             expert_slots=self._mlp.most_slots,
             expert_layout=self._expert_layout,
             plain_tp=self._plain_tp,
@@ -81,14 +84,33 @@ class DecoderBuilder:
 
     def _mtp(self) -> Mtp:
         index, hidden = len(self._spec.layers), self._spec.hidden_size
-        name = f"model.layers.{index}"
-        eh_proj = self.weights.matrix(Piece.of(f"{name}.eh_proj", hidden, 2 * hidden))  # first: its absence says most
+        name, apart = self._spec.layer_name(index), self._spec.streams is not None
+        widths = dict(e_proj=hidden, h_proj=hidden) if apart else dict(eh_proj=2 * hidden)
+        # First, since their absence says most.
+        projections = tuple(self.weights.matrix(Piece.of(f"{name}.{each}", hidden, widths[each])) for each in widths)
         return Mtp(
             enorm=self._norm(f"{name}.enorm"),
             hnorm=self._norm(f"{name}.hnorm"),
-            eh_proj=eh_proj,
+            projections=projections,
             layer=self.layer(index),
-            norm=self._norm(f"{name}.shared_head.norm"),
+            norm=self._norm(f"{name}.norm" if apart else f"{name}.shared_head.norm"),
+            head_mixers=self._mixers(f"{name}.hc_head", final=True),
+        )
+
+    def _mixers(self, *names: str, final: bool = False) -> tuple[Mixer, ...]:
+        """None for a model with one residual stream."""
+        if (streams := self._spec.streams) is None:
+            return ()
+        weights, gates = self.weights, streams.count * (1 if final else 2 + streams.count)
+        return tuple(
+            Mixer(
+                weights.table(f"{name}_fn", (gates, streams.count * self._spec.hidden_size), torch.float32),
+                weights.vector(f"{name}_base", gates, torch.float32),
+                weights.vector(f"{name}_scale", 1 if final else 3, torch.float32),
+                streams.sinkhorn_rounds,
+                streams.eps,
+            )
+            for name in names
         )
 
     def _by_token(self, module: str) -> Weight:

@@ -10,9 +10,10 @@ from moesaic.attention.rope import fill_rotary_table
 from moesaic.attention.sparse import Indexer, SparseMla, index_key_width
 from moesaic.attention.wide_norm_gqa import WideNormGqa
 from moesaic.config.layout import share
-from moesaic.config.model import GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
+from moesaic.config.model import AttentionSpec, CompressedSpec, GqaSpec, IndexerSpec, MlaSpec, ModelSpec, Rope
 from moesaic.kernels.operands import FP8, Norm, Quant, Rotary
 from moesaic.kernels.reference import Kernels
+from moesaic.models.build_compressed import CompressedBuilder
 from moesaic.parallel.groups import Group
 from moesaic.weights.four_bit import FourBit
 from moesaic.weights.source import Piece
@@ -39,7 +40,10 @@ class AttentionBuilder:
         self._kv_dtype = kv_dtype
         self._rotaries = {rope: self._rotary(rope, context) for rope in {spec.rope for spec in model.attention_specs}}
 
-    def build(self, block: str, spec: MlaSpec | GqaSpec) -> Attention:
+    def build(self, block: str, spec: AttentionSpec) -> Attention:
+        if isinstance(spec, CompressedSpec):
+            builder = CompressedBuilder(self._model, self._group, self._kernels, self._weights, self._kv_dtype)
+            return builder.build(block, spec, self._rotaries[spec.rope])
         if isinstance(spec, GqaSpec):
             return self._gqa(block, spec)
         mla = self._mla(block, spec)
@@ -106,7 +110,7 @@ class AttentionBuilder:
 
     def _gqa(self, block: str, spec: GqaSpec) -> Gqa:
         hidden, size, weights = self._model.hidden_size, spec.head_dim, self._weights
-        shard = shard_heads(spec, self._group)
+        shard = shard_heads(spec.heads, spec.kv_heads, self._group)
         qkv = [
             Piece.of(f"{block}.q_proj", spec.heads * size, hidden, _times(shard.queries, size)),
             Piece.of(f"{block}.k_proj", spec.kv_heads * size, hidden, _times(shard.keys, size)),

@@ -10,10 +10,10 @@ from moesaic.config.job import Job
 from moesaic.config.layout import share
 from moesaic.config.model import DenseSpec, MoeNames, MoeSpec
 from moesaic.eplb.expert_layout import ExpertLayout
-from moesaic.kernels.operands import Replicas, RouterRule
+from moesaic.kernels.operands import Replicas, RouterRule, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.moe.block import Mlp, Moe
-from moesaic.moe.router import Router
+from moesaic.moe.router import Router, SoftplusRouter
 from moesaic.moe.shared_terms import MoeWithSharedTerms
 from moesaic.parallel.groups import Groups
 from moesaic.weights.four_bit import FourBit
@@ -71,7 +71,11 @@ class MlpBuilder:
         )
 
     def _mlp(self, pieces: _MlpPieces) -> Mlp:
-        return Mlp(self._kernels, self._weights.matrix(pieces.gate, pieces.up), self._weights.matrix(pieces.down))
+        gate_up = self._limited(self._weights.matrix(pieces.gate, pieces.up))
+        return Mlp(self._kernels, gate_up, self._weights.matrix(pieces.down))
+
+    def _limited(self, gate_up: Weight) -> Weight:
+        return gate_up._replace(format=gate_up.format._replace(swiglu_limit=self._model.moe.swiglu_limit))
 
     def _expert_pieces(self, names: MoeNames, spec: MoeSpec, expert: int, part: range) -> _MlpPieces:
         if not names.stacked:
@@ -100,11 +104,11 @@ class MlpBuilder:
         return list(map(self._weights.format_of, first)) == list(map(self._weights.format_of, second))
 
     def _moe(self, index: int, spec: MoeSpec) -> Moe:
-        layer, layout, weights = f"model.layers.{index}", self._groups.layout, self._weights
+        layer, layout, weights = self._model.layer_name(index), self._groups.layout, self._weights
         # A rank may be left with a narrower part of each expert, or with none.
         tp_rank = layout.expert_tp_rank(self._groups.world.rank)
         part = share(spec.width, layout.expert_tp_size, tp_rank, weights.formats.cut_unit) or range(0)
-        names = moe_names(weights.catalog, index, spec)
+        names = moe_names(weights.catalog, layer, spec)
         experts = [self._expert_pieces(names, spec, expert, part) for expert in range(spec.experts)]
         if len({isinstance(weights.format_of(piece), FourBit) for piece in experts[0]}) > 1:
             raise ConfigError(
@@ -113,7 +117,7 @@ class MlpBuilder:
         shared_width = spec.shared_experts * spec.width
 
         def shared(within: range, expert: int = 0) -> _MlpPieces:
-            return self._mlp_pieces(f"{layer}.mlp.shared_experts", shared_width, _shifted(within, expert * spec.width))
+            return self._pieces(names.shared, shared_width, _shifted(within, expert * spec.width))
 
         like_routed = shared_width > 0 and self._stored_alike(experts[0], shared(part))
         shared_slots = spec.shared_experts if like_routed and self._may_fuse_shared(spec) else 0
@@ -123,7 +127,7 @@ class MlpBuilder:
             self._kernels,
             spec,
             self._router(names, spec, shared_slots),
-            weights.experts(index, slots, [(expert.gate, expert.up) for expert in experts]),
+            self._limited(weights.experts(index, slots, [(expert.gate, expert.up) for expert in experts])),
             weights.experts(index, slots, [(expert.down,) for expert in experts]),
         )
         if shared_slots or not shared_width:
@@ -136,7 +140,8 @@ class MlpBuilder:
     def _router(self, names: MoeNames, spec: MoeSpec, shared_slots: int) -> Router:
         weights, sigmoid = self._weights, spec.scoring == "sigmoid"
         weight = weights.matrix(Piece.of(names.router, spec.experts, self._model.hidden_size), quantizable=False)
-        bias = weights.vector(names.bias, spec.experts, torch.float32) if sigmoid else None
+        biased = spec.scoring != "softmax" and not spec.hashed
+        bias = weights.vector(names.bias, spec.experts, torch.float32) if biased else None
         rule = RouterRule(
             spec.top_k, sigmoid, spec.groups, spec.top_groups, spec.normalize, spec.routed_scale, shared_slots
         )
@@ -144,4 +149,8 @@ class MlpBuilder:
         if self._near is not None:
             starts = weights.buffer((spec.experts + 1,), torch.int32)
             replicas = Replicas(starts, weights.buffer((2, self._job_slots), torch.int32), self._near)
-        return Router(self._kernels, weight, bias, rule, weights.buffer((spec.experts,), torch.int64), replicas)
+        common = self._kernels, weight, bias, rule, weights.buffer((spec.experts,), torch.int64), replicas
+        if spec.scoring != "sqrtsoftplus":
+            return Router(*common)
+        name, shape = f"{names.router}.tid2eid", (self._model.vocab_size, spec.top_k)
+        return SoftplusRouter(*common, weights.table(name, shape, torch.int32, spec.experts) if spec.hashed else None)

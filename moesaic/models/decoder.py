@@ -15,8 +15,10 @@ from moesaic.config.model import ModelSpec
 from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.kernels.operands import Activations, Norm, Routing, SamplingMetadata, Tokens, Weight
 from moesaic.kernels.reference import Kernels
+from moesaic.kernels.reference.streams import Mixer
 from moesaic.models.layer import ForwardBatch, Layer
 from moesaic.models.residual import FusedAllReduces, ReplicatedResidual, Residual, SymmetricResidual
+from moesaic.models.streams import ReplicatedStreamResidual, StreamResidual
 from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Group, Groups
 from moesaic.parallel.overlap import Pausing
@@ -39,9 +41,10 @@ class Mtp(NamedTuple):
 
     enorm: Norm
     hnorm: Norm
-    eh_proj: Weight
+    projections: tuple[Weight, ...]  # `eh_proj`, or with several residual streams `e_proj` and `h_proj`
     layer: Layer
     norm: Norm
+    head_mixers: tuple[Mixer, ...]
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Decoder:
     expert_layout: ExpertLayout  # at start-up
     plain_tp: bool  # see `Job`
     mtp: Mtp | None = None
+    head_mixers: tuple[Mixer, ...] = ()  # with several residual streams, the one before the final norm
     all_reduces: FusedAllReduces = field(default_factory=dict)
     observer: Callable[[ForwardBatch], Observer] | None = None
 
@@ -66,6 +70,12 @@ class Decoder:
     def all_layers(self) -> Sequence[Layer]:
         """With the MTP layer, if it runs."""
         return self.layers if self.mtp is None else [*self.layers, self.mtp.layer]
+
+    @property
+    def state_size(self) -> int:
+        """Of a token's final state. Where an MTP layer reads several residual streams, they follow the normed state."""
+        streams = self.spec.streams
+        return self.spec.hidden_size * (1 + streams.count if streams and self.spec.mtp else 1)
 
     @property
     def token_group(self) -> Group:
@@ -84,7 +94,14 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch, token_table: Tensor, kv_cache: KvCache) -> Pausing[Tensor]:
         """Returns the group's final hidden states, which are right where `batch.read` says."""
-        return (yield from self.run_layers(batch, self.embed(batch.attention.tokens, token_table), kv_cache))
+        tokens, group = batch.attention.tokens, self.token_group
+        stream = self.embed(tokens, token_table)
+        if streams := self.spec.streams:
+            stream = stream[:, None].repeat(1, streams.count, 1)
+            # A place with no draft, or after a NaN, holds a negative number.
+            token_ids = token_table[tokens.rows, tokens.positions].clamp_(min=0).tensor_split(group.size)[group.rank]
+            batch = batch._replace(moe=batch.moe._replace(token_ids=token_ids))
+        return (yield from self.run_layers(batch, stream, kv_cache))
 
     def embed(self, tokens: Tokens, token_table: Tensor) -> Tensor:
         """This rank's share of the tokens."""
@@ -96,6 +113,10 @@ class Decoder:
 
     def residual(self, stream: Tensor) -> Residual:
         common = self.kernels, self.groups.attention, stream, self.spec.residual_scale
+        if self.head_mixers:
+            mixers = iter([*(mixer for layer in self.layers for mixer in layer.mixers), *self.head_mixers])
+            kind = ReplicatedStreamResidual if self.plain_tp else StreamResidual
+            return kind(*common, mixers=mixers, keeps_streams=self.spec.mtp)
         if self.all_reduces:
             return SymmetricResidual(*common, all_reduces=self.all_reduces)
         return (ReplicatedResidual if self.plain_tp else Residual)(*common)
@@ -129,6 +150,8 @@ class Decoder:
         return self.kernels.choose_winner(winners, draws, token_table)
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
+        if hidden.shape[1] > self.spec.hidden_size:  # see `state_size`
+            hidden = hidden[:, : self.spec.hidden_size].contiguous()
         logits = self.kernels.linear(Activations(hidden), self.lm_head, torch.float32)
         return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)
 

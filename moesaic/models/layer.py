@@ -8,6 +8,7 @@ from torch import Tensor
 from moesaic.attention.base import Attention, LayerKv
 from moesaic.attention.metadata import AttentionMetadata
 from moesaic.kernels.operands import Norm
+from moesaic.kernels.reference.streams import Mixer
 from moesaic.models.residual import Residual
 from moesaic.moe.block import Mlp, Moe, MoeMetadata
 from moesaic.parallel.overlap import Pause, Pausing
@@ -37,6 +38,7 @@ class Layer:
     attention: Attention
     post_attention_layernorm: Norm
     mlp: Mlp | Moe
+    mixers: tuple[Mixer, ...] = ()  # with several residual streams, one for each of its norms
 
     def forward(self, residual: Residual, batch: ForwardBatch, kv: LayerKv, slot_counts: Tensor) -> Pausing[None]:
         if has_tokens := batch.has_tokens:
@@ -56,3 +58,7 @@ class Layer:
         """Write the tokens to the KV cache, and return their queries."""
         x = residual.attention_input(self.input_layernorm, self.attention.input_quant)
         return self.attention.store(x, metadata, kv)
+
+    def store_only(self, residual: Residual, metadata: AttentionMetadata, kv: LayerKv) -> None:
+        x = residual.attention_input(self.input_layernorm, self.attention.input_quant)
+        self.attention.store_only(x, metadata, kv)

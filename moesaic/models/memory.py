@@ -1,11 +1,13 @@
 """What a rank's shard of the model needs of memory, as its layers state it."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
 
+from moesaic.attention.kv_cache import RingRoom
 from moesaic.config.job import Job
 from moesaic.config.model import LayerSpec
 from moesaic.config.workspace import StepBounds
@@ -22,12 +24,13 @@ RESIDUAL_COPIES = 6  # the stream, its norms, and the updates on their way to it
 class MemoryNeeds(NamedTuple):
     weight_bytes: int
     layers: Sequence[Layer]  # on any device, the meta device too
-    hidden_size: int
+    hidden_size: int  # of all residual streams
     dtype: torch.dtype
 
     @classmethod
     def of(cls, decoder: Decoder) -> Self:
-        return cls(decoder.weights.nbytes, decoder.all_layers, decoder.spec.hidden_size, decoder.kernels.dtype)
+        width = decoder.spec.hidden_size * (decoder.spec.streams.count if decoder.spec.streams else 1)
+        return cls(decoder.weights.nbytes, decoder.all_layers, width, decoder.kernels.dtype)
 
     @classmethod
     def from_config(cls, job: Job, kernels: Kernels, rank: int) -> Self:
@@ -40,7 +43,8 @@ class MemoryNeeds(NamedTuple):
         layers, repeated_bytes = [], 0
 
         def kind(index: int, spec: LayerSpec) -> object:
-            return spec, *(quantization.scheme_of(f"model.layers.{index}.{name}") for name in modules.get(spec, ()))
+            prefix = job.model.layer_name(index)
+            return spec, *(quantization.scheme_of(prefix + name) for name in modules.get(spec, ()))
 
         for index, spec in enumerate(job.model.layers):
             if kind(index, spec) in built:
@@ -49,7 +53,8 @@ class MemoryNeeds(NamedTuple):
             else:
                 before, known = builder.weights.nbytes, len(source.modules)
                 layer, names = builder.layer(index), list(source.modules)[known:]
-                modules[spec] = [name.split(".", 3)[3] for name in names if not re.search(r"experts\.[1-9]", name)]
+                names = [name.removeprefix(job.model.layer_name(index)) for name in names]
+                modules[spec] = [name for name in names if not re.search(r"experts\.[1-9]", name)]
                 built[kind(index, spec)] = layer, builder.weights.nbytes - before
             layers.append(layer)
         needs = cls.of(builder.decoder(layers))
@@ -57,7 +62,10 @@ class MemoryNeeds(NamedTuple):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return sum(spec.bytes_per_token for layer in self.layers for spec in layer.attention.cache_specs())
+        return math.ceil(sum(spec.bytes_per_token for layer in self.layers for spec in layer.attention.cache_specs()))
+
+    def ring_bytes(self, room: RingRoom) -> int:
+        return sum(spec.nbytes(room) for layer in self.layers for spec in layer.attention.ring_specs())
 
     def workspace_bytes(self, step: StepBounds) -> int:
         """The most that a forward pass holds at once."""

@@ -21,6 +21,7 @@ class MoeMetadata(NamedTuple):
     dispatcher: Dispatcher
     present: Tensor  # [this rank's tokens] zero for those that need no experts, such as padding
     job_tokens: int  # of all ranks
+    token_ids: Tensor | None = None  # [this rank's tokens], for hash routing
     observe: Callable[[Routing], None] | None = None
 
 
@@ -79,7 +80,8 @@ class Moe:
     def __call__(self, plain: Tensor, x: Activations, metadata: MoeMetadata, counts: Tensor) -> Pausing[PartialSum]:
         """`x` is `plain` in the form that the routed experts want. `counts` is zeros, at least one for each slot."""
         dispatcher, counts = metadata.dispatcher, counts[: self.down.shape[0]]
-        routing = self.router(plain, metadata.present, counts if isinstance(dispatcher, LocalDispatcher) else None)
+        local_counts = counts if isinstance(dispatcher, LocalDispatcher) else None
+        routing = self.router(plain, metadata.present, local_counts, metadata.token_ids)
         if metadata.observe is not None:
             metadata.observe(routing)
         yield Pause.ROUTED

@@ -25,7 +25,7 @@ class Router:
         """The part of the tokens that one routed slot can expect."""
         return self.rule.top_k / (len(self.weight.data) if self.replicas is None else self.replicas.slots.shape[1])
 
-    def __call__(self, plain: Tensor, present: Tensor, counts: Tensor | None) -> Routing:
+    def __call__(self, plain: Tensor, present: Tensor, counts: Tensor | None, token_ids: Tensor | None) -> Routing:
         logits = self.kernels.linear_split_k(Activations(plain), self.weight, torch.float32)
         return self.kernels.route(logits, self.bias, self.rule, present, counts, self.expert_load, self.replicas)
 
@@ -35,3 +35,17 @@ class Router:
         for table, values in ((self.replicas.starts, turns.starts), (self.replicas.slots, turns.slots)):
             staged = torch.from_numpy(values.astype(np.int32))
             table.copy_(staged.pin_memory() if table.is_cuda else staged, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class SoftplusRouter(Router):
+    """DeepSeek-V4's. It leaves the pairs unsorted."""
+
+    table: Tensor | None  # [vocabulary, top-k] each token id's experts, in a layer with hash routing
+
+    def __call__(self, plain: Tensor, present: Tensor, counts: Tensor | None, token_ids: Tensor | None) -> Routing:
+        logits = self.kernels.linear_split_k(Activations(plain), self.weight, torch.float32)
+        chosen = None if self.table is None else self.table[token_ids]
+        return self.kernels.route_softplus(
+            logits, self.bias, chosen, self.rule, present, self.expert_load, self.replicas
+        )

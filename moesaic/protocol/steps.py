@@ -53,6 +53,9 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     # Not 0 where output tokens must be recomputed as they were first computed, which is more expensive than a prompt's
     # way: the most of them in one step.
     replay_tokens: int = 0
+    # Not 0 where a request's row holds state too, so that a prefix hit needs a snapshot of it. Numbered from 0.
+    snapshots: int = 0
+    ring_slack: int = 0  # how far a row may have run beyond a position that is run again, or that gets a snapshot
 
 
 class WorkerLoading(msgspec.Struct, frozen=True, tag=True):
@@ -104,6 +107,7 @@ class Admission(msgspec.Struct, frozen=True, kw_only=True):
     prompt_length: int
     sampling: SamplingParams  # its seed is never None
     stop_token_ids: list[int]  # all that end the request, EOS included; barred until `min_tokens`
+    shared_tokens: int = 0  # those on pages that others filled. With snapshots, the request may run some of them again
 
 
 class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -125,6 +129,9 @@ class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, g
     decodes: int = 0
     retried: list[int] = []  # rows that were late, and whose run is the position before the token that they missed
     released: list[int] = []  # rows whose constrained request has left; one may be admitted again in this plan
+    # [copies, 3]: row, snapshot, and the page's end that it is taken at. They come before the runs, saves first.
+    saves: Int32s = b""
+    restores: Int32s = b""
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True, gc=False):

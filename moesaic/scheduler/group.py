@@ -5,12 +5,14 @@ import time
 from bisect import bisect_left, insort
 from operator import attrgetter, eq
 
+from moesaic.arithmetic import round_up
 from moesaic.protocol.graphs import Chunk
 from moesaic.protocol.requests import GroupLoad
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan
 from moesaic.scheduler.prefix_cache import PrefixCache
 from moesaic.scheduler.rows import RowTable
 from moesaic.scheduler.sequence import Sequence, State
+from moesaic.scheduler.snapshots import SnapshotCopies
 
 by_order = attrgetter("order")
 _GRANT = struct.Struct("=3i").pack  # see `GroupPlan.page_grants`
@@ -19,7 +21,7 @@ _GRANT = struct.Struct("=3i").pack  # see `GroupPlan.page_grants`
 class Group:
     def __init__(self, index: int, capacity: Capacity, table: RowTable, share_prefixes: bool) -> None:
         self.index = index
-        self.cache = PrefixCache(capacity.pages)
+        self.cache = PrefixCache(capacity.pages, capacity.snapshots)
         self.waiting: list[Sequence] = []  # in order
         self.running: set[Sequence] = set()
         self.backlog = 0  # tokens that the waiting requests will have to prefill
@@ -36,6 +38,8 @@ class Group:
         self._replay_tokens = capacity.replay_tokens or capacity.step_tokens
         self._first_job_row = index * capacity.rows
         self._share_prefixes = share_prefixes
+        self._copies = SnapshotCopies(self.cache, capacity)
+        self._paused: list[Sequence] = []  # cut short for a snapshot. They take their turns as `prefilling`
         self._admitted: list[Admission] = []
         self._grants = b""
         self._retried: list[int] = []
@@ -56,7 +60,7 @@ class Group:
 
     def expected_hit(self, keys: list[bytes]) -> int:
         """The tokens of this prefix that are cached, or will be once the last request in the queue has run."""
-        pages = len(self.cache.match(keys))
+        pages = self.cache.resumable(self.cache.match(keys))
         if self.waiting and self._share_prefixes:
             ahead = self.waiting[-1].reusable_keys(self._page_size)
             same = [*map(eq, keys, ahead), False] if keys[:1] == ahead[:1] else [False]
@@ -90,22 +94,36 @@ class Group:
 
     def prefill(self, budget: int) -> list[Chunk]:
         """Spend up to `budget` tokens on prompts. A chunk comes after those that compute the pages it shares."""
-        chunks, replay = [], self._replay_tokens
+        chunks, paused, replay = [], [], self._replay_tokens
         while budget and replay and (sequence := self.prefilling or self._admit()) is not None:
             job_row, start = sequence.job_row, int(self._table.planned[sequence.job_row])
             first_output = max(start, sequence.prompt_length)
             end = min(sequence.admitted_length, start + budget, first_output + replay)
+            pauses = False
+            if self.cache.snapshots:
+                end, pauses = self._copies.end_chunk(sequence, start, end)
             replay -= max(end - first_output, 0)
             chunks.append(Chunk(job_row, start, end - start))
             budget -= end - start
             if self._share_prefixes:
                 self.cache.share(sequence.lease, sequence.page_keys(end, self._page_size), verified=False)
-            self.prefilling = sequence if end < sequence.admitted_length else None
-            if self.prefilling is None:
-                self._table.decode_until[job_row] = sequence.max_length - 1
+            if pauses:
+                paused.append(sequence)
+            elif end == sequence.admitted_length:
+                self._start_decoding(sequence, end)
+            self.prefilling = self._next_paused() if pauses or end == sequence.admitted_length else sequence
+        self._paused += paused
+        self.prefilling = self.prefilling or self._next_paused()
         return chunks
 
+    def snapshot_output(self, job_row: int) -> None:
+        """For a row that is about to decode, and has passed the end of a page."""
+        pages = int(self._table.planned[job_row]) // self._page_size
+        self._copies.save_first(self._table.sequences[job_row], pages)
+        self._table.snapshot_at[job_row] = (pages + 1) * self._page_size
+
     def plan(self, rows: bytes, starts: bytes, counts: bytes, decodes: int) -> GroupPlan:
+        saves, restores = self._copies.take() if self.cache.snapshots else (b"", b"")
         plan = GroupPlan(
             admitted=self._admitted,
             page_grants=self._grants,
@@ -115,6 +133,8 @@ class Group:
             decodes=decodes,
             retried=self._retried,
             released=self._released,
+            saves=saves,
+            restores=restores,
         )
         self._admitted, self._grants, self._retried, self._released = [], b"", [], []
         return plan
@@ -135,7 +155,10 @@ class Group:
         for sequence in [one for one in self.late if table.last_step[one.job_row] <= reported][:budget]:
             del self.late[sequence]
             table.sync(sequence)
-            table.live[sequence.job_row], table.decode_until[sequence.job_row] = True, sequence.max_length - 1
+            table.live[sequence.job_row] = True
+            self._start_decoding(sequence, len(sequence))
+            if (own := sequence.lease.snapshot) and own[0] * self._page_size >= len(sequence):
+                self.cache.drop_snapshot(sequence.lease)  # an MTP layer's part of it was made from the missed token
             self._retried.append(sequence.job_row - self._first_job_row)
             chunks.append(Chunk(sequence.job_row, len(sequence) - 1, 1))
         return chunks
@@ -179,7 +202,11 @@ class Group:
             return None
         sequence, page_size = self.waiting[0], self._page_size
         prefix = self.cache.match(sequence.reusable_keys(page_size))
-        cached = len(prefix) * page_size
+        resumed = self.cache.resumable(prefix)
+        snapshot = self.cache.use_snapshot(prefix[resumed - 1]) if resumed and self.cache.snapshots else None
+        if snapshot is not None and not self._copies.is_saved(snapshot):
+            return None  # for one step
+        cached, sequence.shared_tokens = resumed * page_size, len(prefix) * page_size
         # A spare page for each running request keeps the newcomer from being preempted at once.
         lease = self.cache.lease(prefix, -(-len(sequence) // page_size), spare=len(self.running))
         if lease is None:
@@ -192,6 +219,8 @@ class Group:
         sequence.prompt_logprobs = []
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
+        if snapshot is not None:
+            self._copies.restore(row, snapshot, cached)
         self.running.add(sequence)
         self._table.occupy(sequence, cached, len(lease.pages) * page_size)
         self._admitted.append(sequence.admission(row))
@@ -217,7 +246,16 @@ class Group:
         self.leaving.append(sequence)
         self._table.decode_until[sequence.job_row] = 0
         if self.prefilling is sequence:
-            self.prefilling = None
+            self.prefilling = self._next_paused()
+        elif sequence in self._paused:
+            self._paused.remove(sequence)
+
+    def _next_paused(self) -> Sequence | None:
+        return self._paused.pop(0) if self._paused else None
+
+    def _start_decoding(self, sequence: Sequence, position: int) -> None:
+        self._table.decode_until[sequence.job_row] = sequence.max_length - 1
+        self._table.snapshot_at[sequence.job_row] = round_up(position, self._page_size)
 
     def _keep_prefix(self, sequence: Sequence) -> None:
         """A sampled token vouches for all the positions before it."""

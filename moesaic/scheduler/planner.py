@@ -60,6 +60,9 @@ class Planner:
         """The next step, by group: every decode, then prompts up to the step's tokens. None if nothing can run."""
         table = self.table
         job_rows, starts, counts = self._plan_decodes()
+        if self.capacity.snapshots:
+            for job_row in job_rows[starts >= table.snapshot_at[job_rows]].tolist():
+                self.groups[job_row // self.capacity.rows].snapshot_output(job_row)
         run_edges = job_rows.searchsorted(self._first_job_rows)
         group_tokens = run_edges[1:] - run_edges[:-1]
         decodes, drafting, drafts, draft_pass = [0] * len(self.groups), job_rows[:0], 0, None

@@ -32,13 +32,19 @@ class Lease:
     pages: list[int]
     nodes: list[Node]
     flushes: int = 0  # of the cache, when the lease was made
+    snapshot: tuple[int, int] | None = None  # one that no node has yet: the pages that it follows, and its number
 
 
 class PrefixCache:
-    """A key is the tokens of one page; a prefix is a list of keys."""
+    """A key is the tokens of one page; a prefix is a list of keys.
 
-    def __init__(self, pages: int) -> None:
-        self.pages = pages
+    With `snapshots`, a request can go on only from a page that has one. A snapshot is free, a lease's, or a node's.
+    """
+
+    def __init__(self, pages: int, snapshots: int = 0) -> None:
+        self.pages, self.snapshots = pages, snapshots
+        self._free_snapshots = list(range(snapshots))
+        self._snapshots: OrderedDict[Node, int] = OrderedDict()  # least recently used first
         self._free = list(range(pages, 0, -1))
         self._roots: dict[bytes, Node] = {}
         self._flushes = 0
@@ -63,6 +69,37 @@ class PrefixCache:
             children = node.children
         return nodes
 
+    def resumable(self, prefix: list[Node]) -> int:
+        """How many of these pages a request need not run."""
+        if not self.snapshots:
+            return len(prefix)
+        return next((depth for depth in range(len(prefix), 0, -1) if prefix[depth - 1] in self._snapshots), 0)
+
+    def use_snapshot(self, node: Node) -> int:
+        self._snapshots.move_to_end(node)
+        return self._snapshots[node]
+
+    @property
+    def snapshots_are_plenty(self) -> bool:
+        return 2 * len(self._free_snapshots) > self.snapshots
+
+    def new_snapshot(self, lease: Lease, pages: int) -> int | None:
+        """Where to save the state after so many of the lease's pages. It replaces one that is still the lease's own."""
+        if pages <= len(lease.nodes) and lease.nodes[pages - 1] in self._snapshots:
+            return None
+        self.drop_snapshot(lease)
+        if not self._free_snapshots and self._snapshots:
+            self._forget(next(iter(self._snapshots)))
+        if not self._free_snapshots:
+            return None
+        lease.snapshot = pages, self._free_snapshots.pop()
+        return lease.snapshot[1]
+
+    def drop_snapshot(self, lease: Lease) -> None:
+        if lease.snapshot is not None:
+            self._free_snapshots.append(lease.snapshot[1])
+            lease.snapshot = None
+
     def lease(self, prefix: list[Node], pages: int, spare: int) -> Lease | None:
         """Hold `prefix` and enough new pages to make `pages`, unless that leaves fewer than `spare` available."""
         taken = pages - sum(node.ref_count > 0 for node in prefix)
@@ -77,6 +114,7 @@ class PrefixCache:
         if self._free:
             return self._free.pop()
         node, _ = self._idle.popitem(last=False)
+        self._forget(node)
         node.unlink()
         return node.page
 
@@ -96,6 +134,9 @@ class PrefixCache:
         if verified:
             for node in lease.nodes[: len(keys)]:
                 node.verified = True
+        if lease.snapshot is not None and lease.snapshot[0] <= min(len(keys), len(lease.nodes)):
+            self._forget(node := lease.nodes[lease.snapshot[0] - 1])
+            self._snapshots[node], lease.snapshot = lease.snapshot[1], None
 
     def withdraw(self, lease: Lease) -> None:
         """Stop offering those of the lease's pages that may hold a NaN."""
@@ -105,6 +146,7 @@ class PrefixCache:
 
     def release(self, lease: Lease) -> None:
         nodes = lease.nodes
+        self.drop_snapshot(lease)
         self._free += [page for page, node in zip(lease.pages, nodes, strict=False) if page != node.page]
         self._free += lease.pages[len(nodes) :]
         keep = next((index for index, node in enumerate(nodes) if not (node.verified and node.linked)), len(nodes))
@@ -116,6 +158,7 @@ class PrefixCache:
             if index < keep:
                 self._idle[node] = None
             else:
+                self._forget(node)
                 node.unlink()
                 self._free.append(node.page)
 
@@ -127,6 +170,8 @@ class PrefixCache:
         for node in self._idle:
             node.unlink()
         self._idle.clear()
+        self._free_snapshots += self._snapshots.values()
+        self._snapshots.clear()
 
     def check_idle(self) -> None:
         """With no lease out, each page must be free or cached, exactly once."""
@@ -136,6 +181,13 @@ class PrefixCache:
             raise RuntimeError(
                 f"The cache is corrupt: of {self.pages} pages, {self.available} are listed and {len(pages)} distinct."
             )
+        kept = [number for node, number in self._snapshots.items() if node in self._idle]
+        if sorted(self._free_snapshots + kept) != list(range(self.snapshots)):
+            raise RuntimeError(f"The cache is corrupt: its {self.snapshots} snapshots are not each free or cached.")
+
+    def _forget(self, node: Node) -> None:
+        if self._snapshots and node in self._snapshots:
+            self._free_snapshots.append(self._snapshots.pop(node))
 
     def _hold(self, node: Node) -> None:
         self._idle.pop(node, None)

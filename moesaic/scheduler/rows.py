@@ -22,6 +22,7 @@ class RowTable:
         self.unsettled = np.zeros(job_rows, np.int32)  # drafts in flight; those accepted will be added to `planned`
         self.decode_until = np.zeros(job_rows, np.int32)  # the row decodes while `planned` is below this
         self.covered = np.zeros(job_rows, np.int32)  # positions that have a page
+        self.snapshot_at = np.zeros(job_rows, np.int32)  # the page's end at which its output gets the next snapshot
         self.last_step = np.zeros(job_rows, np.int64)
         self.live = np.zeros(job_rows, np.bool_)  # False drops what steps in flight still sample
         self.remaining = np.zeros(job_rows, np.int32)

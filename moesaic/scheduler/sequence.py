@@ -46,6 +46,7 @@ class Sequence:
         self.job_row = 0
         self.lease = Lease([], [])
         self.admitted_length = 0
+        self.shared_tokens = 0  # on the pages that it found in the cache
         self.backlog = 0  # the tokens that it was expected to prefill when it joined the queue
         self.cached_tokens: int | None = None  # None until it is first admitted
         self.answered = False
@@ -89,6 +90,7 @@ class Sequence:
             prompt_length=self.prompt_length,
             sampling=sampling,
             stop_token_ids=self.stop_token_ids,
+            shared_tokens=self.shared_tokens,
         )
 
 

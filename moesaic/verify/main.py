@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch.distributed import Store
 
+from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.config.model import ModelSpec
 from moesaic.verify.drafts import record_drafts, with_drafts
@@ -36,6 +37,8 @@ TEXT = (
 
 def as_verified(job: Job) -> Job:
     """Experts on several ranks are moved whatever the flags say, and with overlap even these small steps are split."""
+    if job.model.ratios:
+        raise ConfigError("`moesaic verify` has no reference for DeepSeek-V4.")
     rebalances = job.settings.enable_eplb or job.layout.ep_size > 1
     settings = replace(job.settings, enable_eplb=rebalances, tbo_min_tokens=0)
     return replace(job, settings=settings, model=with_checked_top_k(job.model))

@@ -88,6 +88,7 @@ class Reference:
     def after_attention(self, layer: int, state: Tensor, selected: Tensor | None = None) -> Tensor:
         """With sparse attention, `selected` is [DP groups, tokens, tokens] and stands in for `visible`."""
         spec, block = self.spec.all_layers[layer].attention, f"model.layers.{layer}.self_attn"
+        assert isinstance(spec, MlaSpec | GqaSpec)
         x = self._norm(state, f"model.layers.{layer}.input_layernorm")
         queries, keys, values = self._mla(x, block, spec) if isinstance(spec, MlaSpec) else self._gqa(x, block, spec)
         mixed = torch.empty_like(values)
@@ -105,7 +106,7 @@ class Reference:
 
     def route(self, layer: int, state: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's score, which weighs its output, and its biased score, by which it is chosen."""
-        moe, names = self.spec.moe, moe_names(self.source, layer, self.spec.moe)
+        moe, names = self.spec.moe, moe_names(self.source, self.spec.layer_name(layer), self.spec.moe)
         weight = self._read(f"{names.router}.weight", (moe.experts, self.spec.hidden_size))
         logits = self._product(self._mlp_input(layer, state), weight)
         if moe.scoring == "softmax":
@@ -115,7 +116,7 @@ class Reference:
     def after_experts(self, layer: int, state: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
         """`chosen` is [DP groups, tokens, experts]: whether the token goes to the expert."""
         moe, block, x = self.spec.moe, f"model.layers.{layer}", self._mlp_input(layer, state)
-        names, weights = moe_names(self.source, layer, moe), scores * chosen
+        names, weights = moe_names(self.source, self.spec.layer_name(layer), moe), scores * chosen
         if moe.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         update = torch.zeros_like(x)

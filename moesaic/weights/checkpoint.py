@@ -33,14 +33,19 @@ class Checkpoint:
         quantization: Quantization,
         shards: Sequence[Path] | None = None,
         overrides: Sequence[Path] = (),
+        renames: Sequence[tuple[str, str]] = (),  # see `Names`
     ) -> None:
         self.folder = Path(folder)
         self._schemes = quantization.schemes
         self._stored: dict[str, Stored] = {}
         self.paths = [*(shard_paths(self.folder) if shards is None else shards), *overrides]
+        patterns = [(re.compile(old), new) for old, new in renames]
         for path in self.paths:
             for full_name, stored in ShardFile(path).tensors.items():
-                if (name := full_name.replace(TEXT_PREFIX, "", 1)) in self._stored and path not in overrides:
+                name = full_name.replace(TEXT_PREFIX, "", 1)
+                for old, new in patterns:
+                    name = old.sub(new, name)
+                if name in self._stored and path not in overrides:
                     raise ConfigError(
                         f"{name} is in both {self._stored[name].file.path} and {path}. Remove the stale file."
                     )
@@ -54,8 +59,8 @@ class Checkpoint:
     def holds(self, module: str) -> bool:
         return module in self._modules or module in self._stored
 
-    def expect(self, name: str, shape: tuple[int, ...]) -> None:
-        self._check(name, shape, FLOATS)
+    def expect(self, name: str, shape: tuple[int, ...], integers: bool = False) -> None:
+        self._check(name, shape, (torch.int64, torch.int32) if integers else FLOATS)
 
     def module(self, piece: Piece, quantizable: bool = True) -> StoredModule:
         """The tensors decide among the described schemes, since quantisers spell lists of modules in many ways."""
@@ -85,7 +90,7 @@ class Checkpoint:
 
     def _check(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> StoredTensor:
         """Axes of one are no difference: a lone scale may be a scalar, a vector or a matrix."""
-        if name not in self._stored and name.endswith(".eh_proj.weight"):
+        if name not in self._stored and name.endswith((".eh_proj.weight", ".e_proj.weight")):
             raise ConfigError(
                 f"--speculative-algorithm NEXTN needs an MTP layer, but the checkpoint in {self.folder} lacks {name}. "
                 "transformers drops that layer when it saves a model. Use the released weights, or NGRAM."
@@ -137,8 +142,10 @@ class Checkpoint:
             predicts_further_tokens = (
                 layer is not None and int(layer[1]) >= len(model.layers) and f"{layer[0]}eh_proj.weight" in self._stored
             )
-            tied_copy = model.tied_embeddings and name == "lm_head.weight"
+            tied_copy = model.tied_embeddings and name == f"{model.names.lm_head}.weight"
             idle_indexer = layer is not None and int(layer[1]) in reusing and ".self_attn.indexer." in name
+            if model.names.mtp_layer and not model.mtp and name.startswith("mtp."):  # an MTP layer, or DSpark's stages
+                return True
             if model.model_type == "kimi_k25" and re.match(r"(model\.)?(vision_tower|mm_projector)\.", name):
                 return True
             if self._schemes and (name.rpartition(".")[2] in SIDE_TENSORS or self._is_empty_bias(name)):

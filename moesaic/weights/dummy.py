@@ -18,7 +18,7 @@ NVFP4_SCALE = 256.0  # about which its FP8 scales lie
 
 
 def _deviation(name: str, inputs: int) -> float:
-    joins_residual = any(part in name for part in ("o_proj", "down_proj", "output_linear", ".w2."))
+    joins_residual = any(part in name for part in ("o_proj", "down_proj", "output_linear", ".w2.", ".wo_b."))
     return inputs**-0.5 * (0.2 if joins_residual else 1.0)
 
 
@@ -27,14 +27,14 @@ class RandomWeights:
 
     def __init__(self, model: ModelSpec, device: torch.device) -> None:
         self._quantization = model.quantization
-        self._device = device
+        self._device, self._experts = device, model.moe.experts
         self.modules: dict[str, StoredModule] = {}  # those asked for so far
         self._quantized: dict[str, tuple[Scheme, Role, Piece]] = {}  # by tensor
 
     def holds(self, module: str) -> bool:
         return True
 
-    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+    def expect(self, name: str, shape: tuple[int, ...], integers: bool = False) -> None:
         pass
 
     def module(self, piece: Piece, quantizable: bool = True) -> StoredModule:
@@ -74,7 +74,10 @@ class RandomWeights:
     def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if "norm" in name:
             return torch.ones(shape, device=self._device)
-        deviation = 1.0 if "embed_tokens" in name else 0.01 if name.endswith("bias") else _deviation(name, shape[-1])
+        if name.endswith(".tid2eid"):
+            lots = torch.rand(shape[0], self._experts, device=self._device, generator=self._generator(name))
+            return lots.topk(shape[1]).indices
+        deviation = 1.0 if "embed" in name else 0.01 if name.endswith("bias") else _deviation(name, shape[-1])
         return torch.empty(shape, device=self._device).normal_(0, deviation, generator=self._generator(name))
 
     def _four_bit(self, tensor: StoredTensor, scheme: Scheme, role: Role, piece: Piece) -> Tensor:

@@ -17,7 +17,7 @@ from moesaic.config.errors import ConfigError
 DTYPES = MappingProxyType(
     {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
     | {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
-    | {"I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
+    | {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
 )
 LFS_POINTER = b"version https://git-lfs"
 BAND_BYTES = 16 << 20  # are read at a time, which bounds the host memory of each reading thread

@@ -14,7 +14,7 @@ class Source(Protocol):
     def holds(self, module: str) -> bool:
         """Whether it has any tensor of the module."""
 
-    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+    def expect(self, name: str, shape: tuple[int, ...], integers: bool = False) -> None:
         """Raises ConfigError unless it has this unquantised tensor."""
 
     def module(self, piece: "Piece", quantizable: bool = True) -> StoredModule:

@@ -49,6 +49,24 @@ class _Vector:
 
 
 @dataclass(frozen=True)
+class _Table:
+    tensor: Tensor
+    name: str
+    bound: int | None
+
+    def reads(self, source: Source, held: HeldExperts) -> Iterator[_Read]:
+        shape = tuple(self.tensor.shape)
+        source.expect(self.name, shape, self.bound is not None)
+        if self.bound is not None and (
+            (values := source.read(self.name, shape, ())).min() < 0 or values.max() >= self.bound
+        ):
+            raise ConfigError(
+                f"{self.name} must hold numbers from 0 to {self.bound - 1}. Check that config.json belongs to it."
+            )
+        yield _Read(partial(source.read_into, self.name, shape, (), self.tensor), self.tensor.nbytes)
+
+
+@dataclass(frozen=True)
 class _Matrices:
     """One matrix, or a layer's slots for experts."""
 
@@ -128,6 +146,12 @@ class WeightStore:
             self.catalog.expect(piece.name, (piece.size,))
         tensor = self.buffer((sum(len(piece.part) for piece in pieces),), dtype or self.formats.unquantized.dtype)
         self._declared.append(_Vector(tensor, pieces))
+        return tensor
+
+    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, bound: int | None = None) -> Tensor:
+        """A whole tensor that is never quantised. With a `bound`, it holds indices below that."""
+        self.catalog.expect(name, shape, bound is not None)
+        self._declared.append(_Table(tensor := self.buffer(shape, dtype), name, bound))
         return tensor
 
     def matrix(self, *pieces: Piece, quantizable: bool = True) -> Weight:

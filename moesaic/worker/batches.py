@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moesaic.arithmetic import ceil_div, round_up
 from moesaic.attention.builder import MetadataBuilder, PrefillRoom
+from moesaic.attention.compressed_builder import CompressedMetadataBuilder
 from moesaic.attention.kv_cache import KV
 from moesaic.attention.metadata import Integers
 from moesaic.attention.runs import Runs
@@ -47,7 +48,7 @@ class BatchBuilder:
     def attention(self) -> MetadataBuilder:
         state, first = self.state, self.decoder.layers[0].attention
         kv_cache = state.kv_cache.layer(0)[KV]
-        return MetadataBuilder(
+        builder = MetadataBuilder(
             attention=first,
             kv_cache=kv_cache,
             page_table=state.page_table,
@@ -58,6 +59,9 @@ class BatchBuilder:
             speculates=self.limits.speculates,
             sparse=SlabPlanner(first, kv_cache, state.token_table.shape[1]) if isinstance(first, SparseMla) else None,
         )
+        if ratios := self.decoder.spec.ratios:
+            return CompressedMetadataBuilder(**vars(builder), ratios=ratios, shared_lengths=state.shared_lengths)
+        return builder
 
     def build(self, header: StepHeader, runs: Runs, scored: list[int], graph_inputs: Tensor | None) -> StepInput:
         """Of the runs in `scored` every token's final state is read, and of the others the last token's.

@@ -55,7 +55,7 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
     return Limits(
         rows,
         step_tokens,
-        settings.page_size or (64 if on_gpu else 16),
+        settings.page_size or max(64 if on_gpu else 16, *job.model.ratios, 1),
         tuple(sorted(buckets)),
         stretch,
         settings.drafts > 0,

@@ -120,7 +120,7 @@ def test_the_router_keeps_its_bias_and_logits_in_fp32_and_breaks_ties_by_index(s
     bias[12] += 1e-3  # and this bias with all the others
     moe = load(copy_with_tensors(saved("kimi_k2"), tmp_path, tensors), dtype=torch.bfloat16)[0].layers[1].mlp
     tokens = torch.stack([torch.ones(64), torch.zeros(64)]).bfloat16()
-    routing = moe.router(tokens, torch.tensor([2]), None)
+    routing = moe.router(tokens, torch.tensor([2]), None, None)
     assert routing.topk_ids[:, :3].tolist() == [[9, 8, 12], [12, 0, 1]]
 
 

@@ -17,6 +17,7 @@ from moesaic.scheduler.scheduler import Scheduler
 
 VOCABULARY, EOS = 50, 0
 NAN_MAKER = VOCABULARY - 1  # never sampled; in a prompt, it makes its own and all later cache entries NaN
+WINDOW = 3  # the latest entries, with its own, that a token also reads from its row
 MISSED = -9  # stands where a late row drew nothing
 
 
@@ -38,6 +39,7 @@ class Worker:
     """One DP group. A cache entry is the digest of its whole prefix, and the salt that it was computed under.
 
     With `mtp` it holds the token after it too. Drafts are right or wrong at random. So are a grammar's masks late.
+    With snapshots, a row's ring holds the latest entries too.
     """
 
     def __init__(self, dp_rank, capacity, salts, mtp):
@@ -45,6 +47,7 @@ class Worker:
         self.rng = random.Random(dp_rank)
         self.rows, self.tokens, self.tables, self.cache = {}, {}, {}, {}
         self.barred = set()
+        self.rings, self.snapshots = defaultdict(dict), {}  # where the capacity has snapshots
         self.unreported = deque()  # for each step: its result, the rows that it ran and the pages that it named
 
     def run(self, plan):
@@ -64,6 +67,11 @@ class Worker:
         for row, index, page in unpack(group.page_grants).reshape(-1, 3).tolist():
             assert 1 <= page <= self.capacity.pages and index not in self.tables[row]
             self.tables[row][index] = page
+        for row, snapshot, end in unpack(group.saves).reshape(-1, 3).tolist():
+            assert 0 <= snapshot < self.capacity.snapshots and end % size == 0
+            self.snapshots[snapshot] = [self.rings[row].get(place) for place in self._places_before(end)]
+        for row, snapshot, end in unpack(group.restores).reshape(-1, 3).tolist():
+            self.rings[row] = dict(zip(self._places_before(end), self.snapshots[snapshot], strict=True))
         runs = list(zip(*(unpack(part).tolist() for part in (group.rows, group.starts, group.counts)), strict=True))
         total = sum(count for *_, count in runs)
         assert total == unpack(plan.header.group_tokens)[self.dp_rank] <= self.capacity.step_tokens
@@ -102,7 +110,11 @@ class Worker:
                 way = self.capacity.replay_tokens and position >= admission.prompt_length
                 prefix = hash((prefix, text[position] if position + 1 < len(tokens) else None, way))
                 page, entry = table[position // size], (prefix, salt, self.mtp and text[position + 1])
-                if position < start:
+                if self.capacity.snapshots and position > start - WINDOW:
+                    (place,) = self._places_before(position + 1)[-1:]
+                    assert position >= start or self.rings[row][place] == entry, "a run read a wrong window"
+                    self.rings[row][place] = entry
+                if position < (max(start, admission.shared_tokens) if self.capacity.snapshots else start):
                     assert self.cache[page, position % size] == entry, "a run read a wrong cache entry"
                 elif row not in group.retried or self.cache[page, position % size] != entry:
                     others = [named, *(pages for *_, pages in self.unreported)]
@@ -128,6 +140,9 @@ class Worker:
             grammars=GrammarReport(late),
         )
         self.unreported.append((result, {row for row, *_ in runs}, named))
+
+    def _places_before(self, end):
+        return [position % (WINDOW + self.capacity.ring_slack) for position in range(end - WINDOW + 1, end)]
 
 
 class Cluster:

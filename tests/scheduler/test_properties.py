@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from moesaic.protocol.sampling import unpack_logprobs
-from moesaic.protocol.steps import unpack
+from moesaic.protocol.steps import STEPS_IN_FLIGHT, unpack
 from tests.scheduler.simulation import NAN_MAKER, Cluster, expected_output
 
 
@@ -34,14 +34,16 @@ def submit_random(cluster, rng, earlier):
     )
 
 
-def run_scenario(seed, **speculation):
+def run_scenario(seed, snapshots=0, **speculation):
     rng = random.Random(seed)
     page_size, context = rng.choice([1, 2, 4, 16]), rng.choice([16, 32, 48])
-    exact = seed % 3 == 2 and not speculation
+    exact = seed % 3 == 2 and not speculation and not snapshots
     cluster = Cluster(
         groups=rng.choice([1, 1, 2, 3]),
         settings=dict(disable_radix_cache=rng.random() < 0.1, enable_deterministic_inference=exact) | speculation,
         replay_tokens=3 * exact,
+        snapshots=snapshots,
+        ring_slack=STEPS_IN_FLIGHT * (1 + speculation.get("speculative_num_steps", 0)),
         page_size=page_size,
         pages=context // page_size * rng.choice([1, 2, 4]),
         rows=rng.choice([1, 3, 8]),
@@ -68,6 +70,7 @@ def run_scenario(seed, **speculation):
     cluster.finish()
 
     seen = Counter(cluster.scheduler.counters)
+    seen["restores"] = sum(bool(plan.group.restores) for plans in cluster.steps for plan in plans)
     for request in requests:
         prompt, tokens, outputs = (
             unpack(request.token_ids).tolist(),
@@ -108,6 +111,17 @@ def test_so_it_does_with_drafts_in_flight(algorithm):
         assert seen[event] > 5, f"the scenarios hardly exercise {event}"
     assert seen["late_grammar_masks"] > 50
     assert 500 < seen["speculative_accepted_tokens"] < seen["speculative_drafted_tokens"]
+
+
+@pytest.mark.parametrize("algorithm", [None, "NEXTN", "NGRAM"])
+def test_no_snapshot_leaks_or_serves_another_prefix(algorithm):
+    """The workers check every window that they read, and the scenario's end accounts for every snapshot."""
+    seen = Counter()
+    for seed in range(24):
+        drafts = dict(speculative_algorithm=algorithm, speculative_num_steps=(1, 2, 5, 15)[seed % 4])
+        seen += run_scenario(seed, snapshots=(1, 3, 40)[seed % 3], **drafts if algorithm else {})
+    for event in ("restores", "preemptions", "worker_restarts", "abort", "error", "late_grammar_masks"):
+        assert seen[event] > 5, f"the scenarios hardly exercise {event}"
 
 
 def test_serving_leaves_no_cycles_since_the_scheduler_runs_without_the_collector():

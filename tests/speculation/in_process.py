@@ -19,7 +19,7 @@ class Engine:
         job = prepare_job(Settings(**dict(model=str(folder), device="cpu", max_total_tokens=4096) | settings))
         self.runner, self.capacity = load_runner(job, RankPlacement(), None)
         for pages in self.runner.state.kv_cache.page_views():
-            pages.fill_(torch.nan)  # an entry that nobody wrote must not go unseen
+            pages.view(torch.uint8).fill_(255)  # NaNs: an entry that nobody wrote must not go unseen
         self.scheduler = Scheduler(job)
         self.scheduler.start(self.capacity)
         self.counters = self.scheduler.counters

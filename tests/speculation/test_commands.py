@@ -42,7 +42,7 @@ def test_verify_passes_a_sound_engine(untrained, monkeypatch, tmp_path):
 
 
 def swap_the_halves(runner):
-    weight = runner.decoder.mtp.eh_proj.data
+    weight = runner.decoder.mtp.projections[0].data
     weight.copy_(torch.cat(weight.chunk(2, 1)[::-1], 1))
 
 

@@ -2,16 +2,28 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from moesaic.kernels.reference.compressed import CompressedOps
 from moesaic.kernels.reference.experts import ExpertOps
 from moesaic.kernels.reference.indexer import IndexerOps
 from moesaic.kernels.reference.packing import PackingOps
 from moesaic.kernels.reference.qk_norm import QkNormOps
 from moesaic.kernels.reference.sampling import SamplingOps
 from moesaic.kernels.reference.speculation import SpeculationOps
+from moesaic.kernels.reference.streams import StreamOps
 from moesaic.kernels.reference.tensor_parallel import TensorParallelOps
 
 
-class Kernels(IndexerOps, ExpertOps, PackingOps, QkNormOps, SamplingOps, SpeculationOps, TensorParallelOps):
+class Kernels(
+    IndexerOps,
+    ExpertOps,
+    PackingOps,
+    QkNormOps,
+    SamplingOps,
+    SpeculationOps,
+    TensorParallelOps,
+    CompressedOps,
+    StreamOps,
+):
     """The operations that a model is made of. `dtype` is that of activations."""
 
     invariant = False  # whether a token's results are the same bits in any batch; the engine then orders its sums too

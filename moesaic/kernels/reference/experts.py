@@ -22,7 +22,8 @@ class ExpertOps(GemmOps, RoutingOps):
         order = slots.argsort(stable=True)
         padding, *counts = torch.bincount(slots + 1, minlength=1).tolist()
         inputs = dequantized(self.fitted(x, gate_up))[order[padding:] // routing.topk_ids.shape[1]]
-        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, counts)), down.format.input_quant)
+        activated = swiglu(self._by_slot(inputs, gate_up, counts), gate_up.format.swiglu_limit)
+        hidden = self.quantize(activated, down.format.input_quant)
         outputs = self._by_slot(dequantized(hidden), down, counts)
         return PartialSum(outputs, routing.topk_weights, (order.argsort() - padding).view_as(routing.topk_ids).int())
 
@@ -35,7 +36,8 @@ class ExpertOps(GemmOps, RoutingOps):
         """
         used, sizes = torch.arange(x.data.shape[1], device=counts.device) < counts[:, None], counts.tolist()
         inputs = dequantized(self.fitted(flattened(x), gate_up))[used.flatten()]
-        hidden = self.quantize(swiglu(self._by_slot(inputs, gate_up, sizes)), down.format.input_quant)
+        activated = swiglu(self._by_slot(inputs, gate_up, sizes), gate_up.format.swiglu_limit)
+        hidden = self.quantize(activated, down.format.input_quant)
         out = torch.full(x.data.shape, torch.nan, dtype=self.dtype, device=self.device)
         out[used] = self._by_slot(dequantized(hidden), down, sizes)
         return out

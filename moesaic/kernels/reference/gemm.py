@@ -21,8 +21,10 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(x.expand(threads, rows, inputs), slabs.mT).transpose(0, 1).reshape(rows, outputs)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return functional.silu(gate) * up
 
 
@@ -50,4 +52,4 @@ class GemmOps(RowOps):
 
     def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         """silu(x @ gate.T) * (x @ up.T), where the weight holds the gate's rows and then the up's."""
-        return self.quantize(swiglu(self.linear(x, gate_up)), quant)
+        return self.quantize(swiglu(self.linear(x, gate_up), gate_up.format.swiglu_limit), quant)

@@ -30,7 +30,6 @@ class RoutingOps(RowOps):
         Each expert's tokens are added to `expert_load`. Without `replicas`, an expert's slot is its own number.
         """
         logits = added(logit_parts)
-        tokens, experts = logits.shape
         scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
         biased_scores = scores if bias is None else scores + bias
         if rule.top_groups < rule.groups:
@@ -39,7 +38,35 @@ class RoutingOps(RowOps):
             barred = torch.ones_like(group_scores, dtype=torch.bool)
             barred.scatter_(1, _best(group_scores, rule.top_groups), False)
             biased_scores = grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
-        slots = _best(biased_scores, rule.top_k)
+        return self._placed(scores, _best(biased_scores, rule.top_k), rule, present, expert_load, replicas)
+
+    def route_softplus(
+        self,
+        logit_parts: Tensor,
+        bias: Tensor | None,
+        chosen: Tensor | None,
+        rule: RouterRule,
+        present: Tensor,
+        expert_load: Tensor | None = None,
+        replicas: Replicas | None = None,
+    ) -> Routing:
+        """As `route`, where a score is sqrt(softplus(logit)). There is either a `bias`, or each token's `chosen`."""
+        scores = functional.softplus(added(logit_parts)).sqrt()
+        if chosen is None:
+            assert bias is not None
+            chosen = _best(scores + bias, rule.top_k)
+        return self._placed(scores, chosen.long(), rule, present, expert_load, replicas)
+
+    def _placed(
+        self,
+        scores: Tensor,
+        slots: Tensor,
+        rule: RouterRule,
+        present: Tensor,
+        expert_load: Tensor | None,
+        replicas: Replicas | None,
+    ) -> Routing:
+        tokens, experts = scores.shape
         weights = scores.gather(1, slots)
         if rule.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

@@ -8,7 +8,7 @@ from typing import Any
 from moesaic.config.errors import ConfigError
 from moesaic.config.files import read_json, read_optional_json
 from moesaic.config.model import ModelSpec
-from moesaic.models.families import deepseek, glm, granite, mixtral, qwen
+from moesaic.models.families import deepseek, deepseek_v4, glm, granite, mixtral, qwen
 from moesaic.models.families.fields import Fields, SideFiles
 
 FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
@@ -16,6 +16,7 @@ FAMILIES: Mapping[str, Callable[[Fields], ModelSpec]] = MappingProxyType(
         "deepseek_v2": deepseek.v2,
         "deepseek_v3": deepseek.v3,
         "deepseek_v32": deepseek.v32,
+        "deepseek_v4": deepseek_v4.v4,
         "kimi_k2": deepseek.v3,
         "kimi_k25": deepseek.v3,
         "glm_moe_dsa": glm.dsa,
@@ -44,6 +45,13 @@ def read_model_spec(model_dir: str | Path, overrides: Mapping[str, Any] | None =
     saved = _with_released_rope(config) if overrides else config
     config = saved | overrides
     model_type = config.get("model_type")
+    if str(model_type).startswith("deepseek_v41") or config.get("engram_layer_ids"):
+        raise ConfigError(
+            f"{folder / 'config.json'} is that of DeepSeek-V4.1, which is another architecture than DeepSeek-V4 and is "
+            "not supported."
+        )
+    if model_type == "deepseek_ref" and config.get("architectures") == ["DeepseekV4ForCausalLM"]:
+        model_type = config["model_type"] = "deepseek_v4"  # as SGLang's FP8 copies say
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ConfigError(
             f"{folder / 'config.json'} has model_type {model_type!r}, which is not supported. "

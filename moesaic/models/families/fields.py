@@ -9,7 +9,7 @@ import msgspec
 
 from moesaic.config.checks import INT32_MAX, Count
 from moesaic.config.errors import ConfigError
-from moesaic.config.model import DenseSpec, GqaSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
+from moesaic.config.model import AttentionSpec, DenseSpec, GqaSpec, LayerSpec, MlaSpec, ModelSpec, MoeSpec, Rope, Yarn
 from moesaic.config.quantization import Quantization
 from moesaic.models.families.quantization import read_quantization
 
@@ -50,6 +50,10 @@ class Fields:
     def assuming(self, **defaults: Any) -> "Fields":
         """With the values that transformers gives a family's fields when the file leaves them out."""
         return Fields(defaults | self._config, self._files, self._read)
+
+    def with_rope(self, rope: dict[str, Any]) -> "Fields":
+        """For a family with several kinds of rope."""
+        return Fields(self._config | dict(rope_scaling=rope, rope_parameters=None), self._files, self._read)
 
     def get(self, name: str, default: Value) -> Value:
         """A field of the default's type. Null counts as absent."""
@@ -170,7 +174,7 @@ class Fields:
 
     def model(
         self,
-        attention: MlaSpec | GqaSpec,
+        attention: AttentionSpec,
         moe: MoeSpec,
         moe_layers: Container[int],
         by_layer: Mapping[int, MlaSpec | GqaSpec] | None = None,

@@ -262,6 +262,10 @@ def read_quantization(config: dict[str, Any], modelopt_file: dict[str, Any], exp
     method = config.get("quant_method")
     beside = _parsed(modelopt_file.get("quantization", modelopt_file), _ModelOpt, "hf_quant_config.json")
     says_the_same = method == "w4afp8" or (method == "fp8" and str(beside.quant_algo).startswith("FP8"))
+    if method == "fp8" and beside.quant_algo == "MIXED_PRECISION":  # ModelOpt left the other modules in FP8
+        listed, rest = _modelopt(beside), _fp8(_parsed(config, _Fp8), method, expert_dtype)
+        notes = tuple(dict.fromkeys(listed.notes + rest.notes))
+        return Quantization(listed.rules[1:] + rest.rules, listed.names + rest.names, notes)
     if beside.quant_algo and not says_the_same:
         return _modelopt(beside)
     if not config:

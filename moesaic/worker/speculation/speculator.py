@@ -21,7 +21,7 @@ class Speculation:
         decoder = batches.decoder
         self._kernels, self._group = decoder.kernels, decoder.token_group
         self._token_table, self._limits, self._sampler = batches.state.token_table, batches.limits, sampler
-        state_size = 0 if decoder.mtp is None else decoder.spec.hidden_size
+        state_size = 0 if decoder.mtp is None else decoder.state_size
         self.verifier = sampler.verifier = DraftVerifier(self._kernels, self._token_table, state_size)
         self.mtp = None
         if decoder.mtp is not None:

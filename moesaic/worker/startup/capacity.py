@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from moesaic.arithmetic import ceil_div
+from moesaic.attention.kv_cache import RingRoom
 from moesaic.attention.metadata import PAGED_RUN_TOKENS
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
@@ -12,13 +14,15 @@ from moesaic.config.workspace import StepBounds
 from moesaic.kernels.operands import PREFILL_TILE
 from moesaic.models.memory import MemoryNeeds
 from moesaic.moe.moving import STAGING_BYTES
-from moesaic.protocol.steps import Capacity
+from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity
 from moesaic.worker.limits import REPLAY_TOKENS, SCORED_ROWS, Limits, deepep_shape
 
 GIB = 1 << 30
 GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, and the buffers of NCCL and cuBLAS
 CPU_CACHE_SHARE = 0.3  # of what is left; other programs live there too
 GRAPH_CONTEXT_TOKENS = 1 << 18  # reading this much costs a layer less than launching its kernels from the host
+# Each running request has one at its prompt's end and one that follows its output. Cached tokens get a share too.
+SNAPSHOTS_PER_ROW, TOKENS_PER_SNAPSHOT = 2, 4096
 
 
 class Memory(NamedTuple):
@@ -71,14 +75,25 @@ def working_bytes(job: Job, limits: Limits, needs: MemoryNeeds, on_gpu: bool) ->
     return activations + logits + tables + fixed
 
 
+def ring_room(job: Job, limits: Limits, pages: int) -> RingRoom:
+    if not job.model.ratios:
+        return RingRoom()
+    snapshots = SNAPSHOTS_PER_ROW * limits.rows + pages * limits.page_size // TOKENS_PER_SNAPSHOT
+    slack = STEPS_IN_FLIGHT * (1 + job.settings.drafts)
+    return RingRoom(limits.rows + 1, slack, 0 if job.settings.disable_radix_cache else snapshots)
+
+
 def affordable_pages(job: Job, limits: Limits, needs: MemoryNeeds, on_gpu: bool, memory: Memory) -> int:
     """Cache pages that fit beside the weights. Raises ConfigError if the model does not fit."""
     settings, weight_bytes = job.settings, needs.weight_bytes
     working = working_bytes(job, limits, needs, on_gpu)
-    page_bytes = limits.page_size * needs.kv_bytes_per_token
-    fraction, left = settings.mem_fraction_static, memory.free - weight_bytes - working
+    page_bytes, rings = limits.page_size * needs.kv_bytes_per_token, ring_room(job, limits, 0)
+    ring_bytes = needs.ring_bytes(rings)
+    if rings.snapshots:
+        page_bytes += ceil_div(needs.ring_bytes(RingRoom(snapshots=limits.page_size)), TOKENS_PER_SNAPSHOT)
+    fraction, left = settings.mem_fraction_static, memory.free - weight_bytes - working - ring_bytes
     if fraction is not None:
-        left = min(int(memory.total * fraction), memory.free) - weight_bytes
+        left = min(int(memory.total * fraction), memory.free) - weight_bytes - ring_bytes
     elif not on_gpu and settings.max_total_tokens is None:
         left = int(left * CPU_CACHE_SHARE)
     if left < 2 * page_bytes:
@@ -87,7 +102,7 @@ def affordable_pages(job: Job, limits: Limits, needs: MemoryNeeds, on_gpu: bool,
             room += f", and --mem-fraction-static allows {memory.total * fraction / GIB:.1f} GiB"
         raise ConfigError(
             f"The model does not fit: a rank needs {weight_bytes / GIB:.1f} GiB for weights and "
-            f"{working / GIB:.1f} GiB to work in, before any KV cache, but has {room}. "
+            f"{(working + ring_bytes) / GIB:.1f} GiB to work in, before any KV cache, but has {room}. "
             "Use more GPUs (--tp-size, --ep-size), or lower --chunked-prefill-size and --max-running-requests."
         )
     wanted = settings.max_total_tokens or limits.rows * job.context_length
@@ -101,6 +116,7 @@ def make_capacity(job: Job, limits: Limits, pages: int) -> Capacity:
             f"--context-length {job.settings.context_length} is more than the {tokens} tokens that the KV cache holds. "
             "Lower it, or make room with --max-total-tokens, --mem-fraction-static or more GPUs."
         )
+    rings = ring_room(job, limits, pages)
     return Capacity(
         page_size=limits.page_size,
         pages=pages,
@@ -113,4 +129,6 @@ def make_capacity(job: Job, limits: Limits, pages: int) -> Capacity:
         mixed_graphs=limits.mixed_graphs,
         tile_tokens=PREFILL_TILE,
         replay_tokens=REPLAY_TOKENS if deterministic else 0,
+        snapshots=rings.snapshots,
+        ring_slack=rings.slack,
     )

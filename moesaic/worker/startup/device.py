@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch.distributed import Store
 
+from moesaic.config.compressed import NO_GPU_PATH
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.kernels.reference import Kernels
@@ -79,6 +80,8 @@ def activation_dtype(job: Job, on_gpu: bool) -> torch.dtype:
 def choose_kernels(job: Job, device: torch.device) -> Kernels:
     settings, dtype = job.settings, activation_dtype(job, device.type == "cuda")
     if device.type == "cuda":
+        if job.model.ratios:
+            raise ConfigError(NO_GPU_PATH)
         from moesaic.worker.startup.gpu_kernels import gpu_kernels, invariant_gpu_kernels  # a CPU job needs no Triton
 
         return (invariant_gpu_kernels if settings.enable_deterministic_inference else gpu_kernels)(job, dtype, device)

@@ -25,7 +25,7 @@ from moesaic.worker.startup.device import ranks_on_device
 def open_source(job: Job, device: torch.device) -> Source:
     if job.settings.load_format == "dummy":
         return RandomWeights(job.model, device)
-    return Checkpoint(job.model_dir, job.model.quantization)
+    return Checkpoint(job.model_dir, job.model.quantization, renames=job.model.names.renames)
 
 
 def memory_needs(job: Job, rank: int, kernels: Kernels, source: Source) -> MemoryNeeds:

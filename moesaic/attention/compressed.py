@@ -1,0 +1,163 @@
+"""DeepSeek-V4's attention. All heads share one vector that is both key and value.
+
+A token sees a sliding window, which its request's row holds, and entries in the paged cache that each stand for a group
+of tokens: all of them, or an indexer's top k.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moesaic.arithmetic import ceil_div
+from moesaic.attention.base import Attention, LayerKv
+from moesaic.attention.kv_cache import KV, CacheSpec, RingSpec
+from moesaic.attention.metadata import AttentionMetadata, RunMetadata
+from moesaic.config.model import CompressedSpec, IndexerSpec
+from moesaic.config.workspace import StepBounds, Workspace
+from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Rotary, Weight
+from moesaic.kernels.reference import Kernels
+from moesaic.kernels.reference.compressed import SLAB_VALUES, Entries, EntryFormat, Pooling, Recent
+
+SLAB_COPIES = 4  # as stored, in fp32, and the scores with their order
+
+
+@dataclass(frozen=True)
+class Compressor:
+    kernels: Kernels
+    name: str  # of its entries in the KV cache
+    ratio: int
+    format: EntryFormat
+    wkv_wgate: Weight
+    pooling: Pooling
+
+    @property
+    def _ring(self) -> str:
+        return f"{self.name}' open groups"
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(self.name, self.format.width, self.format.dtype, self.ratio)
+
+    def ring_spec(self) -> RingSpec:
+        """A page ends with a group, so a snapshot needs nothing unless the next group overlaps that one."""
+        width = self.wkv_wgate.shape[0]
+        overlap = self.ratio if width > 2 * self.format.size else 0
+        return RingSpec(self._ring, width, torch.float32, reach=self.ratio + overlap, kept=overlap)
+
+    def entries(self, kv: LayerKv) -> Entries:
+        return Entries(kv[self.name], self.ratio, self.format)
+
+    def store(self, x: Activations, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> None:
+        projected = Recent(kv[self._ring], self.kernels.linear(x, self.wkv_wgate, torch.float32))
+        self.kernels.compress(projected, step.runs, step.leads[self.ratio], self.pooling, rotary, self.entries(kv))
+        self.kernels.write_ring(projected, step.runs)
+
+
+@dataclass(frozen=True)
+class EntryIndexer:
+    """Whole on each rank of a group, so that all of them choose the same entries."""
+
+    spec: IndexerSpec
+    compressor: Compressor
+    wq_b: Weight
+    weights_proj: Weight
+
+    def select(self, x: Activations, latent: Activations, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> Tensor:
+        """The model scales all scores alike, which changes no choice."""
+        kernels, tokens, keys = self.compressor.kernels, step.runs.tokens, self.compressor.entries(kv)
+        queries = kernels.linear(latent, self.wq_b).unflatten(1, (self.spec.heads, -1))
+        queries = kernels.turn_queries(queries, None, rotary, tokens.positions)
+        weights = kernels.linear(x, self.weights_proj, torch.float32)
+        return kernels.select_entries(queries, weights, keys, tokens, step.most_entries(keys.ratio), self.spec.top_k)
+
+
+@dataclass(frozen=True)
+class CompressedAttention(Attention):
+    """`o_proj` is `wo_b`."""
+
+    spec: CompressedSpec
+    format: EntryFormat
+    wq_a_wkv: Weight
+    norms: tuple[Norm, Norm]  # of the queries' latent, and of the key
+    wq_b: Weight
+    sinks: Tensor  # [heads] fp32
+    wo_a: tuple[Weight, ...]  # for each group of heads of which this rank has any
+    compressor: Compressor | None
+    indexer: EntryIndexer | None
+
+    @property
+    def input_quant(self) -> Quant | None:
+        return self.wq_a_wkv.format.input_quant if self.compressor is None else None
+
+    @property
+    def query_size(self) -> int:
+        return self.spec.head_dim
+
+    @property
+    def _compressors(self) -> list[Compressor]:
+        return [each for each in (self.compressor, self.indexer and self.indexer.compressor) if each]
+
+    def cache_specs(self) -> list[CacheSpec]:
+        return [compressor.cache_spec() for compressor in self._compressors]
+
+    def ring_specs(self) -> list[RingSpec]:
+        window = RingSpec(KV, self.format.width, self.format.dtype, reach=self.spec.window, kept=self.spec.window - 1)
+        return [window, *(compressor.ring_spec() for compressor in self._compressors)]
+
+    def workspace(self, step: StepBounds) -> Workspace:
+        spec, index = self.spec, self.spec.indexer
+        entries = ceil_div(step.context_length, spec.ratio) if spec.ratio else 0
+        one_token = entries * (index.head_dim + index.heads if index else spec.head_dim + self.heads)
+        queries = max(self.heads * spec.head_dim, index.heads * index.head_dim if index else 0)
+        gathered = step.tokens + min(step.tokens, step.paged_tokens) * spec.ratio // 16  # whole groups, for each run
+        pooled = sum(2 * gathered * each.wkv_wgate.shape[0] for each in self._compressors)
+        values = max(SLAB_VALUES, one_token, step.tokens * queries, pooled) * SLAB_COPIES
+        held = self.heads * spec.head_dim * self.kernels.dtype.itemsize + (4 * index.top_k if index else 0)
+        return Workspace(4 * values, step.tokens * held)
+
+    def store(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> Tensor:
+        """The queries are [tokens, heads, size]. The keys enter the window's ring only after attention has read it."""
+        kernels, step, positions = self.kernels, _step(metadata), metadata.tokens.positions
+        latent, keys = self._project(x, positions)
+        for compressor in self._compressors:
+            compressor.store(x, self.rotary, step, kv)
+        step.pending = keys, self._choose(x, latent, step, kv)
+        queries = kernels.linear(latent, self.wq_b).unflatten(1, (self.heads, -1))
+        return kernels.turn_queries(queries, self.norms[0].eps, self.rotary, positions)
+
+    def store_only(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> None:
+        step = _step(metadata)
+        for compressor in self._compressors:
+            compressor.store(x, self.rotary, step, kv)
+        self.kernels.write_ring(Recent(kv[KV], self._project(x, metadata.tokens.positions)[1]), step.runs)
+
+    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
+        kernels, step = self.kernels, _step(metadata)
+        assert step.pending is not None
+        (keys, chosen), step.pending = step.pending, None
+        window, entries = Recent(kv[KV], keys), self.compressor.entries(kv) if self.compressor else None
+        results = kernels.attend_compressed(
+            queries, self.sinks, window, self.spec.window, self.format, step.runs, self.rotary, entries, chosen
+        )
+        kernels.write_ring(window, step.runs)
+        groups = zip(results.flatten(1).chunk(len(self.wo_a), 1), self.wo_a, strict=True)
+        lowered = torch.cat([kernels.linear(Activations(group.contiguous()), weight) for group, weight in groups], 1)
+        return PartialSum(kernels.linear_split_k(Activations(lowered), self.o_proj))
+
+    def _project(self, x: Activations, positions: Tensor) -> tuple[Activations, Tensor]:
+        parts = self.kernels.linear_split_k(x, self.wq_a_wkv)
+        latent, keys = self.kernels.latent_and_key(parts, self.norms, self.rotary, positions, self.format)
+        return Activations(latent), keys
+
+    def _choose(self, x: Activations, latent: Activations, step: RunMetadata, kv: LayerKv) -> Tensor | None:
+        if self.compressor is None:
+            return None
+        columns = step.most_entries(self.compressor.ratio)
+        if self.indexer is not None and columns > self.indexer.spec.top_k:
+            return self.indexer.select(x, latent, self.rotary, step, kv)
+        return torch.arange(columns, dtype=torch.int32, device=self.kernels.device).expand(len(x.data), -1)
+
+
+def _step(metadata: AttentionMetadata) -> RunMetadata:
+    assert metadata.runs is not None
+    return metadata.runs
