@@ -95,10 +95,10 @@ def _fold_formats(values: dict[str, Any]) -> None:
         if values.get("dtype") == "auto":
             del values["dtype"]
         _imply(values, "dtype", "bfloat16", "--kv-cache-dtype bfloat16")
-    if (mode := values.pop("tokenizer_mode", "auto")) == "deepseek_v32":  # vLLM's way to choose V3.2's chat format
+    if (mode := values.pop("tokenizer_mode", "auto")) in ("deepseek_v32", "deepseek_v4"):  # vLLM's way to choose them
         _imply(values, "chat_template", str(built_in_template(mode)), f"--tokenizer-mode {mode}")
     elif mode != "auto":
-        raise ConfigError(f"--tokenizer-mode {mode} is not supported. Use auto or deepseek_v32, or leave the flag out.")
+        raise ConfigError(f"--tokenizer-mode {mode} is not supported. Use auto, deepseek_v32 or deepseek_v4.")
 
 
 def _fold_nodes(values: dict[str, Any]) -> None:

@@ -24,11 +24,15 @@ from moesaic.frontend.formats import (
     choose_tool_format,
     describe_tools,
 )
-from moesaic.frontend.tool_preamble import read_tool_preamble
+from moesaic.frontend.tool_preamble import read_effort_preambles, read_tool_preamble
 
 _VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+_PROMPTED_EFFORTS = {"high": "high", "xhigh": "max", "max": "max"}  # by the request's; the others add no words
 _TAGGED = re.compile(rf"\s*{THINK_OPEN}")
 _EMPTY_REASONING = re.compile(rf"(?:{THINK_OPEN}\s*)?(?:{THINK_CLOSE}\s*)?\Z")
+_OWN_WORDING = (
+    "the checkpoint's own wording, but {}. Copy it from DeepSeek's checkpoint, or name a template with --chat-template."
+)
 
 
 class _Named(msgspec.Struct):
@@ -138,6 +142,9 @@ class ChatTemplate:
             plain = self._with_tools(plain, tools)
         if tools and "tool_preamble[" in source:
             variables["tool_preamble"] = self._tool_preamble
+        effort = _PROMPTED_EFFORTS.get(str(variables.get("reasoning_effort")))
+        if effort and variables.get("thinking") and "effort_preamble" in source:
+            variables["effort_preamble"] = self._effort_preambles.get(effort, "")
         if verbosity and "verbosity" in source:
             variables.setdefault("verbosity", verbosity)
         elif verbosity in _VERBOSITY:
@@ -220,11 +227,20 @@ class ChatTemplate:
 
     @functools.cached_property
     def _tool_preamble(self) -> tuple[str, str]:
+        is_v4 = any("effort_preamble" in source for source in self._sources.values())
         try:
-            return read_tool_preamble(self._model_dir)
+            return read_tool_preamble(self._model_dir, "deepseek_v4" if is_v4 else "deepseek_v32")
         except ValueError as error:
-            advice = "Copy it from DeepSeek's checkpoint, or name a template with --chat-template"
-            raise RequestError(f"Tools need the checkpoint's own wording, but {error}. {advice}.", "tools") from None
+            raise RequestError(f"Tools need {_OWN_WORDING.format(error)}", "tools") from None
+
+    @functools.cached_property
+    def _effort_preambles(self) -> dict[str, str]:
+        try:
+            return read_effort_preambles(self._model_dir)
+        except ValueError as error:
+            raise RequestError(
+                f"This reasoning effort needs {_OWN_WORDING.format(error)}", "reasoning_effort"
+            ) from None
 
     def _with_tools(self, messages: list[history.Message], tools: Sequence[Mapping[str, Any]]) -> list[history.Message]:
         """Put the tools in the system message, for a template that would drop them."""

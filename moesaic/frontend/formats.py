@@ -153,33 +153,39 @@ def _reduced(name: str) -> str:
 _DSML_HEAD = f'<｜DSML｜invoke name="{_NAME}">'
 _CODER_HEAD = f"<function={_NAME}>"
 
+
+def _dsml(block: str) -> ToolFormat:
+    return ToolFormat(
+        (f"<｜DSML｜{block}>",),
+        Spelling(
+            rf"CALLS\n</｜DSML｜{block}>",
+            r' name="NAME">ARGUMENTS\n{1,2}</｜DSML｜invoke>',
+            "",
+            r"\n<｜DSML｜invoke",
+            r'\n<｜DSML｜parameter name="KEY" string="IS_STRING">',
+            "</｜DSML｜parameter>",
+        ),
+        f"</｜DSML｜{block}>",
+        regex.compile(_DSML_HEAD),
+        PairSyntax(
+            _DSML_HEAD,
+            r'<｜DSML｜parameter name="(?P<key>[^"<\n]{1,256})"(?: string="(?P<is_string>true|false)")?>',
+            "</｜DSML｜parameter>",
+            f"</｜DSML｜(?:invoke|{block})>",
+        ),
+        inner="<｜DSML｜invoke",
+        inner_end="</｜DSML｜invoke>",
+    )
+
+
 TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
     {
         "deepseekv3": _deepseek(
             rf"function<｜tool▁sep｜>{_NAME}\s", "function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```", r"\n"
         ),
         "deepseekv31": _deepseek(f"{_NAME}{_GAP}<｜tool▁sep｜>", "NAME<｜tool▁sep｜>ARGUMENTS", ""),
-        "deepseekv32": ToolFormat(
-            ("<｜DSML｜function_calls>",),
-            Spelling(
-                r"CALLS\n</｜DSML｜function_calls>",
-                r' name="NAME">ARGUMENTS\n{1,2}</｜DSML｜invoke>',
-                "",
-                r"\n<｜DSML｜invoke",
-                r'\n<｜DSML｜parameter name="KEY" string="IS_STRING">',
-                "</｜DSML｜parameter>",
-            ),
-            "</｜DSML｜function_calls>",
-            regex.compile(_DSML_HEAD),
-            PairSyntax(
-                _DSML_HEAD,
-                r'<｜DSML｜parameter name="(?P<key>[^"<\n]{1,256})"(?: string="(?P<is_string>true|false)")?>',
-                "</｜DSML｜parameter>",
-                "</｜DSML｜(?:invoke|function_calls)>",
-            ),
-            inner="<｜DSML｜invoke",
-            inner_end="</｜DSML｜invoke>",
-        ),
+        "deepseekv32": _dsml("function_calls"),
+        "deepseekv4": _dsml("tool_calls"),
         "kimi_k2": ToolFormat(
             ("<|tool_calls_section_begin|>",),
             Spelling(
@@ -253,9 +259,20 @@ _TOOL_ALIASES: Mapping[str, str] = MappingProxyType(
     | {"glm45": "glm", "glm47": "glm", "qwen25": "qwen", "qwen3": "qwen", "hermes": "qwen", "qwen3xml": "qwen3_coder"}
 )
 # These all mean <think> tags: where the reasoning starts is read from the prompt.
-_REASONING_NAMES = ("think", "deepseekr1", "deepseekv3", "glm45", "glm47", "qwen3", "qwen3thinking", "kimik2")
+_REASONING_NAMES = (
+    "think",
+    "deepseekr1",
+    "deepseekv3",
+    "deepseekv4",
+    "glm45",
+    "glm47",
+    "qwen3",
+    "qwen3thinking",
+    "kimik2",
+)
 # Text that gives a format away in a chat template. The first match wins.
 _SIGNS = (
+    ("｜DSML｜tool_calls", "deepseekv4"),
     ("｜DSML｜", "deepseekv32"),
     ("<|tool_calls_section_begin|>", "kimi_k2"),
     ("<arg_key>", "glm"),

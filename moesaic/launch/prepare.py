@@ -14,7 +14,7 @@ from moesaic.config.settings import Settings
 from moesaic.config.speculation import speculating
 from moesaic.config.vocabulary import find_vocabulary
 from moesaic.eplb.expert_layout import ExpertLayout
-from moesaic.frontend.tool_preamble import ENCODER
+from moesaic.frontend.tool_preamble import ENCODERS
 from moesaic.models.families import read_model_spec
 
 SMALL_FILES = (
@@ -42,8 +42,9 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
             f"--quantization {settings.quantization} is not this checkpoint's format, which is "
             f"{names[0] if names else 'unquantised'}. Weights are never converted as they load: leave the flag out."
         )
-    if model.model_type == "deepseek_v32" and _local_folder(settings) is None and not (folder / ENCODER).exists():
-        _download(settings, folder.name, (ENCODER,), progress=False)
+    encoder = ENCODERS.get(model.model_type)
+    if encoder and _local_folder(settings) is None and not (folder / encoder).exists():
+        _download(settings, folder.name, (encoder,), progress=False)
     layout = Layout(settings.tp_size or world_size or 1, settings.attn_dp_size, settings.ep_size)
     layout.check(model)
     check_determinism(settings)

@@ -6,9 +6,11 @@ import huggingface_hub
 from huggingface_hub.utils import filter_repo_objects
 
 from moesaic.config.settings import Settings
-from moesaic.frontend.tool_preamble import ENCODER
+from moesaic.frontend.tool_preamble import ENCODERS
 from moesaic.launch.prepare import prepare_job
 from tests.checkpoints import tiny_checkpoint
+
+ENCODER = ENCODERS["deepseek_v32"]
 
 
 def test_deepseek_v32_gets_its_encoder_and_nothing_else_from_a_subfolder(tmp_path, monkeypatch):

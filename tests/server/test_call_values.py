@@ -60,6 +60,7 @@ TAGS = {
     "glm": ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "(<arg_key>x</arg_key><arg_value>"),
     "qwen3_coder": ("<function=x>", "</function>", "<parameter=x>", "</parameter>"),
 }
+TAGS["deepseekv4"] = TAGS["deepseekv32"]
 
 
 def write(name, calls, dumps=lambda value: json.dumps(value, ensure_ascii=False)):
@@ -89,7 +90,7 @@ def write(name, calls, dumps=lambda value: json.dumps(value, ensure_ascii=False)
             + pairs(arguments, "<parameter={key}>\n{value}\n</parameter>\n")
             + "</function>\n",
             "granite": entry,
-        }[name]
+        }[name.replace("deepseekv4", "deepseekv32")]
 
     form, written = TOOL_FORMATS[name], [one(*call) for call in calls]
     if name == "granite":
