@@ -58,7 +58,7 @@ def make_plan(runner, prompts, length, decode):
 def mixed_plan(runner, prompts, length, cached, new):
     """Decodes, and the new tokens of one prompt."""
     capacity = make_capacity(runner.job, runner.limits, runner.state.kv_cache.pages - 1)
-    bucket, mixed = choose_graph(capacity, prompts + new, [Chunk(prompts, cached, new)])
+    bucket, mixed = choose_graph(capacity, [prompts + new], [Chunk(prompts, cached, new)])
     starts, counts = [length - 1] * prompts + [cached], [1] * prompts + [new]
     group = GroupPlan(rows=pack(range(prompts + 1)), starts=pack(starts), counts=pack(counts))
     return StepPlan(StepHeader(step=0, group_tokens=pack([prompts + new]), graph_bucket=bucket, mixed=mixed), group)

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from moesaic.attention.base import Attention
-from moesaic.attention.context_chunks import cut_context_chunks
+from moesaic.attention.context_chunks import ChunkLists, cut_context_chunks
 from moesaic.attention.kv_splits import SplitLists, bind_kv_splits, cut_fixed_kv_splits, cut_kv_splits, fixed_coarseness
 from moesaic.attention.metadata import PAGED_RUN_TOKENS, AttentionMetadata, Integers
 from moesaic.attention.runs import Runs
@@ -69,7 +69,7 @@ class MetadataBuilder:
         if kernels.invariant and exact:
             runs, short = self._divide_at_prompt_ends(runs)
         if self.sparse:
-            runs, short = self.sparse.divide(runs, short)
+            runs, short = self.sparse.divide(runs, short, masks=room is None)
         real, short_tokens = runs.tokens, int(runs.counts[short].sum())
         places = np.empty(real, np.intp)
         places[np.argsort(np.repeat(~short, runs.counts), kind="stable")] = np.arange(real)
@@ -92,12 +92,12 @@ class MetadataBuilder:
             cut_context_chunks(*runs.take(~short), short_tokens, limit, self.stretch) if short_tokens < real else []
         )
         if room:
-            (chunk,) = chunks
+            (chunk,) = chunks or [ChunkLists([], [])]  # only another DP group has a prompt
             chunk_arrays = [chunk.padded_arrays(room.context_tiles, room.query_tiles)]
         else:
             chunk_arrays = [chunk.arrays() for chunk in chunks]
         carried = any(tile.resumes for chunk in chunks for tile in chunk.tiles)
-        slabs = self.sparse.cut(positions[:real], paged, graph) if self.sparse else None
+        slabs = self.sparse.cut(positions[: short_tokens if room else real], paged, graph) if self.sparse else None
         return HostMetadata(places, rows, positions, paged, kv_splits, room is not None, chunk_arrays, carried, slabs)
 
     def bind(self, host: HostMetadata, uploaded: Iterator[Tensor]) -> AttentionMetadata:

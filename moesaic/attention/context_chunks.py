@@ -23,8 +23,9 @@ class ChunkLists(NamedTuple):
         """In shapes that a CUDA graph can hold."""
         blocks = np.zeros((most_blocks, len(ContextBlock._fields)), np.int32)
         tiles = np.zeros((most_tiles, len(QueryTile._fields)), np.int32)
-        blocks[: len(self.blocks)] = self.blocks
-        tiles[: len(self.tiles)] = self.tiles
+        if self.blocks:
+            blocks[: len(self.blocks)] = self.blocks
+            tiles[: len(self.tiles)] = self.tiles
         return [blocks, tiles, np.array([len(self.blocks) * PREFILL_TILE])]
 
 

@@ -68,9 +68,13 @@ class SlabPlanner:
         # Masks cost every token before it something, so a short stretch is not worth them.
         self.reach = max(min(int(self.top_k * cost), MOST_MASKED), self.top_k) if cost > 1.25 else self.top_k
 
-    def divide(self, runs: Runs, paged: np.ndarray) -> tuple[Runs, np.ndarray]:
-        """The same tokens in the same order, with those from `reach` on paged however long their run."""
-        return runs.divide(np.where(paged, 0, np.clip(self.reach - runs.starts, 0, runs.counts)))
+    def divide(self, runs: Runs, paged: np.ndarray, masks: bool) -> tuple[Runs, np.ndarray]:
+        """The same tokens in the same order, with those from `reach` on paged however long their run.
+
+        A graph has no `masks`, so there prefill takes only the tokens that see their whole context.
+        """
+        reach = self.reach if masks else self.top_k
+        return runs.divide(np.where(paged, 0, np.clip(reach - runs.starts, 0, runs.counts)))
 
     def cut(self, positions: Integers, paged: int, fixed_shapes: bool) -> Slabs:
         """`positions` are those of the real tokens, so padding may fill up the `paged` ones."""

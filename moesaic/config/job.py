@@ -30,6 +30,14 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return one_group and not dispatches and not settings.enable_deterministic_inference
 
     @property
+    def piecewise_graphs(self) -> bool:
+        """Whether mixed steps leave their CUDA graph for each layer's routed experts.
+
+        Within a graph, a rank would have to keep room for every token of the job.
+        """
+        return self.layout.attn_dp_size > 1 or self.settings.moe_a2a_backend == "deepep"
+
+    @property
     def token_shards(self) -> int:
         """The ranks among which a DP group's tokens are shared out between attentions."""
         return 1 if self.plain_tp else self.layout.attn_tp_size

@@ -10,11 +10,12 @@ import torch
 from moesaic.attention.kv_cache import RingRoom
 from moesaic.config.job import Job
 from moesaic.config.model import LayerSpec
-from moesaic.config.workspace import StepBounds
+from moesaic.config.workspace import StepBounds, Workspace
 from moesaic.kernels.reference import Kernels
 from moesaic.models.build import DecoderBuilder
 from moesaic.models.decoder import Decoder
 from moesaic.models.layer import Layer
+from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Groups
 from moesaic.weights.dummy import RandomWeights
 
@@ -67,10 +68,11 @@ class MemoryNeeds(NamedTuple):
     def ring_bytes(self, room: RingRoom) -> int:
         return sum(spec.nbytes(room) for layer in self.layers for spec in layer.attention.ring_specs())
 
-    def workspace_bytes(self, step: StepBounds) -> int:
+    def workspace_bytes(self, step: StepBounds, routed_experts: bool = True) -> int:
         """The most that a forward pass holds at once."""
         attention = [layer.attention.workspace(step) for layer in self.layers]
-        mlp = [layer.mlp.workspace(step) for layer in self.layers]
+        blocks = [layer.mlp for layer in self.layers if routed_experts or not isinstance(layer.mlp, Moe)]
+        mlp = [Workspace(0), *(block.workspace(step) for block in blocks)]
         held = max(each.held for each in attention) + max(each.held for each in mlp)
         residual = RESIDUAL_COPIES * step.tokens * self.hidden_size * self.dtype.itemsize
         return max(each.scratch for each in attention + mlp) + held + residual

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from moesaic.config.model import MoeSpec
@@ -23,6 +24,9 @@ class MoeMetadata(NamedTuple):
     job_tokens: int  # of all ranks
     token_ids: Tensor | None = None  # [this rank's tokens], for hash routing
     observe: Callable[[Routing], None] | None = None
+    # Given while a piecewise graph is captured. It ends a piece, and has every replay call `gap(metadata, *arguments)`
+    # before the next, with the metadata of that step.
+    leave_graph: Callable[[Callable[..., Pausing[None]], tuple[Any, ...]], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Moe:
         layout, top_k = step.layout, self.spec.top_k
         slots, hidden, width = self.down.shape
         own_tokens, job_tokens = step.own_tokens, step.tokens * layout.attn_dp_size
-        choices = top_k + self.spec.shared_experts
+        choices = top_k + self.spec.shared_experts * (layout.ep_size == 1)
         # Plain TP never counts a rank's pairs, and so keeps room for all.
         pairs = job_tokens * choices if step.plain_tp else most_pairs(layout, step.tokens, choices)
         computing, travelling = pairs * (2 * hidden + width), 0
@@ -72,6 +76,9 @@ class Moe:
         if layout.world_size > 1 and not step.plain_tp:
             copies = own_tokens * min(layout.world_size, top_k * layout.expert_tp_size)
             travelling = 2 * hidden * (copies + min(pairs, job_tokens))
+            if self.input_quant is not None:  # FP8 halves a token on its way out, and a pair's inputs
+                travelling -= hidden * copies // 2
+                computing -= pairs * (hidden + width) // 2
             if self.kernels.invariant:  # every pair's result goes home, and a graph keeps room for the most
                 in_graph = 2 * step.graph_tokens * layout.attn_dp_size * min(top_k, slots)
                 computing += hidden * (pairs + own_tokens * top_k * layout.expert_tp_size + in_graph)
@@ -85,8 +92,29 @@ class Moe:
         if metadata.observe is not None:
             metadata.observe(routing)
         yield Pause.ROUTED
-        finish_dispatch = dispatcher.dispatch(plain, x, routing)
-        shared = None if self.shared is None else self._run_shared(self.shared, plain, x)
+        shared = partial(self._run_shared, self.shared, plain, x) if self.shared is not None else lambda: None
+        if metadata.leave_graph is None:
+            return (yield from self._routed(metadata, plain, x, routing, counts, shared))
+        results = PartialSum(torch.empty_like(plain)[None], plus=shared())
+        metadata.leave_graph(self._between_pieces, (plain, x, routing, counts, results.rows[0]))
+        return results
+
+    def _between_pieces(
+        self, metadata: MoeMetadata, plain: Tensor, x: Activations, routing: Routing, counts: Tensor, out: Tensor
+    ) -> Pausing[None]:
+        out.copy_(self.kernels.reduce((yield from self._routed(metadata, plain, x, routing, counts, lambda: None))))
+
+    def _routed(
+        self,
+        metadata: MoeMetadata,
+        plain: Tensor,
+        x: Activations,
+        routing: Routing,
+        counts: Tensor,
+        run_shared: Callable[[], Tensor | None],
+    ) -> Pausing[PartialSum]:
+        finish_dispatch = metadata.dispatcher.dispatch(plain, x, routing)
+        shared = run_shared()
         yield Pause.DISPATCHING
         finish_combine = start_combine(finish_dispatch(), partial(self._experts, counts), metadata.job_tokens)
         del finish_dispatch  # or it would hold its memory through the other micro-batch's turn

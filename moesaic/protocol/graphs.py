@@ -20,25 +20,32 @@ class Chunk(NamedTuple):
     tokens: int
 
 
-def choose_graph(capacity: Capacity, tokens: int, chunks: Sequence[Chunk]) -> tuple[int, bool]:
-    """The bucket, or 0, and whether it is a mixed graph's. `tokens` are the busiest group's."""
+def choose_graph(
+    capacity: Capacity, group_tokens: Sequence[int], chunks: Sequence[Chunk], may_mix: bool = True
+) -> tuple[int, bool]:
+    """The bucket, or 0, and whether it is a mixed graph's. All groups take the same."""
     long = [chunk for chunk in chunks if chunk.tokens > capacity.graph_row_tokens]
     by_group = Counter[int]()
     for job_row, start, count in long:
         by_group[job_row // capacity.rows] += count * start + count * (count + 1) // 2
-    buckets, read = capacity.graph_buckets, max(by_group.values(), default=0)
+    buckets, tokens, read = capacity.graph_buckets, max(group_tokens), max(by_group.values(), default=0)
     fits = 0 < tokens <= max(buckets, default=0) and read <= capacity.graph_context_tokens
-    if long and (read > CHEAP_CONTEXT_TOKENS or not fits) and (bucket := mixed_bucket(capacity, tokens, long)):
+    mixes = may_mix and long and (read > CHEAP_CONTEXT_TOKENS or not fits)
+    if mixes and (bucket := mixed_bucket(capacity, group_tokens, long)):
         return bucket, True
     return buckets[bisect_left(buckets, tokens)] if fits else 0, False
 
 
-def mixed_bucket(capacity: Capacity, tokens: int, long: Sequence[Chunk]) -> int:
-    """The smallest mixed graph that holds these runs among `tokens`, or 0. Only a job of one DP group has any."""
-    paged = tokens - sum(chunk.tokens for chunk in long)
-    queries = sum(ceil_div(chunk.tokens, capacity.tile_tokens) for chunk in long)
-    context = sum(ceil_div(chunk.start + chunk.tokens, capacity.tile_tokens) for chunk in long)
+def mixed_bucket(capacity: Capacity, group_tokens: Sequence[int], long: Sequence[Chunk]) -> int:
+    """The smallest mixed graph that holds each group's tokens, among which are these runs, or 0."""
+    paged, queries, context = list(group_tokens), Counter[int](), Counter[int]()
+    for job_row, start, count in long:
+        group = job_row // capacity.rows
+        paged[group] -= count
+        queries[group] += ceil_div(count, capacity.tile_tokens)
+        context[group] += ceil_div(start + count, capacity.tile_tokens)
+    tokens, most_paged, most_queries = max(group_tokens), max(paged), max(queries.values())
     for graph in capacity.mixed_graphs:
-        if tokens <= graph.tokens and paged <= graph.paged and queries <= graph.query_tiles:
-            return graph.tokens if context <= graph.context_tiles else 0
+        if tokens <= graph.tokens and most_paged <= graph.paged and most_queries <= graph.query_tiles:
+            return graph.tokens if max(context.values()) <= graph.context_tiles else 0
     return 0

@@ -138,8 +138,9 @@ class Planner:
 
     def _header(self, group_tokens: Indices, chunks: Sequence[Chunk] = (), **rest: Any) -> StepHeader:
         busiest = int(group_tokens.max())
-        bucket, mixed = choose_graph(self.capacity, busiest, chunks)
-        split = self._settings.splits(busiest, launched=bool(self.capacity.graph_buckets) and not bucket)
+        may_mix = not self._settings.splits(busiest, launched=True)  # no mixed graph holds a split step
+        bucket, mixed = choose_graph(self.capacity, group_tokens.tolist(), chunks, may_mix)
+        split = self._settings.splits(busiest, launched=bool(self.capacity.graph_buckets) and (mixed or not bucket))
         return StepHeader(
             step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, mixed=mixed, split=split, **rest
         )

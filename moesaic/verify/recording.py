@@ -35,14 +35,18 @@ class Recording(NamedTuple):
 def step_header(step: int, all_runs: list[list[Run]], capacity: Capacity, split: bool) -> StepHeader:
     """A prompt's first chunk runs as a large step does, and the others in a mixed graph if there is one."""
     tokens = [sum(run.tokens for run in runs) for runs in all_runs]
-    long = [run for runs in all_runs for run in runs if run.phase < DECODE and run.tokens > capacity.graph_row_tokens]
+    long = [
+        Chunk(group * capacity.rows + run.row, run.start, run.tokens)
+        for group, runs in enumerate(all_runs)
+        for run in runs
+        if run.phase < DECODE and run.tokens > capacity.graph_row_tokens
+    ]
     if not long:
         bucket = next((size for size in capacity.graph_buckets if size >= max(tokens)), 0)
     else:
-        bucket = mixed_bucket(capacity, max(tokens), [Chunk(*run[:3]) for run in long]) if long[0].start else 0
-    return StepHeader(
-        step=step, group_tokens=pack(tokens), graph_bucket=bucket, mixed=bool(long and bucket), split=split
-    )
+        bucket = mixed_bucket(capacity, tokens, long) if long[0].start else 0
+    mixed = bool(long and bucket)
+    return StepHeader(step=step, group_tokens=pack(tokens), graph_bucket=bucket, mixed=mixed, split=split and not mixed)
 
 
 def _shuffle(placement: Placement, layers: Sequence[int]) -> MoveExperts:

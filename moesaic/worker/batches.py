@@ -42,6 +42,7 @@ class BatchBuilder:
     state: DeviceState
     limits: Limits
     dispatchers: Dispatchers
+    piecewise: bool  # see `Job.piecewise_graphs`
     drafts: bool = False  # whether its batches are a drafter's, whose bits change no result
 
     @cached_property
@@ -78,8 +79,9 @@ class BatchBuilder:
         group_tokens = unpack(header.group_tokens)
         fixed_size = round_up(ceil_div(header.graph_bucket, parts), group.size)
         most_tokens = fixed_size or round_up(int(group_tokens.max()), group.size)
-        dispatcher = self.dispatchers.choose(most_tokens // group.size, fixed_shapes=fixed_size > 0)
-        job_tokens = fixed_size * len(group_tokens) or ceil_div(int(group_tokens.sum()), parts)
+        in_graph = fixed_size > 0 and not (header.mixed and self.piecewise)  # of the routed experts
+        dispatcher = self.dispatchers.choose(most_tokens // group.size, fixed_shapes=in_graph)
+        job_tokens = fixed_size * len(group_tokens) if in_graph else ceil_div(int(group_tokens.sum()), parts)
         cuts = (0, runs.middle(most_tokens), runs.tokens) if header.split else (0, runs.tokens)
         room = self._prefill_room(fixed_size) if header.mixed else None
 

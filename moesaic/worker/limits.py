@@ -14,6 +14,7 @@ from moesaic.protocol.steps import MixedGraph
 SCORED_ROWS = 256  # prompt log-probabilities are computed this many at a time
 # Larger steps, and those with more context, keep the GPU busy for longer than the host takes to launch their kernels.
 MIXED_BUCKETS = (64, 128, 192, *range(256, 1024, 128), *range(1024, 3073, 256))
+LARGEST_PIECEWISE = 2048  # wide jobs are short of memory, and their exchanges keep the GPU busy too
 MIXED_CONTEXT = 16384 * 128  # tokens times heads
 REPLAY_TOKENS = 256  # see `Capacity`
 
@@ -64,16 +65,18 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
 
 
 def choose_mixed_graphs(job: Job, step_tokens: int, paged: int) -> tuple[MixedGraph, ...]:
-    """A graph's exchanges keep room for every token on every rank: too much for prompts on several DP groups."""
     settings, ranks = job.settings, job.layout.attn_tp_size
-    wide = job.layout.attn_dp_size > 1 or settings.moe_a2a_backend == "deepep" or settings.enable_two_batch_overlap
-    if wide or job.model.indexer or settings.enable_deterministic_inference:
+    if settings.enable_deterministic_inference or min(step_tokens, job.context_length) <= PAGED_RUN_TOKENS:
         return ()
-    if min(step_tokens, job.context_length) <= PAGED_RUN_TOKENS:
-        return ()
-    sizes = sorted({round_up(min(size, step_tokens), job.token_shards) for size in MIXED_BUCKETS})
+    largest = min(step_tokens, LARGEST_PIECEWISE if job.piecewise_graphs else step_tokens)
+    sizes = sorted({round_up(min(size, largest), job.token_shards) for size in MIXED_BUCKETS})
+    # Overlap splits the larger steps, which then run eagerly.
+    sizes = [
+        size for below, size in pairwise((PAGED_RUN_TOKENS, *sizes)) if not settings.splits(below + 1, launched=True)
+    ]
     heads = max(spec.heads for spec in job.model.attention_specs)
     context_tiles = ceil_div(min(MIXED_CONTEXT * ranks // heads, 2 * step_tokens), PREFILL_TILE)
+    paged = max(sizes, default=0) if job.model.indexer else paged  # a prompt's tokens beyond the top-k are paged too
     # An unused tile of queries still costs every head a launch, so there is room for tiles that are half full.
     return tuple(MixedGraph(size, min(size, paged), 2 * size // PREFILL_TILE + 2, context_tiles) for size in sizes)
 

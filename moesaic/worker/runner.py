@@ -6,7 +6,7 @@ from torch import Tensor
 from moesaic.config.job import Job
 from moesaic.kernels.operands import MAX_FIXED_KV_SPLITS
 from moesaic.models.decoder import Decoder
-from moesaic.moe.dispatch import Dispatchers
+from moesaic.moe.dispatch import Dispatchers, LocalDispatcher
 from moesaic.protocol.steps import StepPlan, unpack
 from moesaic.worker.batches import BatchBuilder, StepInput, runs_of
 from moesaic.worker.experts import EplbWorker
@@ -32,7 +32,7 @@ class ModelRunner:
         self.decoder = decoder
         self.state = state
         self.limits = limits
-        self.batches = BatchBuilder(decoder, state, limits, dispatchers)
+        self.batches = BatchBuilder(decoder, state, limits, dispatchers, job.piecewise_graphs)
         self.tracer = decoder.groups.world.tracer
         self.experts = EplbWorker(decoder)
         self._moe_layers = job.model.moe_layers
@@ -41,7 +41,8 @@ class ModelRunner:
         self.grammars = self.sampler.grammars
         # Room for each token's words and splits, and for the splits of far more workers than a GPU has.
         words = (8 + 4 * MAX_FIXED_KV_SPLITS) * max(limits.graph_buckets, default=0) + (1 << 15)
-        words += 8 * max((graph.tokens for graph in limits.mixed_graphs), default=0)
+        # Sparse attention has splits for each slab too, and a long context makes for many slabs.
+        words += (64 if job.model.indexer else 8) * max((graph.tokens for graph in limits.mixed_graphs), default=0)
         self._graph_inputs = torch.empty(2, words, dtype=torch.int32, device=decoder.kernels.device)
         self.speculation = Speculation(self.batches, self.sampler, self._graph_inputs) if job.settings.drafts else None
 
@@ -59,7 +60,7 @@ class ModelRunner:
         if speculation:
             speculation.locate(plan, step)
         if header.graph_bucket or unpack(header.group_tokens).any():
-            hidden = self._graphs.run("forward pass", header, lambda: self._forward(step))
+            hidden = self._graphs.run("forward pass", header, lambda: self._forward(step), step.batches[0].moe)
         else:  # the step only carries a command
             hidden = self.decoder.embedding[:0]
         sampled = self.sampler.sample(header, hidden, runs, step.places, plan.group.decodes)
@@ -70,6 +71,10 @@ class ModelRunner:
     def capture(self, plan: StepPlan) -> None:
         """Record the forward pass of the plan's bucket. Take the largest first."""
         step = self.batches.build(plan.header, runs_of(plan.group), [], self._graph_inputs)
+        if plan.header.mixed and self.job.piecewise_graphs:
+            (batch,) = step.batches
+            batch = batch._replace(moe=batch.moe._replace(leave_graph=self._graphs.leave))
+            step = StepInput([batch], LocalDispatcher(), step.places)  # the real one drives each replay
         hidden = self._graphs.capture("forward pass", plan.header, lambda: self._forward(step))
         self.sampler.capture(plan.header, hidden)
         if self.speculation:

@@ -51,7 +51,7 @@ def test_every_collective_is_found_in_eager_steps_and_in_graphs(tmp_path, tp, dp
     assert "routed experts (micro-batch 0)" in on_gpu, on_gpu
     replayed, eager = reports
     assert [(report["steps"], report["graph_steps"]) for report in reports] == [(TOKENS, TOKENS - 1), (TOKENS, 0)]
-    assert eager["notes"] == [] and [note[:6] for note in replayed["notes"]] == ["DeepEP"] * bool(backend)
+    assert eager["notes"] == [] and [note[:6] for note in replayed["notes"]] == ["Routed"] * bool(backend)
     for report in reports:
         for row in report["collectives"]:
             assert row["time_ms"] >= row["exposed_ms"] >= row["waiting_ms"] and row["bandwidth_gb_s"] > 0

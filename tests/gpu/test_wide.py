@@ -73,6 +73,31 @@ def test_agrees_with_one_rank(tmp_path, set_up):
     assert max(map(max, means)) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("ranks", "changes", "config"),
+    [(2, DEEPEP | dict(enable_two_batch_overlap=True), {}), (1, {}, dict(model_type="deepseek_v32", index_topk=256))],
+    ids=["deepep", "sparse"],
+)
+def test_mixed_steps_replay_graphs(tmp_path, ranks, changes, config):
+    if changes and not importlib.util.find_spec("deep_ep"):
+        pytest.skip("needs deep_ep")
+    sizes = dict(cuda_graph_max_bs=4, chunked_prefill_size=192 * ranks)
+    settings, folder = small_settings(ranks, ranks, ranks) | sizes | changes, tmp_path / "model"
+    prompts = [random_tokens(length, seed=length) for length in (300, 40, 1, 90)]
+    with Jobs(tmp_path) as job, ThreadPoolExecutor(len(prompts)) as pool:
+        job.start(*SERVE, small_v3(folder, **LAYERS | config), "--load-format=dummy", "--port=0", *as_flags(settings))
+        try:
+            job.wait_until_ready()
+            answers = [_ask(job, prompts[0]), *pool.map(lambda prompt: _ask(job, prompt), prompts[1:])]
+            counters = job.ask("/server_info")["counters"]
+        finally:
+            print(job.log)
+    sequences, ours = zip(*answers, strict=True)
+    means = [float((a - b).abs().mean()) for a, b in zip(ours, _on_one_rank(folder, sequences, **config), strict=True)]
+    print(means, counters)
+    assert counters["eager_steps"] == 0 and "No CUDA graph" not in job.log and max(means) < TOLERANCE
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("deep_ep"), reason="needs deep_ep")
 def test_a_stream_outlives_a_rank_that_dies_under_deepep(tmp_path):
     settings = small_settings(2, 2, 2, disable_cuda_graph=True, max_restarts=1, chunked_prefill_size=128, **DEEPEP)

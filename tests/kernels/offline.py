@@ -106,7 +106,7 @@ def _runner(model, sparse=False, mla_library=None, always_mla_library=False, **s
 def _plan(runner, runs):
     starts, counts = zip(*runs, strict=True)
     chunks = [Chunk(0, *run) for run in runs if run[1] > 1]
-    bucket, mixed = choose_graph(make_capacity(runner.job, runner.limits, 4096), sum(counts), chunks)
+    bucket, mixed = choose_graph(make_capacity(runner.job, runner.limits, 4096), [sum(counts)], chunks)
     if runner.decoder.kernels.invariant:  # a run of one token is output, and the others are of prompts
         runner.state.prompt_lengths[: len(runs)] = [start + count * (count > 1) for start, count in runs]
     header = StepHeader(step=0, group_tokens=pack([sum(counts)]), graph_bucket=bucket, mixed=mixed)

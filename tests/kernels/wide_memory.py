@@ -32,7 +32,7 @@ from moesaic.worker.limits import choose_limits
 from moesaic.worker.runner import ModelRunner
 from moesaic.worker.startup import dispatchers
 from moesaic.worker.startup.capacity import GIB, exchange_bytes, make_capacity, working_bytes
-from moesaic.worker.startup.warm_up import _plan
+from moesaic.worker.startup.warm_up import _graph_plans, _plan
 from moesaic.worker.state import DeviceState
 from tests.checkpoints import edit_config
 from tests.kernels.offline import offline_kernels
@@ -165,6 +165,16 @@ def _peak(runner, routing):
     return memory.peak
 
 
+def _graph_bytes(runner):
+    """The mixed graphs' pool: what the largest holds outside its routed experts, and every one's result."""
+    if not (graphs := runner.limits.mixed_graphs):
+        return 0
+    runner._graphs.capture, runner._graphs.leave = lambda part, header, work: work(), lambda *_: None
+    with Counted() as memory:
+        runner.capture(next(_graph_plans(runner)))
+    return memory.peak + sum(graph.tokens for graph in graphs) * runner.decoder.embedding[0].nbytes
+
+
 @torch.inference_mode()
 def main():
     sys.modules["deep_ep"] = SimpleNamespace(Buffer=Buffer, topk_idx_t=torch.int64)
@@ -176,7 +186,7 @@ def main():
             groups.distributed, all_reduce=partial(_all_reduce, ranks), all_to_all_single=_all_to_all
         ):
             runner = _runner(ranks, settings)
-            peak = max(_peak(runner, routing) for routing in _routings(runner))
+            peak = max(_peak(runner, routing) for routing in _routings(runner)) + _graph_bytes(runner)
         job, limits, needs = runner.job, runner.limits, MemoryNeeds.of(runner.decoder)
         room = working_bytes(job, limits, needs, on_gpu=False) - exchange_bytes(job, limits, needs.dtype)
         print(json.dumps(dict(recipe=name, peak_gib=round(peak / GIB, 2), room_gib=round(room / GIB, 2))))

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from moesaic import SamplingParams
+from moesaic.config.settings import Settings
+from moesaic.launch.prepare import prepare_job
 from moesaic.protocol import graphs
 from moesaic.protocol.steps import MixedGraph
 from moesaic.worker import main as worker
@@ -47,6 +50,7 @@ OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens=2"
             "deepep",
         ),
         ("--tp-size=3 --ep-size=3", "all-reduce"),
+        ("--tp-size=2 --attn-dp-size=2 --ep-size=2 --moe-a2a-backend=deepep --enable-two-batch-overlap", "deepep"),
     ],
 )
 def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
@@ -65,16 +69,18 @@ def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
     assert info["capacity"]["graph_buckets"] == [2, 8, 24] and info["backends"]["dispatcher"] == dispatcher
     if OVERLAP in flags:
         assert 0 < info["counters"]["overlapped_steps"] < info["counters"]["steps"]
-    assert bool(info["capacity"]["mixed_graphs"]) == (OVERLAP not in flags)
+    assert bool(info["capacity"]["mixed_graphs"]) == (info["counters"]["eager_steps"] == 0) == (OVERLAP not in flags)
     for prompt, answer in zip(prompts, answers, strict=True):
         expected = reference_logprobs(folder, prompt + answer["output_ids"])[len(prompt) - 1 : -1].max(1).values
         ours = torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
         torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "deepseek_v32"])
 def test_mixed_graphs_have_one_shape_whatever_their_prompts_and_match_transformers(saved, monkeypatch, family):
     usual, rooms = worker.choose_limits, (MixedGraph(64, 24, 2, 4), MixedGraph(160, 24, 4, 4))
+    if family == "deepseek_v32":
+        rooms = tuple(replace(room, paged=room.tokens) for room in rooms)
     changes = dict(graph_buckets=(4, 24), mixed_graphs=rooms)
     monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(**changes))
     monkeypatch.setattr(graphs, "CHEAP_CONTEXT_TOKENS", 0)
@@ -85,6 +91,9 @@ def test_mixed_graphs_have_one_shape_whatever_their_prompts_and_match_transforme
         metadata = step.batches[0].attention
         if metadata.kv_splits.roomy:
             tensors = *metadata.tokens[:2], *metadata.kv_splits[:3], *metadata.chunks[0], step.batches[0].read
+            if topk := metadata.topk_indices:
+                assert not topk.masked
+                tensors += tuple(each for _, splits in topk.slabs for each in splits[:3])
             layouts[len(metadata.tokens.rows)].append((metadata.paged, *((t.data_ptr(), t.shape) for t in tensors)))
         return forward(step)
 
@@ -106,7 +115,7 @@ def test_draws_in_a_graphs_shape_are_those_of_any_other_step(saved, monkeypatch)
     expected, usual = Engine(saved("deepseek_v3")).generate(requests), worker.choose_limits
     monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(4, 24)))
     engine, names = Engine(saved("deepseek_v3")), []
-    engine.runner._graphs.run = lambda part, header, work: names.append(part) or work()
+    engine.runner._graphs.run = lambda part, header, work, *_: names.append(part) or work()
     assert engine.generate(requests) == expected and expected[0] == [7] * 3
     assert names.count("draw") == 4  # the steps after the biased request has ended
 
@@ -120,3 +129,12 @@ def test_a_graph_that_was_not_captured_is_reported_once(saved, monkeypatch, capl
     engine.runner.end_captures()
     assert engine.generate([request]) == expected
     assert caplog.text.count("No CUDA graph was captured for the forward pass of 4 tokens") == 1
+
+
+def test_overlap_keeps_the_graphs_of_the_steps_that_it_does_not_split(saved):
+    def mixed(**settings):
+        job = prepare_job(Settings(model=str(saved("deepseek_v3")), **settings))
+        return worker.choose_limits(job, True).mixed_graphs
+
+    assert mixed(enable_two_batch_overlap=True) == mixed() != ()
+    assert mixed(enable_two_batch_overlap=True, tbo_min_tokens=200) == mixed()[:4]

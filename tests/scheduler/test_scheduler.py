@@ -220,7 +220,16 @@ MIXED["mixed_graphs"] = MixedGraph(300, 6, 3, 12), MixedGraph(600, 10, 7, 12)
 def test_prompts_that_read_much_replay_a_mixed_graph(decodes, runs, expected):
     capacity = Capacity(page_size=4, pages=9, rows=20, step_tokens=999, context_length=36, **MIXED)
     tokens = decodes + sum(count for _, count in runs)
-    assert choose_graph(capacity, tokens, [Chunk(row, *run) for row, run in enumerate(runs)]) == expected
+    assert choose_graph(capacity, [tokens], [Chunk(row, *run) for row, run in enumerate(runs)]) == expected
+
+
+def test_a_mixed_graph_holds_every_groups_tokens():
+    capacity = Capacity(page_size=4, pages=9, rows=20, step_tokens=999, context_length=36, **MIXED)
+    chunks = [Chunk(0, 1000, 200), Chunk(20, 1000, 200)]  # together, they would fit no graph
+    assert choose_graph(capacity, [200, 206, 0], chunks) == (300, True)
+    assert choose_graph(capacity, [200, 200, 7], chunks) == (600, True)
+    assert choose_graph(capacity, [200, 200, 11], chunks) == (0, False)
+    assert choose_graph(capacity, [200, 206, 0], chunks, may_mix=False) == (0, False)
 
 
 def test_the_graph_bucket_fits_the_busiest_group():

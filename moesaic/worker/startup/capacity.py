@@ -18,7 +18,7 @@ from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity
 from moesaic.worker.limits import REPLAY_TOKENS, SCORED_ROWS, Limits, deepep_shape
 
 GIB = 1 << 30
-GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, and the buffers of NCCL and cuBLAS
+GPU_OVERHEAD = 2 * GIB  # CUDA graphs, loaded kernels, symmetric memory, and the buffers of NCCL and cuBLAS
 CPU_CACHE_SHARE = 0.3  # of what is left; other programs live there too
 GRAPH_CONTEXT_TOKENS = 1 << 18  # reading this much costs a layer less than launching its kernels from the host
 # Each running request has one at its prompt's end and one that follows its output. Cached tokens get a share too.
@@ -59,15 +59,20 @@ def _step_bounds(job: Job, limits: Limits, tokens: int, context_chunk_tokens: in
 def working_bytes(job: Job, limits: Limits, needs: MemoryNeeds, on_gpu: bool) -> int:
     """A generous estimate of what the largest step, the graphs and the per-request tables need."""
     model = job.model
-    steps = [_step_bounds(job, limits, limits.step_tokens, limits.context_chunk_tokens)]
-    kept_values = 0
+    workspace = needs.workspace_bytes(_step_bounds(job, limits, limits.step_tokens, limits.context_chunk_tokens))
+    kept = 0
     if mixed := limits.mixed_graphs:  # they share their working memory, but each keeps its result
-        steps.append(_step_bounds(job, limits, mixed[-1].tokens, mixed[-1].context_tiles * PREFILL_TILE))
-        kept_values = sum(graph.tokens for graph in mixed) * model.hidden_size
-        if job.layout.ep_size > 1:  # and room for every token's every expert
-            kept_values += mixed[-1].tokens * model.moe.top_k * (2 * model.hidden_size + model.moe.width)
+        largest = _step_bounds(job, limits, mixed[-1].tokens, mixed[-1].context_tiles * PREFILL_TILE)
+        kept = sum(graph.tokens for graph in mixed) * model.hidden_size * needs.dtype.itemsize
+        if job.piecewise_graphs:  # whose pieces all ask for the same blocks
+            kept += needs.workspace_bytes(largest, routed_experts=False)
+        else:
+            workspace += needs.workspace_bytes(largest)
+            if job.layout.ep_size > 1 and not job.plain_tp:  # room for every token's every expert
+                pair_bytes = (2 * model.hidden_size + model.moe.width) * needs.dtype.itemsize
+                kept += largest.tokens * model.moe.top_k * pair_bytes
     # Half as much again covers the allocator's fragmentation.
-    activations = sum(map(needs.workspace_bytes, steps)) * 3 // 2 + kept_values * needs.dtype.itemsize
+    activations = workspace * 3 // 2 + kept
     logits = 4 * max(limits.rows, SCORED_ROWS) * model.vocab_size * 4
     tables = limits.rows * job.context_length * 5
     staging = STAGING_BYTES if job.settings.enable_eplb else 0

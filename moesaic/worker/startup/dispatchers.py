@@ -31,10 +31,9 @@ def connect_dispatchers(
 ) -> Dispatchers:
     """All ranks call this together. It needs no weights."""
     moe = job.model.moe
-    room = most_pairs(job.layout, limits.step_tokens, moe.top_k + moe.shared_experts)
+    shared = moe.shared_experts if job.layout.ep_size == 1 else 0  # which may then be slots too
+    room = most_pairs(job.layout, limits.step_tokens, moe.top_k + shared)
     if (shape := deepep_shape(job, limits)) is None:
-        # With --ep-size 1 the shared experts may be slots too.
-        shared = moe.shared_experts if job.layout.ep_size == 1 else 0
         family = OrderedDispatchers if kernels.invariant else PlainTpDispatchers if job.plain_tp else Dispatchers
         return family(kernels, groups, job.routed_slots // job.layout.ep_size + shared, room)
     if shape.low_latency_tokens and kernels.device.type == "cuda":

@@ -26,6 +26,8 @@ def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
         raise ConfigError(
             "--moe-a2a-backend deepep needs a Hopper GPU or a later one, and bfloat16 activations. Leave the flag out."
         )
+    if settings.collective_backend == "symmetric" and capability < (9, 0):
+        raise ConfigError("--collective-backend symmetric needs Hopper GPUs or later ones. Leave the flag out.")
     if job.model.indexer is not None and job.model.indexer.top_k > MOST_SELECTED:
         raise ConfigError(
             f"config.json has index_topk = {job.model.indexer.top_k}, but a GPU selects at most {MOST_SELECTED} tokens."

@@ -93,7 +93,7 @@ class Qualification:
         def measure(by: str) -> tuple[Timing, Tensor, Tensor, Activations]:
             fused = {tokens: self._all_reduces[by]} if by != NCCL else {}
             residual = SymmetricResidual(kernels, self._world, torch.zeros_like(updates[0, 0]), 1, all_reduces=fused)
-            normed = []
+            normed: list[tuple[Tensor, Activations]] = []
 
             def call(number: int) -> None:
                 residual.add_attention(PartialSum(updates[number % len(updates)]))
