@@ -20,6 +20,7 @@ HELP = {
     "attention_backend": "the MLA decode kernel",
     "kernel_tuning": "a file from `moesaic tune`",
     "disable_cuda_graph": "run decode steps eagerly",
+    "enable_mixed_cuda_graphs": "graphs for steps with prompts in the jobs that have none by default",
     "cuda_graph_max_bs": "the largest batch size per DP group that uses a CUDA graph",
     "enable_two_batch_overlap": "split a step into two micro-batches, to overlap communication with computation",
     "tbo_min_tokens": "split a step only if its busiest DP group has this many tokens; 0 splits every step",

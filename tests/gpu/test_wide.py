@@ -75,11 +75,16 @@ def test_agrees_with_one_rank(tmp_path, set_up):
 
 @pytest.mark.parametrize(
     ("ranks", "changes", "config"),
-    [(2, DEEPEP | dict(enable_two_batch_overlap=True), {}), (1, {}, dict(model_type="deepseek_v32", index_topk=256))],
-    ids=["deepep", "sparse"],
+    [
+        pytest.param(2, DEEPEP | dict(enable_two_batch_overlap=True), {}, id="deepep"),
+        pytest.param(2, dict(enable_mixed_cuda_graphs=True), {}, id="torch"),
+        pytest.param(
+            1, dict(enable_mixed_cuda_graphs=True), dict(model_type="deepseek_v32", index_topk=256), id="sparse"
+        ),
+    ],
 )
 def test_mixed_steps_replay_graphs(tmp_path, ranks, changes, config):
-    if changes and not importlib.util.find_spec("deep_ep"):
+    if "moe_a2a_backend" in changes and not importlib.util.find_spec("deep_ep"):
         pytest.skip("needs deep_ep")
     sizes = dict(cuda_graph_max_bs=4, chunked_prefill_size=192 * ranks)
     settings, folder = small_settings(ranks, ranks, ranks) | sizes | changes, tmp_path / "model"

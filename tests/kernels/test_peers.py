@@ -3,6 +3,7 @@
 tests/gpu/test_collectives.py runs them on a GPU.
 """
 
+import contextlib
 import mmap
 
 import pytest
@@ -16,11 +17,14 @@ from moesaic.kernels.gpu.peer_all_reduce import PeerAllReduce
 from moesaic.kernels.operands import PartialSum, Quant
 from moesaic.launch.prepare import prepare_job
 from moesaic.parallel.groups import Groups
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
+from moesaic.worker import main as worker
 from moesaic.worker.limits import Limits
 from moesaic.worker.startup import collectives, qualification
 from moesaic.worker.startup.dispatch_suite import Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
-from tests.checkpoints import edit_config
+from tests.checkpoints import edit_config, reference_logprobs, tiny_checkpoint
 from tests.kernels.rig import REFERENCE, Rig
 from tests.models.ranks import on_ranks
 
@@ -55,11 +59,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-def qualify(this_rank, store, rig, folder, always_try=False, **settings):
+def qualify(this_rank, store, rig, folder, **settings):
     job = prepare_job(Settings(model=str(folder), tp_size=this_rank.local_size, **settings), weights=False)
     groups, limits = Groups.connect(job.layout, this_rank.rank, store, rig.kernels.device), Limits(8, 1, 8, ())
     usual = connect_dispatchers(job, this_rank, groups, rig.kernels, limits)
-    return job, collectives.choose_collectives(job, this_rank, usual, limits, always_try=always_try)
+    return job, collectives.choose_collectives(job, this_rank, usual, limits, tries_auto=True)
 
 
 def test_all_ranks_get_the_references_sum_and_the_same_bits_either_way(rig, shared):
@@ -106,7 +110,8 @@ def test_the_dispatcher_passes_its_trial_and_takes_an_idle_rank(rig, shared, fol
     on_ranks(2, check)
 
 
-def test_a_wrong_value_on_one_rank_fails_the_trial_on_all(rig, shared, folder):
+@pytest.mark.parametrize("backend", ["symmetric", "auto"])
+def test_a_wrong_value_on_one_rank_fails_the_trial_on_all(rig, shared, folder, backend):
     usual = PeerAllReduce.__call__
 
     def check(this_rank, store):
@@ -116,7 +121,33 @@ def test_a_wrong_value_on_one_rank_fails_the_trial_on_all(rig, shared, folder):
             return result
 
         PeerAllReduce.__call__ = faulty
-        with pytest.raises(ConfigError, match="the two-shot all-reduce of 1 tokens differs from NCCL's"):
-            qualify(this_rank, store, rig, folder, collective_backend="symmetric")
+        fault = "the two-shot all-reduce of 1 tokens differs from NCCL's"
+        with pytest.raises(ConfigError, match=fault) if backend == "symmetric" else contextlib.nullcontext():
+            _, chosen = qualify(this_rank, store, rig, folder, collective_backend=backend)
+            assert (chosen.all_reduces, chosen.fault) == ({}, fault)
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize("dp_size", [1, 2])
+def test_a_model_on_the_gpus_kernels_matches_transformers(rig, shared, tmp_path, monkeypatch, dp_size):
+    folder = tiny_checkpoint("deepseek_v3", tmp_path, num_hidden_layers=2, n_routed_experts=8, n_group=2)
+    layout = dict(tp_size=2, attn_dp_size=dp_size, ep_size=2, chunked_prefill_size=2 * dp_size)
+    job = prepare_job(Settings(model=str(folder), collective_backend="symmetric", max_total_tokens=64, **layout))
+    monkeypatch.setattr(worker, "choose_kernels", lambda *_: rig.kernels)
+    monkeypatch.setattr(qualification.Qualification, "run", lambda _: [qualification.Timing("", way, 2, 0)])
+    way, prompt = "two-shot" if dp_size == 1 else "symmetric", [5, 9]
+    expected = reference_logprobs(folder, prompt)[-1].topk(8).values
+
+    def check(this_rank, store):
+        runner, _ = worker.load_runner(job, this_rank, store)
+        sampling = SamplingParams(temperature=0, seed=0, logprobs=8)
+        admission = Admission(row=0, token_ids=pack(prompt), prompt_length=2, sampling=sampling, stop_token_ids=[])
+        runs = dict(rows=pack([0]), starts=pack([0]), counts=pack([2]))
+        plan = GroupPlan(admitted=[admission], page_grants=pack([0, 0, 1]), **runs)
+        runner.tracer.start()
+        result = runner.run(StepPlan(StepHeader(step=0, group_tokens=pack([2] * dp_size)), plan)).result(0, 0)
+        assert sum(each.kind.library == "symmetric" for each in runner.tracer.stop().messages) == 4 // dp_size
+        torch.testing.assert_close(torch.tensor(result.logprobs[0][0].top_logprobs), expected, atol=1e-3, rtol=0)
 
     on_ranks(2, check)

@@ -55,7 +55,7 @@ class Results(msgspec.Struct):
     faults: list[str]
     measurements: list[Measurement]
     trials: list[dict[str, Any]] = []  # of the symmetric-memory kernels against NCCL
-    chosen: str = ""
+    fastest: str = ""
 
 
 def _trial_table(collectives: Collectives) -> str:
@@ -64,7 +64,7 @@ def _trial_table(collectives: Collectives) -> str:
     for tokens, alike in itertools.groupby(collectives.timings, key=lambda each: each.tokens):
         times = {each.by: f"{each.microseconds:.1f}" for each in alike}
         lines.append(f"{tokens:7}" + "".join(f"{times.get(by, ''):>11}" for by in ways))
-    return "\n".join([*lines, f"Chosen: {collectives.description}.\n"])
+    return "\n".join([*lines, f"Fastest: {collectives.description}.\n"])
 
 
 def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlacement, store: Store) -> Results:
@@ -86,8 +86,8 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
 
     with torch.inference_mode():
         dispatchers = connect_dispatchers(job, this_rank, groups, choose_kernels(job, device), limits)
-        collectives = choose_collectives(job, this_rank, dispatchers, limits, always_try=True)
-        suite = Suite(job, collectives.dispatchers)
+        collectives = choose_collectives(job, this_rank, dispatchers, limits, tries_auto=on_gpu)
+        suite = Suite(job, collectives.dispatchers if job.settings.collective_backend == "symmetric" else dispatchers)
         bench = _Bench(suite, groups, repeats, dispatches=not job.plain_tp)
         ranks, hidden = job.layout.world_size, job.model.hidden_size
         say(f"{ranks} ranks on {results.device}, with tokens of {hidden} values.\n{HEADING}")
@@ -96,7 +96,7 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
             results.measurements.append(measurement)
             if measurement.fault:
                 results.faults.append(f"{measurement.operation} of {measurement.tokens} tokens: {measurement.fault}")
-        results.trials, results.chosen = [each._asdict() for each in collectives.timings], collectives.description
+        results.trials, results.fastest = [each._asdict() for each in collectives.timings], collectives.description
         results.faults += [f"symmetric memory: {collectives.fault}"] * bool(collectives.fault)
         if collectives.timings:
             say(_trial_table(collectives))

@@ -32,12 +32,12 @@ def _add_own_parts(
             tl.store(area(table, peer, round + 1, dtype) + row * WIDTH + rank * PART + within, total.to(dtype), inside)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["height", "tokens"])
 def _peer_all_reduce(
-    rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, tokens: tensor, residual: tensor,
-    update_scale: tensor, gains: tensor, eps: tensor, plain: tensor, out: tensor, scales: tensor, table: tensor,
-    WIDTH: constexpr, TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, RANKS: constexpr,
-    PART: constexpr, PDL: constexpr,
+    rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, height: tensor, tokens: tensor,
+    residual: tensor, update_scale: tensor, gains: tensor, eps: tensor, plain: tensor, out: tensor, scales: tensor,
+    table: tensor, WIDTH: constexpr, TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
+    RANKS: constexpr, PART: constexpr, PDL: constexpr,
 ) -> None:
     """PART is the columns that each rank adds up, or 0 for one-shot."""
     dtype: constexpr = residual.dtype.element_ty
@@ -47,7 +47,7 @@ def _peer_all_reduce(
     await_inputs(PDL)
     round = current_round(table)
     for row in range(count):
-        term = _load_sum(rows, weights, index, plus, plus_stride, first + row * step, tokens, columns, WIDTH, TERMS)
+        term = _load_sum(rows, weights, index, plus, plus_stride, first + row * step, height, columns, WIDTH, TERMS)
         for peer in tl.static_range(RANKS):
             target = area(table, peer, round, dtype)
             if PART == 0:
@@ -95,9 +95,9 @@ class PeerAllReduce:
         plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
         out = Activations(plain) if quant is None else peers.ops.empty_activations(count, width, quant)
         peers.ops.launch(
-            _peer_all_reduce, peers.grid(count), *_sum_arguments(update), residual, float(update_scale), *norm, plain,
-            out.data, out.scale, peers.table, WIDTH=width, TERMS=update.terms, BLOCK=block, **quant_options(quant),
-            RANKS=peers.ranks, PART=0 if self.shots == 1 else round_up(ceil_div(width, peers.ranks), LINE),
+            _peer_all_reduce, peers.grid(count), *_sum_arguments(update), count, residual, float(update_scale), *norm,
+            plain, out.data, out.scale, peers.table, WIDTH=width, TERMS=update.terms, BLOCK=block, RANKS=peers.ranks,
+            **quant_options(quant), PART=0 if self.shots == 1 else round_up(ceil_div(width, peers.ranks), LINE),
             num_warps=min(max(block // 256, 1), 16), maxnreg=128,
         )
         return plain, out

@@ -41,16 +41,18 @@ def symmetric_obstacle(job: Job, this_rank: RankPlacement, device: torch.device)
 
 
 def choose_collectives(
-    job: Job, this_rank: RankPlacement, dispatchers: Dispatchers, limits: Limits, *, always_try: bool = False
+    job: Job, this_rank: RankPlacement, dispatchers: Dispatchers, limits: Limits, *, tries_auto: bool = False
 ) -> Collectives:
-    """All ranks call this together, and get the same choice. `dispatchers` are those for NCCL."""
+    """All ranks call this together, and get the same choice. `dispatchers` are those for NCCL.
+
+    With `tries_auto`, `auto` takes the fastest way that passes its trial. A server's `auto` keeps to NCCL, since the
+    kernels have not served over NVLink.
+    """
     asked, world, device = job.settings.collective_backend, dispatchers.groups.world, dispatchers.kernels.device
     usual = Collectives(dispatchers, {}, "none" if world.size == 1 else NCCL if device.type == "cuda" else "gloo", [])
-    if world.size == 1 or asked == NCCL or (asked == "auto" and device.type != "cuda"):
+    if world.size == 1 or asked == NCCL or (asked == "auto" and not tries_auto):
         return usual
     obstacle = symmetric_obstacle(job, this_rank, device)
-    if not obstacle and asked == "auto" and not always_try:
-        obstacle = "only --collective-backend symmetric chooses them"
     if not world.least(not obstacle, device):
         return _without(job, usual, obstacle or "another rank cannot reach all of its peers")
 
@@ -66,7 +68,7 @@ def choose_collectives(
     fastest = {tokens: min(alike, key=lambda each: each.microseconds).by for tokens, alike in by_size}
     description = f"{timings[0].operation} by {_ranges(fastest)}"
     if world.rank == 0:
-        logger.info("The symmetric-memory kernels agree with NCCL. Chosen: %s.", description)
+        logger.info("The symmetric-memory kernels agree with NCCL. Fastest: %s.", description)
     chosen = {tokens: by for tokens, by in fastest.items() if by != NCCL}
     return Collectives(*trial.put_to_use(chosen), description, timings)
 

@@ -87,16 +87,19 @@ class Qualification:
         """Small whole numbers have the same sum in any order. Three updates take turns, so that a stale one shows."""
         kernels, hidden, quant = self._kernels, self._suite.hidden, self._suite.quant
         random = torch.Generator(self._device).manual_seed(self._world.rank + tokens)
-        updates = torch.randint(-2, 3, (3, 2, tokens, hidden), generator=random, device=self._device).to(kernels.dtype)
+        updates = torch.randint(-2, 3, (3, 2 * tokens, hidden), generator=random, device=self._device).to(kernels.dtype)
+        weights = torch.ones(tokens, 2, device=self._device)  # as the experts' results have
         norm = Norm(torch.linspace(0.5, 1.5, hidden, device=self._device).to(kernels.dtype), 1e-6)
 
         def measure(by: str) -> tuple[Timing, Tensor, Tensor, Activations]:
             fused = {tokens: self._all_reduces[by]} if by != NCCL else {}
-            residual = SymmetricResidual(kernels, self._world, torch.zeros_like(updates[0, 0]), 1, all_reduces=fused)
+            residual = SymmetricResidual(
+                kernels, self._world, torch.zeros_like(updates[0, :tokens]), 1, all_reduces=fused
+            )
             normed: list[tuple[Tensor, Activations]] = []
 
             def call(number: int) -> None:
-                residual.add_attention(PartialSum(updates[number % len(updates)]))
+                residual.add_attention(PartialSum(updates[number % len(updates)], weights))
                 normed[:] = [residual.mlp_input(norm, quant)]
 
             return Timing("all-reduce and norm", by, tokens, self._time(call)), residual.stream, *normed[0]
