@@ -9,8 +9,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
+import numpy as np
+import numpy.typing as npt
+
 from moesaic.config.checks import check_fields
 from moesaic.config.errors import ConfigError
+from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings
 from moesaic.frontend.errors import EngineError, RequestError
 from moesaic.frontend.generation import Generation
@@ -19,6 +23,7 @@ from moesaic.frontend.input_processor import InputProcessor
 from moesaic.frontend.output_parser import Expected, OutputParser
 from moesaic.frontend.parsing.events import Content, Reasoning
 from moesaic.launch.local import LocalJob
+from moesaic.protocol import weights as rollouts
 from moesaic.protocol.commands import StartProfile, StopProfile
 from moesaic.protocol.experts import DumpRecord, FetchPlacement, StartRecord, StopRecord
 from moesaic.protocol.requests import (
@@ -49,14 +54,17 @@ class Completion:
     text: str  # empty without a tokenizer, or with detokenize=False
     token_ids: list[int]  # with the stop token, if one ended it
     prompt_token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop" or "length"; "abort" if a pause ended it
     cached_tokens: int  # of the prompt, found in the prefix cache
     logprobs: list[TokenLogprobs] | None  # one for each of token_ids
     prompt_logprobs: list[TokenLogprobs] | None  # one for each prompt token but the first
     reasoning: str = ""  # from `chat`: what the model thought before `text`
+    weight_version: str | None = None  # of the last token
+    # [all tokens but the last, layers, top k], with the prompt's
+    routed_experts: npt.NDArray[np.int32] | None = dataclasses.field(default=None, compare=False)
 
 
-def _completion(generation: Generation) -> Completion:
+def _completion(generation: Generation, model: ModelSpec) -> Completion:
     sampling = generation.request.sampling
     return Completion(
         text=generation.take_text(),
@@ -66,6 +74,8 @@ def _completion(generation: Generation) -> Completion:
         cached_tokens=generation.cached_tokens,
         logprobs=None if sampling.logprobs is None else generation.logprobs,
         prompt_logprobs=None if sampling.prompt_logprobs is None else list(unpack_logprobs(generation.prompt_logprobs)),
+        weight_version=generation.weight_version,
+        routed_experts=generation.routing(model) if sampling.return_routed_experts else None,
     )
 
 
@@ -93,11 +103,16 @@ class LLM:
         self._job = LocalJob(Settings(model=os.fspath(model), **settings))
         self._link: Link[ToScheduler, FromScheduler] = Link(self._job.address, b"llm", FromScheduler)
         self._lock = threading.Lock()  # one socket, so calls from several threads take turns
+        # A pause and what follows it must get past a thread that waits for its completions.
+        self._rollout_link: Link[ToScheduler, FromScheduler] = Link(self._job.address, b"rollouts", FromScheduler)
+        self._rollout_lock = threading.Lock()
+        self._paused_by: threading.Thread | None = None
         self._call_ids = itertools.count()
         self._closed, self._owner = False, os.getpid()
         self._closers = contextlib.ExitStack()
         self._closers.callback(self._job.close)
         self._closers.callback(self._link.close)
+        self._closers.callback(self._rollout_link.close)
         try:
             self._input_processor = InputProcessor(self._job.job)
             self._closers.callback(self._input_processor.close)
@@ -105,7 +120,7 @@ class LLM:
                 self._input_processor.chat_template.compile()
             status = self._call("status").status
             while not (status.ready and status.capacity):
-                if isinstance(message := self._receive(), Status):
+                if isinstance(message := self._receive(self._link), Status):
                     status = message
             self._context_length = status.capacity.context_length
         except BaseException:
@@ -175,6 +190,49 @@ class LLM:
         """The placement in use. Saved as JSON, it suits `init_expert_location`."""
         return self._call(FetchPlacement()).result
 
+    def pause_generation(self, mode: Literal["abort", "retract", "in_place"] = "abort") -> None:
+        """`mode` says what becomes of other threads' requests."""
+        self._rollout_call(rollouts.Pause(mode))
+        self._paused_by = threading.current_thread()
+
+    def continue_generation(self) -> None:
+        self._rollout_call(rollouts.Continue())
+        self._paused_by = None
+
+    def update_weights_from_disk(self, model_path: str | os.PathLike[str], weight_version: str | None = None) -> None:
+        self._rollout_call(rollouts.UpdateFromDisk(os.path.abspath(model_path), weight_version))
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = rollouts.DEFAULT_GROUP,
+        backend: Literal["nccl", "gloo"] = "nccl",
+    ) -> None:
+        """Returns once the trainer has joined too."""
+        call = rollouts.JoinTrainer(master_address, master_port, rank_offset, world_size, group_name, backend)
+        self._rollout_call(call)
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[object],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = rollouts.DEFAULT_GROUP,
+        weight_version: str | None = None,
+    ) -> None:
+        """Returns once the trainer has broadcast these tensors. `dtypes` are torch's, or their names."""
+        tensors = list(names), list(map(str, dtypes)), list(map(list, shapes))
+        self._rollout_call(rollouts.UpdateFromTrainer(*tensors, group_name, weight_version))
+
+    def destroy_weights_update_group(self, group_name: str = rollouts.DEFAULT_GROUP) -> None:
+        self._rollout_call(rollouts.LeaveTrainer(group_name))
+
+    def get_weight_version(self) -> str:
+        return self._call("status", self._rollout_link).status.weight_version
+
     def server_info(self) -> dict[str, Any]:
         """What `/server_info` shows: settings, backends, ranks, capacity, loads and counters."""
         return describe_job(self._job.job, self._call("status").status)
@@ -198,6 +256,8 @@ class LLM:
         reasoning: list[tuple[bool, bool]] | None = None,
     ) -> list[Completion]:
         """`reasoning` is for chat: each prompt's `thinking` and `may_think`."""
+        if self._paused_by is threading.current_thread():
+            raise EngineError("Generation is paused. Call continue_generation first.")
         samplings = _one_each(
             params or SamplingParams(**self._input_processor.sampling_defaults), len(prompts), "params"
         )
@@ -214,14 +274,15 @@ class LLM:
         unfinished = {generation.request.id: generation for generation in generations}
         with self._lock:
             try:
-                self._send(Submit([generation.request for generation in generations]))
+                self._check_open()
+                self._link.send(Submit([generation.request for generation in generations]))
                 while unfinished:
-                    if isinstance(message := self._receive(), Outputs):
+                    if isinstance(message := self._receive(self._link), Outputs):
                         self._deliver(message, unfinished)
             finally:
                 if unfinished and not self._closed:
                     self._link.send(Abort(list(unfinished)))
-        return [_completion(generation) for generation in generations]
+        return [_completion(generation, self._job.job.model) for generation in generations]
 
     def _deliver(self, message: Outputs, unfinished: dict[int, Generation]) -> None:
         for output in message.outputs:
@@ -235,12 +296,17 @@ class LLM:
                 if output.finish_reason is None:
                     self._link.send(Abort([output.id]))
 
-    def _call(self, action: Action) -> Reply:
+    def _rollout_call(self, call: rollouts.RolloutCall) -> None:
+        check_fields(call, str)
+        self._call(call, self._rollout_link)
+
+    def _call(self, action: Action, link: Link[ToScheduler, FromScheduler] | None = None) -> Reply:
         self._check_open()
-        with self._lock:
-            call = Call(next(self._call_ids), action)
-            self._send(call)
-            while not (isinstance(reply := self._receive(), Reply) and reply.id == call.id):
+        link = link or self._link
+        with self._lock if link is self._link else self._rollout_lock:
+            self._check_open()
+            link.send(call := Call(next(self._call_ids), action))
+            while not (isinstance(reply := self._receive(link), Reply) and reply.id == call.id):
                 pass
         if reply.error is not None:
             raise EngineError(reply.error)
@@ -255,14 +321,10 @@ class LLM:
         if self._closed:
             raise EngineError("This LLM is closed.")
 
-    def _send(self, message: ToScheduler) -> None:
-        self._check_open()
-        self._link.send(message)
-
-    def _receive(self) -> FromScheduler:
-        while not self._link.poll(_CHECK_SECONDS):
+    def _receive(self, link: Link[ToScheduler, FromScheduler]) -> FromScheduler:
+        while not link.poll(_CHECK_SECONDS):
             self._job.check()
-        message = self._link.receive()
+        message = link.receive()
         if isinstance(message, Fatal):
             self._job.check()
             raise EngineError(message.message)

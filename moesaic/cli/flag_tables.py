@@ -36,6 +36,8 @@ HELP = {
     "profile_dir": "where traces go",
     "speculative_algorithm": "NEXTN drafts with the checkpoint's MTP layer, NGRAM from the request's own text",
     "speculative_num_steps": "draft tokens per request and step (default: 1 with NEXTN, 3 with NGRAM)",
+    "enable_weight_updates_from": "allow weight updates, by broadcast or from under this folder, which all nodes share",
+    "enable_return_routed_experts": "let requests ask for the experts that each token chose",
     "context_length": "the maximum length of a prompt plus its output; by default the model's",
     "mem_fraction_static": "the fraction of device memory for weights and the KV cache",
     "max_total_tokens": "the KV cache size per DP group, in tokens; by default what memory allows",

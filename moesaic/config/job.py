@@ -13,6 +13,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     model: ModelSpec
     layout: Layout
     model_dir: str  # a folder on this node; the weights are in it by the time a worker starts
+    # With weight updates: the job's own folder for their files, directly under --enable-weight-updates-from.
+    update_dir: str | None = None
 
     @property
     def context_length(self) -> int:

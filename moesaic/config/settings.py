@@ -62,6 +62,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = None
     speculative_num_steps: Annotated[int, Meta(ge=1, le=15)] | None = None
 
+    enable_weight_updates_from: Text | None = None
+    enable_return_routed_experts: bool = False
+
     context_length: Positive | None = None
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = None
     max_total_tokens: Positive | None = None  # for each DP group
@@ -135,6 +138,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
                 raise ConfigError(f"--allowed-origins takes * or origins such as https://example.com, not {origin!r}.")
+        if self.enable_return_routed_experts and self.speculative_algorithm:
+            raise ConfigError("--enable-return-routed-experts does not work with --speculative-algorithm.")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
         if self.health_port == self.port:

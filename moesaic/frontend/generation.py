@@ -1,9 +1,14 @@
 """One request's result, built up from the scheduler's outputs."""
 
+import numpy as np
+import numpy.typing as npt
+
+from moesaic.config.model import ModelSpec
 from moesaic.frontend.detokenizer import Detokenizer
 from moesaic.frontend.errors import EngineError, RequestError, error_for
 from moesaic.protocol.requests import FinishReason, Output, Request
 from moesaic.protocol.sampling import TokenLogprobs
+from moesaic.protocol.steps import unpack
 
 
 class Generation:
@@ -18,6 +23,8 @@ class Generation:
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[bytes] = []  # for `unpack_logprobs`
         self.cached_tokens = 0
+        self.weight_versions: list[tuple[str, int]] = []  # each with the number of the first token that it made
+        self.routed_experts = bytearray()
         self.finish_reason: FinishReason | None = None
         self.matched_stop: str | int | None = None  # the string or token that ended it
         self.error: RequestError | EngineError | None = None
@@ -30,6 +37,9 @@ class Generation:
         if not self.token_ids:
             self.cached_tokens = output.cached_tokens
             self.prompt_logprobs = output.prompt_logprobs or []
+        if output.weight_version is not None:
+            self.weight_versions.append((output.weight_version, len(self.token_ids)))
+        self.routed_experts += output.routed_experts
         self.finish_reason = output.finish_reason
         if self.finish_reason == "error":
             self.error = error_for(output.failure, output.message)
@@ -44,6 +54,16 @@ class Generation:
             self._read(output.token_ids, self._stream)
         if output.logprobs:
             self.logprobs += output.logprobs[: len(self.token_ids) - len(self.logprobs)]
+
+    @property
+    def weight_version(self) -> str | None:
+        """Of the last token."""
+        return self.weight_versions[-1][0] if self.weight_versions else None
+
+    def routing(self, model: ModelSpec) -> npt.NDArray[np.int32]:
+        """[all tokens but the last, layers, top k]"""
+        experts = unpack(bytes(self.routed_experts)).reshape(-1, len(model.layers), model.moe.top_k)
+        return experts[: len(self.prompt_token_ids) + len(self.token_ids) - 1]
 
     @property
     def reasoning_tokens(self) -> int:

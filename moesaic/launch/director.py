@@ -59,7 +59,7 @@ class Director:
 
         self._settings, self._roster = job.settings, Roster(job.layout.world_size)
         self._scheduler_heard = float("inf")
-        self._worker_address = ""
+        self._worker_address, self._update_dir = "", job.update_dir
         self._phase, self._since = Phase.GATHERING, time.monotonic()
         self._down_since = self._start_at = self._lost_at = 0.0
         self._epoch = 0
@@ -228,7 +228,7 @@ class Director:
         self._enter(Phase.LOADING)
         for member in self._roster.members.values():
             member.heard = self._since
-        start = control.Start(self._epoch, self._worker_address, self._store_address)
+        start = control.Start(self._epoch, self._worker_address, self._store_address, self._update_dir)
         self.hub.send_to_all(self._roster.members, start)
 
     def _halt(self, overdue: str) -> None:

@@ -17,9 +17,9 @@ class _LossyFile(io.FileIO):
 
 
 def set_up_logging(level: str = "info", process: str = "") -> None:
-    if sys.stderr is not None and sys.stderr is sys.__stderr__:
-        file = io.BufferedWriter(_LossyFile(sys.stderr.fileno(), "w", closefd=False))
-        sys.stderr = io.TextIOWrapper(file, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+    if (original := sys.__stderr__) is not None and sys.stderr is original:
+        file = io.BufferedWriter(_LossyFile(original.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(file, original.encoding, "backslashreplace", line_buffering=True)
     handler = logging.StreamHandler()
     source = f" {process}" if process else ""
     handler.setFormatter(logging.Formatter(f"[%(asctime)s{source}] %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from pathlib import Path
 
 from moesaic.config.compressed import check_compressed
@@ -53,7 +54,7 @@ def prepare_job(settings: Settings, world_size: int | None = None, *, weights: b
         raise ConfigError(
             f"--context-length {settings.context_length} is more than the model's {model.max_context}. Lower it."
         )
-    job = Job(settings=settings, model=model, layout=layout, model_dir=str(folder))
+    job = Job(settings=settings, model=model, layout=layout, model_dir=str(folder), update_dir=_update_dir(settings))
     ExpertLayout.of(job)
     if weights:
         check_files(job)
@@ -82,6 +83,15 @@ def download_weights(job: Job, progress: bool = True) -> None:
 
 def checkpoint_digest(job: Job) -> str:
     return sample_digest(_shards(job))
+
+
+def _update_dir(settings: Settings) -> str | None:
+    """Rank 0's choice holds for all nodes."""
+    if (given := settings.enable_weight_updates_from) is None:
+        return None
+    if not (root := Path(os.path.expanduser(given))).is_dir():
+        raise ConfigError(f"--enable-weight-updates-from {given} is not a folder.")
+    return str(root.resolve() / f".moesaic-{secrets.token_hex(6)}")
 
 
 def _shards(job: Job) -> list[Path]:

@@ -96,6 +96,7 @@ def worker(
     from moesaic.worker.main import run_worker
     from moesaic.worker.startup.device import identify_gpus
 
+    job = msgspec.structs.replace(job, update_dir=start.update_dir)
     store = open_store(start, job.settings.load_timeout, store_listener if this_rank.rank == 0 else None)
     if job.settings.device != "cpu":
         this_rank = identify_gpus(this_rank, job.layout.world_size, store)

@@ -10,6 +10,7 @@ import importlib
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import tempfile
@@ -27,7 +28,7 @@ from moesaic.launch.children import Child
 from moesaic.launch.director import Director
 from moesaic.launch.job_secret import SHARE_IT
 from moesaic.launch.launchers import Launch
-from moesaic.launch.network import choose_interface
+from moesaic.launch.network import choose_interface, leader_address
 from moesaic.launch.prepare import checkpoint_digest, download_weights, needs_download
 from moesaic.launch.probes import Probes
 from moesaic.launch.rendezvous import announce_meeting, choose_meeting, find_meeting
@@ -208,7 +209,7 @@ class Supervisor:
 
     def _start_workers(self, start: control.Start) -> None:
         self._epoch, self._stalled, self._awake = start.epoch, False, time.monotonic()
-        choose_interface("127.0.0.1" if self._launch.one_node else processes.store_endpoint(start)[0])
+        choose_interface(self._one_node_address() if self._launch.one_node else processes.store_endpoint(start)[0])
         with contextlib.suppress(OSError):  # compilers need it, and a cleaner may have taken it
             os.makedirs(tempfile.gettempdir(), 0o700, exist_ok=True)
         listener = self._director.store_listener if self._director else None
@@ -216,6 +217,11 @@ class Supervisor:
             arguments = self._job, this_rank, start, self._secret, self._name, listener, self._task
             body = functools.partial(processes.worker, *arguments)
             self._workers[this_rank.rank] = Child(f"rank {this_rank.rank}", body, self._job.settings.log_level)
+
+    def _one_node_address(self) -> str:
+        """Loopback, unless a trainer on another machine may have to reach the workers."""
+        local = self._job.update_dir is None or self._job.settings.host in ("127.0.0.1", "::1", "localhost")
+        return "127.0.0.1" if local else leader_address(None, 0)
 
     def _halt_workers(self) -> list[control.ExitReport]:
         workers, self._workers = self._workers, {}
@@ -316,4 +322,6 @@ class Supervisor:
         for child in (*self._helpers.values(), *self._workers.values()):
             child.close()
         if self._director:
+            if self._job.update_dir:
+                shutil.rmtree(self._job.update_dir, ignore_errors=True)
             self._director.close(end)

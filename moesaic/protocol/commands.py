@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
+from moesaic.protocol.weights import WeightCommand
+
 
 class StartProfile(msgspec.Struct, frozen=True, tag=True):
     num_steps: Annotated[int, msgspec.Meta(ge=1, le=10_000)] | None = None
@@ -28,7 +30,7 @@ class MoveExperts(msgspec.Struct, frozen=True, tag=True):
     rows: list[list[int]]  # for each of those layers, the expert that each slot is to hold
 
 
-Command: TypeAlias = CountExperts | MoveExperts | StartProfile | StopProfile
+Command: TypeAlias = CountExperts | MoveExperts | StartProfile | StopProfile | WeightCommand
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):

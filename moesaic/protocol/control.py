@@ -92,6 +92,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     epoch: int
     worker_address: str
     store_address: str  # a folder on one node; otherwise tcp://host:port
+    update_dir: str | None  # see `Job`
 
 
 class Halt(msgspec.Struct, frozen=True, tag=True):

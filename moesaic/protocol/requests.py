@@ -8,10 +8,12 @@ from moesaic.protocol.commands import Command
 from moesaic.protocol.experts import ExpertCall
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.steps import Capacity, Int32s
+from moesaic.protocol.weights import FIRST_VERSION, RolloutCall
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 Failure: TypeAlias = Literal["invalid", "grammar", "too_large", "overloaded", "internal"]
-Action: TypeAlias = Literal["status", "flush_cache"] | ExpertCall | Command  # a command is passed on to the workers
+# A command is passed on to the workers.
+Action: TypeAlias = Literal["status", "flush_cache"] | ExpertCall | RolloutCall | Command
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,6 +55,8 @@ class Output(msgspec.Struct, array_like=True):
     failure: Failure | None = None  # with the finish reason "error"
     message: str = ""
     timing: tuple[float, float] | None = None  # on the first output: its seconds in the queue, and then in prefill
+    weight_version: str | None = None  # on the first output from each version
+    routed_experts: Int32s = b""  # [positions, layers, top k], following those of the last output
 
 
 class Outputs(msgspec.Struct, tag=True, omit_defaults=True):
@@ -93,6 +97,8 @@ class Status(msgspec.Struct, kw_only=True, tag=True):
     # Totals since the start, such as steps, prompt_tokens, cached_tokens, generated_tokens and preemptions.
     counters: dict[str, int | float] = {}
     gauges: dict[str, float] = {}
+    paused: bool = False
+    weight_version: str = FIRST_VERSION
 
 
 class Reply(msgspec.Struct, frozen=True, tag=True):

@@ -47,6 +47,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     # model's own log-probabilities, before temperature, penalties and truncation.
     logprobs: Count | None = None
     prompt_logprobs: Count | None = None
+    return_routed_experts: bool = False
 
     detokenize: bool = True
     skip_special_tokens: bool = True

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from moesaic.protocol.commands import Answer, Command
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
-from moesaic.protocol.weights import FileStamp
+from moesaic.protocol.weights import FileStamp, WeightFiles
 
 Int32s: TypeAlias = bytes
 GraphName: TypeAlias = tuple[int, bool, bool]
@@ -68,6 +68,7 @@ class Resume(msgspec.Struct, frozen=True, tag=True):
     """What the last workers left; empty for the first."""
 
     placement: Int32s
+    files: WeightFiles
     stamp: FileStamp | None
 
 
@@ -146,6 +147,11 @@ class GrammarReport(msgspec.Struct, frozen=True):
     errors: dict[int, str] = {}
 
 
+class RoutedRun(msgspec.Struct, frozen=True, array_like=True):
+    start: int
+    experts: Int32s  # [positions, layers, top k]; zeros in a dense layer
+
+
 class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True, gc=False):
     """Sent for every step by the first rank of every DP group, idle or not."""
 
@@ -158,6 +164,7 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defau
     # By row, where asked for: one for each prompt token that follows a position of the run.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     grammars: GrammarReport | None = None
+    routed_experts: dict[int, RoutedRun] | None = None  # by row, where asked for
     answer: Answer | None = None  # from group 0, if the header has a command
 
 

@@ -178,6 +178,13 @@ class Group:
                 self.cache.withdraw(sequence.lease)
         sequence.state = State.FINISHED
 
+    def retract(self, reported: int) -> None:
+        """Preempt every running request."""
+        for sequence in list(self.running):
+            self._stop(sequence)
+            sequence.state = State.PREEMPTED
+        self.reclaim(reported)
+
     def reclaim(self, reported: int) -> None:
         """Free the rows and pages that no step after `reported` names."""
         leaving, self.leaving = self.leaving, []

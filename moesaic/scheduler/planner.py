@@ -56,10 +56,10 @@ class Planner:
     def has_room(self) -> bool:
         return len(self.in_flight) < STEPS_IN_FLIGHT
 
-    def plan(self, command: Command | None = None) -> list[StepPlan] | None:
+    def plan(self, command: Command | None = None, paused: bool = False) -> list[StepPlan] | None:
         """The next step, by group: every decode, then prompts up to the step's tokens. None if nothing can run."""
         table = self.table
-        job_rows, starts, counts = self._plan_decodes()
+        job_rows, starts, counts = self._plan_decodes(table.decoding()[: 0 if paused else None])
         if self.capacity.snapshots:
             for job_row in job_rows[starts >= table.snapshot_at[job_rows]].tolist():
                 self.groups[job_row // self.capacity.rows].snapshot_output(job_row)
@@ -71,7 +71,7 @@ class Planner:
             requests = np.diff(drafting.searchsorted(self._first_job_rows))
             group_tokens += drafts * requests
             draft_pass = self._header(requests) if drafts and self._mtp else None
-        chunks = self._plan_chunks(group_tokens, self._prefills_now(len(job_rows)))
+        chunks = [] if paused else self._plan_chunks(group_tokens, self._prefills_now(len(job_rows)))
         if chunks:
             chunk_job_rows, chunk_starts, chunk_counts = np.array(chunks, np.int32).T
             chunk_groups = chunk_job_rows // self.capacity.rows
@@ -145,10 +145,9 @@ class Planner:
             step=self._next_step, group_tokens=pack(group_tokens), graph_bucket=bucket, mixed=mixed, split=split, **rest
         )
 
-    def _plan_decodes(self) -> tuple[Indices, Tokens, Tokens]:
+    def _plan_decodes(self, job_rows: Indices) -> tuple[Indices, Tokens, Tokens]:
         """The job rows that decode, and their runs' starts and counts. They have pages for wherever those turn out."""
         table, page_size = self.table, self.capacity.page_size
-        job_rows = table.decoding()
         starts, counts = table.planned[job_rows], np.ones(len(job_rows), np.int32)
         latest_starts = starts
         if self.policy is not None and len(job_rows):

@@ -12,6 +12,7 @@ from moesaic.config.job import Job
 from moesaic.protocol.requests import Failure, FinishReason, GroupLoad, Output, Outputs, Request
 from moesaic.protocol.sampling import pack_logprobs
 from moesaic.protocol.steps import NAN_TOKEN, Capacity, GrammarReport, StepPlan, StepResult
+from moesaic.protocol.weights import FIRST_VERSION
 from moesaic.scheduler.commands import CommandQueue
 from moesaic.scheduler.group import by_order
 from moesaic.scheduler.planner import Planner
@@ -36,6 +37,7 @@ COUNTERS = (
     "preemptions",
     "late_grammar_masks",
     "worker_restarts",
+    "weight_updates",
 )
 
 
@@ -48,6 +50,8 @@ class Scheduler:
         self.open: dict[tuple[int, int], Sequence] = {}  # by client and request id
         self.counters = dict.fromkeys(COUNTERS, 0)
         self.commands = CommandQueue()
+        self.paused = False  # steps carry only commands
+        self.weight_version = FIRST_VERSION
         self._held: dict[Sequence, None] = {}  # not yet given to a group, in order of arrival
         self._suspects: list[Sequence] = []
         self._arrivals = 0
@@ -98,6 +102,16 @@ class Scheduler:
         if self.planner:
             self.planner.reclaim()
 
+    def abort_all(self) -> None:
+        for client, request_id in list(self.open):
+            self.abort(client, [request_id])
+
+    def retract(self) -> None:
+        """Running requests give up their KV, and will compute it again."""
+        if planner := self.planner:
+            for group in planner.groups:
+                group.retract(planner.reported)
+
     def plan(self) -> list[StepPlan] | None:
         """The next step, by DP group; None if there is nothing to run or enough is in flight."""
         planner = self.planner
@@ -105,7 +119,7 @@ class Scheduler:
             return None
         if self._held:
             self._assign_groups(planner)
-        plans = planner.plan(self.commands.take())
+        plans = planner.plan(self.commands.take(), self.paused)
         if plans and not plans[0].header.graph_bucket and any(plans[0].header.group_tokens):
             self.counters["eager_steps"] += 1
         self._limit_queue(before_planning=False)
@@ -125,6 +139,10 @@ class Scheduler:
         for group, part in step.results.items():
             for row, scores in part.prompt_logprobs.items():
                 table.sequences[group * rows + row].prompt_logprobs += pack_logprobs(scores)
+            if part.routed_experts is not None:
+                for row, run in part.routed_experts.items():
+                    if routing := table.sequences[group * rows + row].routing:
+                        routing.note(run)
             if part.grammars is not None:
                 self._hear_grammars(planner, group, part.grammars)
         self.counters["steps"] += 1
@@ -232,7 +250,11 @@ class Scheduler:
             self._fail(sequence, "internal", cause)
             return
         sequence.crashes = 0
-        table.detailed[job_row] = sampling.logprobs is not None
+        table.detailed[job_row] = sampling.logprobs is not None or sequence.routing is not None
+        if sequence.routing is not None:
+            output.routed_experts = sequence.routing.take(sequence.max_length - int(table.remaining[job_row]) - 1)
+        if sequence.weight_version != self.weight_version:  # an update admits every request again
+            output.weight_version = sequence.weight_version = self.weight_version
         if not sequence.answered:
             output.cached_tokens = sequence.cached_tokens or 0
             output.prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None

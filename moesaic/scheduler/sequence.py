@@ -10,6 +10,7 @@ from moesaic.config.job import Job
 from moesaic.protocol.requests import Request
 from moesaic.protocol.steps import Admission, pack, unpack
 from moesaic.scheduler.prefix_cache import Lease
+from moesaic.scheduler.routed_experts import RoutingLog
 
 TOKEN_BYTES = 4
 
@@ -51,6 +52,8 @@ class Sequence:
         self.cached_tokens: int | None = None  # None until it is first admitted
         self.answered = False
         self.prompt_logprobs: list[bytes] = []  # packed
+        self.routing = RoutingLog(job.model) if sampling.return_routed_experts else None
+        self.weight_version: str | None = None  # of its last token
         self.crashes = 0  # of workers that were running it, since its last token
 
         self._salt = request.cache_salt.encode()
@@ -77,8 +80,9 @@ class Sequence:
         return self._keys[:pages]
 
     def reusable_keys(self, page_size: int) -> list[bytes]:
-        """The last token is always computed, for its logits."""
-        return [] if self.scores_prompt else self.page_keys(len(self) - 1, page_size)
+        """The last token is always computed, for its logits. No page remembers how its tokens were routed."""
+        computes_all = self.scores_prompt or (self.routing is not None and not self.answered)
+        return [] if computes_all else self.page_keys(len(self) - 1, page_size)
 
     def admission(self, row: int) -> Admission:
         sampling = self.sampling
@@ -113,6 +117,8 @@ def find_fault(request: Request, job: Job) -> str | None:
     for name, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
         if count is not None and count > vocabulary:
             return f"{name} asks for {count} tokens, but the vocabulary has {vocabulary}."
+    if sampling.return_routed_experts and not job.settings.enable_return_routed_experts:
+        return "return_routed_experts needs the job to be started with --enable-return-routed-experts."
     if request.dp_rank is not None and not 0 <= request.dp_rank < groups:
         return f"There is no data-parallel rank {request.dp_rank}: they run from 0 to {groups - 1}."
     return None

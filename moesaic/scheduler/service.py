@@ -35,8 +35,9 @@ from moesaic.protocol.requests import (
 )
 from moesaic.protocol.steps import FromWorker, Resume, StepResult, ToWorker, WorkerLoading, WorkerReady
 from moesaic.protocol.transport import Hub, Link
-from moesaic.protocol.weights import FileStamp
+from moesaic.protocol.weights import RolloutCall
 from moesaic.scheduler.experts import EplbController
+from moesaic.scheduler.rollouts import RolloutController
 from moesaic.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -54,11 +55,11 @@ class Service:
         self._director: Link[ToDirector, FromDirector] = Link(director_address, SCHEDULER, FromDirector, secret)
         self._balancer: Link[Task, Answer] = Link(balancer_address(front_address), SCHEDULER, Answer)
         self._experts = EplbController(job, self._scheduler.commands, self._balancer.send)
+        self._rollouts = RolloutController(self._scheduler)
         self._clients: dict[bytes, int] = {}
         self._client_names: list[bytes] = []
         self._epoch = 0
         self._ready: dict[bytes, WorkerReady] = {}  # this epoch's workers, by name
-        self._stamps: dict[int, FileStamp | None] = {}  # by rank
         self._group_names: list[list[bytes]] = []
         self._status = Status(ready=False)
         self._deadline: float | None = None  # for the oldest step in flight
@@ -94,13 +95,15 @@ class Service:
         now = time.monotonic()
         self._next_tick = now + TICK_SECONDS / 2
         self._director.send(Heartbeat())
+        grace = self._job.settings.load_timeout if self._rollouts.has_slow_command else 0
         # A result that waits unread means that this process was slow, not the workers.
-        if self._deadline is not None and now > self._deadline and not self._workers.poll(0):
+        if self._deadline is not None and now > self._deadline + grace and not self._workers.poll(0):
             self._director.send(Stalled(self._epoch))
             self._deadline = None
 
     def _obey(self, order: FromDirector) -> bool:
         if isinstance(order, Halt):
+            self._rollouts.workers_lost()
             self._scheduler.suspend()
             gc.collect()
             self._epoch, self._ready, self._deadline = order.epoch + 1, {}, None
@@ -129,7 +132,8 @@ class Service:
                         self._arm_watchdog()
                         return
             elif isinstance(message, WorkerLoading):
-                self._workers.send(name, Resume(self._experts.table, self._stamps.get(message.rank)))
+                stamp = self._rollouts.stamps.get(message.rank)
+                self._workers.send(name, Resume(self._experts.table, self._rollouts.files, stamp))
             elif worker_epoch(name) == self._epoch:
                 self._ready[name] = message
                 if len(self._ready) == self._job.layout.world_size:
@@ -146,7 +150,7 @@ class Service:
         self._group_names = [[names[rank] for rank in layout.group_ranks(g)] for g in range(layout.attn_dp_size)]
         self._scheduler.start(capacity)
         self._experts.adopt(workers[0].placement, workers[0].nodes)
-        self._stamps = {worker.rank: worker.stamp for worker in workers}
+        self._rollouts.stamps = {worker.rank: worker.stamp for worker in workers}
         ranks = [RankInfo(worker.rank, worker.host, worker.pid) for worker in workers]
         self._status = Status(ready=True, capacity=capacity, backends=workers[0].backends, ranks=ranks)
         logger.info(
@@ -180,6 +184,9 @@ class Service:
 
         if isinstance(call.action, ExpertCall):
             self._experts.call(call.action, reply)
+            return
+        if isinstance(call.action, RolloutCall):
+            self._rollouts.call(call.action, reply)
             return
         if not isinstance(call.action, str):
             self._scheduler.commands.send(call.action, reply)
@@ -219,6 +226,7 @@ class Service:
             self._experts.counters | self._scheduler.counters,
         )
         self._status.gauges = self._experts.gauges
+        self._status.paused, self._status.weight_version = self._rollouts.paused, self._scheduler.weight_version
         return self._status
 
     def _broadcast(self, message: Status | Fatal) -> None:

@@ -167,6 +167,11 @@ class Answer(abc.ABC):
         return error_body
 
 
+def _version_of(generation: Generation) -> dict[str, Any]:
+    """Where SGLang has it."""
+    return {"metadata": {"weight_version": generation.weight_version}} if generation.weight_versions else {}
+
+
 class OpenAIAnswer(Answer):
     """OpenAI's envelope around the choices that a subclass writes."""
 
@@ -197,13 +202,16 @@ class OpenAIAnswer(Answer):
 
     def whole(self) -> dict[str, Any]:
         choices = [self._take(index) for index in range(len(self.generations))]
-        return self._envelope | {"choices": choices, "usage": self._usage(self.generations, self._n)}
+        usage = self._usage(self.generations, self._n)
+        return self._envelope | {"choices": choices, "usage": usage} | _version_of(self.generations[0])
 
     def event(self, index: int) -> dict[str, Any] | None:
         choice = self._take(index)
         if choice is None:
             return None
         event = self.wrap(choice)
+        if self.generations[index].finish_reason is not None:
+            event |= _version_of(self.generations[index])
         if self._running_usage:
             event["usage"] = self._usage(self.generations[index : index + 1], 1)
         return event

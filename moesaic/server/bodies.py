@@ -251,6 +251,7 @@ class GenerateBody(Struct, kw_only=True):
     logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
     top_logprobs_num: TopCount = 0
     return_text_in_logprobs: bool = False
+    return_routed_experts: bool = False
     priority: Priority = 0
     cache_salt: Salt = ""
     data_parallel_rank: int | None = None

@@ -159,7 +159,7 @@ class Engine:
             self._deliver(Output(request_id, [], "abort"))
         return len(ids)
 
-    async def call(self, action: Action, timeout: float) -> Reply:
+    async def call(self, action: Action, timeout: float | None) -> Reply:
         call = Call(next(self._call_ids), action)
         self._calls[call.id] = self._loop.create_future()
         try:
@@ -236,13 +236,16 @@ class Engine:
         if fatal is not None:
             self.failed, self.closing = True, fatal
             self.fail_all(EngineError(fatal))
+            for answer in self._calls.values():
+                if not answer.done():
+                    answer.set_exception(EngineError(fatal, 503))
 
     def _merge(self, step: Outputs, news: dict[int, Output]) -> None:
         for output in step.outputs:
             earlier = news.setdefault(output.id, output)
             if earlier is output:
                 continue
-            if output.finish_reason is None and output.logprobs is None:
+            if not (output.finish_reason or output.logprobs or output.weight_version or output.routed_experts):
                 earlier.token_ids += output.token_ids
             else:
                 self._deliver(earlier)
@@ -281,6 +284,7 @@ class Engine:
                 self.stats.inter_token.observe((now - last) / count, count)
             else:
                 self.stats.first_token.observe(now - batch.arrival)
+                self.stats.inter_token.observe(0, count - 1)  # these came along with the first
             batch.last_token_times[index] = now
         if generation.finish_reason is not None:
             del self._open[output.id]

@@ -1,5 +1,6 @@
 """SGLang's own routes: `/generate`, `/tokenize` and `/detokenize`."""
 
+import base64
 import itertools
 import uuid
 from collections.abc import Iterable
@@ -59,6 +60,7 @@ class GenerateAnswer(Answer):
             one,
             max_tokens=max(wanted, 1),
             logprobs=top,
+            return_routed_experts=body.return_routed_experts,
             prompt_logprobs=top if body.logprob_start_len >= 0 else None,
             grammar=None if one.json_schema is None else grammars.build_grammar(schema_rule(one.json_schema)),
             **{name: value for name, value in renamed.items() if value is not None},
@@ -102,6 +104,13 @@ class GenerateAnswer(Answer):
             "completion_tokens": len(generation.token_ids),
             "cached_tokens": generation.cached_tokens,
         }
+        if versions := generation.weight_versions:
+            info["weight_version"] = generation.weight_version
+            if len(versions) > 1:
+                info["weight_versions"] = [{"version": version, "start": start} for version, start in versions]
+        if self._body.return_routed_experts and finish is not None and generation.routed_experts:
+            routing = generation.routing(self._input_processor.job.model)
+            info["routed_experts"] = base64.b64encode(routing.tobytes()).decode()
         sent, lists = self._sent_tokens[index], self._logprobs[index]
         if self._body.return_logprob:
             if not lists:

@@ -23,7 +23,7 @@ from moesaic.frontend.errors import EngineError, RequestError
 from moesaic.frontend.info import describe_job, served_name
 from moesaic.frontend.input_processor import InputProcessor
 from moesaic.protocol.sampling import SamplingParams
-from moesaic.server import bodies, native
+from moesaic.server import bodies, native, rollouts
 from moesaic.server.admin import COMMAND_ROUTES, send_command
 from moesaic.server.answers import Answer, Context
 from moesaic.server.chat.completions import ChatAnswer
@@ -94,6 +94,8 @@ class Api:
             Endpoint("/flush_cache", self.flush_cache, ("GET", "POST"), "admin"),
             *(self._command(path, kind) for path, kind in COMMAND_ROUTES.items()),
             *(self._command(path, kind, answer_expert_call) for path, kind in EXPERT_ROUTES.items()),
+            *(self._rollout(path, kind) for path, kind in {**rollouts.PAUSE_ROUTES, **rollouts.UPDATE_ROUTES}.items()),
+            Endpoint("/get_weight_version", functools.partial(rollouts.weight_version, engine), access="admin"),
         )
 
     def app(self, rejections: Rejections) -> ASGIApp:
@@ -114,6 +116,11 @@ class Api:
     def _command(self, path: str, kind: type, send: Callable[..., Any] = send_command) -> Endpoint:
         handler = functools.partial(send, self._engine, kind, self._job.settings.watchdog_timeout)
         return Endpoint(path, handler, ("GET", "POST"), "admin")
+
+    def _rollout(self, path: str, kind: Any) -> Endpoint:
+        if path in rollouts.UPDATE_ROUTES and self._job.update_dir is None:
+            return Endpoint(path, rollouts.refuse_update, ("POST",), "admin")
+        return Endpoint(path, functools.partial(rollouts.answer_rollout_call, self._engine, kind), ("POST",), "admin")
 
     async def _serve(
         self, kind: type[msgspec.Struct], prepare: Callable[[Context, Any], Any], request: Request
@@ -208,7 +215,8 @@ class Api:
 
     async def model_info(self, request: Request) -> Response:
         path, kind = self._job.settings.model, self._job.model.model_type
-        return json_response({"model_path": path, "tokenizer_path": path, "model_type": kind, "is_generation": True})
+        info = {"model_path": path, "tokenizer_path": path, "model_type": kind, "is_generation": True}
+        return json_response(info | {"weight_version": self._engine.status.weight_version})
 
     async def health(self, request: Request) -> Response:
         if not self._engine.healthy:
@@ -224,12 +232,14 @@ class Api:
         await self.ready(request)
         # Tokens that others have just received prove as much, and a probe might wait behind them.
         start = time.monotonic()
-        if start - self._engine.last_token_time > 1:
+        if start - self._engine.last_token_time > 1 and not self._engine.status.paused:
             params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
             probe = self._input_processor.admit([0], params, self._engine.need_capacity().context_length)
             batch = Batch([probe], False, start)
             with self._engine.running(batch):
                 while self._engine.last_token_time < start or batch.error is not None:
+                    if self._engine.status.paused:
+                        break
                     if not batch.unfinished:
                         raise EngineError("The probe was aborted before it had a token.", 503)
                     await batch.wait()

@@ -33,6 +33,7 @@ from moesaic.worker.commands import Handlers, handle
 from moesaic.worker.experts import agree_on_expert_layout
 from moesaic.worker.limits import choose_limits
 from moesaic.worker.profiler import Profiler
+from moesaic.worker.routed_experts import Collected, RoutedExperts
 from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling.sampler import Sampled
 from moesaic.worker.startup.capacity import GIB, affordable_pages, make_capacity
@@ -44,6 +45,7 @@ from moesaic.worker.startup.loading import load_decoder, measure_memory, memory_
 from moesaic.worker.startup.warm_up import release_spare_memory, warm_up
 from moesaic.worker.state import DeviceState
 from moesaic.worker.weight_origin import WeightOrigin
+from moesaic.worker.weight_updates import WeightUpdater
 
 logger = logging.getLogger("moesaic")
 
@@ -94,10 +96,11 @@ def run_worker(
     link.send(WorkerLoading(this_rank.rank))
     resume = link.receive()
     assert isinstance(resume, Resume)
-    origin = WeightOrigin(job, supervisor, resume.stamp)
+    origin = WeightOrigin(job, supervisor, resume.files, resume.stamp)
     with torch.inference_mode():
         runner, capacity = load_runner(job, this_rank, store, resume.placement, origin)
         kernels, experts = runner.decoder.kernels, runner.experts
+        routed = RoutedExperts(runner) if job.settings.enable_return_routed_experts else None
         if not job.settings.skip_tokenizer_init:
             runner.grammars.read_files()
         if kernels.device.type == "cuda":
@@ -136,20 +139,28 @@ def run_worker(
             StopProfile: profiler.stop,
             CountExperts: experts.count,
             MoveExperts: experts.move,
+            **WeightUpdater(runner, origin).handlers,
         }
-        _serve(runner, profiler, handlers, link, job.layout.dp_rank(this_rank.rank))
+        _serve(runner, profiler, routed, handlers, link, job.layout.dp_rank(this_rank.rank))
 
 
 def _serve(
-    runner: ModelRunner, profiler: Profiler, handlers: Handlers, link: Link[FromWorker, ToWorker], dp_rank: int
+    runner: ModelRunner,
+    profiler: Profiler,
+    routed: RoutedExperts | None,
+    handlers: Handlers,
+    link: Link[FromWorker, ToWorker],
+    dp_rank: int,
 ) -> None:
     """Queue each plan on the device as it comes, and report each step as it ends."""
-    in_flight: deque[tuple[int, Sampled, Callable[[], Answer] | None]] = deque()
+    in_flight: deque[tuple[int, Sampled, Callable[[], Answer] | None, Collected | None]] = deque()
     while True:
         if in_flight and (len(in_flight) == STEPS_IN_FLIGHT or in_flight[0][1].ready()):
-            step, sampled, answer = in_flight.popleft()
+            step, sampled, answer, routing = in_flight.popleft()
             result = sampled.result(step, dp_rank)
             if runner.decoder.groups.attention.rank == 0:
+                if routing is not None:
+                    result = msgspec.structs.replace(result, routed_experts=routing())
                 link.send(result if answer is None else msgspec.structs.replace(result, answer=answer()))
         elif in_flight and not link.poll(0):
             time.sleep(POLL_SECONDS)
@@ -157,4 +168,4 @@ def _serve(
             plan = link.receive()
             assert isinstance(plan, StepPlan)
             answer = None if plan.header.command is None else handle(plan.header.command, handlers)
-            in_flight.append((plan.header.step, profiler.run(plan), answer))
+            in_flight.append((plan.header.step, profiler.run(plan), answer, routed.collect(plan) if routed else None))

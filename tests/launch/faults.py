@@ -1,5 +1,6 @@
 """Faults at chosen moments. A worker of `faulty_serve.py` walks into a trap, and waits there for the fault."""
 
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,13 +34,18 @@ class Faults:
         (self.traps / f"{moment}-{rank}").touch()
         if moment == "recovery":
             self.jobs.worker(1 - rank).kill()
+        return self.caught()
+
+    def caught(self):
         (caught,) = wait_for(lambda: list(self.traps.glob("caught-*")), self._last_words, interval=0.002)
         return psutil.Process(int(caught.name.removeprefix("caught-")))
 
     def strike(self, fault, worker):
-        """Returns once the job has recovered."""
+        """`fault` is a name or a function. Returns once the job has recovered."""
         recoveries, silences = (self.jobs.log.count(words) for words in ("Recovered", "Stopping the workers"))
-        {"kill": worker.kill, "freeze": worker.suspend, "cut": lambda: self.nodes.set_link("down")}[fault]()
+        named = {"kill": worker.kill, "freeze": worker.suspend, "cut": lambda: self.nodes.set_link("down")}
+        named["signal"] = lambda: worker.send_signal(signal.SIGRTMIN)
+        named.get(fault, fault)()
         for caught in self.traps.glob("caught-*"):
             caught.unlink()
         if fault == "cut":

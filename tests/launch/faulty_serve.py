@@ -13,10 +13,12 @@ from moesaic.cli.main import main
 from moesaic.moe.moving import Mover
 from moesaic.protocol.steps import unpack
 from moesaic.worker import main as worker
+from moesaic.worker import weight_updates
 from moesaic.worker.runner import ModelRunner
 
 TRAPS = Path(os.environ["TRAPS"])
 sound_run, sound_move, sound_load = ModelRunner.run, Mover.move, worker.load_decoder
+sound_update = weight_updates.load_weights
 
 
 def pass_by(moment, groups):
@@ -53,6 +55,12 @@ def faulty_load(job, groups, *arguments):
     return decoder
 
 
+def faulty_update(decoder, *arguments):
+    sound_update(decoder, *arguments)
+    pass_by("update", decoder.groups)  # the weights are overwritten, and the scheduler has not heard
+
+
 if __name__ == "__main__":
+    weight_updates.load_weights = faulty_update
     ModelRunner.run, Mover.move, worker.load_decoder = faulty_run, faulty_move, faulty_load
     sys.exit(main(["serve", *sys.argv[1:]]))

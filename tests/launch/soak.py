@@ -1,0 +1,96 @@
+"""Seeded faults against a job of two nodes, while clients stream from it and its experts are rebalanced.
+
+The job starts on other weights and is then updated, so a recovery that lost the update would change the tokens.
+"""
+
+import itertools
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from tests.checkpoints import copy_with_tensors, read_tensors
+from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
+from tests.launch.jobs import SMALL, wait_for
+
+WATCHDOG_SECONDS = 2
+# With each one's share of a long run.
+KINDS = {"kill": 8, "signal": 4, "freeze": 2, "cut": 2, "node": 2, "away": 1, "update": 4}
+
+
+class Soak:
+    def __init__(self, jobs, nodes, model, folder):
+        self.jobs, self.nodes, self.faults = jobs, nodes, Faults(jobs, folder, nodes)
+        self.pauses, self.moments = defaultdict(list), Counter()
+        self._folder, self._updates, tensors = folder, folder / "updates", read_tensors(model)
+        copy_with_tensors(model, self._updates / "right", tensors)
+        self.first_weights = copy_with_tensors(model, folder / "first", {name: -one for name, one in tensors.items()})
+        copy_with_tensors(model, self._updates / "wrong", {name: 2 * one for name, one in tensors.items()})
+        self.supervisors = [self.start_node(node, self.first_weights) for node in range(2)]
+        jobs.wait_until_ready()
+        jobs.ask("/update_weights_from_disk", dict(model_path=str(self._updates / "right")))
+
+    def start_node(self, node, checkpoint):
+        flags = ["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 128, *SMALL, *RESTLESS]
+        flags += ["--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"{self.nodes.ADDRESSES[0]}:5000"]
+        flags += ["--watchdog-timeout", WATCHDOG_SECONDS, "--max-restarts", 10**6, "--skip-tokenizer-init"]
+        command = [
+            *self.nodes.on(node),
+            *FAULTY_SERVE,
+            checkpoint,
+            *flags,
+            "--enable-weight-updates-from",
+            self._updates,
+        ]
+        return psutil.Process(self.jobs.start(*command, MOESAIC_JOB_SECRET="soak", TRAPS=self._folder).pid)
+
+    def run(self, kinds, rng, clients, tokens):
+        """Returns for each stream whether it had the tokens of an undisturbed run."""
+        jobs, done = self.jobs, threading.Event()
+        prompts = [[rng.randrange(256) for _ in range(rng.randint(2, 200))] for _ in range(2 * clients)]
+        undisturbed = [stream.read() for stream in [jobs.stream(prompt, tokens) for prompt in prompts]]
+
+        def client(first):
+            turns = itertools.takewhile(lambda _: not done.is_set(), itertools.cycle((first, first + clients)))
+            return [jobs.stream(prompts[index], tokens).read() == undisturbed[index] for index in turns]
+
+        with ThreadPoolExecutor(clients) as threads:
+            streaming = [threads.submit(client, index) for index in range(clients)]
+            try:
+                for kind in kinds:
+                    time.sleep(rng.uniform(0, 0.3))
+                    self._inject(kind, "update" if kind == "update" else rng.choice(MOMENTS[1:]), rng.randrange(2))
+            finally:
+                done.set()
+        return [outcome for future in streaming for outcome in future.result()]
+
+    def counters(self):
+        return self.jobs.ask("/server_info")["counters"]
+
+    def _inject(self, kind, moment, rank):
+        with ThreadPoolExecutor() as threads:
+            if kind == "update":
+                (self._folder / f"update-{rank}").touch()
+                body = dict(model_path=str(self._updates / "wrong"))
+                updating = threads.submit(self.jobs.status, "/update_weights_from_disk", body)
+            worker = self.faults.caught() if kind == "update" else self.faults.catch(moment, rank)
+            start = time.monotonic()
+            own = {"node": self._replace_node, "away": lambda: self._hide_weights(worker), "update": "kill"}
+            self.faults.strike(own.get(kind, kind), worker)
+            assert kind != "update" or updating.result() == 400
+        before = self.counters()["generated_tokens"]
+        wait_for(lambda: self.counters()["generated_tokens"] > before, interval=0.02)
+        self.pauses[kind].append(time.monotonic() - start)
+        self.moments[moment] += 1
+
+    def _replace_node(self):
+        self.supervisors[1].kill()
+        self.supervisors[1] = self.start_node(1, self.first_weights)
+
+    def _hide_weights(self, worker):
+        failures, away = self.jobs.log.count("Cannot read"), self._updates.rename(self._folder / "away")
+        worker.kill()
+        wait_for(lambda: self.jobs.log.count("Cannot read") > failures, lambda: self.jobs.log[-5000:])
+        away.rename(self._updates)
