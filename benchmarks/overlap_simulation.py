@@ -124,7 +124,7 @@ def load(rows):
         mock.patch.object(step_profile, "warm_up"),
     ):
         runner = step_profile.load("v3-rank", max_running_requests=rows, max_total_tokens=rows * 4224)
-    link = Link(runner.decoder.kernels, runner.decoder.groups, runner.decoder.expert_slots)
+    link = Link(runner.decoder.kernels, runner.decoder.groups, runner.decoder.expert_slots, 0)  # it never makes slabs
     object.__setattr__(runner.batches, "dispatchers", link)
     return runner, link
 

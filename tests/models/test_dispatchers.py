@@ -16,10 +16,13 @@ from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.moe.deepep_limits import Shape
 from moesaic.moe.dispatch import AllToAllDispatcher
 from moesaic.parallel.groups import Groups
+from moesaic.protocol.sampling import SamplingParams
+from moesaic.protocol.steps import Admission, GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.limits import Limits
+from moesaic.worker.main import load_runner
 from moesaic.worker.startup.dispatch_suite import Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
-from tests.checkpoints import edit_config
+from tests.checkpoints import edit_config, reference_logprobs
 from tests.models import deepep_stand_in
 from tests.models.ranks import on_ranks
 
@@ -89,6 +92,26 @@ def test_a_rank_never_gets_more_pairs_than_it_has_room_for(folder, backend):
         assert backend != "ordered" or all(map(torch.equal, *results.values()))
 
     on_ranks(2, check)
+
+
+def test_prompts_of_one_repeated_token_take_slabs_and_match_transformers(saved):
+    prompt, layout = [7] * 20, dict(tp_size=4, attn_dp_size=4, ep_size=4, chunked_prefill_size=80)
+    job = prepare_job(Settings(model=str(saved("deepseek_v3")), device="cpu", max_total_tokens=64, **layout))
+    expected = reference_logprobs(saved("deepseek_v3"), prompt)[:-1, 7]
+
+    def check(this_rank, store):
+        runner, _ = load_runner(job, this_rank, store)
+        sampling = SamplingParams(temperature=0, seed=0, prompt_logprobs=0)
+        admission = Admission(row=0, token_ids=pack(prompt), prompt_length=20, sampling=sampling, stop_token_ids=[])
+        runs = dict(rows=pack([0]), starts=pack([0]), counts=pack([20]))
+        plan = GroupPlan(admitted=[admission], page_grants=pack([0, 0, 1, 0, 1, 2]), **runs)
+        runner.tracer.start()
+        result = runner.run(StepPlan(StepHeader(step=0, group_tokens=pack([20] * 4)), plan)).result(0, 0)
+        assert sum(each.kind.name == "dispatch" for each in runner.tracer.stop().messages) > len(job.model.moe_layers)
+        ours = torch.tensor([score.logprob for score in result.prompt_logprobs[0]])
+        torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+
+    on_ranks(4, check)
 
 
 def test_the_suite_finds_planted_faults(folder):
