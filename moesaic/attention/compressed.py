@@ -17,7 +17,7 @@ from moesaic.config.model import CompressedSpec, IndexerSpec
 from moesaic.config.workspace import StepBounds, Workspace
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Rotary, Weight
 from moesaic.kernels.reference import Kernels
-from moesaic.kernels.reference.compressed import SLAB_VALUES, Entries, EntryFormat, Pooling, Recent
+from moesaic.kernels.reference.compressed import SLAB_VALUES, Entries, EntryFormat, Pooling, Recent, Span
 
 SLAB_COPIES = 4  # as stored, in fp32, and the scores with their order
 
@@ -101,7 +101,8 @@ class CompressedAttention(Attention):
         return [compressor.cache_spec() for compressor in self._compressors]
 
     def ring_specs(self) -> list[RingSpec]:
-        window = RingSpec(KV, self.format.width, self.format.dtype, reach=self.spec.window, kept=self.spec.window - 1)
+        kept = self.spec.window if self.spec.block else self.spec.window - 1
+        window = RingSpec(KV, self.format.width, self.format.dtype, reach=kept + 1, kept=kept)
         return [window, *(compressor.ring_spec() for compressor in self._compressors)]
 
     def workspace(self, step: StepBounds) -> Workspace:
@@ -136,10 +137,12 @@ class CompressedAttention(Attention):
         assert step.pending is not None
         (keys, chosen), step.pending = step.pending, None
         window, entries = Recent(kv[KV], keys), self.compressor.entries(kv) if self.compressor else None
+        span = Span(self.spec.window + self.spec.block, to_run_end=self.spec.block > 0)
         results = kernels.attend_compressed(
-            queries, self.sinks, window, self.spec.window, self.format, step.runs, self.rotary, entries, chosen
+            queries, self.sinks, window, span, self.format, step.runs, self.rotary, entries, chosen
         )
-        kernels.write_ring(window, step.runs)
+        if not self.spec.block:  # a block is a guess, and no later token sees it
+            kernels.write_ring(window, step.runs)
         groups = zip(results.flatten(1).chunk(len(self.wo_a), 1), self.wo_a, strict=True)
         lowered = torch.cat([kernels.linear(Activations(group.contiguous()), weight) for group, weight in groups], 1)
         return PartialSum(kernels.linear_split_k(Activations(lowered), self.o_proj))

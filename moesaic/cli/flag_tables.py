@@ -34,8 +34,8 @@ HELP = {
     "init_expert_location": "a placement file, or recorded expert loads to plan one from",
     "expert_distribution_dir": "where dumps of expert loads go",
     "profile_dir": "where traces go",
-    "speculative_algorithm": "NEXTN drafts with the checkpoint's MTP layer, NGRAM from the request's own text",
-    "speculative_num_steps": "draft tokens per request and step (default: 1 with NEXTN, 3 with NGRAM)",
+    "speculative_algorithm": "draft with the checkpoint's MTP layer (NEXTN) or DSPARK, or from the request (NGRAM)",
+    "speculative_num_steps": "draft tokens per request and step (default: 1 with NEXTN, 3 with NGRAM, 5 with DSPARK)",
     "enable_weight_updates_from": "allow weight updates, by broadcast or from under this folder, which all nodes share",
     "enable_return_routed_experts": "let requests ask for the experts that each token chose",
     "context_length": "the maximum length of a prompt plus its output; by default the model's",
@@ -108,7 +108,7 @@ VALUE_ALIASES = {
     "dtype": {"bf16": "bfloat16", "float": "float32", "fp32": "float32"},
     "kv_cache_dtype": {"fp8": "fp8_e4m3", "bf16": "bfloat16"},
     "moe_a2a_backend": {"none": "auto"},
-    "speculative_algorithm": {"eagle": "NEXTN", "mtp": "NEXTN", "nextn": "NEXTN", "ngram": "NGRAM"},
+    "speculative_algorithm": {"eagle": "NEXTN", "mtp": "NEXTN", "nextn": "NEXTN", "ngram": "NGRAM", "dspark": "DSPARK"},
 }
 
 # These name what Moesaic does anyway. It needs no remote code, and runs none even when trusted.

@@ -72,11 +72,13 @@ def _drop_idle_flags(values: dict[str, Any]) -> Iterator[str]:
 def _fold_speculation(values: dict[str, Any]) -> Iterator[str]:
     if (config := values.pop("speculative_config", None)) is not None:
         method, drafts = config.pop("method", None), config.pop("num_speculative_tokens", None)
-        if method not in ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "ngram"):
+        if method not in ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "ngram", "dspark"):
             raise ConfigError(
-                f"--speculative-config has method {method!r:.40}, which is not supported. Use mtp or ngram."
+                f"--speculative-config has method {method!r:.40}, which is not supported. Use mtp or ngram, or dspark."
             )
-        _imply(values, "speculative_algorithm", "NGRAM" if method == "ngram" else "NEXTN", "--speculative-config")
+        _imply(
+            values, "speculative_algorithm", method.upper() if "mtp" not in method else "NEXTN", "--speculative-config"
+        )
         if drafts is not None:
             _imply(values, "speculative_num_steps", drafts, "--speculative-config")
         for key in config:

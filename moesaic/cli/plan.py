@@ -150,7 +150,8 @@ def _describe(job: Job, device: Device) -> None:
             check_nodes(shape, RankPlacement(local_size=layout.world_size // job.settings.nnodes))
         print(describe_deepep(job, shape), end="\n\n")
     if drafts := job.settings.drafts:
-        source = "the MTP layer, which the figures include" if job.model.mtp else "the request's own text"
+        drafter = "the MTP layer" if job.model.mtp else "DSpark" if job.model.runs_dspark else None
+        source = f"{drafter}, which the figures include" if drafter else "the request's own text"
         print(f"Speculation: up to {drafts} draft token(s) per request and step, from {source}.\n")
     period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
     shares, capacity = _size(job, device, range(period))

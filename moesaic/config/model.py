@@ -68,6 +68,7 @@ class CompressedSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     rope: Rope
     ratio: int = 0  # 0 leaves the window alone
     indexer: IndexerSpec | None = None  # chooses among the entries
+    block: int = 0  # in a DSpark stage: the tokens of a run, which all see each other and the window before the first
 
 
 AttentionSpec: TypeAlias = MlaSpec | GqaSpec | CompressedSpec
@@ -88,7 +89,7 @@ class Names(msgspec.Struct, frozen=True, kw_only=True):
     lm_head: str = "lm_head"
     norm: str = "model.norm"
     layer: str = "model.layers.{}"
-    mtp_layer: str | None = None  # unless it is numbered after the last layer
+    draft_layer: str | None = None  # unless a drafter's layers are numbered after the last
     # Below a layer:
     attention: str = "self_attn"
     attention_norm: str = "input_layernorm"
@@ -151,6 +152,16 @@ class LayerSpec(msgspec.Struct, frozen=True):
         return self.attention.indexer if isinstance(self.attention, MlaSpec) else None
 
 
+class DsparkSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """See models/dspark.py."""
+
+    stages: tuple[LayerSpec, ...]
+    block: int
+    noise_token_id: int
+    target_layers: tuple[int, ...]  # whose outputs it reads; ascending
+    markov_rank: int
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     model_type: str
     vocab_size: int
@@ -167,12 +178,15 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     logit_scale: float = 1.0
     mtp_layer: LayerSpec | None = None  # the checkpoint's multi-token prediction layer, numbered after the last
     mtp: bool = False  # whether this job runs it
-    dspark: bool = False  # whether the checkpoint has DSpark's drafter
+    dspark: DsparkSpec | None = None  # the checkpoint's
+    runs_dspark: bool = False
     streams: StreamsSpec | None = None
     names: Names = Names()
 
     def layer_name(self, index: int) -> str:
-        return (index >= len(self.layers) and self.names.mtp_layer) or self.names.layer.format(index)
+        if index >= len(self.layers) and self.names.draft_layer:
+            return self.names.draft_layer.format(index - len(self.layers))
+        return self.names.layer.format(index)
 
     @property
     def ratios(self) -> tuple[int, ...]:
@@ -182,7 +196,9 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def all_layers(self) -> tuple[LayerSpec, ...]:
-        """With the MTP layer, if it runs."""
+        """With the MTP layer or DSpark's stages, if they run."""
+        if self.runs_dspark and self.dspark:
+            return *self.layers, *self.dspark.stages
         return (*self.layers, self.mtp_layer) if self.mtp and self.mtp_layer else self.layers
 
     @property

@@ -59,7 +59,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     expert_distribution_dir: Text | None = None
     profile_dir: Text | None = None
 
-    speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = None
+    speculative_algorithm: Literal["NEXTN", "NGRAM", "DSPARK"] | None = None
     speculative_num_steps: Annotated[int, Meta(ge=1, le=15)] | None = None
 
     enable_weight_updates_from: Text | None = None
@@ -108,7 +108,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """The most tokens that are drafted for a request in one step."""
         if self.speculative_algorithm is None:
             return 0
-        return self.speculative_num_steps or (1 if self.speculative_algorithm == "NEXTN" else 3)
+        return self.speculative_num_steps or dict(NEXTN=1, NGRAM=3, DSPARK=5)[self.speculative_algorithm]
 
     @property
     def origins(self) -> list[str]:

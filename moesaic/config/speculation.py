@@ -16,7 +16,7 @@ def speculating(model: ModelSpec, settings: Settings) -> ModelSpec:
     algorithm = settings.speculative_algorithm
     if algorithm is None:
         if settings.speculative_num_steps is not None:
-            raise ConfigError("--speculative-num-steps needs --speculative-algorithm NEXTN or NGRAM.")
+            raise ConfigError("--speculative-num-steps needs --speculative-algorithm NEXTN, DSPARK or NGRAM.")
         return model
     least = 2 * (1 + settings.drafts) * settings.attn_dp_size
     if (settings.chunked_prefill_size or least) < least:
@@ -26,10 +26,20 @@ def speculating(model: ModelSpec, settings: Settings) -> ModelSpec:
         )
     if algorithm == "NGRAM":
         return model
+    if algorithm == "DSPARK":
+        if model.dspark is None:
+            raise ConfigError(
+                f"--speculative-algorithm DSPARK needs DSpark's stages, and this {model.model_type} checkpoint has "
+                "none (dspark_block_size in config.json). Use NEXTN or NGRAM."
+            )
+        if settings.drafts > (block := model.dspark.block):
+            raise ConfigError(
+                f"This checkpoint's DSpark drafts {block} tokens. Use --speculative-num-steps {block} or less."
+            )
+        return replace(model, runs_dspark=True)
     if model.dspark:
         raise ConfigError(
-            "--speculative-algorithm NEXTN needs an MTP layer. This checkpoint has DSpark in its place, which is not "
-            "supported. Use NGRAM."
+            "--speculative-algorithm NEXTN needs an MTP layer, and this checkpoint has DSpark in its place. Use DSPARK."
         )
     if model.mtp_layer is None:
         raise ConfigError(

@@ -16,7 +16,7 @@ from moesaic.kernels.reference import Kernels
 from moesaic.kernels.reference.streams import Mixer
 from moesaic.models.build_attention import AttentionBuilder
 from moesaic.models.build_mlp import MlpBuilder
-from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Mtp
+from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Dspark, Mtp
 from moesaic.models.layer import Layer
 from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Groups
@@ -44,11 +44,12 @@ class DecoderBuilder:
         self._vocabulary = share(spec.vocab_size, group.size, group.rank, VOCABULARY_UNIT)
         self.weights = WeightStore(catalog, Formats(spec.quantization, kernels.dtype, kernels.quantizes), device)
         kv_dtype = FP8 if job.settings.kv_cache_dtype == "fp8_e4m3" else kernels.dtype
-        self._attention = AttentionBuilder(spec, group, kernels, self.weights, kv_dtype, job.context_length)
+        positions = job.context_length + (spec.dspark.block if spec.dspark else 0)  # a block may pass the context's end
+        self._attention = AttentionBuilder(spec, group, kernels, self.weights, kv_dtype, positions)
         self._mlp = MlpBuilder(job, groups, kernels, self.weights, self._expert_layout)
 
     def layer(self, index: int) -> Layer:
-        """The layer after the last is the MTP layer."""
+        """Those after the last are a drafter's."""
         name, names, spec = self._spec.layer_name(index), self._spec.names, self._spec.all_layers[index]
         return Layer(
             index=index,
@@ -80,6 +81,7 @@ class DecoderBuilder:
             expert_layout=self._expert_layout,
             plain_tp=self._plain_tp,
             mtp=self._mtp() if spec.mtp else None,
+            dspark=self._dspark() if spec.runs_dspark else None,
         )
 
     def _mtp(self) -> Mtp:
@@ -95,6 +97,22 @@ class DecoderBuilder:
             layer=self.layer(index),
             norm=self._norm(f"{name}.norm" if apart else f"{name}.shared_head.norm"),
             head_mixers=self._mixers(f"{name}.hc_head", final=True),
+        )
+
+    def _dspark(self) -> Dspark:
+        spec, own, hidden = self._spec, self._spec.dspark, self._spec.hidden_size
+        assert own is not None
+        stages = range(len(spec.layers), len(spec.all_layers))
+        first, last = spec.layer_name(stages[0]), spec.layer_name(stages[-1])
+        w1, w2 = (Piece.of(f"{last}.markov_head.markov_w{n}", spec.vocab_size, own.markov_rank) for n in (1, 2))
+        return Dspark(
+            main_proj=self.weights.matrix(Piece.of(f"{first}.main_proj", hidden, len(own.target_layers) * hidden)),
+            main_norm=self._norm(f"{first}.main_norm"),
+            stages=[self.layer(index) for index in stages],
+            norm=self._norm(f"{last}.norm"),
+            head_mixers=self._mixers(f"{last}.hc_head", final=True),
+            markov_w1=self.weights.matrix(w1, quantizable=False),
+            markov_w2=self.weights.matrix(w2, quantizable=False),
         )
 
     def _mixers(self, *names: str, final: bool = False) -> tuple[Mixer, ...]:
@@ -128,8 +146,9 @@ def load_weights(
     layout = decoder.groups.layout
     ep_rank, slots = layout.ep_rank(decoder.groups.world.rank), placement.slots // layout.ep_size
     blocks = {layer.index: layer.mlp for layer in decoder.all_layers if isinstance(layer.mlp, Moe)}
-    # No placement has a row for the MTP layer, so its experts stay in order.
-    table = np.vstack([placement.table, np.arange(placement.slots) % placement.experts])
+    # No placement has a row for a drafter's layers, so their experts stay in order.
+    drafters = len(decoder.spec.all_layers) - len(decoder.spec.layers)
+    table = np.vstack([placement.table, *[np.arange(placement.slots) % placement.experts] * drafters])
     held = {}
     for index, moe in blocks.items():
         shared = range(placement.experts, placement.experts + moe.router.rule.always)

@@ -47,6 +47,18 @@ class Mtp(NamedTuple):
     head_mixers: tuple[Mixer, ...]
 
 
+class Dspark(NamedTuple):
+    """`models/dspark.py` runs it."""
+
+    main_proj: Weight
+    main_norm: Norm
+    stages: list[Layer]
+    norm: Norm
+    head_mixers: tuple[Mixer, ...]
+    markov_w1: Weight
+    markov_w2: Weight
+
+
 @dataclass
 class Decoder:
     spec: ModelSpec
@@ -62,20 +74,31 @@ class Decoder:
     expert_layout: ExpertLayout  # at start-up
     plain_tp: bool  # see `Job`
     mtp: Mtp | None = None
+    dspark: Dspark | None = None
     head_mixers: tuple[Mixer, ...] = ()  # with several residual streams, the one before the final norm
     all_reduces: FusedAllReduces = field(default_factory=dict)
     observer: Callable[[ForwardBatch], Observer] | None = None
 
     @property
     def all_layers(self) -> Sequence[Layer]:
-        """With the MTP layer, if it runs."""
+        """With the MTP layer or DSpark's stages, if they run."""
+        if self.dspark is not None:
+            return [*self.layers, *self.dspark.stages]
         return self.layers if self.mtp is None else [*self.layers, self.mtp.layer]
 
     @property
+    def drafts(self) -> bool:
+        return self.mtp is not None or self.dspark is not None
+
+    @property
     def state_size(self) -> int:
-        """Of a token's final state. Where an MTP layer reads several residual streams, they follow the normed state."""
+        """Of a token's final state. What a drafter reads of several residual streams follows the normed state."""
         streams = self.spec.streams
-        return self.spec.hidden_size * (1 + streams.count if streams and self.spec.mtp else 1)
+        return self.spec.hidden_size * (1 + (streams.count if streams and self.spec.mtp else len(self._tapped)))
+
+    @property
+    def _tapped(self) -> tuple[int, ...]:
+        return self.spec.dspark.target_layers if self.dspark and self.spec.dspark else ()
 
     @property
     def token_group(self) -> Group:
@@ -96,8 +119,8 @@ class Decoder:
         """Returns the group's final hidden states, which are right where `batch.read` says."""
         tokens, group = batch.attention.tokens, self.token_group
         stream = self.embed(tokens, token_table)
-        if streams := self.spec.streams:
-            stream = stream[:, None].repeat(1, streams.count, 1)
+        if self.spec.streams:
+            stream = self.as_streams(stream)
             # A place with no draft, or after a NaN, holds a negative number.
             token_ids = token_table[tokens.rows, tokens.positions].clamp_(min=0).tensor_split(group.size)[group.rank]
             batch = batch._replace(moe=batch.moe._replace(token_ids=token_ids))
@@ -111,12 +134,16 @@ class Decoder:
         add_up = self.groups.attention.all_reduce if self.plain_tp else self.groups.attention.reduce_scatter
         return add_up(embedded).wait() if len(embedded) else embedded
 
+    def as_streams(self, embedded: Tensor) -> Tensor:
+        assert self.spec.streams is not None
+        return embedded[:, None].repeat(1, self.spec.streams.count, 1)
+
     def residual(self, stream: Tensor) -> Residual:
         common = self.kernels, self.groups.attention, stream, self.spec.residual_scale
         if self.head_mixers:
-            mixers = iter([*(mixer for layer in self.layers for mixer in layer.mixers), *self.head_mixers])
+            mixers = [*(mixer for layer in self.layers for mixer in layer.mixers), *self.head_mixers]
             kind = ReplicatedStreamResidual if self.plain_tp else StreamResidual
-            return kind(*common, mixers=mixers, keeps_streams=self.spec.mtp)
+            return kind(*common, mixers=mixers, keeps_streams=self.spec.mtp, tapped=self._tapped)
         if self.all_reduces:
             return SymmetricResidual(*common, all_reduces=self.all_reduces)
         return (ReplicatedResidual if self.plain_tp else Residual)(*common)

@@ -54,8 +54,11 @@ class Residual:
 
     def output(self, norm: Norm) -> Tensor:
         """The final hidden states of all of the group's tokens."""
-        hidden, _ = self._normed(norm, None)
+        hidden = self._final(norm)
         return self.group.all_gather(hidden).wait() if len(hidden) else hidden
+
+    def _final(self, norm: Norm) -> Tensor:
+        return self._normed(norm, None)[0]
 
     def _normed(self, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
         update, self._update = self._update, None
@@ -78,7 +81,7 @@ class ReplicatedResidual(Residual):
         self._update = update
 
     def output(self, norm: Norm) -> Tensor:
-        return self._normed(norm, None)[0]
+        return self._final(norm)
 
     def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
         if update is not None:

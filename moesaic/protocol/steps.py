@@ -93,7 +93,7 @@ class StepHeader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     split: bool = False  # into two micro-batches
     command: Command | None = None
     drafts: int = 0  # tokens that are drafted, and then verified, for each request that speculates
-    draft_pass: "StepHeader | None" = None  # the MTP layer's, which runs first, once for each draft
+    draft_pass: "StepHeader | None" = None  # runs first: the MTP layer's once for each draft, DSpark's once
 
     @property
     def graph(self) -> GraphName:

@@ -20,7 +20,9 @@ HOPED_FOR, DRIFT = 0.85, 0.002
 
 
 class DraftPolicy:
-    def __init__(self, settings: Settings, capacity: Capacity) -> None:
+    def __init__(self, settings: Settings, capacity: Capacity, block: int = 0) -> None:
+        """`block` is the tokens that DSpark runs for each request, however few of them are verified."""
+        self._block = block
         self.acceptance = HOPED_FOR  # of a draft whose predecessors were accepted
         self._most = settings.drafts
         self._pass_cost = MTP_COST if settings.speculative_algorithm == "NEXTN" else 0
@@ -31,6 +33,8 @@ class DraftPolicy:
     def choose(self, requests: int, prompts_wait: bool) -> int:
         """`requests` decode on the busiest group. Drafts never cost a step its graph, nor prompts half of its room."""
         room = min(self._room, self._step_tokens // (1 + prompts_wait))
+        if requests * self._block > self._step_tokens:
+            return 0
         if requests <= self._graph_tokens:
             room = min(room, self._graph_tokens)
         most = min(self._most, max(room // requests - 1, 0))

@@ -38,10 +38,12 @@ class Planner:
         count = job.layout.attn_dp_size
         self.capacity = capacity
         self._settings, self._mtp = job.settings, job.settings.speculative_algorithm == "NEXTN"
+        dspark = job.model.dspark if job.settings.speculative_algorithm == "DSPARK" else None
+        self._block = dspark.block if dspark else 0
         self.table = RowTable(count * capacity.rows, job.model.vocab_size)
         self.groups = [Group(g, capacity, self.table, not job.settings.disable_radix_cache) for g in range(count)]
         self.in_flight: deque[Step] = deque()
-        self.policy = DraftPolicy(job.settings, capacity) if job.settings.drafts else None
+        self.policy = DraftPolicy(job.settings, capacity, self._block) if job.settings.drafts else None
         self._next_step = 0
         self._last_prefill = -PREFILL_GAP - 1
         self._first_job_rows = np.arange(count + 1) * capacity.rows
@@ -71,6 +73,8 @@ class Planner:
             requests = np.diff(drafting.searchsorted(self._first_job_rows))
             group_tokens += drafts * requests
             draft_pass = self._header(requests) if drafts and self._mtp else None
+            if drafts and self._block:  # never split, since a block's tokens attend to each other
+                draft_pass = StepHeader(step=self._next_step, group_tokens=pack(requests * self._block))
         chunks = [] if paused else self._plan_chunks(group_tokens, self._prefills_now(len(job_rows)))
         if chunks:
             chunk_job_rows, chunk_starts, chunk_counts = np.array(chunks, np.int32).T

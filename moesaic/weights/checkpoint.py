@@ -95,6 +95,11 @@ class Checkpoint:
                 f"--speculative-algorithm NEXTN needs an MTP layer, but the checkpoint in {self.folder} lacks {name}. "
                 "transformers drops that layer when it saves a model. Use the released weights, or NGRAM."
             )
+        if name not in self._stored and name.endswith(".main_proj.weight"):
+            raise ConfigError(
+                f"--speculative-algorithm DSPARK needs DSpark's stages, but the checkpoint in {self.folder} lacks "
+                f"{name}. transformers drops them when it saves a model. Use the released weights, or NGRAM."
+            )
         if name not in self._stored:
             raise ConfigError(
                 f"The checkpoint in {self.folder} lacks the tensor {name}. "
@@ -144,8 +149,8 @@ class Checkpoint:
             )
             tied_copy = model.tied_embeddings and name == f"{model.names.lm_head}.weight"
             idle_indexer = layer is not None and int(layer[1]) in reusing and ".self_attn.indexer." in name
-            if model.names.mtp_layer and not model.mtp and name.startswith("mtp."):  # an MTP layer, or DSpark's stages
-                return True
+            if model.names.draft_layer and name.startswith("mtp."):  # a drafter; DSpark's confidence is never used
+                return model.all_layers == model.layers or name.split(".")[2] in ("confidence_head", "emb", "head")
             if model.model_type == "kimi_k25" and re.match(r"(model\.)?(vision_tower|mm_projector)\.", name):
                 return True
             if self._schemes and (name.rpartition(".")[2] in SIDE_TENSORS or self._is_empty_bias(name)):

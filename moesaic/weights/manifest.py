@@ -105,7 +105,8 @@ class Manifest:
     def _is_idle(self, name: str) -> bool:
         """Whether a checkpoint may hold it although this job does not read it."""
         tied_copy = self._model.tied_embeddings and name == f"{self._model.names.lm_head}.weight"
-        unused_mtp = self._is_mtp(name) and (not self._model.mtp or ".embed_tokens." in name or ".head." in name)
+        unread = any(part in name for part in (".embed_tokens.", ".head.", ".confidence_head."))
+        unused_mtp = self._is_mtp(name) and (self._model.all_layers == self._model.layers or unread)
         return tied_copy or unused_mtp or name.rpartition(".")[2] in (*SIDE_TENSORS, "inv_freq")
 
 

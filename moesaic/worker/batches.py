@@ -70,7 +70,7 @@ class BatchBuilder:
         `graph_inputs` has a row for each micro-batch.
         """
         group, parts, firsts = self.decoder.token_group, 1 + header.split, runs.firsts
-        read = np.full(runs.tokens, self.decoder.mtp is not None)  # the MTP layer reads them all
+        read = np.full(runs.tokens, self.decoder.drafts)  # a drafter's layers read them all
         read[firsts + runs.counts - 1] = True
         for run in scored:
             read[firsts[run] :][: runs.counts[run]] = True

@@ -19,6 +19,7 @@ from moesaic.worker import main as worker
 from moesaic.worker.startup.device import choose_kernels
 from tests.checkpoints import copy_with_tensors, edit_config, read_tensors, reference_logprobs
 from tests.deepseek_v4.checkpoints import PAGE, RELEASED, SMALL, as_released, random_model, save
+from tests.deepseek_v4.drafters import DSPARK
 from tests.deepseek_v4.engine import PoisonedEngine
 from tests.models.agreement import assert_agrees, greedy, random_tokens
 
@@ -140,7 +141,10 @@ def test_plan_sizes_flash(tmp_path, capsys):
         ({}, dict(tp_size=3), "groups of heads cannot be shared evenly"),
         ({}, dict(page_size=64), "--page-size 64 is less than the 128 tokens"),
         ({}, dict(enable_deterministic_inference=True), "not supported for DeepSeek-V4"),
-        (dict(dspark_block_size=5), dict(speculative_algorithm="NEXTN"), "DSpark"),
+        (DSPARK, dict(speculative_algorithm="NEXTN"), "has DSpark in its place"),
+        (DSPARK, dict(speculative_algorithm="DSPARK"), "drafts 4 tokens"),
+        (DSPARK | dict(dspark_target_layer_ids=[1, 3]), {}, "must be some of the model's layers"),
+        ({}, dict(speculative_algorithm="DSPARK"), "needs DSpark's stages"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, config, settings, words):

@@ -91,6 +91,13 @@ class Recent(NamedTuple):
         return torch.where((back <= runs.before[ends, None])[..., None], own, earlier), positions >= 0
 
 
+class Span(NamedTuple):
+    """The latest positions that a token attends to."""
+
+    positions: int
+    to_run_end: bool  # they end with its run, and not with itself
+
+
 class Pooling(NamedTuple):
     """A compressor's weights after its projection."""
 
@@ -177,21 +184,21 @@ class CompressedOps(RowOps):
         queries: Tensor,
         sinks: Tensor,
         window: Recent,
-        span: int,
+        span: Span,
         format: EntryFormat,
         runs: RunTokens,
         rotary: Rotary,
         entries: Entries | None,
         chosen: Tensor | None,
     ) -> Tensor:
-        """One softmax over each head's sink, the last `span` positions, and the finished ones of the `chosen` entries.
+        """One softmax over each head's sink, the `span` of the window, and the finished ones of the `chosen` entries.
 
         Keys are also values, so the result, [tokens, heads, size], has its rotation undone.
         """
         tokens, (_, heads, size) = runs.tokens, queries.shape
         results = torch.empty_like(queries)
-        for slab in _slabs(queries, (span + (0 if chosen is None else chosen.shape[1])) * (size + heads)):
-            stored, seen = window.up_to(runs, slab, span)
+        for slab in _slabs(queries, (span.positions + (0 if chosen is None else chosen.shape[1])) * (size + heads)):
+            stored, seen = window.up_to(runs, slab + runs.after[slab] * span.to_run_end, span.positions)
             if entries is not None and chosen is not None:
                 slots = entries.slots(tokens, tokens.rows[slab, None], chosen[slab])
                 stored = torch.cat([stored, entries.cache[slots]], 1)

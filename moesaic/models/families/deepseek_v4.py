@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from moesaic.config.errors import ConfigError
 from moesaic.config.model import (
     CompressedSpec,
+    DsparkSpec,
     IndexerSpec,
     LayerSpec,
     ModelSpec,
@@ -32,7 +33,7 @@ _NAMES = Names(
     lm_head="head",
     norm="norm",
     layer="layers.{}",
-    mtp_layer="mtp.0",
+    draft_layer="mtp.{}",
     attention="attn",
     attention_norm="attn_norm",
     mlp_norm="ffn_norm",
@@ -121,6 +122,26 @@ def _attentions(fields: Fields) -> dict[str, CompressedSpec]:
     }
 
 
+def _dspark(fields: Fields, sliding: CompressedSpec, moe: MoeSpec) -> DsparkSpec | None:
+    if not (block := fields.get("dspark_block_size", 0)):
+        return None
+    listed: list[Any] = fields.get("dspark_target_layer_ids", [])
+    targets = [layer for layer in range(fields.size("num_hidden_layers")) if layer in listed]
+    noise = fields.get("dspark_noise_token_id", 0)
+    if not targets or targets != listed or noise >= fields.size("vocab_size"):
+        raise ConfigError(
+            "config.json's dspark_target_layer_ids must be some of the model's layers, in order, and its "
+            "dspark_noise_token_id must be in the vocabulary."
+        )
+    return DsparkSpec(
+        stages=(LayerSpec(replace(sliding, block=block), moe),) * fields.positive("n_mtp_layers", 3),
+        block=block,
+        noise_token_id=noise,
+        target_layers=tuple(targets),
+        markov_rank=fields.size("dspark_markov_rank"),
+    )
+
+
 def v4(fields: Fields) -> ModelSpec:
     for name, only in dict(scoring_func="sqrtsoftplus", topk_method="noaux_tc", norm_topk_prob=True).items():
         fields.require(name, only)
@@ -161,7 +182,7 @@ def v4(fields: Fields) -> ModelSpec:
         attentions[HEAVY], moe, (), streams=streams, names=_NAMES
     )
     # The releases with DSpark count one MTP layer too, but what they have under its name is DSpark's first stage.
-    dspark = fields.get("dspark_block_size", 0) > 0
+    dspark = _dspark(fields, attentions[SLIDING], moe)
     return replace(
         model,
         layers=tuple(

@@ -12,6 +12,7 @@ from moesaic.protocol.steps import StepPlan
 from moesaic.worker.batches import BatchBuilder, StepInput, runs_of
 from moesaic.worker.sampling.sampler import Sampler
 from moesaic.worker.sampling.verifier import DraftVerifier
+from moesaic.worker.speculation.dspark_drafter import DsparkDrafter
 from moesaic.worker.speculation.mtp_drafter import MtpDrafter
 from moesaic.worker.staging import upload
 
@@ -23,6 +24,7 @@ class Speculation:
         self._token_table, self._limits, self._sampler = batches.state.token_table, batches.limits, sampler
         state_size = 0 if decoder.mtp is None else decoder.state_size
         self.verifier = sampler.verifier = DraftVerifier(self._kernels, self._token_table, state_size)
+        self.dspark = None if decoder.dspark is None else DsparkDrafter(batches, sampler, self.verifier)
         self.mtp = None
         if decoder.mtp is not None:
             self.mtp = MtpDrafter(batches, sampler, self.verifier, torch.empty_like(graph_inputs))
@@ -34,7 +36,10 @@ class Speculation:
         if not header.drafts:
             return
         drafting = decodes.take(decodes.counts > 1)
-        if self.mtp is None:
+        if self.dspark is not None:
+            assert header.draft_pass is not None
+            self.dspark.draft(header.draft_pass, drafting, header.drafts)
+        elif self.mtp is None:
             self._draft_ngrams(drafting, header.drafts)
         else:
             assert header.draft_pass is not None
@@ -47,7 +52,7 @@ class Speculation:
         for batch in step.batches:
             tokens = batch.attention.tokens
             self.verifier.shift(batch.attention)
-            if self.mtp is None and plan.header.drafts and len(tokens.rows):
+            if not (self.mtp or self.dspark) and plan.header.drafts and len(tokens.rows):
                 real = (self._token_table[tokens.rows, tokens.positions] != NO_DRAFT).chunk(self._group.size)
                 batch.moe.present.mul_(real[self._group.rank])
                 batch.read.copy_(batch.moe.present)  # every position draws, not only a run's last
@@ -56,6 +61,8 @@ class Speculation:
         """Comes after sampling."""
         if self.mtp is not None:
             self.mtp.draft_extend(plan.header, step, hidden)
+        if self.dspark is not None:
+            self.dspark.draft_extend(step, hidden)
 
     def dummy_run(self, plan: StepPlan) -> None:
         """Draft for a warm-up step, if a drafter could meet its runs."""

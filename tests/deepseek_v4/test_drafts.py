@@ -1,0 +1,92 @@
+"""Speculation with DeepSeek-V4's drafters, trained to be right often, and with NGRAM."""
+
+import pytest
+import torch
+
+from moesaic import SamplingParams
+from tests.deepseek_v4.checkpoints import PAGE
+from tests.deepseek_v4.drafters import BLOCK, WithDrafters
+from tests.deepseek_v4.engine import PoisonedEngine
+from tests.deepseek_v4.test_layouts import cramped
+from tests.models.agreement import assert_agrees, greedy, random_tokens
+from tests.speculation.mtp import pattern
+from tests.speculation.test_outputs import OVERLAP
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    model = WithDrafters()
+    model.learn_pattern(steps=70)
+    return model, model.save(tmp_path_factory.mktemp("trained"))
+
+
+def reference(model):
+    return torch.no_grad()(lambda tokens: model.outputs(torch.tensor([tokens]))[0][0].log_softmax(-1))
+
+
+def drafting(algorithm):
+    return dict(speculative_algorithm=algorithm, speculative_num_steps=BLOCK - 1)
+
+
+@pytest.mark.parametrize("algorithm", ["NEXTN", "DSPARK"])
+def test_every_draft_has_the_references_logits_also_after_a_prefix_hit(trained, algorithm):
+    model, folders = trained
+    engine, seen = PoisonedEngine(folders[algorithm], chunked_prefill_size=13, **drafting(algorithm)), []
+    prompt = random_tokens(2 * PAGE + 1, seed=0)
+    engine.complete([prompt], greedy(1))
+    speculation, kernels = engine.runner.speculation, engine.runner.decoder.kernels
+    draft, sample = speculation.draft, kernels.sample
+
+    def noting(logits, draws, table):
+        seen.append((logits[0].clone(), table[draws.rows[0], : draws.positions[0]].tolist()))
+        return sample(logits, draws, table)
+
+    def draft_and_note(plan, runs):
+        kernels.sample = noting
+        draft(plan, runs)
+        kernels.sample = sample
+
+    speculation.draft = draft_and_note
+    assert engine.complete([prompt], greedy(12, score_prompt=False))[0].cached_tokens == 2 * PAGE
+    assert len(seen) >= 2 * (BLOCK - 1)
+    for number, (logits, text) in enumerate(seen[: 2 * (BLOCK - 1)]):
+        known = len(text) - number % (BLOCK - 1)
+        torch.testing.assert_close(logits, model.draft_logits(algorithm, text[:known], text[known:]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("algorithm", ["NEXTN", "DSPARK", "NGRAM"])
+def test_on_equals_off_while_rejected_drafts_end_groups(trained, algorithm):
+    """A hot request strays from the pattern, so its drafts are rejected."""
+    model, folders = trained
+    hot = SamplingParams(max_tokens=36, temperature=2.5, seed=1, ignore_eos=True)
+    on, off = PoisonedEngine(folders[algorithm], **drafting(algorithm)), PoisonedEngine(folders[algorithm])
+    (completion,) = on.complete([pattern(0, 1, 27)], greedy(24))
+    assert_agrees(completion, reference(model))
+    assert on.counters["speculative_accepted_tokens"] > 0.5 * on.counters["speculative_drafted_tokens"] > 5
+
+    verifier, rejected = on.runner.speculation.verifier, set()
+    judge = verifier.judge
+
+    def noting(rows, counts, draws, *rest):
+        result = judge(rows, counts, draws, *rest)
+        rejected.update((draws.positions[int(result.lasts[0]) + 1 :] - 1).tolist())
+        return result
+
+    verifier.judge = noting
+    assert on.generate([(pattern(1, 3, 25), hot)]) == off.generate([(pattern(1, 3, 25), hot)])
+    assert any(position % PAGE == PAGE - 1 for position in rejected), "no rejected draft ended a group of both ratios"
+
+    (next_turn,) = on.complete([completion.prompt_token_ids + completion.token_ids], greedy(2, score_prompt=False))
+    assert next_turn.cached_tokens >= 2 * PAGE
+    assert_agrees(next_turn, reference(model))
+
+
+@pytest.mark.parametrize(("algorithm", "layout"), [("NEXTN", (2, 1, 2)), ("DSPARK", (4, 2, 2))])
+def test_split_attention_overlap_idle_groups_and_preemption(trained, algorithm, layout):
+    model, folders = trained
+    with cramped(folders[algorithm], *layout, **drafting(algorithm), **OVERLAP) as llm:
+        completions = llm.generate([pattern(n, 1, 12) for n in range(3)], greedy(12), dp_rank=0)
+        counters = llm.server_info()["counters"]
+    assert counters["preemptions"] and counters["speculative_accepted_tokens"] > 10
+    for completion in completions:
+        assert_agrees(completion, reference(model))
