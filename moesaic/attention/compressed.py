@@ -122,7 +122,7 @@ class CompressedAttention(Attention):
         latent, keys = self._project(x, positions)
         for compressor in self._compressors:
             compressor.store(x, self.rotary, step, kv)
-        step.pending = keys, self._choose(x, latent, step, kv)
+        step.keys, step.chosen = keys, self._choose(x, latent, step, kv)
         queries = kernels.linear(latent, self.wq_b).unflatten(1, (self.heads, -1))
         return kernels.turn_queries(queries, self.norms[0].eps, self.rotary, positions)
 
@@ -134,12 +134,11 @@ class CompressedAttention(Attention):
 
     def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
         kernels, step = self.kernels, _step(metadata)
-        assert step.pending is not None
-        (keys, chosen), step.pending = step.pending, None
-        window, entries = Recent(kv[KV], keys), self.compressor.entries(kv) if self.compressor else None
+        assert step.keys is not None
+        window, entries = Recent(kv[KV], step.keys), self.compressor.entries(kv) if self.compressor else None
         span = Span(self.spec.window + self.spec.block, to_run_end=self.spec.block > 0)
         results = kernels.attend_compressed(
-            queries, self.sinks, window, span, self.format, step.runs, self.rotary, entries, chosen
+            queries, self.sinks, window, span, self.format, step.runs, self.rotary, entries, step.chosen
         )
         if not self.spec.block:  # a block is a guess, and no later token sees it
             kernels.write_ring(window, step.runs)

@@ -43,7 +43,9 @@ class RunMetadata:
     runs: RunTokens
     leads: dict[int, Tensor]  # by ratio; see `Kernels.compress`
     context: int  # more than any position
-    pending: tuple[Tensor, Tensor | None] | None = None  # the keys and the chosen entries, from `store` to `attend`
+    # From the latest layer's `store` to its `attend`:
+    keys: Tensor | None = None
+    chosen: Tensor | None = None  # [tokens, any number] the entries to attend to, of which some may not be finished
 
     def most_entries(self, ratio: int) -> int:
         return self.context // ratio

@@ -18,6 +18,7 @@ from moesaic.verify.mtp import Drafted, MtpProbe
 from moesaic.verify.probe import Probe
 from moesaic.verify.recording import TOP_LOGPROBS, Recording, step_header
 from moesaic.verify.script import CHUNK, PREFILL, SPECULATION, Run
+from moesaic.verify.selections import selected_entries
 from moesaic.worker.runner import ModelRunner
 
 PROMPT = 60  # tokens; the drafts then cross the end of a page, and of a split
@@ -102,13 +103,17 @@ def record_drafts(
         right = len(own) == turn.kept and set(unpack(result.token_ids).tolist()) <= {drawn}
         scores += own if right else [TokenLogprobs(0, [0] * TOP_LOGPROBS, [torch.nan] * TOP_LOGPROBS)] * turn.kept
     states, choices, slots = map(torch.cat, zip(*seen, strict=True))
+    selected = _selected_tokens(slots - capacity.page_size) if runner.job.model.indexer else None
+    if runner.job.model.ratios:
+        positions = torch.arange(len(slots), device=device)
+        selected = selected_entries(slots, positions, positions <= positions[:, None], runner.job.model)
     recording = Recording(
         torch.tensor(prompt + [drawn] * (len(scores) - PROMPT), device=device),
         states,
         choices,
         torch.tensor([score.top_ids for score in scores], device=device),
         torch.tensor([score.top_logprobs for score in scores], device=device),
-        _selected_tokens(slots - capacity.page_size) if runner.job.model.indexer else None,
+        selected,
     )
     return recording, None if mtp_probe is None else mtp_probe.drafted(capacity.page_size)
 

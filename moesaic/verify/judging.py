@@ -13,7 +13,7 @@ from moesaic.config.model import DenseSpec, ModelSpec, MoeSpec
 from moesaic.parallel.groups import Groups
 from moesaic.verify.recording import Recording
 from moesaic.verify.reference import Reference
-from moesaic.verify.selections import judge_selections
+from moesaic.verify.selections import any_indexer, judge_selections
 
 # How many times the error of the reference's own rounding is still not a fault.
 PHASE_MARGIN = 3  # over all tokens of a phase
@@ -76,15 +76,19 @@ def could_be_chosen(moe: MoeSpec, biased_scores: Tensor, chosen: Tensor, slack: 
     return allowed & (weakest >= best_unchosen - slack)
 
 
-def judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tensor, phases: Tensor) -> Finding:
+def judge_layer(
+    reference: Reference, stage: int, states: Tensor, choices: Tensor, phases: Tensor, token_ids: Tensor | None = None
+) -> Finding:
     moe, (layer, is_mlp) = reference.spec.moe, divmod(stage - 1, 2)
     spec = reference.spec.all_layers[layer]
     before, after = states.float().unbind(2)
     both, misrouted, ties = torch.stack([before, before]), torch.zeros_like(before[..., 0], dtype=torch.bool), 0
-    if not is_mlp and (indexer := spec.indexer):
+    if not is_mlp and (indexer := any_indexer(spec)):
         if not indexer.reuses_topk:
             scores = reference.index_scores(layer, both)
-            tied, misrouted = judge_selections(scores, choices, reference.visible, indexer.top_k, TIE_MARGIN, FLOOR)
+            tied, misrouted = judge_selections(
+                scores, choices, reference.selectable(layer), indexer.top_k, TIE_MARGIN, FLOOR
+            )
             ties = int(tied.sum())
         expected = reference.after_attention(layer, both, choices)
     elif not is_mlp:
@@ -92,7 +96,7 @@ def judge_layer(reference: Reference, stage: int, states: Tensor, choices: Tenso
     elif isinstance(spec.mlp, DenseSpec):
         expected = reference.after_mlp(layer, both)
     else:
-        scores, (biased_scores, rounded) = reference.route(layer, both)
+        scores, (biased_scores, rounded) = reference.route(layer, both, token_ids)
         chosen = (choices[..., None] == torch.arange(moe.experts, device=choices.device)).any(-2)
         slack = TIE_MARGIN * (rounded - biased_scores).abs().amax(-1) + FLOOR * scores[0].amax(-1)
         misrouted = ~could_be_chosen(moe, biased_scores, chosen, slack)
@@ -122,7 +126,8 @@ def _judge_head(reference: Reference, state: Tensor, top_ids: Tensor, logprobs: 
 
 def _selecting_layer(model: ModelSpec, layer: int) -> int:
     """The one whose indexer chooses what this layer attends to."""
-    return max(index for index in range(layer + 1) if (own := model.layers[index].indexer) and not own.reuses_topk)
+    owners = (index for index in range(layer + 1) if (own := any_indexer(model.layers[index])) and not own.reuses_topk)
+    return max(owners, default=layer)
 
 
 def judge(reference: Reference, recording: Recording, groups: Groups, phases: Tensor) -> list[Finding]:
@@ -144,7 +149,7 @@ def judge(reference: Reference, recording: Recording, groups: Groups, phases: Te
             choices = recording.choices[:, layer]
             if not is_mlp and recording.selected is not None:
                 choices = recording.selected[:, _selecting_layer(reference.spec, layer)]
-            parts = of_all_groups(recording.states[:, stage - 1 : stage + 1], choices)
+            parts = of_all_groups(recording.states[:, stage - 1 : stage + 1], choices, recording.token_ids)
         if (stage + 1) // 2 % world.size == world.rank:
             own[stage] = parts
 
@@ -155,7 +160,7 @@ def judge(reference: Reference, recording: Recording, groups: Groups, phases: Te
         elif stage == head:
             finding = _judge_head(reference, parts[0], parts[1], parts[2], phases)
         else:
-            finding = judge_layer(reference, stage, parts[0], parts[1], phases)
+            finding = judge_layer(reference, stage, parts[0], parts[1], phases, parts[2])
         table[stage] = table.new_tensor(finding)
     rows = world.all_gather(table[None]).wait().sum(0).tolist()
     return [Finding(int(s), e, r, x, int(phase), int(ties), int(bad)) for s, e, r, x, phase, ties, bad in rows]

@@ -10,6 +10,7 @@ from torch.distributed import Store
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.config.model import ModelSpec
+from moesaic.verify.compressed import CompressedReference
 from moesaic.verify.drafts import record_drafts, with_drafts
 from moesaic.verify.judging import Finding, judge
 from moesaic.verify.mtp import MTP_STAGES, MtpProbe, judge_mtp
@@ -17,7 +18,7 @@ from moesaic.verify.probe import Probe
 from moesaic.verify.recording import record
 from moesaic.verify.reference import Reference
 from moesaic.verify.script import CHUNK, PHASES, Script
-from moesaic.verify.selections import CHECKED_TOP_K, with_checked_top_k
+from moesaic.verify.selections import any_indexer, with_checked_top_k
 from moesaic.worker.main import load_runner
 from moesaic.worker.startup.loading import open_source
 
@@ -37,10 +38,13 @@ TEXT = (
 
 def as_verified(job: Job) -> Job:
     """Experts on several ranks are moved whatever the flags say, and with overlap even these small steps are split."""
-    if job.model.ratios:
-        raise ConfigError("`moesaic verify` has no reference for DeepSeek-V4.")
+    if job.model.ratios and job.model.all_layers != job.model.layers:
+        raise ConfigError(
+            "verify has no reference for DeepSeek-V4's MTP layer or DSpark. "
+            "With --speculative-algorithm NGRAM it checks how the model verifies drafts."
+        )
     rebalances = job.settings.enable_eplb or job.layout.ep_size > 1
-    settings = replace(job.settings, enable_eplb=rebalances, tbo_min_tokens=0)
+    settings = replace(job.settings, enable_eplb=rebalances, tbo_min_tokens=0, disable_radix_cache=False)
     return replace(job, settings=settings, model=with_checked_top_k(job.model))
 
 
@@ -64,7 +68,8 @@ def verify_rank(job: Job, this_rank: RankPlacement, store: Store, text: Sequence
         source, visible = open_source(job, kernels.device), script.visible(kernels.device)
         if drafts:
             recording, positions, phases, visible = with_drafts(recording, positions, phases, visible, drafts[0])
-        reference = Reference(job.model, source, positions, visible, kernels.dtype, cache_dtype, kernels.quantizes)
+        kind = CompressedReference if job.model.ratios else Reference
+        reference = kind(job.model, source, positions, visible, kernels.dtype, cache_dtype, kernels.quantizes)
         findings = judge(reference, recording, groups, phases)
         return findings + judge_mtp(reference, drafts[0], drafts[1], groups) if drafts and drafts[1] else findings
 
@@ -89,8 +94,8 @@ def describe(model: ModelSpec, findings: list[Finding]) -> str:
         place = _kind_and_place(model, finding.stage)[1]
         lines.append(f"{place:28}{finding.error:10.1e}{finding.rounding:10.1e}{finding.excess:14.0%}")
     lines.append(f"\nRouting ties that rounding explains: {sum(finding.ties for finding in findings[::2])}.")
-    if model.indexer is not None:
-        top_k, ties = min(model.indexer.top_k, CHECKED_TOP_K), sum(finding.ties for finding in findings[1::2])
+    if indexer := next(filter(None, map(any_indexer, with_checked_top_k(model).layers)), None):
+        top_k, ties = indexer.top_k, sum(finding.ties for finding in findings[1::2])
         lines.append(f"Sparse attention was checked with a top-k of {top_k}. Its ties that rounding explains: {ties}.")
     faults = [finding for finding in findings if finding.is_fault]
     if not faults:

@@ -7,7 +7,7 @@ from moesaic.kernels.operands import Routing
 from moesaic.models.decoder import Decoder
 from moesaic.models.layer import ForwardBatch
 from moesaic.protocol.steps import StepPlan
-from moesaic.verify.selections import masked_slots
+from moesaic.verify.selections import any_indexer, masked_slots
 from moesaic.worker.batches import runs_of
 from moesaic.worker.runner import ModelRunner
 
@@ -20,9 +20,11 @@ class Probe:
 
     def __init__(self, decoder: Decoder, tokens: int) -> None:
         spec, layers = decoder.spec, len(decoder.layers)
-        self.states = decoder.embedding.new_zeros(2, tokens, 2 * layers + 1, spec.hidden_size)
+        width = spec.hidden_size * (spec.streams.count if spec.streams else 1)
+        self.states = decoder.embedding.new_zeros(2, tokens, 2 * layers + 1, width)
         self.choices = torch.zeros(2, tokens, layers, spec.moe.top_k, dtype=torch.int32, device=decoder.kernels.device)
-        room = 0 if spec.indexer is None else spec.indexer.top_k + 1  # so that a mask with too many bits shows
+        indexer = next(filter(None, map(any_indexer, spec.layers)), None)
+        room = 0 if indexer is None else indexer.top_k + 1  # so that a mask with too many bits shows
         self.selections = self.choices.new_zeros(2, tokens, layers, room)
         self.clear()
         decoder.observer = lambda batch: _PassObserver(self, batch)
@@ -60,7 +62,7 @@ class _PassObserver:
         if not self._has_tokens:
             return
         self._stage += 1
-        self._states[: len(stream), self._stage] = stream[: len(self._states)]
+        self._states[: len(stream), self._stage] = stream[: len(self._states)].flatten(1)
         if self._stage % 2:
             self._note_topk_indices(self._selections[:, self._stage // 2])
 
@@ -72,6 +74,8 @@ class _PassObserver:
     def _note_topk_indices(self, noted: Tensor) -> None:
         """A token that made no selection keeps its -1."""
         topk, tokens = self._metadata.topk_indices, self._metadata.tokens
+        if (runs := self._metadata.runs) and runs.chosen is not None:
+            noted[: len(runs.chosen), : runs.chosen.shape[1]] = runs.chosen[: len(noted), : noted.shape[1]]
         if topk is None or topk.slots is None:
             return
         noted[: len(topk.slots), : topk.slots.shape[1]] = topk.slots[: len(noted)]

@@ -14,7 +14,7 @@ from moesaic.protocol.sampling import SamplingParams
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan, StepHeader, StepPlan, pack, unpack
 from moesaic.verify.probe import Probe
 from moesaic.verify.script import DECODE, Run, Script
-from moesaic.verify.selections import selected_tokens
+from moesaic.verify.selections import selected_entries, selected_tokens
 from moesaic.worker.runner import ModelRunner
 from moesaic.worker.startup.warm_up import warm_up
 
@@ -61,7 +61,11 @@ def _group_plan(runs: list[Run], script: Script, prompts: Sequence[list[int]]) -
         max_tokens=None, temperature=0, seed=0, logprobs=TOP_LOGPROBS, prompt_logprobs=TOP_LOGPROBS
     )
     new_rows = [run.row for run in runs if run.start == run.row * script.shared]
+    # The first request's snapshot is saved as it leaves the shared pages, and the second starts from it.
+    leaving = [run.row for run in runs if run.start == script.shared and script.snapshots]
     return GroupPlan(
+        saves=pack([0, 0, script.shared] * (0 in leaving)),
+        restores=pack([1, 0, script.shared] * (1 in leaving)),
         admitted=[
             Admission(
                 row=row,
@@ -117,11 +121,16 @@ def record(runner: ModelRunner, capacity: Capacity, script: Script, probe: Probe
                 scores.append(score)
 
     rows, positions, _ = script.tokens(device).tolist()
+    noted, selected = torch.cat(selections), None
+    if decoder.spec.ratios:
+        selected = selected_entries(noted, script.tokens(device)[1], script.visible(device), decoder.spec)
+    elif decoder.spec.indexer:
+        selected = selected_tokens(noted, script, capacity.page_size)
     return Recording(
         torch.tensor([sequences[row][at] for row, at in zip(rows, positions, strict=True)], device=device),
         torch.cat(states),
         torch.cat(choices),
         torch.tensor([score.top_ids for score in scores], device=device),
         torch.tensor([score.top_logprobs for score in scores], device=device),
-        selected_tokens(torch.cat(selections), script, capacity.page_size) if decoder.spec.indexer else None,
+        selected,
     )

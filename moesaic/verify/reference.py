@@ -5,6 +5,7 @@ formats would round it, so the gap between the halves shows how much error round
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +21,7 @@ from moesaic.weights.source import Piece, Source
 FP8 = torch.float8_e4m3fn
 
 
-def _angles(rope: Rope, positions: Tensor) -> Tensor:
+def rope_angles(rope: Rope, positions: Tensor) -> Tensor:
     speeds = [rope.theta ** (-2 * pair / rope.dim) for pair in range(rope.dim // 2)]
     if yarn := rope.yarn:
         turns = (yarn.beta_fast, yarn.beta_slow)
@@ -47,18 +48,22 @@ class Reference:
     quantizes: bool  # whether the inputs of FP8 weights are FP8 too
 
     def embedding(self, token_ids: Tensor) -> Tensor:
-        table = self._read("model.embed_tokens.weight", (self.spec.vocab_size, self.spec.hidden_size))
+        table = self._read(f"{self.spec.names.embedding}.weight", (self.spec.vocab_size, self.spec.hidden_size))
         return self._round(self._round(torch.stack([table[token_ids]] * 2)) * self.spec.embedding_scale)
 
     def logprobs(self, state: Tensor, token_ids: Tensor) -> Tensor:
         """Of `token_ids`, [DP groups, tokens, any number]."""
-        module = "model.embed_tokens" if self.spec.tied_embeddings else "lm_head"
+        module = self.spec.names.embedding if self.spec.tied_embeddings else self.spec.names.lm_head
         weight = self._read(f"{module}.weight", (self.spec.vocab_size, self.spec.hidden_size))
         by_group = []
-        for x, ids in zip(self._norm(state, "model.norm").unbind(1), token_ids, strict=True):
+        for x, ids in zip(self._norm(state, self.spec.names.norm).unbind(1), token_ids, strict=True):
             logits = self._round(self._product(x, weight)) * self.spec.logit_scale
             by_group.append(logits.log_softmax(-1).gather(-1, ids.expand(2, -1, -1)))
         return torch.stack(by_group, 1)
+
+    def selectable(self, layer: int) -> Tensor:
+        """[tokens, tokens]: among which the layer's indexer chooses."""
+        return self.visible
 
     def index_scores(self, layer: int, state: Tensor) -> Tensor:
         """[2, DP groups, tokens, tokens]: how much sparse attention's indexer wants each token to see each other."""
@@ -102,9 +107,10 @@ class Reference:
 
     def after_mlp(self, layer: int, state: Tensor) -> Tensor:
         x = self._mlp_input(layer, state)
-        return self._add(state, self._mlp(x, f"model.layers.{layer}.mlp", self.spec.all_layers[layer].mlp.width))
+        modules = [f"model.layers.{layer}.mlp.{name}_proj" for name in ("gate", "up", "down")]
+        return self._add(state, self._mlp(x, modules, self.spec.all_layers[layer].mlp.width))
 
-    def route(self, layer: int, state: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, layer: int, state: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each expert's score, which weighs its output, and its biased score, by which it is chosen."""
         moe, names = self.spec.moe, moe_names(self.source, self.spec.layer_name(layer), self.spec.moe)
         weight = self._read(f"{names.router}.weight", (moe.experts, self.spec.hidden_size))
@@ -115,7 +121,7 @@ class Reference:
 
     def after_experts(self, layer: int, state: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
         """`chosen` is [DP groups, tokens, experts]: whether the token goes to the expert."""
-        moe, block, x = self.spec.moe, f"model.layers.{layer}", self._mlp_input(layer, state)
+        moe, x = self.spec.moe, self._mlp_input(layer, state)
         names, weights = moe_names(self.source, self.spec.layer_name(layer), moe), scores * chosen
         if moe.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -125,7 +131,10 @@ class Reference:
                 update[:, sent] += self._expert(x[:, sent], names, expert) * weights[:, sent][..., expert, None]
         update *= moe.routed_scale
         if moe.shared_experts:
-            update += self._mlp(x, f"{block}.mlp.shared_experts", moe.shared_experts * moe.width)
+            update += self._mlp(x, names.shared, moe.shared_experts * moe.width)
+        return self._add_experts(layer, state, update)
+
+    def _add_experts(self, layer: int, state: Tensor, update: Tensor) -> Tensor:
         return self._add(state, update)
 
     def _mla(self, x: Tensor, block: str, mla: MlaSpec) -> tuple[Tensor, Tensor, Tensor]:
@@ -165,7 +174,7 @@ class Reference:
         return self._rotate(queries, gqa.rope), keys, values
 
     def _rotate(self, heads: Tensor, rope: Rope) -> Tensor:
-        angles = _angles(rope, self.positions)[:, None]
+        angles = rope_angles(rope, self.positions)[:, None]
         turn = torch.polar(torch.full_like(angles, rope.yarn.amplitude if rope.yarn else 1), angles)
         shape, axis = ((-1, 2), -1) if rope.interleaved else ((2, -1), -2)
         turned = torch.complex(*heads[..., : rope.dim].unflatten(-1, shape).unbind(axis)) * turn
@@ -175,17 +184,20 @@ class Reference:
     def _mlp_input(self, layer: int, state: Tensor) -> Tensor:
         return self._norm(state, f"model.layers.{layer}.post_attention_layernorm")
 
-    def _mlp(self, x: Tensor, block: str, width: int) -> Tensor:
-        gate, up = (self._linear(x, f"{block}.{name}_proj", width) for name in ("gate", "up"))
-        return self._linear(functional.silu(gate) * up, f"{block}.down_proj", self.spec.hidden_size)
+    def _mlp(self, x: Tensor, modules: Sequence[str], width: int) -> Tensor:
+        gate, up = (self._linear(x, module, width) for module in modules[:2])
+        return self._linear(self._activated(gate, up), modules[2], self.spec.hidden_size)
+
+    def _activated(self, gate: Tensor, up: Tensor) -> Tensor:
+        limit = self.spec.moe.swiglu_limit or math.inf
+        return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
     def _expert(self, x: Tensor, names: MoeNames, expert: int) -> Tensor:
         width, hidden = self.spec.moe.width, self.spec.hidden_size
         if not names.stacked:
-            gate, up = (self._linear(x, name.format(expert), width) for name in names.experts[:2])
-            return self._linear(functional.silu(gate) * up, names.experts[2].format(expert), hidden)
+            return self._mlp(x, [name.format(expert) for name in names.experts], width)
         gate, up = self._linear(x, names.experts[0], 2 * width, expert=expert, bare=names.bare).chunk(2, -1)
-        return self._linear(functional.silu(gate) * up, names.experts[1], hidden, expert=expert, bare=names.bare)
+        return self._linear(self._activated(gate, up), names.experts[1], hidden, expert=expert, bare=names.bare)
 
     def _norm(self, x: Tensor, module: str) -> Tensor:
         weight = self._read(f"{module}.weight", x.shape[-1:])

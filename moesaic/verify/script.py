@@ -1,6 +1,7 @@
 """The steps that a DP group is put through: prefill in chunks, a prefix hit, decode, and decode after a rebalance."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import torch
@@ -33,6 +34,7 @@ class Script:
     shared: int
     steps: list[list[Run]]
     pages: tuple[list[int], list[int]]
+    snapshots: bool  # whether the second also needs a snapshot of the first's row
 
     @classmethod
     def for_capacity(cls, capacity: Capacity, rebalances: bool) -> Self:
@@ -43,10 +45,8 @@ class Script:
             raise ConfigError(
                 "verify runs two requests in each DP group. Raise --max-running-requests and --chunked-prefill-size."
             )
-        steps = [
-            [Run(0, start, min(chunk, prompt - start), LATER_CHUNK if start else PREFILL)]
-            for start in range(0, prompt, chunk)
-        ]
+        edges = sorted({*range(0, prompt, chunk), prompt, shared if capacity.snapshots else 0})
+        steps = [[Run(0, start, end - start, LATER_CHUNK if start else PREFILL)] for start, end in pairwise(edges)]
         second = [Run(1, start, min(chunk, prompt - start), PREFIX_HIT) for start in range(shared, prompt, chunk)]
         phases = [DECODE] * DECODE_STEPS + [REBALANCED] * DECODE_STEPS * rebalances
         second += [Run(1, prompt + done, 1, phase) for done, phase in enumerate(phases)]
@@ -61,7 +61,7 @@ class Script:
                 f"verify needs a context of {length} tokens and a cache of {own_pages[-1] * page_size}. "
                 "Raise --context-length or --max-total-tokens."
             )
-        return cls(shared, steps, (first_pages, first_pages[:common] + own_pages))
+        return cls(shared, steps, (first_pages, first_pages[:common] + own_pages), capacity.snapshots > 0)
 
     @property
     def prompt_length(self) -> int:

@@ -7,18 +7,24 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.config.model import LayerSpec, ModelSpec
+from moesaic.config.model import GqaSpec, IndexerSpec, LayerSpec, ModelSpec
 from moesaic.kernels.operands import Tokens, mask_place
 from moesaic.verify.script import Script
 
 CHECKED_TOP_K = 32  # the script's contexts must be longer than the top-k, or nothing would be selected
+CHECKED_ENTRIES = 8  # likewise, of compressed entries
+
+
+def any_indexer(layer: LayerSpec) -> IndexerSpec | None:
+    """Of tokens, or of compressed entries."""
+    return None if isinstance(layer.attention, GqaSpec) else layer.attention.indexer
 
 
 def with_checked_top_k(model: ModelSpec) -> ModelSpec:
     def checked(layer: LayerSpec) -> LayerSpec:
-        if layer.indexer is None:
+        if (indexer := any_indexer(layer)) is None:
             return layer
-        indexer = replace(layer.indexer, top_k=min(layer.indexer.top_k, CHECKED_TOP_K))
+        indexer = replace(indexer, top_k=min(indexer.top_k, CHECKED_ENTRIES if model.ratios else CHECKED_TOP_K))
         return replace(layer, attention=replace(layer.attention, indexer=indexer))
 
     return replace(
@@ -43,6 +49,13 @@ def selected_tokens(slots: Tensor, script: Script, page_size: int) -> Tensor:
     homes = pages[rows, positions // page_size] * page_size + positions % page_size
     selected = torch.stack([(layer[..., None] == homes).any(1) for layer in slots.unbind(1)], 1)
     return torch.where((slots < 0).all(2, keepdim=True), script.visible(slots.device)[:, None], selected)
+
+
+def selected_entries(numbers: Tensor, positions: Tensor, visible: Tensor, model: ModelSpec) -> Tensor:
+    """As `selected_tokens`, from the numbers of compressed entries. An entry stands as the last token of its group."""
+    ratios = numbers.new_tensor([getattr(layer.attention, "ratio", 0) for layer in model.layers])
+    ends = (numbers + 1) * ratios[:, None] - 1
+    return (ends[..., None] == positions).any(2) & visible[:, None]
 
 
 class Verdict(NamedTuple):
