@@ -151,6 +151,7 @@ def _reduced(name: str) -> str:
 
 
 _DSML_HEAD = f'<｜DSML｜invoke name="{_NAME}">'
+_MINIMAX_HEAD = f'<invoke name="{_NAME}">'
 _CODER_HEAD = f"<function={_NAME}>"
 
 
@@ -220,6 +221,27 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
             ),
             unmarked_start=r"(?<![^\n>])[\w.:/-]{1,256}\n?<arg_key>",
         ),
+        "minimax_m2": ToolFormat(
+            ("<minimax:tool_call>",),
+            Spelling(
+                r"CALLS\n</minimax:tool_call>",
+                r' name="NAME">ARGUMENTS\n</invoke>',
+                "",
+                r"\n<invoke",
+                r'\n<parameter name="KEY">',
+                "</parameter>",
+            ),
+            "</minimax:tool_call>",
+            regex.compile(_MINIMAX_HEAD),
+            PairSyntax(
+                _MINIMAX_HEAD,
+                r'<parameter name="(?P<key>[^"<\n]{1,256})">',
+                "</parameter>",
+                "</invoke>|</minimax:tool_call>",
+            ),
+            inner="<invoke",
+            inner_end="</invoke>",
+        ),
         "qwen": ToolFormat(
             ("<tool_call>",),
             Spelling(r"\nCALLS\n</tool_call>", JSON_LIST.call, r"\n</tool_call>\n<tool_call>\n"),
@@ -260,21 +282,15 @@ _TOOL_ALIASES: Mapping[str, str] = MappingProxyType(
 )
 # These all mean <think> tags: where the reasoning starts is read from the prompt.
 _REASONING_NAMES = (
-    "think",
-    "deepseekr1",
-    "deepseekv3",
-    "deepseekv4",
-    "glm45",
-    "glm47",
-    "qwen3",
-    "qwen3thinking",
-    "kimik2",
+    *("think", "deepseekr1", "deepseekv3", "deepseekv4", "glm45", "glm47", "qwen3", "qwen3thinking", "kimik2"),
+    *("minimax", "minimaxm2", "minimaxappendthink", "minimaxm2appendthink"),
 )
 # Text that gives a format away in a chat template. The first match wins.
 _SIGNS = (
     ("｜DSML｜tool_calls", "deepseekv4"),
     ("｜DSML｜", "deepseekv32"),
     ("<|tool_calls_section_begin|>", "kimi_k2"),
+    ("<minimax:tool_call>", "minimax_m2"),
     ("<arg_key>", "glm"),
     ("<function=", "qwen3_coder"),
     ("<|tool_call|>", "granite"),

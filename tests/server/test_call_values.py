@@ -58,6 +58,7 @@ TAGS = {
     ),
     # After a word the last would begin a call, and half a call in one value pairs up with a closing tag in a later one.
     "glm": ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "(<arg_key>x</arg_key><arg_value>"),
+    "minimax_m2": ('<invoke name="x">', "</invoke>", '<parameter name="x">', "</parameter>"),
     "qwen3_coder": ("<function=x>", "</function>", "<parameter=x>", "</parameter>"),
 }
 TAGS["deepseekv4"] = TAGS["deepseekv32"]
@@ -85,6 +86,9 @@ def write(name, calls, dumps=lambda value: json.dumps(value, ensure_ascii=False)
             "deepseekv32": f'\n<｜DSML｜invoke name="{tool}">\n{pairs(arguments, pair)}</｜DSML｜invoke>',
             "kimi_k2": f"functions.{tool}:0<|tool_call_argument_begin|>{dumps(arguments)}",
             "glm": tool + pairs(arguments, "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"),
+            "minimax_m2": f'\n<invoke name="{tool}">\n'
+            + pairs(arguments, '<parameter name="{key}">{value}</parameter>\n')
+            + "</invoke>",
             "qwen": f"\n{entry}\n",
             "qwen3_coder": f"\n<function={tool}>\n"
             + pairs(arguments, "<parameter={key}>\n{value}\n</parameter>\n")

@@ -57,6 +57,12 @@ SAMPLES = [
     ("glm", glm("\n")),
     ("glm", glm("")),
     (
+        "minimax_m2",
+        '<minimax:tool_call>\n<invoke name="find">\n'
+        + "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in BARE.items())
+        + '</invoke>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    ),
+    (
         "qwen",
         f'<tool_call>\n{{"name": "find", "arguments": {JSON}}}\n</tool_call>\n'
         '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
