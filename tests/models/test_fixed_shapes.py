@@ -16,6 +16,7 @@ from moesaic.worker import main as worker
 from tests.checkpoints import reference_logprobs
 from tests.launch.jobs import PYTHON, SMALL, Jobs
 from tests.models.agreement import TOLERANCE, greedy, random_tokens
+from tests.quantizers import quantized_pair
 from tests.speculation.in_process import Engine
 
 # Workers are forked, so they inherit this.
@@ -52,10 +53,13 @@ OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens=2"
         ("--tp-size=3 --ep-size=3", "all-reduce"),
         ("--tp-size=4 --attn-dp-size=2 --ep-size=4 --enable-mixed-cuda-graphs", "torch"),
         ("--tp-size=2 --attn-dp-size=2 --ep-size=2 --moe-a2a-backend=deepep --enable-two-batch-overlap", "deepep"),
+        (f"--tp=2 --attn-dp-size=2 --ep-size=2 --moe-a2a-backend=deepep {OVERLAP} --quantization=modelopt", "deepep"),
     ],
 )
 def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
-    folder = saved("deepseek_v3")
+    folder = exact = saved("deepseek_v3")
+    if "modelopt" in flags:
+        folder, exact = quantized_pair(folder, tmp_path, "modelopt-nvfp4")
     prompts = [random_tokens(length, seed=length) for length in (1, 5, 16, 150, 23)]
 
     def ask(prompt):
@@ -72,7 +76,7 @@ def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
         assert 0 < info["counters"]["overlapped_steps"] < info["counters"]["steps"]
     assert bool(info["capacity"]["mixed_graphs"]) == (info["counters"]["eager_steps"] == 0) == (OVERLAP not in flags)
     for prompt, answer in zip(prompts, answers, strict=True):
-        expected = reference_logprobs(folder, prompt + answer["output_ids"])[len(prompt) - 1 : -1].max(1).values
+        expected = reference_logprobs(exact, prompt + answer["output_ids"])[len(prompt) - 1 : -1].max(1).values
         ours = torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
         torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=0)
 

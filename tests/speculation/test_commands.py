@@ -16,6 +16,7 @@ from moesaic.models.memory import MemoryNeeds
 from moesaic.verify import main as verify
 from moesaic.worker.main import load_runner
 from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors
+from tests.quantizers import quantized_pair
 from tests.speculation.in_process import Engine
 
 
@@ -39,6 +40,8 @@ def test_verify_passes_a_sound_engine(untrained, monkeypatch, tmp_path):
     fp8, _ = quantize_checkpoint(folder, tmp_path, block=(32, 32))
     settings = dict(dtype="bfloat16", speculative_num_steps=15, enable_two_batch_overlap=True)
     assert "PASSED: all 10 stages" in verified(fp8, monkeypatch, **settings)
+    four_bit, _ = quantized_pair(folder, tmp_path, "modelopt-nvfp4")
+    assert "PASSED: all 10 stages" in verified(four_bit, monkeypatch, speculative_num_steps=2)
 
 
 def swap_the_halves(runner):
