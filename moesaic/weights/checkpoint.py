@@ -100,6 +100,13 @@ class Checkpoint:
                 f"--speculative-algorithm DSPARK needs DSpark's stages, but the checkpoint in {self.folder} lacks "
                 f"{name}. transformers drops them when it saves a model. Use the released weights, or NGRAM."
             )
+        if name not in self._stored and name.endswith(".weight"):
+            for packed in (name + "_packed", name.removesuffix("weight") + "qweight"):
+                if packed in self._stored:
+                    raise ConfigError(
+                        f"The checkpoint in {self.folder} holds the quantised {packed}, in a format that config.json "
+                        "does not describe. Copy the quantiser's settings into its quantization_config."
+                    )
         if name not in self._stored:
             raise ConfigError(
                 f"The checkpoint in {self.folder} lacks the tensor {name}. "

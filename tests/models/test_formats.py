@@ -152,6 +152,13 @@ def test_a_tensor_that_would_change_the_model_is_named(pair, tmp_path, format, c
         load(tmp_path)
 
 
+@pytest.mark.parametrize("format", ["gptq", "ct-int4", "w4afp8"])
+def test_quantised_weights_with_no_description_are_named(pair, tmp_path, format):
+    edit_config(shutil.copytree(pair(format)[0], tmp_path / "copy"), quantization_config=None)
+    with pytest.raises(ConfigError, match="quantization_config"):
+        load(tmp_path / "copy")
+
+
 def ct(format="pack-quantized", ignore=("lm_head",), top=None, **weights):
     group = dict(targets=["Linear"], weights=dict(num_bits=4, type="int", strategy="group", group_size=32) | weights)
     config = dict(quant_method="compressed-tensors", format=format, ignore=ignore, config_groups=dict(group_0=group))

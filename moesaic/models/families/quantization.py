@@ -58,8 +58,8 @@ def _rule(patterns: Iterable[str], scheme: Scheme | None) -> Rule:
     modules = "|".join(f"(?:{pattern})" for pattern in dict.fromkeys(patterns))
     try:
         re.compile(modules)
-    except re.error as error:
-        raise ConfigError(f"The checkpoint's quantisation names modules by a bad pattern: {error.msg}.") from None
+    except (re.error, OverflowError) as error:
+        raise ConfigError(f"The checkpoint's quantisation names modules by a bad pattern: {error}.") from None
     return Rule(modules, scheme)
 
 
