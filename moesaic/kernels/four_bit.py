@@ -73,7 +73,7 @@ class Packing(NamedTuple):
         for target, values in ((scales, matrix.scales), (zero_points, matrix.zero_points)):
             if values is not None:
                 rows = target.unflatten(2, (TILE_ROWS, -1))
-                rows.copy_(tiled(values.flatten().view(torch.uint8).view(len(values), -1), rows.shape[3]))
+                rows.copy_(tiled(values.contiguous().flatten().view(torch.uint8).view(len(values), -1), rows.shape[3]))
         if matrix.factors is not None:
             spare_factors = bands * TILE_ROWS // FACTOR_ROWS - len(matrix.factors)
             factors.copy_(functional.pad(matrix.factors, (0, spare_factors)).view(torch.uint8).view(bands, 1, -1))

@@ -18,9 +18,11 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.models.build import load_weights
 from moesaic.models.families import read_model_spec
 from moesaic.models.memory import MemoryNeeds
+from moesaic.parallel.groups import Groups
 from moesaic.verify.decoding import decode
 from moesaic.weights.dummy import RandomWeights
 from moesaic.weights.source import Piece
+from moesaic.worker.startup.loading import load_decoder
 from tests.checkpoints import copy_with_tensors, edit_config, read_config, read_tensors, tiny_checkpoint
 from tests.eplb.test_serving import RESTLESS
 from tests.launch.jobs import wait_for
@@ -113,6 +115,16 @@ def test_ranks_with_unequal_parts_of_an_expert_or_none(pair, format):
     folder, twin = pair(format)
     with cramped_llm(folder, *((3, 1, 1) if format == "ct-int4" else (5, 5, 1)), speculative_algorithm="NGRAM") as llm:
         assert_agrees(llm.generate([random_tokens(9, 0) * 3], greedy(6))[0], twin)
+
+
+def test_dummy_weights_are_the_same_in_a_shard_of_one_group(pair):
+    def down(ranks, rank):
+        job = prepare_job(Settings(model=str(pair("ct-int4")[0]), tp_size=ranks, attn_dp_size=ranks))
+        parts = Groups.unconnected(job.layout, rank), Kernels(torch.float32, torch.device("cpu"))
+        decoder = load_decoder(job, *parts, RandomWeights(job.model, torch.device("cpu")))
+        return decoder.layers[1].mlp.down.of_slot(5).dequantized(torch.float32)
+
+    assert torch.equal(down(8, 3), down(1, 0)[:, 96:128])
 
 
 def test_verify_finds_a_fault_in_the_engines_unpacking(pair, report, monkeypatch):  # noqa: F811
