@@ -58,7 +58,7 @@ def values_of(weight):
 @each_format
 def test_weights_stay_packed_with_their_values_and_take_what_plan_says(pair, format):
     folder, twin = pair(format)
-    job = prepare_job(Settings(model=str(folder), tp_size=3, ep_size=3))
+    job = prepare_job(Settings(model=str(folder), tp_size=6, attn_dp_size=2, ep_size=6))
     for rank in range(3):
         ours, exact = (load(each, job.layout, rank)[0] for each in (folder, twin))
         for weight, plain in zip(weights_of(ours), weights_of(exact), strict=True):
