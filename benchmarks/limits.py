@@ -16,18 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.random_checkpoint import weight_bytes, write_tokenizer, write_weights
 from moesaic import LLM
 from moesaic.cli.bench.engine import FIRST_TOKENS, generation_seconds
 from moesaic.cli.bench.models import write_config
-from moesaic.config.settings import Settings
-from moesaic.kernels.reference import Kernels
-from moesaic.launch.prepare import prepare_job
-from moesaic.weights.dummy import RandomWeights
 from moesaic.worker.startup.capacity import GIB
-from moesaic.worker.startup.loading import memory_needs
 from tests.checkpoints import edit_config, read_config
 from tests.launch.jobs import PYTHON, SERVE, Jobs, Stream
 
@@ -57,11 +51,9 @@ def rates(seconds):
 
 
 def streams(job, folder):
-    words = {f"Ġw{number}": number for number in range(read_config(folder)["vocab_size"])}
-    tokenizer = Tokenizer(models.BPE(words, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    prompts = torch.randint(len(words), (STREAMS, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)).tolist()
+    write_tokenizer(folder)
+    vocabulary, random = read_config(folder)["vocab_size"], torch.Generator().manual_seed(0)
+    prompts = torch.randint(vocabulary, (STREAMS, PROMPT_TOKENS), generator=random).tolist()
     began = time.monotonic()
     with LLM(folder, load_format="dummy", skip_tokenizer_init=True) as llm:
         print(f"Offline, ready after {time.monotonic() - began:.1f} s.", flush=True)
@@ -90,29 +82,11 @@ def memory(job, folder):
         raise SystemExit(f"{job.log}The first failure: {errors[0]}")
 
 
-def write_weights(folder):
-    job = prepare_job(Settings(model=str(folder), load_format="dummy", skip_tokenizer_init=True))
-    wanted = {}
-
-    class Noting(RandomWeights):
-        def expect(self, name, shape):
-            wanted[name] = shape
-
-    source, kernels = Noting(job.model, torch.device("cuda")), Kernels(torch.bfloat16, torch.device("meta"))
-    memory_needs(job, 0, kernels, source)
-    wanted |= {each.name: each.shape for module in source.modules.values() for each in module.tensors.values()}
-    tensors = {}
-    for name, shape in wanted.items():
-        values = source.read(name, shape, (slice(None),))
-        tensors[name] = (values.bfloat16() if values.dtype == torch.float32 and "scale" not in name else values).cpu()
-    save_file({name: values.contiguous() for name, values in tensors.items()}, folder / "model.safetensors")
-
-
 def loading(job, folder):
     write_weights(folder)
     job.start(*SERVE, folder, "--port", "0", "--skip-tokenizer-init", "--max-total-tokens", "4096")
     job.wait_for_log("Rank 0 holds")
-    size = (folder / "model.safetensors").stat().st_size
+    size = weight_bytes(folder)
     statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in job.processes()]
     peak = max(int(status.split("VmHWM:")[1].split()[0]) << 10 for status in statuses)
     print(f"The checkpoint has {size / GIB:.1f} GiB. The worker's peak, mapped files included: {peak / GIB:.1f} GiB.")

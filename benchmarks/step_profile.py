@@ -33,7 +33,8 @@ def admit(runner, prompts, length):
     """Give rows random tokens, and pages that hold random entries."""
     pages = length // runner.state.page_size + 1
     for layer in runner.decoder.all_layers:
-        runner.state.kv_cache.layer(layer.index)[KV][: (prompts * pages + 1) * runner.state.page_size].normal_()
+        used = runner.state.kv_cache.layer(layer.index)[KV][: (prompts * pages + 1) * runner.state.page_size]
+        used.copy_(torch.randn_like(used, dtype=torch.bfloat16))
     tokens = np.random.default_rng(0).integers(runner.decoder.spec.vocab_size, size=(prompts, length))
     greedy = SamplingParams(temperature=0, seed=0)
     admitted = [
@@ -93,7 +94,7 @@ def account(runner, plan):
 
 def load(model, **settings):
     with tempfile.TemporaryDirectory() as folder:
-        path = str(write_config(model, Path(folder)))
+        path = str(write_config(model, Path(folder))) if model in BUILT_IN else model
         job = prepare_job(Settings(model=path, load_format="dummy", skip_tokenizer_init=True, **settings))
     runner, capacity = load_runner(job, RankPlacement(), torch.distributed.HashStore())
     warm_up(runner, capacity.context_length)
@@ -129,7 +130,7 @@ def chunk(text):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=BUILT_IN)
+    parser.add_argument("model", help=f"{', '.join(BUILT_IN)}, or a folder with a config.json")
     parser.add_argument("--decode", nargs="+", default=[], metavar="NxL")
     parser.add_argument("--prefill", nargs="+", default=[], metavar="NxL")
     parser.add_argument(

@@ -116,6 +116,15 @@ def test_bench_serve_counts_every_token(server, tmp_path, flags):
     assert report["prompt_tokens"] == sum(len(request.token_ids) // 4 for request in server.scheduler.requests[1:])
 
 
+def test_bench_serve_spreads_lengths_evenly(server, tmp_path, monkeypatch):
+    asked, body = [], bench_serve._body
+    monkeypatch.setattr(bench_serve, "_body", lambda *given: asked.append((len(given[2]), given[3])) or body(*given))
+    lengths = "--input-len 8 --output-len 4 --length-spread 0.5"
+    code, report = bench(server, tmp_path, "--num-prompts", "5", *lengths.split())
+    assert [sorted(each) for each in zip(*asked[1:], strict=True)] == [[4, 6, 8, 10, 12], [2, 3, 4, 5, 6]]
+    assert (code, report["output_tokens"]) == (0, 20)
+
+
 def test_bench_serve_times_chunks_and_reports_failures():
     def event(text, reason=None, **more):
         return b"data: %b\n\n" % json.dumps({"choices": [{"text": text, "finish_reason": reason}]} | more).encode()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from moesaic.cli.bench.models import BUILT_IN, Workload, standard_workloads, write_config
+from moesaic.cli.bench.models import BUILT_IN, DEFAULT_MODELS, Workload, standard_workloads, write_config
 from moesaic.cli.flags import add_settings_flags, settings_from_args
 from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings
@@ -36,7 +36,10 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"MODEL may also be {' or '.join(BUILT_IN)}, which get random weights. Without it, both run."
+    parser.epilog = (
+        f"MODEL may also be one of {', '.join(BUILT_IN)}, which get random weights. "
+        f"Without it, {' and '.join(DEFAULT_MODELS)} run."
+    )
     add_settings_flags(parser)
     for name, prompts in (("--prefill", "new prompts, one token each"), ("--decode", "prompts in the prefix cache")):
         parser.add_argument(name, type=_size, nargs="+", default=[], metavar="NxL", help=f"N {prompts}, of L tokens")
@@ -96,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json and not args.json.parent.is_dir():
         raise ConfigError(f"--json {args.json}: the folder {args.json.parent} does not exist.")
     reports = []
-    for model in [args.model_argument] if args.model_argument or args.model or args.config else BUILT_IN:
+    for model in [args.model_argument] if args.model_argument or args.model or args.config else DEFAULT_MODELS:
         args.model_argument = model
         settings = replace(settings_from_args(args), skip_tokenizer_init=True, max_restarts=0)
         name = settings.model

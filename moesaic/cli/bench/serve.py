@@ -30,6 +30,10 @@ _LATENCIES = {
     "per_output_token_ms": "per output token",
     "request_ms": "whole request",
 }
+_WORKLOAD = (
+    *("endpoint", "num_prompts", "input_len", "output_len", "length_spread"),
+    *("max_concurrency", "request_rate", "cached_prompts"),
+)
 _STATISTICS = ("mean", "p50", "p90", "p99", "max")
 
 
@@ -51,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-prompts", type=count, default=256)
     add("--input-len", "--random-input-len", type=count, default=1024, help="tokens, or words for chat")
     add("--output-len", "--random-output-len", type=count, default=256, help="tokens; EOS is ignored")
+    add("--length-spread", type=float, default=0, metavar="SHARE", help="lengths run evenly this far to either side")
     add("--max-concurrency", "--concurrency", type=count, help="maximum open requests; by default no limit")
     add("--request-rate", "--rate", type=_above_zero(float), help="Poisson arrivals per second; by default all at once")
     add("--vocab-size", type=count, help="random ids are below this; by default the server's, or 30000")
@@ -168,6 +173,12 @@ def _body(args: argparse.Namespace, model: str, token_ids: list[int], output_len
     return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
 
 
+def _lengths(mean: int, args: argparse.Namespace, random: np.random.Generator) -> list[int]:
+    """Evenly spaced and then shuffled, so that every run has the same total."""
+    shares = np.linspace(-1, 1, args.num_prompts) if args.num_prompts > 1 else np.zeros(1)
+    return [max(round(mean * (1 + args.length_spread * share)), 1) for share in random.permutation(shares).tolist()]
+
+
 async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     root = args.base_url.rstrip("/").removesuffix("/v1")
     url = f"{root}/v1/{'chat/' if args.endpoint == 'chat' else ''}completions"
@@ -180,7 +191,8 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     ) as session:
         model, vocab_size = await _discover(session, root, args)
         random = np.random.default_rng(args.seed)
-        spare, *prompts = random.integers(vocab_size, size=(args.num_prompts + 1, args.input_len)).tolist()
+        input_lens = _lengths(args.input_len, args, random)
+        spare, *prompts = (random.integers(vocab_size, size=size).tolist() for size in (args.input_len, *input_lens))
         warm = [_body(args, model, prompt, 1) for prompt in (prompts if args.cached_prompts else [spare])]
         try:
             for exchange in await _load(session, url, warm, [0.0] * len(warm), args.max_concurrency):
@@ -188,13 +200,13 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
         except ValueError as error:
             raise ConfigError(f"The warm-up request failed: {error}") from None
 
-        bodies = [_body(args, model, prompt, args.output_len) for prompt in prompts]
+        output_lens = _lengths(args.output_len, args, random)
+        bodies = [_body(args, model, *asked) for asked in zip(prompts, output_lens, strict=True)]
         gaps = random.exponential(1 / args.request_rate if args.request_rate else 0, len(bodies) - 1)
         start, cpu = time.perf_counter(), time.process_time()
         exchanges = await _load(session, url, bodies, [0.0, *np.cumsum(gaps).tolist()], args.max_concurrency)
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
-    asked = ("endpoint", "num_prompts", "input_len", "output_len", "max_concurrency", "request_rate", "cached_prompts")
-    workload = {"model": model} | {name: getattr(args, name) for name in asked}
+    workload = {"model": model} | {name: getattr(args, name) for name in _WORKLOAD}
     return {"version": 1, "workload": workload, **summarise(exchanges, seconds), "client_cpu_share": cpu / seconds}
 
 
@@ -252,6 +264,8 @@ def _table(report: dict[str, Any]) -> str:
 def run(args: argparse.Namespace) -> int:
     if not isinstance(args.extra_body, dict):
         raise ConfigError("--extra-body must be a JSON object.")
+    if not 0 <= args.length_spread < 1:
+        raise ConfigError(f"--length-spread must be at least 0 and below 1, not {args.length_spread}.")
     if args.json is not None and not args.json.parent.is_dir():
         raise ConfigError(f"--json names a file in {args.json.parent}, which is not a folder.")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
