@@ -77,7 +77,7 @@ def _assert_same_alone_and_together(llm, longest=700):
     assert llm.generate(prompts, greedy(4)) == [llm.generate([prompt], greedy(4))[0] for prompt in prompts]
 
 
-@pytest.mark.parametrize("cache", ["auto", "fp8_e4m3"])
+@pytest.mark.parametrize("kv_cache", ["auto", "fp8_e4m3"])
 def test_bfloat16_weights(tmp_path, kv_cache):
     edit_config(write_config("v2-lite", tmp_path), num_hidden_layers=3, vocab_size=4099)
     settings = small_settings(load_format="dummy", skip_tokenizer_init=True, kv_cache_dtype=kv_cache)

@@ -18,14 +18,16 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from moesaic.attention.metadata import PAGED_RUN_TOKENS
-from moesaic.cli.bench.models import BUILT_IN, write_config
+from moesaic.cli.bench.models import BUILT_IN, DEFAULT_MODELS, write_config
 from moesaic.config.settings import Settings
 from moesaic.kernels.gpu import launcher
 from moesaic.kernels.gpu.invariant import InvariantGpuKernels
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
 from moesaic.kernels.gpu.nvrtc import compile_source
+from moesaic.kernels.gpu.tuner import random_weight
 from moesaic.kernels.gpu.tuning import HOPPER_TUNING, read_tuning
+from moesaic.kernels.operands import Buckets
 from moesaic.launch.prepare import prepare_job
 from moesaic.models.build import DecoderBuilder
 from moesaic.models.memory import MemoryNeeds
@@ -121,21 +123,40 @@ def _plan(runner, runs):
 
 
 def compiles():
-    """A decode step and a mixed one of the FP8 model, which between them use every Hopper kernel."""
+    """Steps that between them use every Hopper kernel for FP8 and BF16 weights."""
     runner, _ = _runner("v3-rank")
     runner.run(_plan(runner, [(5000, 1)]))
     runner.run(_plan(runner, [(5000, 1), (100, 8000)]))
     runner.run(_plan(runner, [(5000, 1)] * 128))
-    for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"):
+    fp8_cache = (_runner(model, kv_cache_dtype="fp8_e4m3") for model in ("v3-tp8", "qwen3-30b"))
+    for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"), *fp8_cache:
         other.decoder.kernels.launch = runner.decoder.kernels.launch
         other.run(_plan(other, [(5000, 1)]))
-    kernels = runner.decoder.kernels.launch.kernels.values()
-    assert {"_attend", "_decode", "stream_gemm", "_score_pages", "_attend_slots"} <= {kernel.name for kernel in kernels}
-    sources = runner.decoder.kernels.launch.sources
-    assert len(sources) == 8 and {source.name for source in sources} == {"gemm", "mla_wide", "absorb", "project"}
+    kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
+    in_triton = {"_attend", "_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
+    assert in_triton <= {kernel.name for kernel in kernels}
+    in_cuda = {"gemm", "mla_wide", "mla_fp8", "gqa_fp8", "absorb", "project"}
+    assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
     assert switches >= {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW"}
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
+
+
+def narrow_experts_fit_shared_memory():
+    """At the widest rows that get each number of stages, and with the most rows."""
+    for dtype, width, block in (
+        (torch.bfloat16, 384, None),
+        (torch.bfloat16, 1024, (128, 128)),
+        (torch.float32, 256, None),
+    ):
+        kernels = offline_kernels(dtype)
+        down, counts = random_weight((4, 128, width), block, kernels), torch.empty(4, dtype=torch.int32, device="meta")
+        assert kernels.is_narrow(down)
+        buckets = Buckets(counts, counts.new_empty(4, 64), counts.new_empty(64, 1))
+        gemm = kernels.gemm_shape("experts_down", down, 64)
+        kernels._narrow_down(kernels.empty_activations(64, width), down, gemm, buckets)
+        (compiled,) = kernels.launch.kernels.values()
+        assert compiled.metadata.shared <= HOPPER.shared_memory, (dtype, width, compiled.metadata.shared)
 
 
 def _not_asked_for(*_):
@@ -146,7 +167,8 @@ def warm_up_covers_every_step():
     wanted = set()
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
     small = dict(chunked_prefill_size=3000, max_running_requests=100)
-    cases = [*zip(BUILT_IN, ({}, small | dict(mla_library=_not_asked_for)), strict=True)]
+    cases = [*zip(DEFAULT_MODELS, ({}, small | dict(mla_library=_not_asked_for)), strict=True)]
+    cases += [(model, small) for model in ("v3-tp8", "qwen3-30b")]
     cases.append(("v3-rank", small | dict(enable_deterministic_inference=True)))
     cases.append(("v3-rank", small | dict(speculative_algorithm="NEXTN", speculative_num_steps=3)))
     library = dict(mla_library=lambda queries, *_: queries.new_empty(*queries.shape[:2], 512), cuda_graph_max_bs=8)

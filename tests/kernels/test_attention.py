@@ -102,6 +102,15 @@ def test_paged_gqa(rig, page_size, quant, dtype):
     check_paged(rig, [1, 64, 300], page_size, 6, 32, 2 * 2 * 32, None, 32, quant, dtype)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "page_size"), [(32, 4, 128, 64), (16, 8, 64, 128), (20, 1, 128, 64)]
+)
+@pytest.mark.parametrize("dtype", [None, FP8])
+def test_paged_gqa_at_model_sizes(gpu_rig, heads, kv_heads, size, page_size, dtype):
+    for lengths in [35_000], [1, 17, 63, 64, 65, *range(100, 700, 7)]:
+        check_paged(gpu_rig, lengths, page_size, heads, size, 2 * kv_heads * size, None, size, None, dtype)
+
+
 @pytest.mark.parametrize(("block", "quant"), [(None, None), ((32, 32), Quant(32))])
 def test_paged_mla(rig, block, quant):
     check_paged(rig, [1, 64, 300], 16, 3, 64, 64, rig.weight(3 * (32 + 96), 48, block=block), 96, quant)
@@ -116,6 +125,8 @@ def test_paged_mla(rig, block, quant):
         (16, 128, None, 64, FP8),
         (128, 128, (128, 128), 64, FP8),
         (16, 128, None, 16, FP8),
+        (20, 256, None, 16, FP8),
+        (20, 256, None, 64, FP8),
     ],
 )
 @pytest.mark.parametrize("lengths", [[9000], [1, 63, 64, 65, 2500, *range(100, 1500, 20)]], ids=["one", "many"])
@@ -262,6 +273,8 @@ def test_prefill(rig, kv_heads, value, rotary, quant):
         (2, 128, 128, 0, None),
         (4, 64, 64, 0, None),
         (8, 192, 256, 64, None),
+        (8, 192, 256, 64, Quant(128)),
+        (2, 256, 256, 0, None),
     ],
 )
 def test_prefill_at_model_sizes(gpu_rig, kv_heads, size, value, rotary, quant):

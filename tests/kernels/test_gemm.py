@@ -76,6 +76,28 @@ def test_experts(rig, tokens, crowded, block):
     check_experts(rig, tokens, 6, 160, 128, block, crowded)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "width", "block"), [(1, 256, FULL), (70, 256, FULL), (20, 192, None), (9, 96, (128, 32))]
+)
+def test_narrow_experts(rig, tokens, width, block):
+    assert rig.kernels.is_narrow(rig.weight(1, 256, width, block=block))
+    check_experts(rig, tokens, 6, 256, width, block, crowded=True)
+
+
+@pytest.mark.parametrize(("width", "block"), [(384, None), (512, None), (1024, FULL)])
+def test_the_widest_narrow_experts(gpu_rig, width, block):
+    assert gpu_rig.kernels.is_narrow(gpu_rig.weight(1, 256, width, block=block))
+    check_experts(gpu_rig, 64, 6, 256, width, block)
+
+
+@pytest.mark.parametrize(("tokens", "block"), [(1, FULL), (3, FULL), (2, None)])
+def test_few_narrow_experts_split_their_gate(rig, tokens, block):
+    rig.kernels.launch.gpu = rig.kernels.launch.gpu._replace(sm_count=132)
+    gemm = rig.kernels.gemm_shape("experts_up", rig.weight(1, 256, 2176, block=block), tokens, 0.5)
+    assert rig.kernels.split_gate(gemm, 6, 0.5).splits > 1
+    check_experts(rig, tokens, 6, 2176, 128, block, crowded=True)
+
+
 @pytest.mark.parametrize("block", [None, FULL])
 def test_masked_experts(rig, block):
     check_masked_experts(rig, [3, 0, 20], 20, 256, 128, block)
@@ -192,7 +214,7 @@ class TestAtModelSizes:
         check_masked_experts(gpu_rig, counts, capacity, 2048, 1408, block)
 
 
-def test_deep_gemm_agrees_with_the_twins(gpu_rig, caplog):
+def test_deep_gemm_agrees_with_the_reference(gpu_rig, caplog):
     pytest.importorskip("deep_gemm")
     from moesaic.kernels.gpu.deep_gemm import PIECE_SIZES, DeepGemm
 

@@ -8,7 +8,14 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "check", ["compiles", "warm_up_covers_every_step", "asks_triton_once_for_a_kernel", "steps_fit_their_memory"]
+    "check",
+    [
+        "compiles",
+        "narrow_experts_fit_shared_memory",
+        "warm_up_covers_every_step",
+        "asks_triton_once_for_a_kernel",
+        "steps_fit_their_memory",
+    ],
 )
 def test_the_hopper_path(check):
     pytest.importorskip("triton")

@@ -18,7 +18,7 @@ def _cases():
 
 
 @pytest.mark.parametrize(("name", "config"), _cases())
-def test_agrees_with_the_twin(gpu_rig, name, config):
+def test_agrees_with_the_reference(gpu_rig, name, config):
     kind, kernels, used = name.split()[0], gpu_rig.kernels, []
     bits, outputs, depth, tokens, _ = map(int, re.findall(r"\d+", name))
     block, outputs = FULL if bits == 8 else None, min(outputs, 256 + outputs % 256)  # the same ragged edge
@@ -28,6 +28,7 @@ def test_agrees_with_the_twin(gpu_rig, name, config):
         return config if gemm.kind == kind else stream_config(gemm, kernels.launch.gpu)
 
     kernels.choose_config = choose_config
+    kernels.is_narrow = lambda _: False  # as the experts are cut down here
     if kind == "experts_up":
         check_experts(gpu_rig, tokens, 6, depth, outputs, block)
     elif kind == "experts_down":

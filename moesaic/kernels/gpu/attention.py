@@ -9,6 +9,7 @@ from torch import Tensor
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu import absorbed, cache_io, flash
 from moesaic.kernels.gpu.hopper import latents as hopper_latents
+from moesaic.kernels.gpu.hopper.fp8_cache import decode_fp8_cache
 from moesaic.kernels.gpu.hopper.mla_wide import decode_wide_mla
 from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
@@ -30,6 +31,8 @@ from moesaic.kernels.reference.attention import AttentionOps
 
 # From absorbed queries, the KV cache, tokens, splits and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, KvSplits, float], Tensor]
+
+FEW_HEADS = 16  # MLA over an FP8 cache reads it once for each 16 heads in `mla_fp8.cu`, or each 64 in `mla_wide.cu`
 
 
 def _rotary_options(rotary: Rotary) -> dict[str, int]:
@@ -119,14 +122,24 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _hopper_decodes(self, head_size: int, kv_cache: Tensor, page_size: int) -> bool:
         return self.hopper and head_size == kv_cache.shape[1] == 576 and page_size >= 64
 
+    def _widens_in_registers(self, heads: int, head_size: int, kv_cache: Tensor, page_size: int) -> bool:
+        """Whether `decode_fp8_cache` takes this."""
+        if not self.hopper or kv_cache.itemsize > 1:
+            return False
+        if head_size == kv_cache.shape[1]:
+            return head_size == 576 and (heads <= FEW_HEADS or page_size < 64)
+        # In GQA's kernel, which warp adds a token depends on the other splits.
+        return head_size in (64, 128) and page_size >= 64 and not self.invariant
+
     def paged_workers(self, tokens: int, heads: int, head_size: int, kv_cache: Tensor, page_size: int) -> int:
-        sms = self.launch.gpu.sm_count
+        sms, is_mla = self.launch.gpu.sm_count, head_size == kv_cache.shape[1]
+        kv_heads = 1 if is_mla else kv_cache.shape[1] // (2 * head_size)
+        blocks = kv_heads * ceil_div(heads // kv_heads, 16)  # of one worker
+        if self._widens_in_registers(heads, head_size, kv_cache, page_size):
+            return max(sms // blocks, 1)
         if self._hopper_decodes(head_size, kv_cache, page_size):
             return sms // ceil_div(heads, 64)
-        if head_size == kv_cache.shape[1]:
-            return max(2 * sms // ceil_div(heads, 16), 1)
-        kv_heads = kv_cache.shape[1] // (2 * head_size)
-        return max(4 * sms // (kv_heads * ceil_div(heads // kv_heads, 16)), 1)
+        return max((2 if is_mla else 3 if head_size >= 128 else 4) * sms // blocks, 1)
 
     def attend_paged(
         self, queries: Tensor, kv_cache: Tensor, tokens: Tokens, kv_splits: KvSplits, scale: float,
@@ -141,7 +154,9 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             return
         partials = self._empty(len(kv_splits.spans), heads, size)
         lse = self._empty(len(kv_splits.spans), heads, dtype=torch.float32)
-        if size == 512 and self._hopper_decodes(head_size, kv_cache, tokens.page_size):
+        if size in (512, head_size) and self._widens_in_registers(heads, head_size, kv_cache, tokens.page_size):
+            decode_fp8_cache(self.launch, queries, kv_cache, tokens, kv_splits, partials, lse, scale * LOG2_E)
+        elif size == 512 and self._hopper_decodes(head_size, kv_cache, tokens.page_size):
             from moesaic.kernels.gpu.hopper.mla_decode import decode_mla
 
             decode = decode_wide_mla if heads > 64 or kv_cache.itemsize == 1 else decode_mla
@@ -153,7 +168,9 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
                 flash.attend_splits, (kv_heads * ceil_div(heads // kv_heads, 16), len(kv_splits.of_worker) - 1),
                 queries, kv_cache, *_paging(tokens), kv_splits.spans, kv_splits.of_worker, partials, lse,
                 scale * LOG2_E, HEADS=heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=head_size - size,
-                PAGE=tokens.page_size, BLOCK_H=16, BLOCK_N=min(max(32768 // row_bytes, 16), 64), num_stages=3,
+                PAGE=tokens.page_size, BLOCK_H=16, BLOCK_N=min(max(32768 // row_bytes, 16), 64),
+                num_stages=2 if kv_b_proj is None and size >= 128 else 3,  # so that `paged_workers` all fit at once
+                IN_FP16=kv_cache.itemsize == 1 and self.dtype.itemsize == 2,  # which FP8 widens to the fastest
             )
         if kv_b_proj is None:
             self._merge(partials, lse, kv_splits, count, out)
@@ -227,6 +244,9 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         )
         return out
 
+    def _hopper_prefills(self, key_size: int, value_size: int) -> bool:
+        return self.hopper and (key_size, value_size) in ((64, 64), (128, 128), (192, 256))
+
     def attend_prefill(
         self, heads: PrefillHeads, context: ContextChunk, scale: float, softmax_state: SoftmaxState, out: Activations
     ) -> None:
@@ -234,8 +254,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         rotary = 0 if heads.rotary_keys is None else heads.rotary_keys.shape[1]
         mask = heads.mask, None if heads.mask is None else heads.mask.stride(0)
         work = context.tiles, *softmax_state, out.data, out.scale, scale * LOG2_E, *mask
-        whole_groups = out.quant is None or out.quant.group == value
-        if self.hopper and size == value and size in (64, 128) and rotary in (0, 64) and whole_groups:
+        whole_groups = out.quant is None or out.quant.group == min(value, 128)
+        if self._hopper_prefills(size, value) and rotary in (0, 64) and whole_groups:
             from moesaic.kernels.gpu.hopper.prefill import attend_prefill
 
             attend_prefill(self.launch, heads, work, out.quant)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.launcher import await_inputs, prefetch
 from moesaic.kernels.gpu.pieces import (
     BLOCK_POSITION,
     BLOCK_TOKENS,
@@ -47,10 +47,12 @@ def rotate_into(
 
 
 @triton.jit
-def _load_normed(
-    start: tensor, stride: tensor, gains: tensor, eps: tensor, columns: tensor, SIZE: constexpr, PARTS: constexpr
+def _await_normed(
+    start: tensor, stride: tensor, gains: tensor, eps: tensor, columns: tensor, SIZE: constexpr, PARTS: constexpr,
+    PDL: constexpr,
 ) -> tensor:
     gain = tl.load(gains + columns, columns < SIZE, 0.0).to(tl.float32)
+    await_inputs(PDL)
     values = load_parts(start + columns, columns < SIZE, stride, PARTS)
     return values * inverse_rms(values, SIZE, eps) * gain
 
@@ -68,20 +70,21 @@ def mla_store(
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
     position = tl.load(positions + token)
     slot = kv_cache + cache_slots(page_table, table_stride, tl.load(rows + token), position, True, PAGE) * (RANK + DIM)
-    await_inputs(PDL)
     if tl.program_id(1) == 0:
         latent = folded_columns(0, triton.next_power_of_2(RANK), 0)
-        tl.store(
-            slot + latent, _load_normed(start + QUERY, stride, latent_gains, eps, latent, RANK, PARTS), latent < RANK
-        )
+        normed = _await_normed(start + QUERY, stride, latent_gains, eps, latent, RANK, PARTS, PDL)
+        tl.store(slot + latent, normed, latent < RANK)
     elif tl.program_id(1) == 1:
+        prefetch(table + position * DIM + tl.arange(0, 2) * (DIM // 2), PDL)
+        await_inputs(PDL)
         one = tl.zeros((1, 1), tl.int32)
         rotate_into(
             slot + RANK + one, start + QUERY + RANK + one, one == 0, stride, table + position * DIM, PARTS, DIM,
             INTERLEAVED,
         )
     elif query_gains is not None:
-        query = _load_normed(start, stride, query_gains, eps, folded_columns(0, QUERY_BLOCK, GROUP), QUERY, PARTS)
+        columns = folded_columns(0, QUERY_BLOCK, GROUP)
+        query = _await_normed(start, stride, query_gains, eps, columns, QUERY, PARTS, PDL)
         store_folded(query, out, scales, token, 0, QUERY, GROUP, POWER_OF_TWO)
 
 
@@ -124,16 +127,17 @@ def gqa_store(
     angles = table + position * DIM + (columns // 2 if INTERLEAVED else columns % (DIM // 2))
     cos = tl.load(angles, turned, 1.0)
     sin = tl.load(angles + DIM // 2, turned, 0.0) * tl.where(columns < partners, -1, 1)
+    if query_gains is not None:
+        own_gains = tl.where(is_query, tl.load(query_gains + columns, inside), tl.load(key_gains + columns, inside))
+        other_gains = tl.where(is_query, tl.load(query_gains + partners, inside), tl.load(key_gains + partners, inside))
     await_inputs(PDL)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
     values = _load_head(start, mask, stride, bias, heads * SIZE + columns, PARTS)
     own, other = values, _load_head(start, mask, stride, bias, heads * SIZE + partners, PARTS)
     if query_gains is not None:
         shrink = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
-        own *= shrink * tl.where(is_query, tl.load(query_gains + columns, inside), tl.load(key_gains + columns, inside))
-        other *= shrink * tl.where(
-            is_query, tl.load(query_gains + partners, inside), tl.load(key_gains + partners, inside)
-        )
+        own *= shrink * own_gains
+        other *= shrink * other_gains
     values = tl.where(is_value, values, own * cos + other * sin)
     tl.store(out + (token * HEADS + heads) * SIZE + columns, values, mask & is_query)
     place = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))

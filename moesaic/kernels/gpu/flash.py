@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.launcher import await_inputs, prefetch
 from moesaic.kernels.gpu.pieces import (
     SPAN_BEGIN,
     SPAN_END,
@@ -44,15 +44,23 @@ def _absorb_block(
 def attend_splits(
     queries: tensor, kv_cache: tensor, page_table: tensor, table_stride: tensor, spans: tensor, of_worker: tensor,
     partials: tensor, lse: tensor, scale: tensor, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr,
-    ROTARY: constexpr, PAGE: constexpr, BLOCK_H: constexpr, BLOCK_N: constexpr, PDL: constexpr,
+    ROTARY: constexpr, PAGE: constexpr, BLOCK_H: constexpr, BLOCK_N: constexpr, IN_FP16: constexpr, PDL: constexpr,
 ) -> None:
     """Bound by reading the KV cache. With ROTARY this is MLA, whose latent is both key and value."""
-    DTYPE: constexpr = queries.dtype.element_ty
+    DTYPE: constexpr = tl.float16 if IN_FP16 else queries.dtype.element_ty
     PER_KEY: constexpr = HEADS // KV_HEADS
     WIDTH: constexpr = SIZE + ROTARY if ROTARY > 0 else 2 * KV_HEADS * SIZE
     kv_head, within = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * BLOCK_H + tl.arange(0, BLOCK_H)
     heads, real = kv_head * PER_KEY + within, within < PER_KEY
     first_split, last_split = tl.load(of_worker + tl.program_id(1)), tl.load(of_worker + tl.program_id(1) + 1)
+    if first_split < last_split:  # its first block starts on its way while the queries are made
+        LINE: constexpr = 1024 // kv_cache.dtype.element_ty.primitive_bitwidth
+        OWN: constexpr = WIDTH // KV_HEADS
+        opening = spans + 4 * first_split
+        early = tl.minimum(tl.load(opening + SPAN_BEGIN) + tl.arange(0, BLOCK_N), tl.load(opening + SPAN_END) - 1)
+        early_slots = cache_slots(page_table, table_stride, tl.load(opening + SPAN_ROW), early, early >= 0, PAGE)
+        lines = tl.minimum(tl.arange(0, triton.next_power_of_2((OWN + LINE - 1) // LINE)) * LINE, OWN - 1)
+        prefetch(kv_cache + early_slots[:, None] * WIDTH + kv_head * OWN + lines[None, :], PDL)
     await_inputs(PDL)
     for split in range(first_split, last_split):
         span = spans + 4 * split

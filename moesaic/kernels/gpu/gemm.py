@@ -135,14 +135,15 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         else:
             (slots, rows), pairs = buckets.pairs.shape, buckets.places.numel()
             pairs_per_row = pairs // len(x.data)
-            grid = columns, min(pairs, slots + pairs // config.rows, slots * ceil_div(rows, config.rows)), 1
+            grid = columns, min(pairs, slots + pairs // config.rows, slots * ceil_div(rows, config.rows)), config.splits
         scale_n, scale_k = weight.format.block
         turn = config.lines * 128 // gemm.weight_bytes
         block_k = turn if weight.scale is None else min(scale_k, 128)
         self.launch(
             stream_gemm, grid, x.data, x.scale, weight.data, weight.scale, out.data, out.scale,
             *((leading, None) if buckets is None else buckets[:2]), rows, gemm.outputs, gemm.depth,
-            SLOTS=slots, PAIRS_PER_ROW=pairs_per_row, GATED=gemm.gated, SCALE_N=scale_n, SCALE_K=scale_k,
+            SLOTS=slots, PAIRS_PER_ROW=pairs_per_row, GATED=gemm.gated, SPLIT_GATE=gemm.gated and config.splits > 1,
+            SCALE_N=scale_n, SCALE_K=scale_k,
             ONE_SCALE=scale_n % config.outputs == 0 and not (gemm.gated and gemm.outputs % scale_n),
             EVEN=gemm.depth % turn == 0, BLOCK_M=config.rows, BLOCK_N=config.outputs, BLOCK_K=block_k,
             STEPS=turn // block_k, STAGES=config.stages,

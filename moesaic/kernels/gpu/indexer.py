@@ -92,7 +92,7 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
     def selected_cost(self, heads: int, sizes: tuple[int, int], kv_cache: Tensor) -> float:
         # Heads are padded to a tile, and a general kernel has about half the speed of one written for Hopper.
         gathers = self._hopper_gathers(kv_cache.shape[1], kv_cache)
-        tile, prefills = 64 if gathers else 16, self.hopper and sizes == (128, 128)
+        tile, prefills = 64 if gathers else 16, self._hopper_prefills(*sizes)
         return ceil_div(heads, tile) * tile / heads * (1 + prefills) / (1 + gathers)
 
     def selected_workers(self, tokens: int, heads: int, head_size: int, kv_cache: Tensor) -> int:

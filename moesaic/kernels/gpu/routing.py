@@ -20,7 +20,11 @@ def _enter(
 ) -> None:
     """Add pairs to their slots' buckets. A token picks a slot at most once, so a bucket of `tokens` cannot overflow."""
     if counts is not None:
-        place = tl.atomic_add(counts + slots, 1, mask, sem="relaxed")
+        if tokens == 1:  # it has the buckets to itself, and need not wait for an atomic's answer
+            place = tl.zeros_like(slots)
+            tl.store(counts + slots, 1, mask)
+        else:
+            place = tl.atomic_add(counts + slots, 1, mask, sem="relaxed")
         tl.store(pairs + slots * tokens + place, ids, mask)
         tl.store(places + ids, place, mask)
 

@@ -12,6 +12,7 @@ from moesaic.kernels.gpu.launcher import await_inputs, prefetch
 from moesaic.kernels.gpu.pieces import dot, silu, store_rows
 
 PREFETCHED_LINES = constexpr(8)  # of each weight row, while the input is awaited
+LATE_LINES = constexpr(4)  # while a tile's pairs are looked up
 
 
 @triton.jit
@@ -45,10 +46,11 @@ def _accumulate(
 def stream_gemm(
     x: tensor, x_scales: tensor, w: tensor, w_scales: tensor, out: tensor, out_scales: tensor, counts: tensor,
     pairs: tensor, rows: tensor, outputs: tensor, depth: tensor, SLOTS: constexpr, PAIRS_PER_ROW: constexpr,
-    GATED: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, ONE_SCALE: constexpr, EVEN: constexpr,
-    BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STEPS: constexpr, STAGES: constexpr,
+    GATED: constexpr, SPLIT_GATE: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, ONE_SCALE: constexpr,
+    EVEN: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STEPS: constexpr, STAGES: constexpr,
     GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
+    """With SPLIT_GATE, `out` is [rows, splits, gate and up, outputs], and its reader applies the activation."""
     SWAP: constexpr = BLOCK_M < 64
     height = 2 * outputs if GATED else outputs
     # A gated grouped GEMM follows the routing that it reads. Any other knows its weights before its input is there.
@@ -62,7 +64,7 @@ def stream_gemm(
                 return
         slot, first_output = 0, tl.program_id(1) * BLOCK_N
         targets = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-        present, sources = targets < rows, targets
+        present = targets < rows
     else:
         first_output = tl.program_id(0) * BLOCK_N
         slot, first_pair, count = find_tile(counts, tl.program_id(1), SLOTS, BLOCK_M)
@@ -72,7 +74,6 @@ def stream_gemm(
         places = first_pair + tl.arange(0, BLOCK_M)
         present = places < count
         targets = tl.load(pairs + slot * rows + places, present, 0, cache_modifier=".cg")
-        sources = targets // PAIRS_PER_ROW
 
     rounds = tl.cdiv(depth, BLOCK_K * STEPS)
     share = tl.cdiv(rounds, tl.num_programs(2))
@@ -80,12 +81,16 @@ def stream_gemm(
     columns = tl.minimum(first_output + tl.arange(0, BLOCK_N), outputs - 1)
     w_rows = w + (slot * height + columns).to(tl.int64)[:, None] * depth
     up_offset = outputs.to(tl.int64) * depth
-    if not LATE:
-        LINE: constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
-        lines = first_round * BLOCK_K * STEPS + tl.arange(0, PREFETCHED_LINES) * LINE
-        prefetch(w_rows + tl.minimum(lines, depth - 1)[None, :], PDL)
+    LINE: constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
+    lines = first_round * BLOCK_K * STEPS + tl.arange(0, LATE_LINES if LATE else PREFETCHED_LINES) * LINE
+    first_lines = w_rows + tl.minimum(lines, depth - 1)[None, :]
+    prefetch(first_lines, PDL)
+    if LATE:
+        prefetch(first_lines + up_offset, PDL)
+    else:
         await_inputs(PDL)
 
+    sources = targets if pairs is None else targets // PAIRS_PER_ROW
     x_rows = x + sources.to(tl.int64)[:, None] * depth
     if w_scales is not None:
         groups = tl.cdiv(depth, SCALE_K)
@@ -113,9 +118,13 @@ def stream_gemm(
                     up_rows = w_rows + up_offset + k
                     up = _accumulate(up, block, x_scale, up_rows, up_scale_rows + group, inside, live, EVEN, SWAP)
 
-    result = silu(gate) * up if GATED else gate
+    left = outputs - first_output
+    if SPLIT_GATE:
+        targets = 2 * (targets * tl.num_programs(2) + tl.program_id(2))
+        store_rows(tl.trans(up) if SWAP else up, out, None, targets + 1, present, first_output, left, outputs, 0, False)
+    else:
+        targets += tl.program_id(2) * rows
+    result = silu(gate) * up if GATED and not SPLIT_GATE else gate
     if SWAP:
         result = tl.trans(result)
-    targets += tl.program_id(2) * rows
-    left = outputs - first_output
     store_rows(result, out, out_scales, targets, present, first_output, left, outputs, GROUP, POWER_OF_TWO)

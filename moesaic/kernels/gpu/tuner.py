@@ -61,11 +61,14 @@ class _Bench:
         self.weights = [[random_weight(shape, site.block, kernels) for shape in shapes] for _ in range(copies)]
 
     def gemms(self, tokens: int) -> list[GemmShape]:
-        site, weights = self.site, self.weights[0]
+        """Without those of narrow experts that follow a rule of their own."""
+        kernels, site, weights = self.kernels, self.site, self.weights[0]
         if site.kind != "experts":
-            return [self.kernels.gemm_shape(site.kind, weights[0], tokens)]
-        up = self.kernels.gemm_shape("experts_up", weights[0], tokens, site.share)
-        return [up, self.kernels.gemm_shape("experts_down", weights[1], tokens, site.share)]
+            return [kernels.gemm_shape(site.kind, weights[0], tokens)]
+        up = kernels.gemm_shape("experts_up", weights[0], tokens, site.share)
+        if kernels.is_narrow(weights[1]):
+            return [] if kernels.split_gate(up, site.shape[0], site.share) else [up]
+        return [up, kernels.gemm_shape("experts_down", weights[1], tokens, site.share)]
 
     def calls(self, tokens: int) -> list[Callable[[], object]]:
         kernels, site, generator = self.kernels, self.site, torch.Generator().manual_seed(0)

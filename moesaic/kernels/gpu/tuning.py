@@ -13,6 +13,7 @@ from moesaic.kernels.gpu.launcher import DeviceProperties, power_of_two
 FORMAT_VERSION = 1
 HOPPER_TUNING = Path(__file__).with_name("hopper_tuning.json")
 MOST_TUNED_TOKENS = 4096  # from here up a GEMM is bound by arithmetic, and one choice serves
+NARROW_BYTES = 1024  # in a row of an expert's down projection
 
 
 Kind: TypeAlias = Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, with split-K
@@ -134,3 +135,23 @@ def stream_config(gemm: GemmShape, gpu: DeviceProperties) -> GemmConfig:
             splits *= 2
     stage = GemmConfig(rows, outputs, lines, stages=1).shared_memory(gemm.gated)
     return GemmConfig(rows, outputs, lines, min(min(gpu.shared_memory, 112_000) // stage, 5), 4, splits)
+
+
+def narrow_down_stages(row_bytes: int, gpu: DeviceProperties) -> int:
+    """How many tiles of weights fit beside `narrow_down`'s largest tile of rows and its result, or 0 if too few."""
+    stages = min((gpu.shared_memory - 64 * 64 * 4 - 1024) // (64 * max(row_bytes, 1)) - 1, 3)
+    return stages if stages >= 2 and row_bytes <= NARROW_BYTES else 0
+
+
+def narrow_down_config(gemm: GemmShape, gpu: DeviceProperties) -> GemmConfig:
+    """Its tiles hold whole rows of the weight."""
+    rows, row_bytes = min(max(min(2 * gemm.rows, gemm.tokens), 16), 64), gemm.depth * gemm.weight_bytes
+    if rows == 16 and row_bytes <= 256:
+        return GemmConfig(rows, 128, 1, 2)
+    return GemmConfig(rows, 64, 1, narrow_down_stages(row_bytes, gpu))
+
+
+def split_gate_config(gemm: GemmShape, gpu: DeviceProperties, busy_slots: float) -> GemmConfig | None:
+    """Where a few narrow experts would leave most SMs idle, their gate and up projection is split by depth."""
+    programs, lines = max(busy_slots, 1) * ceil_div(gemm.outputs, 64), gemm.depth * gemm.weight_bytes // 128
+    return GemmConfig(16, 64, 1, 5, 4, 4) if 3 * programs <= gpu.sm_count and lines >= 16 and gemm.rows <= 16 else None

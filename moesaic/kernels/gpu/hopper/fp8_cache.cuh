@@ -1,0 +1,72 @@
+// What the kernels that decode over an FP8 KV cache share. A warp multiplies alone, with 16 heads as its rows, and
+// widens the cache to fp16 in its registers.
+
+struct alignas(16) Span { int token, row, begin, end; };
+
+struct PagedAttention {
+  const unsigned* queries;  // pairs of BF16
+  const char* kv_cache;
+  const int *page_table, *of_worker;
+  const Span* spans;
+  uint4* partials;
+  float* lse;
+  float scale;  // for powers of two
+  int table_stride, page_bits, heads, kv_heads;
+};
+
+constexpr float NO_PEAK = -1e30f;  // and twice this is the score of a token that is not there
+
+DEVICE int page_of(const PagedAttention& p, const Span& span, int position) {
+  return position < span.end ? __ldcg(p.page_table + span.row * p.table_stride + (position >> p.page_bits)) : 0;
+}
+
+DEVICE int slot_in(const PagedAttention& p, int page, int position) {
+  return page << p.page_bits | position & (1 << p.page_bits) - 1;
+}
+
+DEVICE unsigned two_fp16(const float* values) {
+  unsigned packed;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(values[1]), "f"(values[0]));
+  return packed;
+}
+
+DEVICE unsigned fp16_of_bf16(unsigned both) {
+  const float values[] = {__uint_as_float(both << 16), __uint_as_float(both & ~0xFFFF)};
+  return two_fp16(values);
+}
+
+// Of the two values in the low 16 bits. It is one instruction, where BF16 would take four.
+DEVICE unsigned fp16_of_fp8(unsigned narrow) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(narrow) : "h"((unsigned short)narrow));
+  return narrow;
+}
+
+// 16 deep and 8 columns wide. A thread's sums are two neighbouring columns of its upper row, and then of its lower.
+DEVICE void add_warp_product(float (&sums)[4], const uint4& left, unsigned first, unsigned second) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
+}
+
+// Adds 16 columns of FP8 values, loaded transposed for 8 tokens and the next 8. Transposing moves two bytes as one, so
+// the even and the odd columns are a product each.
+DEVICE void mix_fp8(float (*mixed)[4], const uint4& weights, unsigned early, unsigned late) {
+  early = __byte_perm(early, 0, 0x3120), late = __byte_perm(late, 0, 0x3120);
+  add_warp_product(mixed[0], weights, fp16_of_fp8(early), fp16_of_fp8(late));
+  add_warp_product(mixed[1], weights, fp16_of_fp8(early >> 16), fp16_of_fp8(late >> 16));
+}
+
+// Four lanes share a row.
+DEVICE float sum_of_row(float own) {
+  own += __shfl_xor_sync(~0u, own, 1);
+  return own + __shfl_xor_sync(~0u, own, 2);
+}
+
+// The online softmax's rescaling, for one of a thread's rows.
+template <int COUNT> DEVICE void raise_peak(float higher, float& peak, float& mass, float (&mixed)[COUNT][4], int row) {
+  UNROLLED for (int apart = 1; apart < 4; apart *= 2) higher = fmaxf(higher, __shfl_xor_sync(~0u, higher, apart));
+  const float decay = power_of_two(peak - higher);
+  peak = higher, mass *= decay;
+  UNROLLED for (auto& columns : mixed) columns[2 * row] *= decay, columns[2 * row + 1] *= decay;
+}
