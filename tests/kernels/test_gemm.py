@@ -77,7 +77,7 @@ def test_experts(rig, tokens, crowded, block):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "width", "block"), [(1, 256, FULL), (70, 256, FULL), (20, 192, None), (9, 96, (128, 32))]
+    ("tokens", "width", "block"), [(1, 256, FULL), (70, 256, FULL), (20, 64, None), (9, 96, (128, 32))]
 )
 def test_narrow_experts(rig, tokens, width, block):
     assert rig.kernels.is_narrow(rig.weight(1, 256, width, block=block))
