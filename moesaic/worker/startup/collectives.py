@@ -11,14 +11,12 @@ from moesaic.config.job import Job, RankPlacement
 from moesaic.models.residual import FusedAllReduces
 from moesaic.moe.dispatch import Dispatchers
 from moesaic.worker.limits import Limits
-from moesaic.worker.startup.dispatchers import nvlink_obstacle
+from moesaic.worker.startup.dispatchers import NCCL, nvlink_obstacle
 
 if TYPE_CHECKING:
     from moesaic.worker.startup.qualification import Timing
 
 logger = logging.getLogger("moesaic")
-
-NCCL = "nccl"
 
 
 class Collectives(NamedTuple):

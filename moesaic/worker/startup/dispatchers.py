@@ -25,6 +25,8 @@ logger = logging.getLogger("moesaic")
 TRIAL_TOKENS = 16
 LARGEST_OPENING_BYTES = 64 << 20
 
+NCCL = "nccl"
+
 
 def connect_dispatchers(
     job: Job, this_rank: RankPlacement, groups: Groups, kernels: Kernels, limits: Limits

@@ -20,8 +20,8 @@ from moesaic.moe.dispatch import Dispatcher, Dispatchers, DispatchOutput
 from moesaic.moe.symmetric import SymmetricDispatcher, SymmetricDispatchers
 from moesaic.parallel.symmetric import symmetric_zeros
 from moesaic.worker.limits import Limits
-from moesaic.worker.startup.collectives import NCCL
 from moesaic.worker.startup.dispatch_suite import Suite
+from moesaic.worker.startup.dispatchers import NCCL
 
 ALL_REDUCE_TOKENS = 2048  # the most; beyond this NCCL is as fast
 DISPATCH_TOKENS = 1024  # the most of one rank
