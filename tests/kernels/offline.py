@@ -168,7 +168,7 @@ def warm_up_covers_every_step():
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
     small = dict(chunked_prefill_size=3000, max_running_requests=100)
     cases = [*zip(DEFAULT_MODELS, ({}, small | dict(mla_library=_not_asked_for)), strict=True)]
-    cases += [(model, small) for model in ("v3-tp8", "qwen3-30b")]
+    cases += [(model, small) for model in ("v3-tp8", "qwen3-30b", "k2-tp8")]
     cases.append(("v3-rank", small | dict(enable_deterministic_inference=True)))
     cases.append(("v3-rank", small | dict(speculative_algorithm="NEXTN", speculative_num_steps=3)))
     library = dict(mla_library=lambda queries, *_: queries.new_empty(*queries.shape[:2], 512), cuda_graph_max_bs=8)

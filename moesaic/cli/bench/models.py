@@ -6,6 +6,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 _FP8 = dict(quantization_config=dict(quant_method="fp8", weight_block_size=[128, 128]))
+_INT4 = dict(targets=[r"re:.*\.experts\."], weights=dict(type="int", num_bits=4, strategy="group", group_size=32))
+_INT4_EXPERTS = dict(quant_method="compressed-tensors", format="pack-quantized", config_groups=dict(experts=_INT4))
 _MLA = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128, first_k_dense_replace=1)
 
 
@@ -60,6 +62,21 @@ BUILT_IN = MappingProxyType(
             num_hidden_layers=24,
             num_attention_heads=16,
             n_routed_experts=256,
+        ),
+        "k2-tp8": dict(
+            _V3,
+            vocab_size=20480,
+            intermediate_size=2304,
+            moe_intermediate_size=256,
+            num_hidden_layers=20,
+            num_attention_heads=8,
+            n_routed_experts=384,
+            n_group=1,
+            topk_group=1,
+            routed_scaling_factor=2.827,
+            rope_theta=50000,
+            num_nextn_predict_layers=0,
+            quantization_config=_INT4_EXPERTS,
         ),
         "qwen3-30b": dict(
             _FP8,
