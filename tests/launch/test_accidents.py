@@ -59,6 +59,11 @@ def test_a_real_time_signal_is_named(job):
     assert f"was killed by signal {number}" in recover(job, lambda: job.worker(1).send_signal(number))
 
 
+def test_updates_are_shut_without_their_flag(job):
+    assert job.status("/update_weights_from_disk", dict(model_path=str(job.model))) == 403
+    assert job.status("/init_weights_update_group", {}) == 403
+
+
 def test_an_abort_is_no_sign_of_health(job):
     worker = job.worker(0)
     worker.suspend()

@@ -80,7 +80,9 @@ def kill_a_worker(job):
 
 
 def test_rounds_of_rollout_step_and_broadcast(job):
-    trainer, version = Broadcaster(job.call, 2), "default"
+    info = job.ask("/server_info")
+    assert info["enable_memory_saver"] is False and info["enable_return_routed_experts"] is True  # as slime checks
+    trainer, version = Broadcaster(job.call, info["num_gpus"]), "default"
     for number in range(1, 5):
         learn(job, rollouts(job, version, routed=number % 2 == 0))
         with pytest.raises(AssertionError, match="not close"):
@@ -96,6 +98,7 @@ def test_rounds_of_rollout_step_and_broadcast(job):
             trainer.close()
             trainer = Broadcaster(job.call, 2)
     rollouts(job, version, routed=True)
+    assert job.ask("/v1/completions", dict(prompt=[1], max_tokens=1))["metadata"] == {"weight_version": version}
     assert job.ask("/expert_placement")[KEY] != [[*range(16), 0, 1]] * 3
     assert job.call("destroy_weights_update_group", group_name="trainer")["success"]
     trainer.close()
