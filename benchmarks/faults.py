@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.checkpoints import tiny_checkpoint
 from tests.launch.jobs import Jobs, Nodes
-from tests.launch.soak import KINDS, Soak
+from tests.launch.soak import KINDS, UNDISTURBED, Soak
 
 
 def schedule(faults, minutes, rng):
@@ -40,8 +40,9 @@ def main():
             print(f"{kind:8}{len(seconds):4} times; pause: median {median:.1f} s, longest {max(seconds):.1f} s")
         print(f"{soak.moments.total()} faults, by moment: {dict(soak.moments)}.")
         print(f"Rebalances: {soak.counters()['eplb_rebalances']}.")
-    print(f"{sum(outcomes)} of {len(outcomes)} streams had the tokens of an undisturbed run")
-    return 0 if all(outcomes) else 1
+    for outcome, count in outcomes.most_common():
+        print(f"{count} of {outcomes.total()} streams {outcome}")
+    return 0 if list(outcomes) == [UNDISTURBED] else 1
 
 
 if __name__ == "__main__":

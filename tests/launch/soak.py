@@ -16,6 +16,7 @@ from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
 from tests.launch.jobs import SMALL, wait_for
 
 WATCHDOG_SECONDS = 2
+UNDISTURBED = "had the tokens of an undisturbed run"
 # With each one's share of a long run.
 KINDS = {"kill": 8, "signal": 4, "freeze": 2, "cut": 2, "node": 2, "away": 1, "update": 4}
 
@@ -47,14 +48,21 @@ class Soak:
         return psutil.Process(self.jobs.start(*command, MOESAIC_JOB_SECRET="soak", TRAPS=self._folder).pid)
 
     def run(self, kinds, rng, clients, tokens):
-        """Returns for each stream whether it had the tokens of an undisturbed run."""
+        """Counts the streams by how they ended."""
         jobs, done = self.jobs, threading.Event()
         prompts = [[rng.randrange(256) for _ in range(rng.randint(2, 200))] for _ in range(2 * clients)]
         undisturbed = [stream.read() for stream in [jobs.stream(prompt, tokens) for prompt in prompts]]
 
+        def outcome(index):
+            stream = jobs.stream(prompts[index], tokens)
+            if stream.read() == undisturbed[index]:
+                return UNDISTURBED
+            right_so_far = stream.tokens == undisturbed[index][: len(stream.tokens)]
+            return f"failed: {stream.error['message']}" if stream.error and right_so_far else "had other tokens"
+
         def client(first):
             turns = itertools.takewhile(lambda _: not done.is_set(), itertools.cycle((first, first + clients)))
-            return [jobs.stream(prompts[index], tokens).read() == undisturbed[index] for index in turns]
+            return list(map(outcome, turns))
 
         with ThreadPoolExecutor(clients) as threads:
             streaming = [threads.submit(client, index) for index in range(clients)]
@@ -64,7 +72,7 @@ class Soak:
                     self._inject(kind, "update" if kind == "update" else rng.choice(MOMENTS[1:]), rng.randrange(2))
             finally:
                 done.set()
-        return [outcome for future in streaming for outcome in future.result()]
+        return Counter(ending for future in streaming for ending in future.result())
 
     def counters(self):
         return self.jobs.ask("/server_info")["counters"]

@@ -4,13 +4,13 @@ import random
 import shutil
 
 from tests.launch.jobs import wait_for
-from tests.launch.soak import Soak
+from tests.launch.soak import UNDISTURBED, Soak
 
 
 def test_streams_outlive_faults_and_nodes(nodes, jobs, model, tmp_path):
     soak = Soak(jobs, nodes, model, tmp_path)
     outcomes = soak.run(["signal", "node", "update", "away"], random.Random(1), clients=3, tokens=12)
-    assert len(outcomes) >= 3 and all(outcomes)
+    assert list(outcomes) == [UNDISTURBED]
     assert "Waiting up to 300 s (--dist-timeout) for rank 1 (node 1) to join again" in jobs.log
 
     # A machine that vanishes closes no connection.
