@@ -102,11 +102,12 @@ class Child:
         with contextlib.suppress(msgspec.DecodeError):  # there is no verdict, or only the start of one
             return msgspec.msgpack.decode(_read(self._verdict), type=ExitReport)
         if code is None:
-            return ExitReport(state="stopped" if self.stopped else "running")
+            return ExitReport(state="stopped", external=True) if self.stopped else ExitReport(state="running")
         cause = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
         if code == -signal.SIGKILL:
             cause += " (which the kernel also sends when memory runs out)"
-        return ExitReport(state="killed", cause=cause, place=self.place())
+        external = -code in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM) or -code >= signal.SIGRTMIN
+        return ExitReport(state="killed", cause=cause, place=self.place(), external=external)
 
     def kill(self) -> None:
         """With whatever it started, such as compilers."""

@@ -66,7 +66,7 @@ class Director:
         self._overdue = self._loss = ""  # why this epoch ends, if not by a worker's own failure
         self._restarts: list[float] = []
         self._failed_restarts = 0  # in a row
-        self._has_served = self._draining = False
+        self._has_served = self._draining = self._node_was_silent = False
 
     def listen(self) -> None:
         if self._watch.look() and self._phase in (Phase.GATHERING, Phase.WAITING):
@@ -237,6 +237,7 @@ class Director:
         self._down_since = self._since if was_serving else self._down_since
         self._failed_restarts += not was_serving
         self._overdue, self._loss = overdue, ""
+        self._node_was_silent = bool(self._roster.silent_for(self._settings.watchdog_timeout / 2))
         for member in self._roster.members.values():
             member.halted = None
         if overdue:
@@ -260,6 +261,8 @@ class Director:
             self._end(f"{end.error} The workers have restarted {limit} time(s) within an hour (--max-restarts).")
         else:
             self._restarts.append(now)
+            if not (self._loss or self._node_was_silent or any(worker.external for worker in workers)):
+                self.hub.send(SCHEDULER, control.Blame())
             seconds = back_off(self._failed_restarts)
             logger.error("%s", end.error)
             when = f" in {seconds:g} s" if seconds else ""

@@ -59,6 +59,7 @@ class ExitReport(msgspec.Struct, frozen=True, kw_only=True):
     place: str = ""  # the collective or function that it was in
     traceback: str = ""
     time: float = 0.0  # of the exception
+    external: bool = False  # a signal stopped or ended it that only another process sends
     final: bool = False  # a restart would fail in the same way
 
 
@@ -99,10 +100,14 @@ class Halt(msgspec.Struct, frozen=True, tag=True):
     epoch: int
 
 
+class Blame(msgspec.Struct, frozen=True, tag=True):
+    """To the scheduler, after a `Halt`: a request that was in flight may have been the cause."""
+
+
 class End(msgspec.Struct, frozen=True, tag=True):
     error: str | None = None
     is_user_error: bool = False  # the error is a ConfigError
 
 
 ToDirector: TypeAlias = Join | Prepared | Heartbeat | Progress | Stalled | Halted | Listening | Serving | Drain | End
-FromDirector: TypeAlias = Start | Halt | Listen | Heartbeat | Drain | End
+FromDirector: TypeAlias = Start | Halt | Blame | Listen | Heartbeat | Drain | End

@@ -54,6 +54,7 @@ class Scheduler:
         self.weight_version = FIRST_VERSION
         self._held: dict[Sequence, None] = {}  # not yet given to a group, in order of arrival
         self._suspects: list[Sequence] = []
+        self._struck: list[Sequence] = []  # in flight when the workers were lost
         self._arrivals = 0
         self._outbox: defaultdict[int, Outputs] = defaultdict(Outputs)
 
@@ -65,15 +66,21 @@ class Scheduler:
         planner, self.planner = self.planner, None
         self.counters["worker_restarts"] += 1
         self.commands.abandon()
+        self._struck = []
         if planner is None:
             return
         table = planner.table
         for sequence in table.sequences.values():
             table.sync(sequence)
-            sequence.crashes += bool(table.last_step[sequence.job_row] > planner.reported)
+        self._struck = [one for one in table.sequences.values() if table.last_step[one.job_row] > planner.reported]
         for sequence in self.open.values():
             sequence.state = State.HELD
         self._held = dict.fromkeys(self.open.values())
+
+    def blame(self) -> None:
+        """After `suspend`: the failure was of a kind that a request can cause."""
+        for sequence in self._struck:
+            sequence.crashes += 1
         self._suspects = [sequence for sequence in self._held if sequence.crashes >= SUSPECT_CRASHES]
         for sequence in self._suspects:
             if sequence.crashes > SUSPECT_CRASHES:

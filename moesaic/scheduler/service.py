@@ -10,6 +10,7 @@ from moesaic.config.job import Job
 from moesaic.protocol.commands import Answer
 from moesaic.protocol.control import (
     SCHEDULER,
+    Blame,
     End,
     FromDirector,
     Halt,
@@ -109,6 +110,8 @@ class Service:
             self._epoch, self._ready, self._deadline = order.epoch + 1, {}, None
             self._status.ready = False
             self._broadcast(self._current_status())
+        elif isinstance(order, Blame):
+            self._scheduler.blame()
         elif isinstance(order, Listen):
             self._workers.bind(order.address)
             self._director.send(Listening(self._workers.address))

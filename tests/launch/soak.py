@@ -49,12 +49,16 @@ class Soak:
 
     def run(self, kinds, rng, clients, tokens):
         """Counts the streams by how they ended."""
-        jobs, done = self.jobs, threading.Event()
+        jobs, done, served = self.jobs, threading.Event(), set()
         prompts = [[rng.randrange(256) for _ in range(rng.randint(2, 200))] for _ in range(2 * clients)]
         undisturbed = [stream.read() for stream in [jobs.stream(prompt, tokens) for prompt in prompts]]
 
         def outcome(index):
             stream = jobs.stream(prompts[index], tokens)
+            for length in range(1, tokens + 1):
+                if len(stream.read(length)) == tokens:
+                    break
+                served.add(index % clients)
             if stream.read() == undisturbed[index]:
                 return UNDISTURBED
             right_so_far = stream.tokens == undisturbed[index][: len(stream.tokens)]
@@ -68,7 +72,10 @@ class Soak:
             streaming = [threads.submit(client, index) for index in range(clients)]
             try:
                 for kind in kinds:
-                    time.sleep(rng.uniform(0, 0.3))
+                    # A request that is in flight at three kills with no token between them is taken for their cause.
+                    served.clear()
+                    wait_for(lambda: len(served) == clients, interval=0.02)
+                    time.sleep(rng.uniform(0, 0.2))
                     self._inject(kind, "update" if kind == "update" else rng.choice(MOMENTS[1:]), rng.randrange(2))
             finally:
                 done.set()

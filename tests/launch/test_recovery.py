@@ -112,6 +112,18 @@ def test_a_request_that_keeps_crashing_the_workers_fails_alone(job):
     assert news(job).count("raised ArithmeticError: unlucky prompt") == 3
 
 
+def test_a_request_is_not_blamed_for_signals_from_outside(job):
+    (job.faults.traps / "prefill-0").touch()
+    stream = job.stream(PROMPTS[0], TOKENS, data_parallel_rank=0)
+    for strike in range(3):
+        worker = job.faults.caught()
+        if strike < 2:
+            (job.faults.traps / "prefill-0").touch()
+        worker.terminate()
+        (job.faults.traps / f"caught-{worker.pid}").unlink()
+    assert stream.read() == job.undisturbed[0]
+
+
 def test_a_worker_that_is_killed_while_it_writes_its_verdict_has_still_been_killed():
     def body():
         child._verdict.write(msgspec.msgpack.encode(ExitReport(state="raised", traceback="x" * 9000))[:4096])

@@ -167,6 +167,7 @@ class Cluster:
 
     def crash(self):
         self.scheduler.suspend()
+        self.scheduler.blame()
         self.start()
 
     def request(self, prompt, *, priority=0, cache_salt="", dp_rank=None, **sampling):

@@ -173,6 +173,7 @@ def test_the_queue_stays_bounded_when_pages_are_short_or_workers_are_down():
     requests = [cluster.submit([token] * 20, max_tokens=8) for token in (1, 2, 3)]
     cluster.step()
     cluster.scheduler.suspend()
+    cluster.scheduler.blame()
     requests += [cluster.submit([4]), cluster.submit([5])]
     cluster.start()
     cluster.finish()
