@@ -4,9 +4,9 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings
 
-NO_GPU_PATH = (
-    "DeepSeek-V4 runs only with --device cpu: Moesaic has no GPU kernels for its attention, its residual streams or "
-    "its clamped activation."
+UNTRIED_ON_GPU = (
+    "DeepSeek-V4 takes a path that has never run on a GPU: untuned Triton kernels for its attention, compressors, "
+    "indexer and residual streams, and torch operations for its routers. Run `moesaic verify` before you rely on it."
 )
 
 
@@ -18,5 +18,10 @@ def check_compressed(model: ModelSpec, settings: Settings) -> None:
             f"--page-size {settings.page_size} is less than the {model.ratios[-1]} tokens that one entry of this "
             "model's KV cache stands for. Raise it, or leave it out."
         )
-    if settings.enable_deterministic_inference:
-        raise ConfigError("--enable-deterministic-inference is not supported for DeepSeek-V4. Leave the flag out.")
+    for flag, asked in (
+        ("--enable-deterministic-inference", settings.enable_deterministic_inference),
+        ("--enable-mixed-cuda-graphs", settings.enable_mixed_cuda_graphs),
+        ("--collective-backend symmetric", settings.collective_backend == "symmetric"),
+    ):
+        if asked:
+            raise ConfigError(f"{flag} is not supported for DeepSeek-V4. Leave the flag out.")

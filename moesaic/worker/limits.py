@@ -68,6 +68,8 @@ def choose_mixed_graphs(job: Job, step_tokens: int, paged: int) -> tuple[MixedGr
     settings, ranks = job.settings, job.layout.attn_tp_size
     if settings.enable_deterministic_inference or min(step_tokens, job.context_length) <= PAGED_RUN_TOKENS:
         return ()
+    if job.model.ratios:  # compressed attention has no prefill kernel to keep room for
+        return ()
     # On a GPU, pieces have run only with DeepEP and no attention TP, and sparse attention has not at all.
     untried = job.model.indexer or (job.piecewise_graphs and (settings.moe_a2a_backend != "deepep" or ranks > 1))
     if untried and not settings.enable_mixed_cuda_graphs:

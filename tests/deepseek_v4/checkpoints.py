@@ -46,6 +46,11 @@ RELEASED = dict(
 )
 # A few dozen tokens pass this window and both ratios several times.
 SMALL = dict(sliding_window=11, compress_rates=dict(compressed_sparse_attention=4, heavily_compressed_attention=PAGE))
+FLASH = dict(model_type="deepseek_v4", vocab_size=129280, hidden_size=4096, num_hidden_layers=43, head_dim=512)
+FLASH |= dict(num_attention_heads=64, q_lora_rank=1024, qk_rope_head_dim=64, max_position_embeddings=1 << 20)
+FLASH |= dict(n_routed_experts=256, num_experts_per_tok=6, moe_intermediate_size=2048, expert_dtype="fp4")
+FLASH |= dict(compress_ratios=[0, 0, *[4, 128] * 20, 4, 0])
+FLASH |= dict(quantization_config=dict(quant_method="fp8", weight_block_size=[128, 128], scale_fmt="ue8m0"))
 
 
 def random_model(**changes):

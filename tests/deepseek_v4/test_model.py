@@ -18,16 +18,10 @@ from moesaic.models.memory import MemoryNeeds
 from moesaic.worker import main as worker
 from moesaic.worker.startup.device import choose_kernels
 from tests.checkpoints import copy_with_tensors, edit_config, read_tensors, reference_logprobs
-from tests.deepseek_v4.checkpoints import PAGE, RELEASED, SMALL, as_released, random_model, save
+from tests.deepseek_v4.checkpoints import FLASH, PAGE, RELEASED, SMALL, as_released, random_model, save
 from tests.deepseek_v4.drafters import DSPARK
 from tests.deepseek_v4.engine import PoisonedEngine
 from tests.models.agreement import assert_agrees, greedy, random_tokens
-
-FLASH = dict(model_type="deepseek_v4", vocab_size=129280, hidden_size=4096, num_hidden_layers=43, head_dim=512)
-FLASH |= dict(num_attention_heads=64, q_lora_rank=1024, qk_rope_head_dim=64, max_position_embeddings=1 << 20)
-FLASH |= dict(n_routed_experts=256, num_experts_per_tok=6, moe_intermediate_size=2048, expert_dtype="fp4")
-FLASH |= dict(compress_ratios=[0, 0, *[4, 128] * 20, 4, 0])
-FLASH |= dict(quantization_config=dict(quant_method="fp8", weight_block_size=[128, 128], scale_fmt="ue8m0"))
 
 
 def test_the_released_format_well_past_the_window_and_both_ratios(released):
@@ -153,9 +147,11 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, config, settings, words):
         prepare_job(Settings(model=str(tmp_path), **settings), weights=False)
 
 
-def test_a_gpu_is_refused(small):
-    with pytest.raises(ConfigError, match="runs only with --device cpu"):
-        choose_kernels(prepare_job(Settings(model=str(small))), torch.device("cuda"))
+def test_a_gpu_job_is_warned(small, monkeypatch, caplog):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("moesaic.worker.startup.gpu_kernels.gpu_kernels", lambda *_: None)
+    choose_kernels(prepare_job(Settings(model=str(small))), torch.device("cuda"))
+    assert "has never run on a GPU" in caplog.text
 
 
 def test_both_spellings_of_config_json_and_an_override_mean_the_same(real_ratios, released):

@@ -20,8 +20,9 @@ def check_gated(rig, rows, outputs, depth, block):
     rig.check(*rig.both("gated", rig.rows(rows, weight), weight, weight.format.input_quant)[:2])
 
 
-def check_experts(rig, tokens, slots, hidden, width, block, crowded=False):
+def check_experts(rig, tokens, slots, hidden, width, block, crowded=False, swiglu_limit=None):
     gate_up, down = rig.weight(slots, 2 * width, hidden, block=block), rig.weight(slots, hidden, width, block=block)
+    gate_up = gate_up._replace(format=gate_up.format._replace(swiglu_limit=swiglu_limit))
     biased_scores = torch.rand(tokens, slots)
     biased_scores[:, 1] = -1  # an expert with no tokens
     biased_scores[:, 2] += crowded
@@ -90,12 +91,12 @@ def test_the_widest_narrow_experts(gpu_rig, width, block):
     check_experts(gpu_rig, 64, 6, 256, width, block)
 
 
-@pytest.mark.parametrize(("tokens", "block"), [(1, FULL), (3, FULL), (2, None)])
-def test_few_narrow_experts_split_their_gate(rig, tokens, block):
+@pytest.mark.parametrize(("tokens", "block", "limit"), [(1, FULL, None), (3, FULL, 0.5), (2, None, None)])
+def test_few_narrow_experts_split_their_gate(rig, tokens, block, limit):
     rig.kernels.launch.gpu = rig.kernels.launch.gpu._replace(sm_count=132)
     gemm = rig.kernels.gemm_shape("experts_up", rig.weight(1, 256, 2176, block=block), tokens, 0.5)
     assert rig.kernels.split_gate(gemm, 6, 0.5).splits > 1
-    check_experts(rig, tokens, 6, 2176, 128, block, crowded=True)
+    check_experts(rig, tokens, 6, 2176, 128, block, crowded=True, swiglu_limit=limit)
 
 
 @pytest.mark.parametrize("block", [None, FULL])

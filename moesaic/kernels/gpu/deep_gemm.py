@@ -14,7 +14,7 @@ from moesaic.kernels.gpu.deep_gemm_builds import Build, Kind, build_in_parallel,
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
 from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.permute import permute
-from moesaic.kernels.gpu.pieces import folded_columns, quant_options, silu, store_folded
+from moesaic.kernels.gpu.pieces import folded_columns, quant_options, store_folded, swiglu
 from moesaic.kernels.gpu.rows import CHUNK, GpuRowOps
 from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
 
@@ -28,7 +28,7 @@ EXPECTED_ROWS = 64, 128
 @triton.jit(do_not_specialize=["rows"])
 def _activate(
     gate_up: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr,
-    GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, LIMIT: constexpr, PDL: constexpr,
 ) -> None:
     slot, first = tl.program_id(2), tl.program_id(1) * BLOCK
     columns = folded_columns(first, BLOCK, GROUP)
@@ -37,16 +37,18 @@ def _activate(
         row = slot.to(tl.int64) * rows + place
         gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
         gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-        store_folded(silu(gate) * up, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
+        store_folded(swiglu(gate, up, LIMIT), out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
 
 
-def activate(ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tensor | None = None) -> Activations:
+def activate(
+    ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tensor | None = None, limit: float | None = None
+) -> Activations:
     """silu(gate) * up. With `counts`, the rows are an equal stretch for each slot, of which so many are in use."""
     slots, width = 1 if counts is None else len(counts), gate_up.shape[1] // 2
     out, rows = ops.empty_activations(len(gate_up), width, quant), len(gate_up) // slots
     ops.launch(
         _activate, (rows if counts is None else min(rows, 64), ceil_div(width, CHUNK), slots), gate_up, counts, rows,
-        out.data, out.scale, WIDTH=width, BLOCK=CHUNK, **quant_options(quant),
+        out.data, out.scale, WIDTH=width, BLOCK=CHUNK, LIMIT=limit, **quant_options(quant),
     )
     return out
 
@@ -80,14 +82,17 @@ class DeepGemm:
         if done < rows:
             rest = Activations(x.data[done:], None if x.scale is None else x.scale[done:])
             self._own.run(rest, weight, False, None, Layout((1, rows - done), rows), out[done:])
-        return activate(self._ops, out, quant) if gated else Activations(out)
+        return activate(self._ops, out, quant, limit=weight.format.swiglu_limit) if gated else Activations(out)
 
     def experts(
         self, x: Activations, routing: Routing, gate_up: Weight, down: Weight, estimate: RoutingEstimate
     ) -> PartialSum:
         row_slots = routing.topk_ids.new_empty(min(estimate.pairs, len(down.data) + estimate.pairs // TILE) * TILE)
         rows, index = permute(self._ops, x, routing, len(row_slots), TILE, row_slots)
-        hidden = activate(self._ops, self._gemm(rows, gate_up, row_slots, PIECE_SIZES)[0], down.format.input_quant)
+        hidden = activate(
+            self._ops, self._gemm(rows, gate_up, row_slots, PIECE_SIZES)[0], down.format.input_quant,
+            limit=gate_up.format.swiglu_limit,
+        )
         del rows
         return PartialSum(self._gemm(hidden, down, row_slots, PIECE_SIZES)[0], routing.topk_weights, index)
 
@@ -96,7 +101,8 @@ class DeepGemm:
     ) -> Tensor:
         expected = EXPECTED_ROWS[estimate.tokens * estimate.share > EXPECTED_ROWS[0]]
         hidden = activate(
-            self._ops, self._masked(x, counts, gate_up, expected).flatten(0, 1), down.format.input_quant, counts
+            self._ops, self._masked(x, counts, gate_up, expected).flatten(0, 1), down.format.input_quant, counts,
+            gate_up.format.swiglu_limit,
         )
         assert hidden.scale is not None
         stacked = Activations(hidden.data.unflatten(0, x.data.shape[:2]), hidden.scale.unflatten(0, x.data.shape[:2]))

@@ -58,7 +58,7 @@ class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
             else:  # a tile that is too narrow to quantise leaves that to the down projection, which saves a launch
                 fused = quant if quant is not None and config.outputs % quant.group == 0 else None
                 hidden = self.stream_gated(x, gate_up, pairs, fused, first, config, buckets)
-            return self._narrow_down(hidden, down, second, buckets)
+            return self._narrow_down(hidden, down, second, buckets, gate_up.format.swiglu_limit)
         hidden = self.stream_gated(x, gate_up, pairs, quant, first, config, buckets)
         out = self.empty_activations(pairs, x.data.shape[1])
         self.stream(hidden, down, out, second, self.choose_config(second, False), buckets)
@@ -74,7 +74,9 @@ class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
             return False
         return depth % 64 == 0 if down.scale is None else scale_n % 128 == 0 and scale_k <= 128 and depth % scale_k == 0
 
-    def _narrow_down(self, x: Activations, down: Weight, gemm: GemmShape, buckets: Buckets) -> Tensor:
+    def _narrow_down(
+        self, x: Activations, down: Weight, gemm: GemmShape, buckets: Buckets, swiglu_limit: float | None = None
+    ) -> Tensor:
         gpu, (scale_n, scale_k), quant = self.launch.gpu, down.format.block, down.format.input_quant
         config = narrow_down_config(gemm, gpu)
         shared_memory = (config.outputs * config.stages + config.rows) * gemm.depth * gemm.weight_bytes + 6144
@@ -85,6 +87,6 @@ class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
             buckets.pairs.shape[1], SLOTS=len(buckets.counts), N=gemm.outputs, K=gemm.depth, SCALE_N=scale_n,
             POWER_OF_TWO=bool(quant and quant.power_of_two), SPLITS=1 if x.data.ndim == 2 else x.data.shape[1],
             BLOCK_M=config.rows, BLOCK_N=config.outputs, BLOCK_K=64 if down.scale is None else scale_k,
-            STAGES=config.stages, num_warps=config.warps, num_stages=config.stages,
+            STAGES=config.stages, LIMIT=swiglu_limit, num_warps=config.warps, num_stages=config.stages,
         )
         return out

@@ -121,6 +121,6 @@ class GpuFourBitOps(GpuExpertOps):
             PAIRS_PER_ROW=count // max(len(x), 1), GATED=gated, GROUP=packing.group,
             SCALE=SCALE_TYPES.get(packing.scale_dtype, tl.uint8), NVFP4=packing.factors,
             ZERO_POINTS=packing.zero_points, TILE_BYTES=packing.data_shape[2], BLOCK_M=block_m, BLOCK_N=block_n,
-            num_warps=4, num_stages=2,
+            LIMIT=weight.format.swiglu_limit, num_warps=4, num_stages=2,
         )
         return out

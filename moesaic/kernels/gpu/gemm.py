@@ -146,6 +146,6 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             SCALE_N=scale_n, SCALE_K=scale_k,
             ONE_SCALE=scale_n % config.outputs == 0 and not (gemm.gated and gemm.outputs % scale_n),
             EVEN=gemm.depth % turn == 0, BLOCK_M=config.rows, BLOCK_N=config.outputs, BLOCK_K=block_k,
-            STEPS=turn // block_k, STAGES=config.stages,
+            STEPS=turn // block_k, STAGES=config.stages, LIMIT=weight.format.swiglu_limit,
             **quant_options(out.quant), num_warps=config.warps, num_stages=config.stages,
         )

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
+from moesaic.kernels.gpu.compressed import GpuCompressedOps
 from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.four_bit import GpuFourBitOps
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm
@@ -14,6 +15,7 @@ from moesaic.kernels.gpu.packing import GpuPackingOps
 from moesaic.kernels.gpu.qk_norm import GpuQkNormOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
 from moesaic.kernels.gpu.speculation import GpuSpeculationOps
+from moesaic.kernels.gpu.streams import GpuStreamOps
 from moesaic.kernels.gpu.tensor_parallel import GpuTensorParallelOps
 from moesaic.kernels.gpu.tuning import GemmConfig
 from moesaic.kernels.reference import Kernels
@@ -21,7 +23,7 @@ from moesaic.kernels.reference import Kernels
 
 class GpuKernels(
     GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuQkNormOps, GpuSamplingOps, GpuSpeculationOps, GpuTensorParallelOps,
-    Kernels,
+    GpuCompressedOps, GpuStreamOps, Kernels,
 ):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, gpu: DeviceProperties, gemm_configs: Mapping[str, GemmConfig]

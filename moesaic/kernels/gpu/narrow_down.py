@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.launcher import await_inputs, prefetch
-from moesaic.kernels.gpu.pieces import dot, fp8_scale, load_parts, silu
+from moesaic.kernels.gpu.pieces import dot, fp8_scale, load_parts, swiglu
 
 PREFETCHED_LINES = constexpr(512)  # of 128 bytes, while the input is awaited
 
@@ -27,7 +27,8 @@ def _find_tile(sizes: tensor, ends: tensor, tile: tensor, BLOCK_M: constexpr) ->
 def narrow_down(
     x: tensor, x_scales: tensor, w: tensor, w_scales: tensor, out: tensor, counts: tensor, pairs: tensor,
     capacity: tensor, SLOTS: constexpr, N: constexpr, K: constexpr, SCALE_N: constexpr, POWER_OF_TWO: constexpr,
-    SPLITS: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STAGES: constexpr, PDL: constexpr,
+    SPLITS: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STAGES: constexpr,
+    LIMIT: constexpr, PDL: constexpr,
 ) -> None:
     """Plain rows for an FP8 weight are quantised here. With several SPLITS, `x` is `stream_gemm`'s split gate."""
     SWAP: constexpr = BLOCK_M < 64  # so that the weights fill the tensor core's long side
@@ -62,7 +63,7 @@ def narrow_down(
             else:
                 gates = x + rows[:, None] * (SPLITS * 2 * K) + group * BLOCK_K + k
                 gate = load_parts(gates, present[:, None], 2 * K, SPLITS)
-                loaded += (silu(gate) * load_parts(gates + K, present[:, None], 2 * K, SPLITS),)
+                loaded += (swiglu(gate, load_parts(gates + K, present[:, None], 2 * K, SPLITS), LIMIT),)
             if x_scales is not None:
                 row_scales += (tl.load(x_scales + rows * GROUPS + group, present, 0.0),)
         for group in tl.static_range(GROUPS):

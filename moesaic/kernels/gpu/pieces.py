@@ -100,6 +100,13 @@ def silu(gate: tensor) -> tensor:
 
 
 @triton.jit
+def swiglu(gate: tensor, up: tensor, LIMIT: constexpr) -> tensor:
+    if LIMIT is not None:  # a NaN stays one
+        gate, up = tl.where(gate > LIMIT, LIMIT, gate), tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    return silu(gate) * up
+
+
+@triton.jit
 def ordered(values: tensor) -> tensor:
     """Integers that compare as the floats do, all above LOWEST_KEY. Their maximum takes one instruction a warp."""
     bits = values.to(tl.int32, bitcast=True)

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 
 from moesaic.kernels import four_bit
 from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import dot, silu
+from moesaic.kernels.gpu.pieces import dot, swiglu
 from moesaic.kernels.gpu.stream_gemm import find_tile
 
 TILE_ROWS, TILE_COLUMNS, CODE_BYTES, FACTOR_ROWS = map(
@@ -59,7 +59,8 @@ def _unpacked(
 def stream_four_bit(
     x: tensor, w: tensor, out: tensor, counts: tensor, pairs: tensor, rows: tensor, outputs: tensor, depth: tensor,
     SLOTS: constexpr, PAIRS_PER_ROW: constexpr, GATED: constexpr, GROUP: constexpr, SCALE: constexpr, NVFP4: constexpr,
-    ZERO_POINTS: constexpr, TILE_BYTES: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, PDL: constexpr,
+    ZERO_POINTS: constexpr, TILE_BYTES: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, LIMIT: constexpr,
+    PDL: constexpr,
 ) -> None:
     await_inputs(PDL)
     if pairs is None:
@@ -92,4 +93,4 @@ def stream_four_bit(
             weights = _unpacked(up_tiles + step * TILE_BYTES, up_rows % TILE_ROWS, GROUP, SCALE, NVFP4, ZERO_POINTS)
             up = dot(weights.to(block.dtype), block, up)
     results = out + targets.to(tl.int64)[None, :] * outputs + columns[:, None]
-    tl.store(results, silu(gate) * up if GATED else gate, present[None, :] & (columns < outputs)[:, None])
+    tl.store(results, swiglu(gate, up, LIMIT) if GATED else gate, present[None, :] & (columns < outputs)[:, None])

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.launcher import await_inputs, prefetch
-from moesaic.kernels.gpu.pieces import dot, silu, store_rows
+from moesaic.kernels.gpu.pieces import dot, store_rows, swiglu
 
 PREFETCHED_LINES = constexpr(8)  # of each weight row, while the input is awaited
 LATE_LINES = constexpr(4)  # while a tile's pairs are looked up
@@ -48,7 +48,7 @@ def stream_gemm(
     pairs: tensor, rows: tensor, outputs: tensor, depth: tensor, SLOTS: constexpr, PAIRS_PER_ROW: constexpr,
     GATED: constexpr, SPLIT_GATE: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, ONE_SCALE: constexpr,
     EVEN: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STEPS: constexpr, STAGES: constexpr,
-    GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, LIMIT: constexpr, PDL: constexpr,
 ) -> None:
     """With SPLIT_GATE, `out` is [rows, splits, gate and up, outputs], and its reader applies the activation."""
     SWAP: constexpr = BLOCK_M < 64
@@ -124,7 +124,7 @@ def stream_gemm(
         store_rows(tl.trans(up) if SWAP else up, out, None, targets + 1, present, first_output, left, outputs, 0, False)
     else:
         targets += tl.program_id(2) * rows
-    result = silu(gate) * up if GATED and not SPLIT_GATE else gate
+    result = swiglu(gate, up, LIMIT) if GATED and not SPLIT_GATE else gate
     if SWAP:
         result = tl.trans(result)
     store_rows(result, out, out_scales, targets, present, first_output, left, outputs, GROUP, POWER_OF_TWO)

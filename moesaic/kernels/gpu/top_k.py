@@ -147,3 +147,19 @@ def select_bits(
         places, chosen = _choose(scores + token * stride, candidates + token * stride, length, TOP_K, COLUMNS)
     word, bit = mask_place(places)
     tl.atomic_or(out + token * WORDS + word, 1 << bit, chosen, "relaxed", "cta")
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def select_numbers(
+    scores: tensor, candidates: tensor, stride: tensor, positions: tensor, out: tensor, RATIO: constexpr,
+    TOP_K: constexpr, COLUMNS: constexpr, PDL: constexpr,
+) -> None:
+    """Among the compressed entries that are finished."""
+    token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    await_inputs(PDL)
+    length = (tl.load(positions + token) + 1) // RATIO
+    if length <= TOP_K:
+        tl.store(out + token * TOP_K + lanes, lanes, lanes < TOP_K)
+    else:
+        places, chosen = _choose(scores + token * stride, candidates + token * stride, length, TOP_K, COLUMNS)
+        tl.store(out + token * TOP_K + tl.cumsum(chosen.to(tl.int32)) - 1, places, chosen)

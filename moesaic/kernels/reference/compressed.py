@@ -168,7 +168,7 @@ class CompressedOps(RowOps):
         """[tokens, up to top_k]: the finished entries, among the first `columns`, that each token scores highest.
 
         A score is the sum over heads of `weights` times the positive part of a query's product with the key. The lower
-        number wins a tie. A token with fewer entries also gets numbers that are not finished.
+        number wins a tie. A token with fewer entries gets them first, and then numbers that are not finished.
         """
         numbers = torch.arange(columns, device=self.device)
         chosen = tokens.rows.new_empty(len(queries), min(top_k, columns))

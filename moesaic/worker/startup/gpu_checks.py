@@ -2,7 +2,7 @@
 
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job
-from moesaic.config.model import MlaSpec
+from moesaic.config.model import GqaSpec, MlaSpec
 
 MOST_SELECTED = 8192  # sparse attention's top-k holds twice as many candidates in one program
 
@@ -28,10 +28,9 @@ def check_gpu_flags(job: Job, name: str, capability: tuple[int, int]) -> None:
         )
     if settings.collective_backend == "symmetric" and capability < (9, 0):
         raise ConfigError("--collective-backend symmetric needs Hopper GPUs or later ones. Leave the flag out.")
-    if job.model.indexer is not None and job.model.indexer.top_k > MOST_SELECTED:
-        raise ConfigError(
-            f"config.json has index_topk = {job.model.indexer.top_k}, but a GPU selects at most {MOST_SELECTED} tokens."
-        )
+    indexers = [spec.indexer for spec in job.model.attention_specs if not isinstance(spec, GqaSpec) and spec.indexer]
+    if (top_k := max((indexer.top_k for indexer in indexers), default=0)) > MOST_SELECTED:
+        raise ConfigError(f"config.json has index_topk = {top_k}, but a GPU selects at most {MOST_SELECTED} tokens.")
     hopper = capability == (9, 0) and settings.dtype != "float32"
     if settings.moe_runner_backend == "deep_gemm" and not (hopper and fp8 and fp8.block == (128, 128)):
         raise ConfigError(

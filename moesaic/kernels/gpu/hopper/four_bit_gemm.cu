@@ -261,7 +261,7 @@ template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Pr
     float results[4] = {};
     UNROLLED for (int h = 0; h < HEIGHT; ++h) {
       const float upper = sums[h][i / 2 * 4 + i % 2] * factors[0], lower = sums[h][i / 2 * 4 + i % 2 + 2] * factors[1];
-      if (GATED) results[h] = divided(upper, 1 + exponential(-upper)) * lower;
+      if (GATED) results[h] = swiglu(upper, lower);
       else results[2 * h] = upper, results[2 * h + 1] = lower;
     }
     if (first_token + token >= work.rows) continue;

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.four_bit import E8M0, TILE_ROWS, Packing
-from moesaic.kernels.gpu.hopper.sources import cuda_source
+from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
 from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, addresses
 from moesaic.kernels.operands import FP8, Weight
@@ -138,5 +138,6 @@ def multiply(
         return (problem,)
 
     threads = 128 * (1 + tiling.teams * tiling.groups)
+    source = clamping(source, weight.format.swiglu_limit)
     launch.cuda(source, Shape((sms if rows.height else 0, 1), 1, threads, shared_bytes), arguments)
     return out

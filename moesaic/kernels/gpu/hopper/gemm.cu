@@ -350,8 +350,7 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
       hand_over(first, second, p, warp);
       continue;
     }
-    if (GATED) UNROLLED for (int i = 0; i < 64; ++i)
-      first[i] = divided(first[i], 1 + exponential(-first[i])) * second[i];
+    if (GATED) UNROLLED for (int i = 0; i < 64; ++i) first[i] = swiglu(first[i], second[i]);
 #endif
     const unsigned boxes = shared_address(shared.out[warp]);
     if (QUANTIZES) write_fp8(first, out, tile, p, boxes);

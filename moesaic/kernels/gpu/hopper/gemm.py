@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
-from moesaic.kernels.gpu.hopper.sources import cuda_source
+from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
 from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.gpu.permute import permute
@@ -120,5 +120,6 @@ class HopperGemm:
             "gemm", FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map,
             NARROW=narrow,
         )
+        source = clamping(source, weight.format.swiglu_limit)
         launch.cuda(source, Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES), arguments)
         return out if fused == quant else self.ops.quantize(out.data, quant)

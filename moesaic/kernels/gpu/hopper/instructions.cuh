@@ -206,3 +206,12 @@ DEVICE float fp8_scale(float largest, bool rounded_up) {
   const float scale = divided(largest, FP8_MAX);
   return rounded_up ? __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000) : scale;
 }
+
+// silu(gate) * up. The compiler may be given a SWIGLU_LIMIT, which leaves a NaN as it is.
+DEVICE float swiglu(float gate, float up) {
+#ifdef SWIGLU_LIMIT
+  gate = gate > SWIGLU_LIMIT ? SWIGLU_LIMIT : gate;
+  up = fabsf(up) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, up) : up;
+#endif
+  return divided(gate, 1 + exponential(-gate)) * up;
+}

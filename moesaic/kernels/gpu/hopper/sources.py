@@ -13,3 +13,8 @@ _CONSTANTS = ("FP8_MAX", f"{FP8_MAX}f"), ("SMALLEST_AMAX", f"{SMALLEST_AMAX}f"),
 def cuda_source(name: str, *headers: str, **macros: int) -> Source:
     files = map(Path(__file__).with_name, ("instructions.cuh", "wgmma.cuh", *headers, f"{name}.cu"))
     return Source(name, tuple(files), (*((macro, int(value)) for macro, value in macros.items()), *_CONSTANTS))
+
+
+def clamping(source: Source, limit: float | None) -> Source:
+    """For a gated GEMM; see `WeightFormat.swiglu_limit`."""
+    return source if limit is None else source._replace(macros=(*source.macros, ("SWIGLU_LIMIT", f"{float(limit)}f")))

@@ -1,0 +1,90 @@
+"""Checks of DeepSeek-V4's GPU path that need no GPU, but take too long for every run of the tests.
+
+python -m tests.deepseek_v4.offline compiles      compiles Flash's kernels for sm_90
+python -m tests.deepseek_v4.offline fits          counts the tensors of a step at a million tokens of context
+python -m tests.deepseek_v4.offline warm_up       looks for kernels that the warm-up does not compile
+TRITON_INTERPRET=1 python -m tests.deepseek_v4.offline interprets    holds the whole engine against transformers
+"""
+
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import triton
+
+from moesaic.models.memory import MemoryNeeds
+from moesaic.worker import main as worker
+from moesaic.worker.startup.capacity import working_bytes
+from moesaic.worker.startup.warm_up import dummy_run
+from tests.deepseek_v4.checkpoints import FLASH, SMALL, random_model, save
+from tests.deepseek_v4.engine import PoisonedEngine
+from tests.kernels import offline
+from tests.kernels.rig import Rig
+from tests.models.agreement import assert_agrees, greedy, random_tokens
+
+
+def _flash(**settings):
+    """Three layers, one of each kind, with as many experts as one rank of four holds."""
+
+    def write_config(_, folder):
+        changes = dict(compress_ratios=[0, 4, 128], num_hash_layers=1, n_routed_experts=64)
+        (folder / "config.json").write_text(json.dumps(FLASH | changes))
+        return folder
+
+    with mock.patch.object(offline, "write_config", write_config):
+        return offline._runner("", chunked_prefill_size=4096, max_running_requests=128, **settings)
+
+
+def compiles():
+    runner, _ = _flash()
+    for runs in [(8000, 1)], [(8000, 1), (8000, 4000)]:
+        runner.run(offline._plan(runner, runs))
+    launcher = runner.decoder.kernels.launch
+    names = {kernel.name for kernel in launcher.kernels.values()}
+    assert names >= {"_attend_compressed", "_score_entries", "select_numbers", "compress", "_write_streams"}
+    assert {each.name for each in launcher.sources if "SWIGLU_LIMIT" in dict(each.macros)} == {"gemm", "four_bit_gemm"}
+    assert max(kernel.metadata.shared for kernel in launcher.kernels.values()) <= offline.HOPPER.shared_memory
+    print(len(launcher.kernels), "Triton kernels and", len(launcher.sources), "in CUDA C++")
+
+
+def fits():
+    triton.knobs.runtime.jit_cache_hook = lambda **_: True  # skips compiling
+    runner, context = _flash()
+    steps = [(context - 5000, 4096)], [(context - 5000, 1)] * 128, [(5000, 32)] * 128
+    needed = offline._peak_bytes(runner, (offline._plan(runner, runs) for runs in steps))
+    allowed = working_bytes(runner.job, runner.limits, MemoryNeeds.of(runner.decoder), on_gpu=False)
+    print(f"{needed / 2**30:.2f} GiB at the peak, of {allowed / 2**30:.2f} GiB kept")
+    assert needed < allowed / 1.25
+
+
+def warm_up():
+    wanted, rng = set(), random.Random(0)
+    triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
+    runner, context = _flash()
+    dummy_run(runner, context)
+    warmed = set(wanted)
+    for _ in range(100):
+        runs = [(int(2 ** rng.uniform(0, 16)) - 1, int(2 ** rng.uniform(0, 9))) for _ in range(rng.randint(1, 8))]
+        runner.run(offline._plan(runner, runs))
+    assert wanted == warmed, [name for name, _ in wanted - warmed]
+
+
+def interprets():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        save(random_model(**SMALL), Path(folder))
+        kernels = Rig.interpreted(patch).kernels
+        patch.setattr(worker, "choose_kernels", lambda *_: kernels)
+        engine, prompt = PoisonedEngine(folder, chunked_prefill_size=21), random_tokens(31, seed=0)
+        (first,) = engine.complete([prompt], greedy(3))
+        (next_turn,) = engine.complete([prompt + first.token_ids], greedy(1, score_prompt=False))
+        assert next_turn.cached_tokens == 32
+        for completion in first, next_turn:
+            assert_agrees(completion, folder)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

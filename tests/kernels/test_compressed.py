@@ -1,0 +1,153 @@
+"""DeepSeek-V4's kernels: small in the interpreter, and with Flash's dimensions on a GPU."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Tokens
+from moesaic.kernels.reference.compressed import Entries, EntryFormat, Pooling, Recent, RunTokens, Span
+from moesaic.kernels.reference.streams import Mixer
+from tests.kernels.rig import REFERENCE, TOLERANCES, for_reference
+from tests.kernels.test_four_bit import plain, random_weight
+
+SMALL = SimpleNamespace(hidden=160, heads=3, size=96, rope=16, rank=40, window=19, index=32, top_k=5, page=16)
+SMALL.runs = [(0, 2), (13, 4), (94, 2)]  # start and count
+FLASH = SimpleNamespace(hidden=4096, heads=64, size=512, rope=64, rank=1024, window=128, index=128, top_k=512, page=128)
+FLASH.runs = [(0, 140), (127, 1), (9000, 6), (2040, 20)]
+PACKED = TOLERANCES[torch.float8_e4m3fn]
+
+
+@pytest.fixture
+def sizes(rig):
+    return FLASH if rig.kernels.device.type == "cuda" else SMALL
+
+
+@pytest.fixture
+def runs(rig, sizes):
+    starts, counts = np.array(sizes.runs).T
+    before, pages = np.concatenate([np.arange(count) for count in counts]), (starts + counts).max() // sizes.page + 1
+    table = 1 + torch.randperm(len(counts) * pages).view(len(counts), pages)
+    rows, positions = np.repeat(np.arange(len(counts)), counts), np.repeat(starts, counts) + before
+    tokens = Tokens(*map(rig.integers, (rows, positions, table)), sizes.page)
+    return RunTokens(tokens, *map(rig.integers, (before, np.repeat(counts, counts) - 1 - before, 0 * before)))
+
+
+@pytest.fixture
+def rotary(rig, sizes):
+    return rig.rotary(max(map(sum, sizes.runs)), sizes.rope, True)
+
+
+def stored(rig, format, *shape):
+    return format.encode(rig.random(int(np.prod(shape)), format.size)).unflatten(0, shape)
+
+
+def entries_of(rig, runs, ratio, format):
+    slots = (runs.tokens.page_table.numel() + 1) * runs.tokens.page_size // ratio
+    return Entries(stored(rig, format, slots), ratio, format)
+
+
+def format_of(rig, size, exact, packed):
+    return EntryFormat(size, exact, torch.uint8 if packed else rig.kernels.dtype)
+
+
+@pytest.mark.parametrize(("streams", "quant"), [(4, Quant(32, True)), (3, None)])
+def test_mix_streams(rig, sizes, streams, quant):
+    def mixer(gates, kinds):
+        weight = rig.random(gates, streams * sizes.hidden, dtype=torch.float32) * (streams * sizes.hidden) ** -0.5
+        return Mixer(weight, *(rig.random(size, dtype=torch.float32) for size in (gates, kinds)), 3, 1e-2)
+
+    state, update, gates = rig.random(3, streams, sizes.hidden), None, None
+    for each in mixer(streams * (2 + streams), 3), mixer(streams, 1):
+        actual, expected, copies = rig.both("mix_streams", state, update, gates, each, rig.norm(sizes.hidden), quant)
+        for pair in (state, copies[0]), *zip(actual, expected, strict=True):
+            if pair[1] is not None:
+                rig.check(*pair)
+        update, gates = PartialSum(rig.random(2, 3, sizes.hidden)), actual[2]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_latent_and_key(rig, sizes, runs, rotary, packed):
+    format, positions = format_of(rig, sizes.size, sizes.rope, packed), runs.tokens.positions
+    parts, norms = rig.random(2, len(positions), sizes.rank + sizes.size), (rig.norm(sizes.rank), rig.norm(sizes.size))
+    actual, expected, _ = rig.both("latent_and_key", parts, norms, rotary, positions, format)
+    rig.check(actual[0], expected[0])
+    rig.check(format.decode(actual[1]), format.decode(expected[1]), PACKED / 3 * packed)
+
+
+@pytest.mark.parametrize("eps", [None, 0.1])
+def test_turn_queries(rig, sizes, runs, rotary, eps):
+    queries = rig.random(len(runs.before), sizes.heads, sizes.size)
+    rig.check(*rig.both("turn_queries", queries, eps, rotary, runs.tokens.positions)[:2])
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_compress_and_write_ring(rig, sizes, runs, rotary, overlaps):
+    ratio, width = (4, 2 * sizes.size) if overlaps else (sizes.page, sizes.size)
+    entries = entries_of(rig, runs, ratio, format_of(rig, sizes.size, sizes.rope, packed=overlaps))
+    runs.shared[runs.tokens.rows == 1] = sizes.page * overlaps
+    shapes = (len(sizes.runs) + 1, ratio * (1 + overlaps) + 2, 2 * width), (len(runs.before), 2 * width), (ratio, width)
+    ring, fresh, bias = (rig.random(*shape, dtype=torch.float32) for shape in shapes)
+    ring[0] = torch.nan  # that request has only begun
+    leads, earlier = (runs.before % ratio == 0).nonzero()[:, 0].int(), entries.cache.clone()
+    arguments = Recent(ring, fresh), runs, leads, Pooling(bias, Norm(rig.norm(sizes.size).weight, 1e-2)), rotary
+    expected = entries._replace(cache=entries.cache.to("cpu", copy=True))
+    REFERENCE.compress(*for_reference(arguments), expected)
+    rig.kernels.compress(*arguments, entries)
+    written = slice(sizes.page // ratio, None)  # page 0 takes what the reference discards
+    assert not torch.equal(entries.cache[written], earlier[written])
+    rig.check(*(entries.format.decode(each.cache[written]) for each in (entries, expected)), PACKED / 3 * overlaps)
+    copies = rig.both("write_ring", *arguments[:2])[2]
+    torch.testing.assert_close(ring[:-1].cpu(), copies[0].ring[:-1], atol=0, rtol=0, equal_nan=True)
+
+
+def test_select_entries(rig, sizes, runs):
+    """Small integers make every score exact, and many of them ties."""
+    format, tokens = format_of(rig, sizes.index, 0, packed=True), runs.tokens
+    keys = entries_of(rig, runs, 4, format)
+    keys = keys._replace(cache=format.encode(format.decode(keys.cache).round()))
+    queries, weights = rig.random(len(tokens.rows), sizes.heads, sizes.index), rig.random(len(tokens.rows), sizes.heads)
+    arguments = (
+        queries.round(),
+        weights.float().mul(2).round(),
+        keys,
+        tokens,
+        max(map(sum, sizes.runs)) // 4,
+        sizes.top_k,
+    )
+    actual, expected, _ = rig.both("select_entries", *arguments)
+    for ours, theirs, position in zip(actual.tolist(), expected.tolist(), tokens.positions.tolist(), strict=True):
+        assert sorted(ours[: (position + 1) // 4]) == sorted(theirs[: (position + 1) // 4])
+
+
+@pytest.mark.parametrize(("kind", "packed"), [("block", False), ("all", False), ("chosen", True)])
+def test_attend_compressed(rig, sizes, runs, rotary, kind, packed):
+    format, count = format_of(rig, sizes.size, sizes.rope, packed), len(runs.before)
+    window = Recent(stored(rig, format, len(sizes.runs) + 1, sizes.window + 2), stored(rig, format, count))
+    window.ring[0].view(torch.uint8).fill_(255)  # NaNs, in a request that has only begun
+    entries = chosen = None
+    if kind != "block":
+        entries = entries_of(rig, runs, 4 if kind == "chosen" else sizes.page, format)
+        chosen = rig.integers(range(max(map(sum, sizes.runs)) // entries.ratio)).expand(count, -1)
+    if kind == "chosen":
+        unfinished = chosen >= (runs.tokens.positions[:, None] + 1) // 4
+        chosen = (rig.put(torch.rand(chosen.shape)) + unfinished).argsort(1)[:, : sizes.top_k].int()
+    queries, sinks = rig.random(count, sizes.heads, sizes.size), 2 + rig.random(sizes.heads, dtype=torch.float32)
+    span = Span(sizes.window, kind == "block")
+    rig.check(*rig.both("attend_compressed", queries, sinks, window, span, format, runs, rotary, entries, chosen)[:2])
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_the_clamp(rig, sizes, kind):
+    def limited(weight):
+        return weight._replace(format=weight.format._replace(swiglu_limit=0.5))
+
+    for count in (3,) if sizes is SMALL else (3, 2000):
+        if kind == "fp8":
+            weight = limited(rig.weight(256, sizes.hidden, block=(128, 128)))
+            rig.check(*rig.both("gated", rig.rows(count, weight), weight, None)[:2], 2e-3)
+        else:
+            (weight, exact), x = random_weight(rig, kind, 256, sizes.hidden), rig.random(count, sizes.hidden)
+            expected = REFERENCE.gated(plain(x), limited(exact), None)
+            rig.check(rig.kernels.gated(Activations(x), limited(weight), None), expected)
