@@ -1,5 +1,8 @@
-"""Checks of DeepSeek-V4's GPU path that need no GPU, but take too long for every run of the tests.
+"""Checks of DeepSeek-V4 that need no GPU, but take too long for every run of the tests.
 
+python -m tests.deepseek_v4.offline layouts       every layout of 1, 2 and 4 ranks, and the drafters on several
+python -m tests.deepseek_v4.offline snapshots     the scheduler's property test, with 300 scenarios
+python -m tests.deepseek_v4.offline deepep        padded steps through a stand-in for DeepEP
 python -m tests.deepseek_v4.offline compiles      compiles Flash's kernels for sm_90
 python -m tests.deepseek_v4.offline fits          counts the tensors of a step at a million tokens of context
 python -m tests.deepseek_v4.offline warm_up       looks for kernels that the warm-up does not compile
@@ -10,6 +13,7 @@ import json
 import random
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -20,11 +24,19 @@ from moesaic.models.memory import MemoryNeeds
 from moesaic.worker import main as worker
 from moesaic.worker.startup.capacity import working_bytes
 from moesaic.worker.startup.warm_up import dummy_run
+from tests.deepseek_v4 import test_drafts, test_layouts
 from tests.deepseek_v4.checkpoints import FLASH, SMALL, random_model, save
+from tests.deepseek_v4.drafters import WithDrafters
 from tests.deepseek_v4.engine import PoisonedEngine
+from tests.forked_jobs import fork_supervisors
 from tests.kernels import offline
 from tests.kernels.rig import Rig
+from tests.models import test_fixed_shapes
 from tests.models.agreement import assert_agrees, greedy, random_tokens
+from tests.models.test_layouts import LAYOUTS
+from tests.scheduler import test_properties
+from tests.speculation.mtp import pattern
+from tests.speculation.test_outputs import OVERLAP
 
 
 def _flash(**settings):
@@ -37,6 +49,35 @@ def _flash(**settings):
 
     with mock.patch.object(offline, "write_config", write_config):
         return offline._runner("", chunked_prefill_size=4096, max_running_requests=128, **settings)
+
+
+def layouts():
+    fork_supervisors(True)
+    with tempfile.TemporaryDirectory() as folder:
+        small, model = save(random_model(**SMALL), Path(folder, "small")), WithDrafters()
+        for layout in LAYOUTS:
+            test_layouts.test_layout(small, *layout)
+        model.learn_pattern(test_drafts.TRAINING_STEPS)
+        folders = model.save(Path(folder))
+        for algorithm, (layout, overlap) in product(("NEXTN", "DSPARK"), (((2, 1, 2), {}), ((4, 2, 2), OVERLAP))):
+            with test_layouts.cramped(folders[algorithm], *layout, **test_drafts.drafting(algorithm), **overlap) as llm:
+                completions = llm.generate([pattern(n, 1, 12) for n in range(3)], greedy(12), dp_rank=0)
+                counters = llm.server_info()["counters"]
+            assert counters["preemptions"] and counters["speculative_accepted_tokens"] > 10
+            for completion in completions:
+                assert_agrees(completion, test_drafts.reference(model))
+
+
+def snapshots():
+    for algorithm in None, "NEXTN", "NGRAM":
+        test_properties.test_no_snapshot_leaks_or_serves_another_prefix(algorithm, scenarios=100)
+
+
+def deepep():
+    flags = f"--tp-size=4 --attn-dp-size=2 --ep-size=4 --moe-a2a-backend=deepep {test_fixed_shapes.OVERLAP}"
+    with tempfile.TemporaryDirectory() as folder:
+        small = save(random_model(**SMALL), Path(folder, "small"))
+        test_fixed_shapes.test_padded_steps_match_transformers(lambda _: small, Path(folder), flags, "deepep")
 
 
 def compiles():

@@ -7,16 +7,16 @@ from moesaic import SamplingParams
 from tests.deepseek_v4.checkpoints import PAGE
 from tests.deepseek_v4.drafters import BLOCK, WithDrafters
 from tests.deepseek_v4.engine import PoisonedEngine
-from tests.deepseek_v4.test_layouts import cramped
 from tests.models.agreement import assert_agrees, greedy, random_tokens
 from tests.speculation.mtp import pattern
-from tests.speculation.test_outputs import OVERLAP
+
+TRAINING_STEPS = 55
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     model = WithDrafters()
-    model.learn_pattern(steps=70)
+    model.learn_pattern(TRAINING_STEPS)
     return model, model.save(tmp_path_factory.mktemp("trained"))
 
 
@@ -79,14 +79,3 @@ def test_on_equals_off_while_rejected_drafts_end_groups(trained, algorithm):
     (next_turn,) = on.complete([completion.prompt_token_ids + completion.token_ids], greedy(2, score_prompt=False))
     assert next_turn.cached_tokens >= 2 * PAGE
     assert_agrees(next_turn, reference(model))
-
-
-@pytest.mark.parametrize(("algorithm", "layout"), [("NEXTN", (2, 1, 2)), ("DSPARK", (4, 2, 2))])
-def test_split_attention_overlap_idle_groups_and_preemption(trained, algorithm, layout):
-    model, folders = trained
-    with cramped(folders[algorithm], *layout, **drafting(algorithm), **OVERLAP) as llm:
-        completions = llm.generate([pattern(n, 1, 12) for n in range(3)], greedy(12), dp_rank=0)
-        counters = llm.server_info()["counters"]
-    assert counters["preemptions"] and counters["speculative_accepted_tokens"] > 10
-    for completion in completions:
-        assert_agrees(completion, reference(model))

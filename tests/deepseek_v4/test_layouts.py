@@ -1,10 +1,12 @@
-"""DeepSeek-V4 in every layout of 1, 2 and 4 ranks, through odd chunks, prefix hits, preemption and a worker's death."""
+"""DeepSeek-V4 on several ranks, through odd chunks, prefix hits, preemption and a worker's death.
+
+`python -m tests.deepseek_v4.offline layouts` runs every layout of 1, 2 and 4 ranks.
+"""
 
 import pytest
 
 from tests.deepseek_v4.checkpoints import PAGE
 from tests.models.agreement import assert_agrees, cramped_llm, greedy, random_tokens
-from tests.models.test_layouts import LAYOUTS
 from tests.speculation.test_outputs import OVERLAP, kill_a_worker_in_mid_run
 
 
@@ -14,7 +16,7 @@ def cramped(folder, tp, dp, ep, **settings):
     )
 
 
-@pytest.mark.parametrize(("tp", "dp", "ep"), LAYOUTS)
+@pytest.mark.parametrize(("tp", "dp", "ep"), [(4, 1, 2)])
 def test_layout(small, tp, dp, ep):
     prompt = random_tokens(4 * PAGE - 1, seed=1)
     with cramped(small, tp, dp, ep) as llm:

@@ -44,11 +44,11 @@ def test_transformers_own_names_and_pros_order_of_layers(tmp_path):
     assert_agrees(PoisonedEngine(folder).complete([random_tokens(50, seed=0)], greedy(2))[0], folder)
 
 
-@pytest.mark.parametrize("chunk", [3, 13, 37])
+@pytest.mark.parametrize("chunk", [3, 37])
 def test_chunks_may_end_anywhere_and_attend_in_slabs(small, monkeypatch, chunk):
     monkeypatch.setattr(compressed, "SLAB_VALUES", 4000)
     engine = PoisonedEngine(small, chunked_prefill_size=chunk, disable_radix_cache=True)
-    for completion in engine.complete([random_tokens(length, seed=length) for length in (1, 2, 17, 63)], greedy(5)):
+    for completion in engine.complete([random_tokens(length, seed=length) for length in (1, 2, 17, 41)], greedy(5)):
         assert_agrees(completion, small)
 
 

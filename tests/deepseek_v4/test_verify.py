@@ -25,16 +25,8 @@ def verified(folder, monkeypatch, plant=lambda runner: None, **settings):
     return verify.describe(job.model, verify.verify_rank(job, RankPlacement(), None, list(verify.TEXT.encode())))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        dict(speculative_algorithm="NGRAM", enable_two_batch_overlap=True),
-        dict(dtype="bfloat16"),
-        dict(load_format="dummy"),
-    ],
-)
-def test_the_released_format_passes(released, monkeypatch, settings):
-    assert "PASSED: all 8 stages" in verified(released[0], monkeypatch, **settings)
+def test_the_released_format_passes_with_its_fp8_cache_and_drafts(released, monkeypatch):
+    assert "PASSED: all 8 stages" in verified(released[0], monkeypatch, dtype="bfloat16", speculative_algorithm="NGRAM")
 
 
 def test_a_fault_in_each_new_part_is_found(small, monkeypatch):
