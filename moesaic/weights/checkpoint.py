@@ -11,7 +11,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.files import abridged, shard_paths
 from moesaic.config.model import ModelSpec
 from moesaic.config.quantization import TEXT_PREFIX, Quantization
-from moesaic.weights.shard_file import DTYPES, ShardFile, Stored, spans
+from moesaic.weights.shard_file import DTYPES, Header, ShardFile, Stored, read_header, spans
 from moesaic.weights.source import Piece
 from moesaic.weights.stored import FLOATS, Expected, StoredModule, StoredTensor, expected_tensors
 
@@ -34,14 +34,17 @@ class Checkpoint:
         shards: Sequence[Path] | None = None,
         overrides: Sequence[Path] = (),
         renames: Sequence[tuple[str, str]] = (),  # see `Names`
+        headers: Sequence[Header] | None = None,  # those of an equal checkpoint, so that no file is opened
     ) -> None:
         self.folder = Path(folder)
         self._schemes = quantization.schemes
         self._stored: dict[str, Stored] = {}
-        self.paths = [*(shard_paths(self.folder) if shards is None else shards), *overrides]
+        if headers is None:
+            headers = list(map(read_header, [*(shard_paths(self.folder) if shards is None else shards), *overrides]))
+        self.headers, self.paths = headers, [Path(header.path) for header in headers]
         patterns = [(re.compile(old), new) for old, new in renames]
-        for path in self.paths:
-            for full_name, stored in ShardFile(path).tensors.items():
+        for path, header in zip(self.paths, headers, strict=True):
+            for full_name, stored in ShardFile(header).tensors.items():
                 name = full_name.replace(TEXT_PREFIX, "", 1)
                 for old, new in patterns:
                     name = old.sub(new, name)
@@ -51,6 +54,7 @@ class Checkpoint:
                     )
                 self._stored[name] = stored
         self._explained: set[str] = set()
+        self._found: dict[tuple[str, tuple[int, ...], bool, bool], StoredModule] = {}
         self._modules = {name.rpartition(".")[0] for name in self._stored}
 
     def file_of(self, name: str) -> Path:
@@ -63,6 +67,12 @@ class Checkpoint:
         self._check(name, shape, (torch.int64, torch.int32) if integers else FLOATS)
 
     def module(self, piece: Piece, quantizable: bool = True) -> StoredModule:
+        """A start asks this some ten times for each of many thousand modules."""
+        if (key := (piece.module, piece.shape, piece.bare, quantizable)) not in self._found:
+            self._found[key] = self._identify(piece, quantizable)
+        return self._found[key]
+
+    def _identify(self, piece: Piece, quantizable: bool) -> StoredModule:
         """The tensors decide among the described schemes, since quantisers spell lists of modules in many ways."""
         stack, (rows, columns) = piece.shape[:-2], piece.shape[-2:]
         choices = [(scheme, expected_tensors(scheme, rows, columns)) for scheme in (None, *self._schemes)]

@@ -1,5 +1,7 @@
 """Reading parts of tensors from one safetensors file, whose header is parsed once."""
 
+import errno
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +22,8 @@ DTYPES = MappingProxyType(
     | {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
 )
 LFS_POINTER = b"version https://git-lfs"
+LENGTH_BYTES = 8  # before the header
+MADV_POPULATE_READ = 22
 BAND_BYTES = 16 << 20  # are read at a time, which bounds the host memory of each reading thread
 
 
@@ -30,31 +34,46 @@ class Stored(NamedTuple):
     offset: int  # in the file
 
 
+class Header(msgspec.Struct, frozen=True):
+    """All that is known of a file without reading it again."""
+
+    path: str
+    identity: tuple[int, int]  # its size, and when it was last written
+    text: bytes  # the JSON between its length and the tensors
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
 def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            identity = _identity(os.fstat(file.fileno()))
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
+            with safe_open(path, "pt"):  # checks the header against the file, but does not tell the offsets
+                file.seek(0)
+                return Header(str(path), identity, file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        raise ConfigError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+
+
 class ShardFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            with path.open("rb") as file:
-                self._identity = _identity(os.fstat(file.fileno()))
-                if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                    raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-                with safe_open(path, "pt"):  # checks the header against the file, but does not tell the offsets
-                    file.seek(0)
-                    header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
-                    start = file.tell()
-        except OSError as error:
-            raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
-        except SafetensorError as error:
-            raise ConfigError(f"{path} is truncated or damaged ({error}). Download it again.") from None
-        header.pop("__metadata__", None)
-        self.tensors = {
-            name: Stored(self, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
-            for name, entry in header.items()
-        }
+    def __init__(self, header: Header) -> None:
+        self.path, self._identity = Path(header.path), header.identity
+        entries, start = msgspec.json.decode(header.text, type=dict[str, msgspec.Raw]), LENGTH_BYTES + len(header.text)
+        entries.pop("__metadata__", None)
+        decoded = zip(entries, map(msgspec.json.Decoder(_Entry).decode, entries.values()), strict=True)
+        self.tensors = {name: Stored(self, one.dtype, one.shape, start + one.data_offsets[0]) for name, one in decoded}
 
     def read_into(self, stored: Stored, where: tuple[slice, ...], target: Tensor) -> None:
         """`target` has the shape of the part, and its dtype and device may be any."""
@@ -62,26 +81,48 @@ class ShardFile:
             # Not kept open, since a checkpoint may have more files than a process may open.
             with self.path.open("rb", buffering=0) as file:
                 if _identity(os.fstat(file.fileno())) != self._identity:
-                    raise ConfigError(f"{self.path} changed while it was being loaded. Start again.")
+                    raise self._changed()
                 for offset, columns, band in _bands(stored, where, target):
-                    band.copy_(self._read_band(file.fileno(), stored, offset, columns, band))
+                    self._read_band(file.fileno(), stored, offset, columns, band)
         except OSError as error:
             raise ConfigError(f"Cannot read {self.path}: {error.strerror or error}.") from None
 
-    def _read_band(self, descriptor: int, stored: Stored, offset: int, columns: range, like: Tensor) -> Tensor:
-        """Whole rows are read even for a few columns, since small reads would cost more than the spare bytes."""
+    def _read_band(self, descriptor: int, stored: Stored, offset: int, columns: range, band: Tensor) -> None:
         dtype = DTYPES[stored.dtype]
-        staged = torch.empty(len(like), len(columns) * dtype.itemsize, dtype=torch.uint8, pin_memory=like.is_cuda)
-        whole = len(columns) == stored.shape[-1]
-        rows = staged.numpy() if whole else np.empty((len(like), stored.shape[-1] * dtype.itemsize), np.uint8)
-        unread = rows.data.cast("B")
+        direct = band.is_cpu and band.dtype == dtype and band.is_contiguous()
+        staged = band if direct else torch.empty(band.shape, dtype=dtype, pin_memory=band.is_cuda)
+        rows = staged.view(-1).view(torch.uint8).numpy().reshape(len(band), len(columns) * dtype.itemsize)
+        if len(columns) == stored.shape[-1]:
+            self._read_run(descriptor, offset, rows.data.cast("B"))
+        elif len(columns):
+            self._read_columns(
+                descriptor, offset, stored.shape[-1] * dtype.itemsize, columns.start * dtype.itemsize, rows
+            )
+        if not direct:
+            band.copy_(staged)
+
+    def _read_run(self, descriptor: int, offset: int, unread: memoryview) -> None:
         while unread:
-            if not (count := os.preadv(descriptor, [unread], offset + rows.nbytes - len(unread))):
-                raise ConfigError(f"{self.path} changed while it was being loaded. Start again.")
-            unread = unread[count:]
-        if not whole:
-            staged.numpy()[:] = rows[:, columns.start * dtype.itemsize : columns.stop * dtype.itemsize]
-        return staged.view(dtype)
+            if not (count := os.preadv(descriptor, [unread], offset)):
+                raise self._changed()
+            offset, unread = offset + count, unread[count:]
+
+    def _read_columns(self, descriptor: int, offset: int, row_bytes: int, first: int, rows: np.ndarray) -> None:
+        """Through a mapping, since a read for each row is slow, and one for all would copy the other ranks' columns."""
+        lead, flags = offset % mmap.ALLOCATIONGRANULARITY, mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+        try:
+            mapped = mmap.mmap(descriptor, lead + len(rows) * row_bytes, flags, mmap.PROT_READ, offset=offset - lead)
+        except ValueError:  # the file has become shorter
+            raise self._changed() from None
+        try:
+            mapped.madvise(MADV_POPULATE_READ)  # a page that cannot be read is then an error, and not a SIGBUS
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # as Linux answers before 5.14
+                raise OSError(errno.EIO, os.strerror(errno.EIO)) from None
+        rows[:] = np.frombuffer(mapped, np.uint8, offset=lead).reshape(-1, row_bytes)[:, first : first + rows.shape[1]]
+
+    def _changed(self) -> ConfigError:
+        return ConfigError(f"{self.path} changed while it was being loaded. Start again.")
 
 
 def spans(shape: tuple[int, ...], where: tuple[slice, ...]) -> list[range]:
