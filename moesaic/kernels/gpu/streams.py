@@ -33,14 +33,14 @@ def _write_streams(
     await_inputs(PDL)
     old = ()
     for source in tl.static_range(STREAMS):
-        old = old + (tl.load(own + source * WIDTH, inside, 0.0),)  # noqa: RUF005
+        old = old + (tl.load(own + source * WIDTH, inside, 0.0),)  # type: ignore[assignment]
     if update is not None:
         added = tl.load(update + tokens[:, None] * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
         own_gates = gates + tokens * (STREAMS * (1 + STREAMS))
         tl.debug_barrier()  # a thread may overwrite what another reads
     logits, squares = tl.zeros((TOKENS, LANES), tl.float32), tl.zeros((TOKENS,), tl.float32)
     for target in tl.static_range(STREAMS):
-        new = old[target]
+        new = old[target]  # type: ignore[var-annotated]
         if update is not None:
             total = tl.load(own_gates + target, present, 0.0)[:, None] * added
             for source in tl.static_range(STREAMS):
@@ -48,7 +48,7 @@ def _write_streams(
                 total += gate[:, None] * old[source].to(tl.float32)
             new = total.to(new.dtype)
             tl.store(own + target * WIDTH, new, inside)
-        values = new.to(tl.float32)
+        values = new.to(tl.float32)  # type: ignore[var-annotated]
         places = lanes[None, :] * (STREAMS * WIDTH) + target * WIDTH + columns[:, None]
         part = tl.load(weight + places, (lanes < GATES)[None, :] & (columns < WIDTH)[:, None], 0.0)
         logits = tl.dot(values, part, logits, input_precision="tf32x3")
