@@ -28,7 +28,8 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"  # for its tokenizer
 
 
 def serve(step_seconds, port):
-    def run_worker(job, this_rank, store, link, supervisor):
+    def run_worker(job, this_rank, store, connect, *_):
+        link = connect(b"")
         capacity = Capacity(page_size=16, pages=2**17, rows=2048, step_tokens=16384, context_length=2**17)
         link.send(WorkerReady(rank=0, host="localhost", pid=os.getpid(), capacity=capacity, backends={}))
         lengths, rng, due = np.zeros(capacity.rows, np.int32), np.random.default_rng(0), 0.0

@@ -15,7 +15,7 @@ from moesaic.kernels.operands import Activations, Norm, PartialSum, PrefillHeads
 @dataclass(frozen=True)
 class Gqa(Attention):
     spec: GqaSpec
-    kv_heads: int
+    kv_heads: range
     qkv_proj: Weight
     qkv_bias: Tensor | None
     o_bias: Tensor | None  # on one rank of the group, since their outputs are added
@@ -31,10 +31,10 @@ class Gqa(Attention):
 
     @property
     def _kv_width(self) -> int:
-        return 2 * self.kv_heads * self.spec.head_dim
+        return 2 * len(self.kv_heads) * self.spec.head_dim
 
     def cache_specs(self) -> list[CacheSpec]:
-        return [CacheSpec(KV, self._kv_width, self.kv_dtype)]
+        return [CacheSpec(KV, self._kv_width, self.kv_dtype, heads=self.kv_heads)]
 
     def workspace(self, step: StepBounds) -> Workspace:
         return self._workspace(step, 5 * self.heads * self.spec.head_dim, self._kv_width)

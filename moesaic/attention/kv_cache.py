@@ -1,6 +1,7 @@
 """The KV cache. A layer names the tensors that it wants: paged ones, which all share one page table, and rings, which
 belong to a request's row."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class CacheSpec(NamedTuple):
     width: int
     dtype: torch.dtype
     ratio: int = 1  # tokens that share a slot
+    heads: range = range(1)  # the model's KV heads that share the width equally. Ranks with the same hold the same KV
 
     @property
     def bytes_per_token(self) -> float:
@@ -35,6 +37,24 @@ class RingSpec(NamedTuple):
 
     def nbytes(self, room: "RingRoom") -> int:
         return (room.rows * (self.reach + room.slack) + room.snapshots * self.kept) * self.width * self.dtype.itemsize
+
+
+class Stack(NamedTuple):
+    """One tensor of all the layers that have it, as a copy sees it."""
+
+    kind: str  # the same in every layout
+    words: Tensor  # [layers, pages or snapshots, slots, heads, words]
+    heads: range
+    of_snapshots: bool
+
+    @classmethod
+    def of(cls, name: str, values: Tensor, heads: range, of_snapshots: bool) -> "Stack":
+        """From [layers, pages or snapshots, slots, width]."""
+        values = values.unflatten(3, (len(heads), -1))
+        layers, _, slots, _, width = values.shape
+        word = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[math.gcd(width * values.itemsize, 8)]
+        kind = f"{name} [{layers}, {slots}, {width}] {str(values.dtype).removeprefix('torch.')}"
+        return cls(kind, values.view(word), heads, of_snapshots)
 
 
 class RingRoom(NamedTuple):
@@ -64,6 +84,9 @@ class Rings:
             else:
                 rings[:, rows[:, None], places] = snapshots[:, slots]
 
+    def stacks(self) -> list[Stack]:
+        return [Stack.of(spec.name, kept, range(1), True) for spec, (_, kept) in self._stacks.items() if kept.numel()]
+
     def tensors(self) -> list[Tensor]:
         return [tensor for pair in self._stacks.values() for tensor in pair]
 
@@ -76,15 +99,21 @@ class KvCache:
     ) -> None:
         self.pages, self.page_size, self.rings = pages, page_size, rings
         # Like tensors are allocated together, since the allocator rounds each allocation up.
-        unclaimed = {
-            spec: iter(torch.empty(count, pages * page_size // spec.ratio, spec.width, dtype=spec.dtype, device=device))
+        self._stacks = {
+            spec: torch.empty(count, pages * page_size // spec.ratio, spec.width, dtype=spec.dtype, device=device)
             for spec, count in Counter(spec for specs in layers for spec in specs).items()
         }
+        unclaimed = {spec: iter(stack) for spec, stack in self._stacks.items()}
         self._paged = [{spec.name: next(unclaimed[spec]) for spec in specs} for specs in layers]
         self._layers = [paged | own for paged, own in zip(self._paged, rings.layers, strict=True)]
 
     def layer(self, index: int) -> Mapping[str, Tensor]:
         return self._layers[index]
+
+    def stacks(self) -> list[Stack]:
+        """All that a page or a snapshot holds, in the same order on every rank."""
+        paged = [(spec, stack.unflatten(1, (self.pages, -1))) for spec, stack in self._stacks.items()]
+        return [Stack.of(spec.name, stack, spec.heads, False) for spec, stack in paged] + self.rings.stacks()
 
     def page_views(self) -> list[Tensor]:
         """Every paged tensor, as [pages, values in a page]. Row p of each is all that page p holds."""

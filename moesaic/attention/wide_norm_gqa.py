@@ -21,7 +21,7 @@ class WideNormGqa(Gqa):
 
     def store(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> Tensor:
         kernels, spec, size = self.kernels, self.spec, self.spec.head_dim
-        parts, widths = kernels.linear_split_k(x, self.qkv_proj), (self.heads * size, self.kv_heads * size)
+        parts, widths = kernels.linear_split_k(x, self.qkv_proj), (self.heads * size, len(self.kv_heads) * size)
         squares = self.group.all_gather(kernels.qk_squares(parts, widths)[None], "QK norm").wait()
         # With more ranks than key heads, every rank adds one head, and each head is added equally often.
         counts = spec.heads * size, max(spec.kv_heads, self.group.size) * size

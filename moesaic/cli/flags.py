@@ -20,8 +20,14 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.settings import Settings, flag_name
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_OBJECTS = ("hf_overrides", "default_chat_template_kwargs", "speculative_config")
-_LISTS = ("served_model_name", "served_model_aliases")
+_OBJECTS = (
+    "hf_overrides",
+    "default_chat_template_kwargs",
+    "speculative_config",
+    "kv_events_config",
+    "kv_transfer_config",
+)
+_LISTS = ("served_model_name", "served_model_aliases", "prefill_url")
 _TOKEN_COUNTS = ("context_length", "chunked_prefill_size", "max_total_tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
 
@@ -38,7 +44,7 @@ class _Record(argparse.Action):
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
     ) -> None:
         texts = values if isinstance(values, list) else [values]
-        if self.dest in _OBJECTS and self.dest in namespace.given:
+        if self.dest in (*_OBJECTS, "prefill_url") and self.dest in namespace.given:
             texts = namespace.given[self.dest].texts + texts
         namespace.given = namespace.given | {self.dest: _Given(str(flag), texts)}
         setattr(namespace, self.dest, values)

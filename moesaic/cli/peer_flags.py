@@ -23,7 +23,7 @@ PEER_TYPES: dict[str, Any] = {
     **dict.fromkeys(("master_port", "data_parallel_rpc_port"), Positive),
     "disable_custom_all_reduce": bool,
     "data_parallel_start_rank": Count,
-    "speculative_config": dict[str, Any],
+    **dict.fromkeys(("speculative_config", "kv_transfer_config"), dict[str, Any]),
 }
 # vLLM's flags for the host and port of node 0, with its default port.
 _ADDRESSES = (("master_addr", "master_port", 29501), ("data_parallel_address", "data_parallel_rpc_port", 29550))
@@ -33,7 +33,7 @@ def fold_peer_flags(values: dict[str, Any], spellings: Mapping[str, str]) -> Non
     """Leaves only settings in `values`. `spellings` has the flag by which each value came."""
     for name in values.keys() & PEER_TYPES.keys():
         _check(spellings[name], values[name], PEER_TYPES[name])
-    warnings = [*_drop_idle_flags(values), *_fold_speculation(values)]
+    warnings = [*_drop_idle_flags(values), *_fold_speculation(values), *_fold_kv_transfer(values)]
     _fold_formats(values)
     if values.pop("disable_custom_all_reduce", False):
         _imply(values, "collective_backend", "nccl", "--disable-custom-all-reduce")
@@ -89,6 +89,20 @@ def _fold_speculation(values: dict[str, Any]) -> Iterator[str]:
         drafts = verified - 1
         if not drafts or values.setdefault("speculative_num_steps", drafts) != drafts:
             raise ConfigError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1. Leave it out.")
+
+
+def _fold_kv_transfer(values: dict[str, Any]) -> Iterator[str]:
+    if (config := values.pop("kv_transfer_config", None)) is None:
+        return
+    modes = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+    connector, role = config.pop("kv_connector", None), str(config.pop("kv_role", None))
+    if connector != "NixlConnector" or role not in modes:
+        raise ConfigError(
+            f"--kv-transfer-config needs kv_connector NixlConnector, and a kv_role of {', '.join(modes)}."
+        )
+    _imply(values, "disaggregation_mode", modes[role], "--kv-transfer-config")
+    for key in config:
+        yield f"{key:.40} in --kv-transfer-config is ignored: pages go from GPU to GPU, or are computed again."
 
 
 def _fold_formats(values: dict[str, Any]) -> None:

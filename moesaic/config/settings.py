@@ -8,11 +8,13 @@ from msgspec import Meta
 
 from moesaic.config.checks import Count, Positive, Text, check_fields
 from moesaic.config.errors import ConfigError
+from moesaic.config.kv_events import read_kv_events_config
 
 Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=1e6)]
 
 # Where overlap starts to pay in benchmarks/overlap_simulation.py.
 TBO_MIN_TOKENS, TBO_MIN_LAUNCHED_TOKENS = 129, 3072
+BOOTSTRAP_PORT = 8998  # SGLang's
 
 
 def flag_name(field: str) -> str:
@@ -70,6 +72,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_total_tokens: Positive | None = None  # for each DP group
     page_size: Positive | None = None
     disable_radix_cache: bool = False
+    enable_hierarchical_cache: bool = False
+    hicache_ratio: Annotated[float, Meta(gt=0, le=1e6)] = 2.0
+    hicache_size: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # in GB; 0 leaves it to the ratio
+    kv_events_config: dict[str, Any] | None = None
+
+    disaggregation_mode: Literal["prefill", "decode", "both"] | None = None
+    disaggregation_bootstrap_port: Annotated[int, Meta(ge=0, le=65535)] = BOOTSTRAP_PORT
+    disaggregation_ib_device: Text | None = None
+    prefill_url: tuple[Text, ...] | None = None
+    remote_prefill_min_tokens: Count = 1024
+    remote_prefill_timeout: Seconds = 30.0
 
     # Totals for the job, shared equally by the DP groups.
     max_running_requests: Positive | None = None
@@ -109,6 +122,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.speculative_algorithm is None:
             return 0
         return self.speculative_num_steps or dict(NEXTN=1, NGRAM=3, DSPARK=5)[self.speculative_algorithm]
+
+    @property
+    def exports_kv(self) -> bool:
+        """Whether decode jobs may have their prompts computed here."""
+        return self.disaggregation_mode in ("prefill", "both")
+
+    @property
+    def imports_kv(self) -> bool:
+        return self.disaggregation_mode in ("decode", "both")
+
+    @property
+    def copies_kv(self) -> bool:
+        return self.enable_hierarchical_cache or self.disaggregation_mode is not None
 
     @property
     def origins(self) -> list[str]:
@@ -155,3 +181,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                     f"{flag_name(name)} {total} is the total for the job, and leaves nothing for some of its "
                     f"{self.attn_dp_size} DP groups. Use at least {self.attn_dp_size}."
                 )
+        self._check_kv_transfers()
+
+    def _check_kv_transfers(self) -> None:
+        events = read_kv_events_config(self.kv_events_config)
+        if self.disable_radix_cache and (self.enable_hierarchical_cache or events):
+            flag = "--kv-events-config" if events else "--enable-hierarchical-cache"
+            raise ConfigError(f"{flag} needs the prefix cache. Leave out --disable-radix-cache.")
+        if (self.hicache_size or self.hicache_ratio != 2) and not self.enable_hierarchical_cache:
+            raise ConfigError("--hicache-size and --hicache-ratio need --enable-hierarchical-cache.")
+        if self.prefill_url and not self.imports_kv:
+            raise ConfigError("--prefill-url needs --disaggregation-mode decode.")
+        for url in self.prefill_url or ():
+            if not re.fullmatch(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?/?", url, re.ASCII):
+                raise ConfigError(f"--prefill-url takes addresses such as http://node1:30000, not {url!r:.80}.")

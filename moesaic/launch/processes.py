@@ -13,11 +13,12 @@ import msgspec
 from moesaic import __version__
 from moesaic.config.job import Job, RankPlacement
 from moesaic.config.settings import flag_name
+from moesaic.launch.job_secret import standing_secret
 from moesaic.launch.probes import Probes
 from moesaic.launch.sentry import watch_supervisor
 from moesaic.protocol.control import Start, worker_name
 from moesaic.protocol.experts import balancer_address
-from moesaic.protocol.steps import ToWorker
+from moesaic.protocol.steps import FromWorker, ToWorker
 from moesaic.protocol.transport import Link
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ LOCAL_SETTINGS = (
     *("host", "port", "served_model_name", "api_key", "admin_api_key"),
     *("allowed_origins", "ssl_certfile", "ssl_keyfile"),
     *("health_port", "drain_timeout", "served_model_aliases", "default_chat_template_kwargs"),
+    *("disaggregation_bootstrap_port", "disaggregation_ib_device", "kv_events_config"),
+    *("prefill_url", "remote_prefill_min_tokens", "remote_prefill_timeout"),
     "hf_overrides",  # the digest covers it
     *("chat_template", "tool_call_parser", "reasoning_parser", "metrics_names"),
 )
@@ -69,7 +72,8 @@ def scheduler(job: Job, fronts: str, workers: str, director: str, secret: str, p
     from moesaic.scheduler.service import Service
 
     watch_supervisor(probes, job.settings.watchdog_timeout + job.settings.dist_timeout)
-    Service(job, fronts, workers, director, secret).run()
+    peer_secret = standing_secret() if job.settings.disaggregation_mode else ""
+    Service(job, fronts, workers, director, secret, peer_secret).run()
 
 
 def balancer(job: Job, fronts: str) -> None:
@@ -90,6 +94,7 @@ def worker(
     start: Start,
     secret: str,
     supervisor: str,
+    host_file: str | None,
     store_listener: socket.socket | None,
     task: Task | None,
 ) -> None:
@@ -100,16 +105,14 @@ def worker(
     store = open_store(start, job.settings.load_timeout, store_listener if this_rank.rank == 0 else None)
     if job.settings.device != "cpu":
         this_rank = identify_gpus(this_rank, job.layout.world_size, store)
+
+    def connect(suffix: bytes) -> Link[FromWorker, ToWorker]:
+        return Link(start.worker_address, worker_name(start.epoch, this_rank.rank) + suffix, ToWorker, secret)
+
     if task:
         task(job, this_rank, store)
     else:
-        run_worker(
-            job,
-            this_rank,
-            store,
-            Link(start.worker_address, worker_name(start.epoch, this_rank.rank), ToWorker, secret),
-            supervisor,
-        )
+        run_worker(job, this_rank, store, connect, supervisor, host_file)
 
 
 def open_store(start: Start, seconds: float, listener: socket.socket | None) -> "Store":

@@ -82,6 +82,7 @@ class Supervisor:
         self._name, self._secret = secrets.token_hex(8), ""
         self._helpers: dict[str, Child] = {}  # the scheduler, the API, the balancer, the download and the probes
         self._workers: dict[int, Child] = {}  # by rank
+        self._host_files: dict[int, int] = {}  # by rank: the descriptor of the host tier's memory
         self._probes, self._ready = Probes(), False
         self._progress = 0  # of this epoch's workers, as last reported
         self._epoch = 0
@@ -214,14 +215,24 @@ class Supervisor:
             os.makedirs(tempfile.gettempdir(), 0o700, exist_ok=True)
         listener = self._director.store_listener if self._director else None
         for this_rank in self._launch.local_ranks:
-            arguments = self._job, this_rank, start, self._secret, self._name, listener, self._task
-            body = functools.partial(processes.worker, *arguments)
+            arguments = self._job, this_rank, start, self._secret, self._name, self._host_file(this_rank.rank)
+            body = functools.partial(processes.worker, *arguments, listener, self._task)
             self._workers[this_rank.rank] = Child(f"rank {this_rank.rank}", body, self._job.settings.log_level)
 
+    def _host_file(self, rank: int) -> str | None:
+        """A path by which any worker on this machine can open it."""
+        if not self._job.settings.enable_hierarchical_cache:
+            return None
+        if rank not in self._host_files:
+            self._host_files[rank] = os.memfd_create(f"moesaic-kv-{self._name}-{rank}")
+        return f"/proc/{os.getpid()}/fd/{self._host_files[rank]}"
+
     def _one_node_address(self) -> str:
-        """Loopback, unless a trainer on another machine may have to reach the workers."""
-        local = self._job.update_dir is None or self._job.settings.host in ("127.0.0.1", "::1", "localhost")
-        return "127.0.0.1" if local else leader_address(None, 0)
+        """Loopback, unless a trainer or another job may have to reach the workers from another machine."""
+        host, reached = self._job.settings.host, self._job.update_dir or self._job.settings.disaggregation_mode
+        if not reached or host in ("127.0.0.1", "::1", "localhost"):
+            return "127.0.0.1"
+        return leader_address(None if host == "0.0.0.0" or ":" in host else host, 0)
 
     def _halt_workers(self) -> list[control.ExitReport]:
         workers, self._workers = self._workers, {}

@@ -131,7 +131,7 @@ class AttentionBuilder:
             heads=len(shard.queries),
             kv_dtype=self._kv_dtype,
             spec=spec,
-            kv_heads=len(shard.keys),
+            kv_heads=shard.keys,
             qkv_proj=weights.matrix(*qkv),
             qkv_bias=qkv_bias,
             qk_norms=qk_norms,

@@ -23,6 +23,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0  # lower runs first
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     dp_rank: int | None = None
+    prefill_job: str | None = None  # the HOST:PORT at which a router wants the prompt computed
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -99,6 +100,7 @@ class Status(msgspec.Struct, kw_only=True, tag=True):
     gauges: dict[str, float] = {}
     paused: bool = False
     weight_version: str = FIRST_VERSION
+    bootstrap_port: int | None = None  # of a prefill job
 
 
 class Reply(msgspec.Struct, frozen=True, tag=True):

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from moesaic.protocol.commands import Answer, Command
+from moesaic.protocol.copies import CopyDone, CopyOrder, KvSource
 from moesaic.protocol.sampling import SamplingParams, TokenLogprobs
 from moesaic.protocol.weights import FileStamp, WeightFiles
 
@@ -18,7 +19,7 @@ STEPS_IN_FLIGHT = 2
 NAN_TOKEN = -1  # sampled in place of a token when the logits hold a NaN
 
 
-def pack(values: Sequence[int] | npt.NDArray[np.integer]) -> Int32s:
+def pack(values: Sequence[int] | Sequence[tuple[int, int]] | npt.NDArray[np.integer]) -> Int32s:
     return np.asarray(values, dtype=np.int32).tobytes()
 
 
@@ -56,6 +57,8 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     # Not 0 where a request's row holds state too, so that a prefix hit needs a snapshot of it. Numbered from 0.
     snapshots: int = 0
     ring_slack: int = 0  # how far a row may have run beyond a position that is run again, or that gets a snapshot
+    host_pages: int = 0  # of the host tier, numbered from 1
+    host_snapshots: int = 0
 
 
 class WorkerLoading(msgspec.Struct, frozen=True, tag=True):
@@ -70,6 +73,15 @@ class Resume(msgspec.Struct, frozen=True, tag=True):
     placement: Int32s
     files: WeightFiles
     stamp: FileStamp | None
+    host_tier: tuple[int, int] | None = None  # its pages and snapshots
+
+
+class KvReport(msgspec.Struct, frozen=True):
+    """A rank's part in copies."""
+
+    format: str = ""  # of the KV cache, whatever the layout
+    source: KvSource | None = None  # on a prefill job
+    host_memory: str = ""  # names the host tier's memory, which still has its pages if an earlier worker named it too
 
 
 class WorkerReady(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -81,6 +93,7 @@ class WorkerReady(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     placement: Int32s = b""  # from rank 0: [layers, slots] the expert in each slot
     nodes: int = 1  # that the expert-parallel ranks are on
     stamp: FileStamp | None = None
+    kv: KvReport = KvReport()
 
 
 class StepHeader(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -168,5 +181,5 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defau
     answer: Answer | None = None  # from group 0, if the header has a command
 
 
-ToWorker: TypeAlias = StepPlan | Resume
-FromWorker: TypeAlias = WorkerLoading | WorkerReady | StepResult
+ToWorker: TypeAlias = StepPlan | CopyOrder | Resume
+FromWorker: TypeAlias = WorkerLoading | WorkerReady | StepResult | CopyDone

@@ -20,8 +20,9 @@ _NO_WAIT = int(zmq.DONTWAIT)
 _MORE = int(zmq.SNDMORE)
 
 
-def _socket(kind: int) -> zmq.Socket[bytes]:
-    socket: zmq.Socket[bytes] = zmq.Context().socket(kind)
+def _socket(kind: int, address: str, context: "zmq.Context[Any] | None" = None) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = (context or zmq.Context()).socket(kind)
+    socket.setsockopt(zmq.IPV6, address.startswith("tcp://["))
     # No high-water mark: at the mark ZeroMQ would drop messages or block a step.
     socket.set_hwm(0)
     socket.setsockopt(zmq.LINGER, 1000)
@@ -64,8 +65,11 @@ class Watch:
 class Link(Generic[Sent, Received]):
     """A connection to a `Hub`. Messages sent before the hub exists are queued."""
 
-    def __init__(self, address: str, name: bytes, receives: Any, secret: str = "") -> None:
-        self.socket = _socket(zmq.DEALER)
+    def __init__(
+        self, address: str, name: bytes, receives: Any, secret: str = "", context: "zmq.Context[Any] | None" = None
+    ) -> None:
+        """A link that shares a `context` is closed by closing its socket."""
+        self.socket = _socket(zmq.DEALER, address, context)
         self.socket.setsockopt(zmq.IDENTITY, name)
         if key := _hub_key(address, secret):
             self.socket.curve_serverkey = zmq.curve_public(key)
@@ -90,7 +94,7 @@ class Hub(Generic[Sent, Received]):
     """The listening end, which tells its links apart by name. Over TCP, a `secret` admits and encrypts."""
 
     def __init__(self, address: str, receives: Any, secret: str = "") -> None:
-        self.socket = _socket(zmq.ROUTER)
+        self.socket = _socket(zmq.ROUTER, address)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._secret = secret
         self.bind(address)

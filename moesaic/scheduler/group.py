@@ -9,7 +9,7 @@ from moesaic.arithmetic import round_up
 from moesaic.protocol.graphs import Chunk
 from moesaic.protocol.requests import GroupLoad
 from moesaic.protocol.steps import Admission, Capacity, GroupPlan
-from moesaic.scheduler.prefix_cache import PrefixCache
+from moesaic.scheduler.prefix_cache import Lease, PrefixCache
 from moesaic.scheduler.rows import RowTable
 from moesaic.scheduler.sequence import Sequence, State
 from moesaic.scheduler.snapshots import SnapshotCopies
@@ -32,6 +32,10 @@ class Group:
         self.leaving: list[Sequence] = []  # no longer planned, but named by a step in flight
         self.late: dict[Sequence, None] = {}  # running, but a grammar's mask was not ready for their last draw
         self.out_of_pages = False
+        # See `FetchingGroup`.
+        self.fetching = 0  # requests
+        self.arrived: dict[Sequence, None] = {}  # those of them that can start
+        self.lent_pages = 0  # held by copies that will soon end
 
         self._table = table
         self._page_size = capacity.page_size
@@ -105,8 +109,7 @@ class Group:
             replay -= max(end - first_output, 0)
             chunks.append(Chunk(job_row, start, end - start))
             budget -= end - start
-            if self._share_prefixes:
-                self.cache.share(sequence.lease, sequence.page_keys(end, self._page_size), verified=False)
+            self._share(sequence, end)
             if pauses:
                 paused.append(sequence)
             elif end == sequence.admitted_length:
@@ -115,6 +118,22 @@ class Group:
         self._paused += paused
         self.prefilling = self.prefilling or self._next_paused()
         return chunks
+
+    def advance_fetches(self, budget: int) -> list[Chunk]:
+        """Start fetches, and run requests that have only their last token left. Neither waits for a step of prompts."""
+        return []
+
+    def vouch(self, sequence: Sequence) -> None:
+        """A running request has a token, so its prompt's pages hold no NaN."""
+
+    def settled_snapshot(self, lease: Lease, pages: int) -> int | None:
+        """The one after so many of the lease's pages, if a copy order may read it."""
+        snapshot = self.cache.find_snapshot(lease, pages)
+        return snapshot if snapshot is not None and self._copies.is_settled(snapshot) else None
+
+    def release(self, lease: Lease) -> None:
+        self.cache.release(lease)
+        self.out_of_pages = False
 
     def snapshot_output(self, job_row: int) -> None:
         """For a row that is about to decode, and has passed the end of a page."""
@@ -195,12 +214,11 @@ class Group:
             if sequence.state is State.PREEMPTED:
                 self._table.sync(sequence)
                 self._keep_prefix(sequence)
-            self.cache.release(sequence.lease)
+            self.release(sequence.lease)
             self._table.vacate(sequence)
             self.free_rows.append(sequence.job_row - self._first_job_row)
             if sequence.sampling.grammar is not None:
                 self._released.append(self.free_rows[-1])
-            self.out_of_pages = False
             if sequence.state is State.PREEMPTED:
                 self.enqueue(sequence)
 
@@ -213,31 +231,40 @@ class Group:
         snapshot = self.cache.use_snapshot(prefix[resumed - 1]) if resumed and self.cache.snapshots else None
         if snapshot is not None and not self._copies.is_saved(snapshot):
             return None  # for one step
-        cached, sequence.shared_tokens = resumed * page_size, len(prefix) * page_size
+        shared_tokens = len(prefix) * page_size
         # A spare page for each running request keeps the newcomer from being preempted at once.
-        lease = self.cache.lease(prefix, -(-len(sequence) // page_size), spare=len(self.running))
+        lease = self.cache.lease(prefix, -(-len(sequence) // page_size), spare=len(self.running) + self.fetching)
         if lease is None:
             self.out_of_pages = True
             return None
         self.dequeue(sequence)
-        row = self.free_rows.pop()
+        self._start(sequence, self.free_rows.pop(), lease, resumed * page_size, shared_tokens, snapshot)
+        return sequence
+
+    def _start(
+        self, sequence: Sequence, row: int, lease: Lease, cached: int, shared_tokens: int, snapshot: int | None
+    ) -> None:
         sequence.state, sequence.job_row, sequence.lease = State.RUNNING, self._first_job_row + row, lease
-        sequence.admitted_length = len(sequence)
-        sequence.prompt_logprobs = []
+        sequence.admitted_length, sequence.shared_tokens = len(sequence), shared_tokens
+        sequence.prompt_logprobs, sequence.vouched = [], False
+        sequence.admitted_at = sequence.admitted_at or time.monotonic()
         if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
+            sequence.cached_tokens = cached
         if snapshot is not None:
             self._copies.restore(row, snapshot, cached)
         self.running.add(sequence)
-        self._table.occupy(sequence, cached, len(lease.pages) * page_size)
+        self._table.occupy(sequence, cached, len(lease.pages) * self._page_size)
         self._admitted.append(sequence.admission(row))
         self._grants += b"".join([_GRANT(row, index, page) for index, page in enumerate(lease.pages)])
-        return sequence
+
+    def _share(self, sequence: Sequence, length: int) -> None:
+        if self._share_prefixes:
+            self.cache.share(sequence.lease, sequence.page_keys(length, self._page_size), verified=False)
 
     def _make_room(self, needy: list[Sequence], reported: int) -> list[Sequence]:
         """Preempt from the back until the pages on their way back will do. Returns who still needs one, in order."""
         needy.sort(key=by_order)
-        while len(needy) > self.cache.available + sum(len(sequence.lease.pages) for sequence in self.leaving):
+        while len(needy) > self.cache.available + self.lent_pages + sum(len(one.lease.pages) for one in self.leaving):
             victim = max(self.running, key=by_order)
             while needy and victim is needy[-1]:
                 needy.pop()

@@ -1,7 +1,7 @@
 """Plans each step for all DP groups of one set of workers, and commits the tokens that come back."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -34,14 +34,15 @@ class Step:
 
 
 class Planner:
-    def __init__(self, job: Job, capacity: Capacity) -> None:
+    def __init__(self, job: Job, capacity: Capacity, make_group: Callable[..., Group] = Group) -> None:
         count = job.layout.attn_dp_size
         self.capacity = capacity
         self._settings, self._mtp = job.settings, job.settings.speculative_algorithm == "NEXTN"
         dspark = job.model.dspark if job.settings.speculative_algorithm == "DSPARK" else None
         self._block = dspark.block if dspark else 0
         self.table = RowTable(count * capacity.rows, job.model.vocab_size)
-        self.groups = [Group(g, capacity, self.table, not job.settings.disable_radix_cache) for g in range(count)]
+        self.groups = [make_group(g, capacity, self.table, not job.settings.disable_radix_cache) for g in range(count)]
+        self._fetches = job.settings.copies_kv
         self.in_flight: deque[Step] = deque()
         self.policy = DraftPolicy(job.settings, capacity, self._block) if job.settings.drafts else None
         self._next_step = 0
@@ -181,14 +182,16 @@ class Planner:
         return not decodes or should_prefill(self.groups, self._next_step - self._last_prefill - 1)
 
     def _plan_chunks(self, decodes: Indices, prefills: bool) -> list[Chunk]:
-        """Late requests' retries, and prompts if the step `prefills`."""
+        """Late requests' retries and fetched requests' last tokens, and prompts if the step `prefills`."""
         chunks = []
         for group in self.groups:
-            has_prompts = prefills and (group.waiting or group.prefilling is not None)
-            if not (has_prompts or group.late):
+            queued = group.waiting or group.arrived
+            has_prompts = prefills and (queued or group.prefilling is not None)
+            if not (has_prompts or group.late or (queued and self._fetches)):
                 continue
             budget = self.capacity.step_tokens - int(decodes[group.index])
             retries = group.retry(budget, self.reported)
+            retries += group.advance_fetches(budget - len(retries))
             prompts = group.prefill(budget - len(retries)) if has_prompts else []
             if prompts:
                 self._last_prefill = self._next_step

@@ -25,7 +25,7 @@ def route(sequence: Sequence, groups: list[Group], page_size: int) -> Group:
         room = (group.cache.available - len(group.running)) * page_size
         if not group.out_of_pages and group.backlog + len(sequence) - saved <= room:
             queued = max(0, queued - len(group.free_rows))
-        load = REQUEST_COST * (len(group.running) + len(group.waiting)) + BACKLOG_COST * group.backlog
+        load = REQUEST_COST * (len(group.running) + group.fetching + len(group.waiting)) + BACKLOG_COST * group.backlog
         return load + QUEUE_COST * queued - saved, group.cache.cached
 
     return min(groups, key=cost)

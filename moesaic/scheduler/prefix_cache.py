@@ -1,6 +1,7 @@
 """One DP group's cache pages: which are free, which are held, and which hold a prefix that others may share."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 
@@ -15,6 +16,7 @@ class Node:
     ref_count: int = 0
     # A page is shared from the moment it is planned, but outlives its requests only if finite logits came of it.
     verified: bool = False
+    block_hash: int = 0  # once cache events have announced it
 
     @property
     def linked(self) -> bool:
@@ -33,6 +35,7 @@ class Lease:
     nodes: list[Node]
     flushes: int = 0  # of the cache, when the lease was made
     snapshot: tuple[int, int] | None = None  # one that no node has yet: the pages that it follows, and its number
+    holders: int = 1  # its request, and each copy or other job that may touch its pages
 
 
 class PrefixCache:
@@ -45,6 +48,9 @@ class PrefixCache:
         self.pages, self.snapshots = pages, snapshots
         self._free_snapshots = list(range(snapshots))
         self._snapshots: OrderedDict[Node, int] = OrderedDict()  # least recently used first
+        self._pins: Counter[int] = Counter()  # snapshots that a copy may read
+        self._freed_while_pinned: set[int] = set()
+        self.evicted: list[int] = []  # the block hashes of announced nodes, until cache events take them
         self._free = list(range(pages, 0, -1))
         self._roots: dict[bytes, Node] = {}
         self._flushes = 0
@@ -58,6 +64,20 @@ class PrefixCache:
     @property
     def cached(self) -> int:
         return len(self._idle)
+
+    @property
+    def used(self) -> int:
+        return self.pages - len(self._free)
+
+    def nodes(self) -> Iterator[Node]:
+        stack = list(self._roots.values())
+        while stack:
+            yield (node := stack.pop())
+            stack += node.children.values()
+
+    def is_current(self, lease: Lease) -> bool:
+        """Whether no flush has come since it was made."""
+        return lease.flushes == self._flushes
 
     def match(self, keys: list[bytes]) -> list[Node]:
         nodes, children = [], self._roots
@@ -79,6 +99,26 @@ class PrefixCache:
         self._snapshots.move_to_end(node)
         return self._snapshots[node]
 
+    def snapshot_depths(self, prefix: list[Node]) -> list[int]:
+        return [depth for depth, node in enumerate(prefix, 1) if node in self._snapshots] if self._snapshots else []
+
+    def find_snapshot(self, lease: Lease, pages: int) -> int | None:
+        """The one that follows so many of the lease's pages."""
+        if lease.snapshot is not None and lease.snapshot[0] == pages:
+            return lease.snapshot[1]
+        return self._snapshots.get(lease.nodes[pages - 1]) if pages <= len(lease.nodes) else None
+
+    def pin_snapshots(self, numbers: list[int]) -> Callable[[], None]:
+        """They may be forgotten, but are not given to anyone else until the result is called."""
+        self._pins.update(numbers)
+
+        def unpin() -> None:
+            self._pins -= Counter(numbers)
+            self._free_snapshots += (free := self._freed_while_pinned - self._pins.keys())
+            self._freed_while_pinned -= free
+
+        return unpin
+
     @property
     def snapshots_are_plenty(self) -> bool:
         return 2 * len(self._free_snapshots) > self.snapshots
@@ -88,7 +128,7 @@ class PrefixCache:
         if pages <= len(lease.nodes) and lease.nodes[pages - 1] in self._snapshots:
             return None
         self.drop_snapshot(lease)
-        if not self._free_snapshots and self._snapshots:
+        while not self._free_snapshots and self._snapshots:
             self._forget(next(iter(self._snapshots)))
         if not self._free_snapshots:
             return None
@@ -97,7 +137,7 @@ class PrefixCache:
 
     def drop_snapshot(self, lease: Lease) -> None:
         if lease.snapshot is not None:
-            self._free_snapshots.append(lease.snapshot[1])
+            self._free_snapshot(lease.snapshot[1])
             lease.snapshot = None
 
     def lease(self, prefix: list[Node], pages: int, spare: int) -> Lease | None:
@@ -116,6 +156,8 @@ class PrefixCache:
         node, _ = self._idle.popitem(last=False)
         self._forget(node)
         node.unlink()
+        if node.block_hash:
+            self.evicted.append(node.block_hash)
         return node.page
 
     def share(self, lease: Lease, keys: list[bytes], *, verified: bool) -> None:
@@ -145,7 +187,10 @@ class PrefixCache:
                 node.unlink()
 
     def release(self, lease: Lease) -> None:
-        nodes = lease.nodes
+        """For one of its holders. The last frees its pages."""
+        nodes, lease.holders = lease.nodes, lease.holders - 1
+        if lease.holders:
+            return
         self.drop_snapshot(lease)
         self._free += [page for page, node in zip(lease.pages, nodes, strict=False) if page != node.page]
         self._free += lease.pages[len(nodes) :]
@@ -170,8 +215,8 @@ class PrefixCache:
         for node in self._idle:
             node.unlink()
         self._idle.clear()
-        self._free_snapshots += self._snapshots.values()
-        self._snapshots.clear()
+        for node in list(self._snapshots):
+            self._forget(node)
 
     def check_idle(self) -> None:
         """With no lease out, each page must be free or cached, exactly once."""
@@ -187,7 +232,13 @@ class PrefixCache:
 
     def _forget(self, node: Node) -> None:
         if self._snapshots and node in self._snapshots:
-            self._free_snapshots.append(self._snapshots.pop(node))
+            self._free_snapshot(self._snapshots.pop(node))
+
+    def _free_snapshot(self, number: int) -> None:
+        if number in self._pins:
+            self._freed_while_pinned.add(number)
+        else:
+            self._free_snapshots.append(number)
 
     def _hold(self, node: Node) -> None:
         self._idle.pop(node, None)

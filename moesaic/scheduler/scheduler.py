@@ -14,11 +14,12 @@ from moesaic.protocol.sampling import pack_logprobs
 from moesaic.protocol.steps import NAN_TOKEN, Capacity, GrammarReport, StepPlan, StepResult
 from moesaic.protocol.weights import FIRST_VERSION
 from moesaic.scheduler.commands import CommandQueue
-from moesaic.scheduler.group import by_order
+from moesaic.scheduler.group import Group, by_order
 from moesaic.scheduler.planner import Planner
 from moesaic.scheduler.policy import route
 from moesaic.scheduler.rows import Indices, RowTable, Tokens
 from moesaic.scheduler.sequence import Sequence, State, find_fault, find_length_fault
+from moesaic.scheduler.transfers import Transfers
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,9 @@ class Scheduler:
         self.job = job
         self.planner: Planner | None = None  # None while there are no workers
         self.open: dict[tuple[int, int], Sequence] = {}  # by client and request id
-        self.counters = dict.fromkeys(COUNTERS, 0)
+        self.counters: dict[str, int | float] = dict.fromkeys(COUNTERS, 0)
+        travels = job.settings.copies_kv or job.settings.kv_events_config is not None
+        self.transfers = Transfers(job, self.counters) if travels else None
         self.commands = CommandQueue()
         self.paused = False  # steps carry only commands
         self.weight_version = FIRST_VERSION
@@ -59,13 +62,15 @@ class Scheduler:
         self._outbox: defaultdict[int, Outputs] = defaultdict(Outputs)
 
     def start(self, capacity: Capacity) -> None:
-        self.planner = Planner(self.job, capacity)
+        self.planner = Planner(self.job, capacity, self.transfers.make_group if self.transfers else Group)
 
     def suspend(self) -> None:
         """The workers are gone. Open requests will resume from their committed tokens, as after a preemption."""
         planner, self.planner = self.planner, None
         self.counters["worker_restarts"] += 1
         self.commands.abandon()
+        if self.transfers is not None:
+            self.transfers.workers_lost()
         self._struck = []
         if planner is None:
             return
@@ -194,6 +199,8 @@ class Scheduler:
     def flush_cache(self) -> None:
         for group in self.planner.groups if self.planner else ():
             group.cache.flush()
+        if self.transfers is not None:
+            self.transfers.flush()
 
     def _assign_groups(self, planner: Planner) -> None:
         context_length = planner.capacity.context_length
@@ -220,8 +227,8 @@ class Scheduler:
         if len(self._held) + sum(len(group.waiting) for group in groups) <= allowed:
             return
         queues: list[Iterable[Sequence]] = [self._held, *(group.waiting for group in groups)]
-        new = [sequence for queue in queues for sequence in queue if sequence.cached_tokens is None]
-        places = limit + sum(len(group.free_rows) + len(group.running) + len(group.leaving) for group in groups)
+        new = [sequence for queue in queues for sequence in queue if not sequence.admitted_at]
+        places = limit + sum(len(g.free_rows) + len(g.running) + len(g.leaving) + g.fetching for g in groups)
         alone = len({sequence.submission for sequence in self.open.values()}) == 1
         for sequence in heapq.nlargest(len(new) - allowed, new, key=by_order):
             together = len(sequence.submission)
@@ -275,6 +282,8 @@ class Scheduler:
             self._finish(sequence, output, "length")
         else:
             self._outbox[sequence.client].detailed.append(output)
+            if self.transfers is not None and self.planner is not None:
+                self.planner.groups[sequence.group].vouch(sequence)
 
     def _post_tokens(self, table: RowTable, job_rows: Indices, tokens: Tokens) -> None:
         if not len(job_rows):

@@ -18,6 +18,7 @@ TOKEN_BYTES = 4
 class State(Enum):
     HELD = auto()  # not yet given to a group
     WAITING = auto()
+    FETCHING = auto()  # its KV is on its way from the host tier or a prefill job
     RUNNING = auto()
     PREEMPTED = auto()  # keeps its row until its last step has reported, then waits again
     FINISHED = auto()
@@ -33,8 +34,11 @@ class Sequence:
         self.order = (request.priority, arrival)  # lower runs first, and is preempted last
         self.sampling = sampling
         self.submission = submission  # numbers the requests that came in one message with it
-        self.queued_at = self.admitted_at = time.monotonic()  # the second is its first admission's, once it has one
+        self.queued_at = time.monotonic()
+        self.admitted_at = 0.0  # when it first left the queue
         self.pinned_group = request.dp_rank
+        self.prefill_job, self.cache_salt = request.prefill_job, request.cache_salt
+        self.stays_local = False  # since a prefill job has failed it
         self.stop_token_ids = sorted(
             {*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else eos_token_ids)}
         )
@@ -51,6 +55,7 @@ class Sequence:
         self.backlog = 0  # the tokens that it was expected to prefill when it joined the queue
         self.cached_tokens: int | None = None  # None until it is first admitted
         self.answered = False
+        self.vouched = False  # for its pages, by a token since its admission
         self.prompt_logprobs: list[bytes] = []  # packed
         self.routing = RoutingLog(job.model) if sampling.return_routed_experts else None
         self.weight_version: str | None = None  # of its last token

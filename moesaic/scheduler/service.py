@@ -22,6 +22,7 @@ from moesaic.protocol.control import (
     ToDirector,
     worker_epoch,
 )
+from moesaic.protocol.copies import CopyDone
 from moesaic.protocol.experts import ExpertCall, Task, balancer_address
 from moesaic.protocol.requests import (
     Abort,
@@ -37,9 +38,11 @@ from moesaic.protocol.requests import (
 from moesaic.protocol.steps import FromWorker, Resume, StepResult, ToWorker, WorkerLoading, WorkerReady
 from moesaic.protocol.transport import Hub, Link
 from moesaic.protocol.weights import RolloutCall
+from moesaic.scheduler import kv_exports
 from moesaic.scheduler.experts import EplbController
 from moesaic.scheduler.rollouts import RolloutController
 from moesaic.scheduler.scheduler import Scheduler
+from moesaic.scheduler.transfer_service import TransferService
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +51,16 @@ MESSAGES_PER_TURN = 256  # from front ends, so that a flood of them cannot hold 
 
 
 class Service:
-    def __init__(self, job: Job, front_address: str, worker_address: str, director_address: str, secret: str) -> None:
+    def __init__(
+        self,
+        job: Job,
+        front_address: str,
+        worker_address: str,
+        director_address: str,
+        secret: str,
+        peer_secret: str = "",
+    ) -> None:
+        """`secret` admits this job's processes, and `peer_secret` other jobs."""
         self._job = job
         self._scheduler = Scheduler(job)
         self._fronts: Hub[FromScheduler, ToScheduler] = Hub(front_address, ToScheduler)
@@ -57,6 +69,10 @@ class Service:
         self._balancer: Link[Task, Answer] = Link(balancer_address(front_address), SCHEDULER, Answer)
         self._experts = EplbController(job, self._scheduler.commands, self._balancer.send)
         self._rollouts = RolloutController(self._scheduler)
+        self._poller = zmq.Poller()
+        self._transfers, self._kv = self._scheduler.transfers, None
+        if self._transfers is not None:
+            self._kv = TransferService(self._scheduler, self._transfers, self._rollouts, peer_secret, self._poller)
         self._clients: dict[bytes, int] = {}
         self._client_names: list[bytes] = []
         self._epoch = 0
@@ -65,10 +81,10 @@ class Service:
         self._status = Status(ready=False)
         self._deadline: float | None = None  # for the oldest step in flight
         self._next_tick = 0.0
-        self._checked_steps = 0
+        self._checked_steps: int | float = 0
 
     def run(self) -> None:
-        poller = zmq.Poller()
+        poller = self._poller
         for end in (self._director, self._workers, self._fronts, self._balancer):
             poller.register(end.socket, zmq.POLLIN)
         self._director.send(Listening(self._workers.address))
@@ -85,12 +101,17 @@ class Service:
                 self._hear_fronts()
             if self._balancer.socket in readable:
                 self._experts.hear_balancer(self._balancer.receive())
-            self._send_plans()
-            self._send_outputs()
-            if not readable:
-                self._check_idle()
+            if self._kv is not None:
+                self._kv.receive(readable)
             if time.monotonic() > self._next_tick:
                 self._tick()
+            self._send_plans()
+            self._send_outputs()
+            if self._kv is not None:
+                self._send_copies()
+                self._kv.send()
+            if not readable:
+                self._check_idle()
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -101,10 +122,17 @@ class Service:
         if self._deadline is not None and now > self._deadline + grace and not self._workers.poll(0):
             self._director.send(Stalled(self._epoch))
             self._deadline = None
+        if self._kv is not None and self._transfers is not None:
+            self._kv.tick()
+            oldest, limit = self._transfers.copies.oldest, self._job.settings.watchdog_timeout + grace
+            if oldest is not None and now > oldest + limit and not self._workers.poll(0):
+                self._director.send(Stalled(self._epoch))
 
     def _obey(self, order: FromDirector) -> bool:
         if isinstance(order, Halt):
             self._rollouts.workers_lost()
+            if self._kv is not None:
+                self._kv.workers_lost()
             self._scheduler.suspend()
             gc.collect()
             self._epoch, self._ready, self._deadline = order.epoch + 1, {}, None
@@ -134,9 +162,13 @@ class Service:
                         self._deadline = None
                         self._arm_watchdog()
                         return
+            elif isinstance(message, CopyDone):
+                if self._transfers is not None and worker_epoch(name) == self._epoch:
+                    self._transfers.copies.report(message)
             elif isinstance(message, WorkerLoading):
                 stamp = self._rollouts.stamps.get(message.rank)
-                self._workers.send(name, Resume(self._experts.table, self._rollouts.files, stamp))
+                host_tier = self._transfers.host_tier_size if self._transfers else None
+                self._workers.send(name, Resume(self._experts.table, self._rollouts.files, stamp, host_tier))
             elif worker_epoch(name) == self._epoch:
                 self._ready[name] = message
                 if len(self._ready) == self._job.layout.world_size:
@@ -151,6 +183,8 @@ class Service:
             if worker.capacity != capacity:
                 raise RuntimeError(f"Rank {worker.rank} has {worker.capacity}, but rank 0 has {capacity}.")
         self._group_names = [[names[rank] for rank in layout.group_ranks(g)] for g in range(layout.attn_dp_size)]
+        if self._kv is not None:
+            self._kv.adopt([[self._ready[name] for name in group] for group in self._group_names])
         self._scheduler.start(capacity)
         self._experts.adopt(workers[0].placement, workers[0].nodes)
         self._rollouts.stamps = {worker.rank: worker.stamp for worker in workers}
@@ -165,6 +199,8 @@ class Service:
             capacity.step_tokens,
             capacity.context_length,
         )
+        if capacity.host_pages:
+            logger.info("Each has a host cache of %d tokens.", capacity.host_pages * capacity.page_size)
         self._director.send(Serving(self._epoch))
         self._broadcast(self._current_status())
 
@@ -205,11 +241,21 @@ class Service:
             if any(plans[0].header.group_tokens):
                 self._experts.stepped()
             self._arm_watchdog()
+            if self._kv is not None:
+                self._kv.exports.advance()
+                self._send_copies()
+
+    def _send_copies(self) -> None:
+        for group, order in self._transfers.copies.take() if self._transfers else ():
+            self._workers.send_to_all(self._group_names[group], order)
 
     def _send_outputs(self) -> None:
         scheduler = self._scheduler
         for client, outputs in scheduler.take_outputs().items():
-            if not self._fronts.send(self._client_names[client], outputs):
+            if client == kv_exports.CLIENT and self._kv is not None:
+                for output in outputs.detailed:
+                    self._kv.exports.hear_output(output)
+            elif not self._fronts.send(self._client_names[client], outputs):
                 scheduler.abort(client, [request for owner, request in scheduler.open if owner == client])
 
     def _arm_watchdog(self) -> None:
@@ -218,17 +264,21 @@ class Service:
 
     def _check_idle(self) -> None:
         planner, steps = self._scheduler.planner, self._scheduler.counters["steps"]
-        if planner and not planner.in_flight and not self._scheduler.open and steps != self._checked_steps:
+        lent = self._kv and self._transfers and (len(self._kv.exports) or len(self._transfers.copies))
+        if planner and not (planner.in_flight or self._scheduler.open or lent) and steps != self._checked_steps:
             self._checked_steps = steps
             for group in planner.groups:
                 group.cache.check_idle()
+            for host in self._transfers.hosts.values() if self._transfers else ():
+                host.cache.check_idle()
 
     def _current_status(self) -> Status:
         self._status.loads, self._status.counters = (
             self._scheduler.loads(),
             self._experts.counters | self._scheduler.counters,
         )
-        self._status.gauges = self._experts.gauges
+        self._status.gauges = self._experts.gauges | (self._kv.gauges if self._kv else {})
+        self._status.bootstrap_port = self._kv.bootstrap_port if self._kv else None
         self._status.paused, self._status.weight_version = self._rollouts.paused, self._scheduler.weight_version
         return self._status
 

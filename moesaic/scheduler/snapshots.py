@@ -4,7 +4,7 @@ Workers make copies in the order of the plans, so a snapshot's number may be giv
 """
 
 from moesaic.protocol.steps import Capacity, Int32s, pack
-from moesaic.scheduler.prefix_cache import PrefixCache
+from moesaic.scheduler.prefix_cache import Lease, PrefixCache
 from moesaic.scheduler.sequence import Sequence
 
 
@@ -38,6 +38,19 @@ class SnapshotCopies:
     def is_saved(self, snapshot: int) -> bool:
         """Whether the step that is being planned can start from it."""
         return snapshot not in self._after
+
+    def is_settled(self, snapshot: int) -> bool:
+        """Whether a plan has named its save, so that a copy order may read it."""
+        return snapshot not in self._after and snapshot not in self._before
+
+    def reserve(self, lease: Lease, pages: int) -> int | None:
+        """One for a copy order to fill. A save that its last owner left for a later plan would overwrite that."""
+        if not self._cache.snapshots or (snapshot := self._cache.new_snapshot(lease, pages)) is None:
+            return None
+        self._after.pop(snapshot, None)
+        if not any(snapshot == restored for _, restored, _ in self._restores):
+            self._before.pop(snapshot, None)
+        return snapshot
 
     def restore(self, row: int, snapshot: int, position: int) -> None:
         self._restores.append((row, snapshot, position))

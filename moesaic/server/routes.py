@@ -36,6 +36,7 @@ from moesaic.server.engine import Batch, Engine
 from moesaic.server.experts import EXPERT_ROUTES, answer_expert_call
 from moesaic.server.guard import Guard, authorise
 from moesaic.server.metrics import Snapshot, cache_usage
+from moesaic.server.pairing import Pairing, prefill_reply
 from moesaic.server.rejections import Rejections
 from moesaic.server.replies import EventStream, error_response, json_response
 from moesaic.server.threads import Threads, compute
@@ -147,9 +148,14 @@ class Api:
         context_length, pinned = self._engine.need_capacity().context_length, _pinned_rank(request)
 
         def read(fields: dict[str, Any]) -> tuple[Answer | Response, list[str]]:
+            pairing = Pairing.take(fields, self._job.settings)
+            if pairing is not None and pairing.is_for_prefill(self._job.settings):
+                return json_response(prefill_reply(request.scope["server"][0], self._engine.status.bootstrap_port)), []
             body = bodies.read_fields(fields, kind)
             rank = getattr(body, "data_parallel_rank", None) if pinned is None else pinned
             prepared = prepare(Context(self._input_processor, context_length, rank), body)
+            if pairing is not None and isinstance(prepared, Answer):
+                pairing.assign(prepared.generations)
             given = (request.scope["request_id"], fields.get("rid"), fields.get("request_id"))
             names = [name for name in given if isinstance(name, str)]
             return prepared if isinstance(prepared, Answer) else json_response(prepared), names
@@ -221,7 +227,8 @@ class Api:
     async def health(self, request: Request) -> Response:
         if not self._engine.healthy:
             raise EngineError("The engine has failed or does not answer. The server's log has the cause.", 503)
-        return json_response({"status": "ok"})
+        port = self._engine.status.bootstrap_port  # where a decode job with --prefill-url looks for it
+        return json_response({"status": "ok"} | ({"bootstrap_port": port} if port else {}))
 
     async def ready(self, request: Request) -> Response:
         if not self._engine.ready:

@@ -16,11 +16,13 @@ from moesaic.config.job import Job, RankPlacement
 from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
+from moesaic.protocol.copies import CopyOrder
 from moesaic.protocol.steps import (
     STEPS_IN_FLIGHT,
     Capacity,
     FromWorker,
     Int32s,
+    KvReport,
     Resume,
     StepPlan,
     ToWorker,
@@ -30,6 +32,9 @@ from moesaic.protocol.steps import (
 )
 from moesaic.protocol.transport import Link
 from moesaic.worker.commands import Handlers, handle
+from moesaic.worker.copies.copier import Copier
+from moesaic.worker.copies.host_memory import HostMemory
+from moesaic.worker.copies.nixl import choose_network_devices, import_nixl
 from moesaic.worker.experts import agree_on_expert_layout
 from moesaic.worker.limits import choose_limits
 from moesaic.worker.profiler import Profiler
@@ -53,7 +58,12 @@ POLL_SECONDS = 50e-6
 
 
 def load_runner(
-    job: Job, this_rank: RankPlacement, store: Store, placement: Int32s = b"", origin: WeightOrigin | None = None
+    job: Job,
+    this_rank: RankPlacement,
+    store: Store,
+    placement: Int32s = b"",
+    origin: WeightOrigin | None = None,
+    host_memory: HostMemory | None = None,
 ) -> tuple[ModelRunner, Capacity]:
     expert_layout = agree_on_expert_layout(job, this_rank, store, placement)
     device = claim_device(job, this_rank)
@@ -68,6 +78,8 @@ def load_runner(
     memory = measure_memory(this_rank, device)
     pages = affordable_pages(job, limits, needs, on_gpu, memory)
     capacity = make_capacity(job, limits, groups.world.least(pages, device))
+    if host_memory is not None:
+        capacity = host_memory.size(capacity, needs)
     dispatchers = connect_dispatchers(job, this_rank, groups, kernels, limits)
     if isinstance(dispatchers, DeepEpDispatchers):
         try_deepep(job, dispatchers)
@@ -91,14 +103,25 @@ def load_runner(
 
 
 def run_worker(
-    job: Job, this_rank: RankPlacement, store: Store, link: Link[FromWorker, ToWorker], supervisor: str
+    job: Job,
+    this_rank: RankPlacement,
+    store: Store,
+    connect: Callable[[bytes], Link[FromWorker, ToWorker]],
+    supervisor: str,
+    host_file: str | None,
 ) -> None:
+    """`connect` makes a link to the scheduler, whose name ends in the given bytes."""
+    if job.settings.disaggregation_mode:
+        choose_network_devices(job.settings.disaggregation_ib_device)
+        import_nixl()
+    link = connect(b"")
     link.send(WorkerLoading(this_rank.rank))
     resume = link.receive()
     assert isinstance(resume, Resume)
     origin = WeightOrigin(job, supervisor, resume.files, resume.stamp)
+    host_memory = HostMemory(job, this_rank, store, host_file, resume.host_tier) if host_file else None
     with torch.inference_mode():
-        runner, capacity = load_runner(job, this_rank, store, resume.placement, origin)
+        runner, capacity = load_runner(job, this_rank, store, resume.placement, origin, host_memory)
         kernels, experts = runner.decoder.kernels, runner.experts
         routed = RoutedExperts(runner) if job.settings.enable_return_routed_experts else None
         if not job.settings.skip_tokenizer_init:
@@ -110,6 +133,9 @@ def run_worker(
         if kernels.invariant:
             start_deterministic(runner, capacity.context_length)
         experts.prepare(moves=job.settings.enable_eplb)
+        copier = None
+        if job.settings.copies_kv:
+            copier = Copier(job, this_rank.rank, runner.state.kv_cache, host_memory, connect(b" copies"))
         # A full collection would otherwise walk all of torch's objects in mid-step, while every rank waits.
         gc.freeze()
         backends = {
@@ -131,6 +157,7 @@ def run_worker(
                 placement=pack(experts.placement.table) if this_rank.rank == 0 else b"",
                 nodes=experts.cluster.nodes,
                 stamp=origin.stamp,
+                kv=copier.report if copier else KvReport(),
             )
         )
         profiler = Profiler(runner)
@@ -141,7 +168,7 @@ def run_worker(
             MoveExperts: experts.move,
             **WeightUpdater(runner, origin).handlers,
         }
-        _serve(runner, profiler, routed, handlers, link, job.layout.dp_rank(this_rank.rank))
+        _serve(runner, profiler, routed, handlers, copier, link, job.layout.dp_rank(this_rank.rank))
 
 
 def _serve(
@@ -149,6 +176,7 @@ def _serve(
     profiler: Profiler,
     routed: RoutedExperts | None,
     handlers: Handlers,
+    copier: Copier | None,
     link: Link[FromWorker, ToWorker],
     dp_rank: int,
 ) -> None:
@@ -164,8 +192,10 @@ def _serve(
                 link.send(result if answer is None else msgspec.structs.replace(result, answer=answer()))
         elif in_flight and not link.poll(0):
             time.sleep(POLL_SECONDS)
+        elif isinstance(plan := link.receive(), CopyOrder):
+            assert copier is not None
+            copier.take(plan)
         else:
-            plan = link.receive()
             assert isinstance(plan, StepPlan)
             answer = None if plan.header.command is None else handle(plan.header.command, handlers)
             in_flight.append((plan.header.step, profiler.run(plan), answer, routed.collect(plan) if routed else None))

@@ -107,7 +107,7 @@ def test_products(rig, kind, outputs, depth, block):
     x = rig.rows(max(sizes(rig)), matrix)
     operation = {
         "plain": lambda rows: kernels.linear_split_k(rows, matrix).transpose(0, 1),
-        "gated": lambda rows: kernels.gated(rows, matrix, matrix.quant),
+        "gated": lambda rows: kernels.gated(rows, matrix, matrix.format.input_quant),
         "router": lambda rows: kernels.linear_split_k(rows, matrix, torch.float32).transpose(0, 1),
         "head": lambda rows: kernels.linear(rows, matrix, torch.float32),
     }[kind]

@@ -78,4 +78,4 @@ def test_tokens_stay_near_only_while_the_groups_have_as_many_each(make_job):
     tokens = torch.randn(128, generator=torch.Generator().manual_seed(0)).expand(100, -1)
     for group_tokens, kept in (([95, 100], 200), ([10, 100], 100), ([100, 100], 200)):
         keeper.begin(StepHeader(step=0, group_tokens=pack(group_tokens)))
-        assert (router(tokens, torch.ones(100), None).topk_ids >= 8).sum() == kept
+        assert (router(tokens, torch.ones(100), None, None).topk_ids >= 8).sum() == kept

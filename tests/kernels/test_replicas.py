@@ -33,3 +33,20 @@ def test_route_counts_experts_and_sends_tokens_to_their_replicas(rig, experts, s
     assert near or counts.cpu()[:slots][row == 5].tolist() == [real // 3] * 3
     wanted = torch.bincount(logical.flatten(), minlength=experts) + 2**32 - 1
     assert expert_load.tolist() == copies[5].tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize(("hashed", "replicated"), [(False, True), (True, False), (True, True)])
+def test_softplus_routing(rig, hashed, replicated):
+    rng, rule = np.random.default_rng(0), RouterRule(3, False, 1, 1, True, 1.5, int(replicated))
+    row = rng.permutation(np.append(np.arange(12), [5, 5, 7, 9]))
+    replicas = Replicas(*map(rig.integers, (*replica_turns(row, Cluster(4, 2), 1), [0]))) if replicated else None
+    logits, bias = 4 * rig.random(2, 6, 12, dtype=torch.float32), rig.random(12, dtype=torch.float32)
+    logits[:, 0] -= 15  # where 1 + exp(logit) rounds to 1
+    logits[:, 1] += 50  # and where exp(logit) overflows
+    chosen = rig.integers(torch.rand(6, 12).topk(3).indices) if hashed else None
+    given = logits, None if hashed else bias, chosen, rule, rig.integers([1, 1, 1, 0, 1, 1])
+    expert_load = rig.put(torch.zeros(12, dtype=torch.int64))
+    actual, expected, copies = rig.both("route_softplus", *given, expert_load, replicas)
+    assert torch.equal(actual.topk_ids.cpu(), expected.topk_ids)
+    torch.testing.assert_close(actual.topk_weights.cpu(), expected.topk_weights, rtol=1e-4, atol=0)
+    assert expert_load.tolist() == copies[5].tolist() and int(expert_load.sum()) == 15

@@ -34,7 +34,7 @@ def test_add_norm(rig, kind, quant):
 
 
 @pytest.mark.parametrize("quant", QUANTS[1:])
-def test_quantize_gives_the_twins_scales_and_handles_zeros(rig, quant):
+def test_quantize_gives_the_references_scales_and_handles_zeros(rig, quant):
     values = rig.random(4, 1200)
     values[2] = 0
     actual, expected, _ = rig.both("quantize", values, quant)
@@ -63,7 +63,7 @@ def test_embed_gives_zeros_outside_the_shard(rig):
     assert actual.abs().sum(1).bool().tolist() == [False, True, True, False, True]
 
 
-def test_every_twin_has_a_kernel(rig):
+def test_every_reference_operation_has_a_kernel(rig):
     operations = [name for name in dir(REFERENCE) if not name.startswith("_") and callable(getattr(REFERENCE, name))]
     inherited = [name for name in operations if getattr(type(rig.kernels), name) is getattr(type(REFERENCE), name)]
     # The last two are one call of torch each, which only deterministic inference replaces.

@@ -46,7 +46,7 @@ class Worker:
         self.dp_rank, self.capacity, self.salts, self.mtp = dp_rank, capacity, salts, mtp
         self.rng = random.Random(dp_rank)
         self.rows, self.tokens, self.tables, self.cache = {}, {}, {}, {}
-        self.barred = set()
+        self.barred, self.weights = set(), 0  # a number for the weights, on which every entry depends
         self.rings, self.snapshots = defaultdict(dict), {}  # where the capacity has snapshots
         self.unreported = deque()  # for each step: its result, the rows that it ran and the pages that it named
 
@@ -104,7 +104,7 @@ class Worker:
             for _ in range(self.rng.randint(1, 1 + drafts[run]) if end >= known and row not in self.barred else 0):
                 tokens.append(NAN_TOKEN if NAN_MAKER in tokens else next_token(tokens, sampling.seed))
             text = tokens + [None] * (1 + drafts[run])  # for the entries of rejected drafts
-            prefix = 0
+            prefix = self.weights
             for position in range(end):
                 # With deterministic inference, a token has other bits as output than in a prompt.
                 way = self.capacity.replay_tokens and position >= admission.prompt_length
@@ -196,7 +196,11 @@ class Cluster:
             self.steps.append(plans)
             for worker, plan in zip(self.workers, plans, strict=True):
                 worker.run(plan)
+            self.planned()
         self._collect()
+
+    def planned(self):
+        """After each step's plans."""
 
     def report(self, worker):
         if worker.unreported:
@@ -230,6 +234,9 @@ class Cluster:
     def _collect(self):
         for client, message in self.scheduler.take_outputs().items():
             for output in message.outputs:
-                assert client == output.id % 2
-                assert not any(earlier.finish_reason for earlier in self.outputs[output.id])
-                self.outputs[output.id].append(output)
+                self.deliver(client, output)
+
+    def deliver(self, client, output):
+        assert client == output.id % 2
+        assert not any(earlier.finish_reason for earlier in self.outputs[output.id])
+        self.outputs[output.id].append(output)

@@ -68,7 +68,12 @@ def run_scenario(seed, snapshots=0, **speculation):
         else:
             cluster.report(rng.choice(cluster.workers))
     cluster.finish()
+    return check_outputs(cluster, requests, aborted)
 
+
+def check_outputs(cluster, requests, aborted):
+    """Returns counts of what happened."""
+    page_size, context = cluster.capacity.page_size, cluster.capacity.context_length
     seen = Counter(cluster.scheduler.counters)
     seen["restores"] = sum(bool(plan.group.restores) for plans in cluster.steps for plan in plans)
     for request in requests:

@@ -152,9 +152,10 @@ def test_requests_share_a_compile_and_their_processes_end_with_them(grammars, mo
     for row in rows:
         admit(grammars, row, LETTERS if row else build_grammar('"a"'))
     assert step(grammars, dict.fromkeys(rows, "a")) == (["a"] + ["abc"] * (len(rows) - 1), None)
-    assert [len(generation) for generation in family(grammars)[1:]] == [2, len(rows)]
+    root, *generations = family(grammars)
+    assert list(map(len, generations)) == [2, len(rows)]
     begin(grammars, released=list(rows))
-    until(lambda: len(family(grammars)[0].children(recursive=True)) == 1)
+    until(lambda: len(root.children(recursive=True)) == 1)
 
 
 def test_killed_processes_are_replaced(grammars):

@@ -103,6 +103,49 @@ def _route(
     _enter(homes, ids, chosen & live, counts, pairs, places, tokens)
 
 
+@triton.jit
+def _sqrt_softplus(logits: tensor) -> tensor:
+    grown = tl.exp(tl.minimum(logits, 20.0))
+    rounded = (1.0 + grown) - 1.0  # the quotient undoes this rounding, which would ruin a small score
+    softplus = tl.where(rounded == 0, grown, tl.log(1.0 + grown) * (grown / tl.maximum(rounded, 1e-30)))
+    return tl.sqrt(tl.where(logits <= 20.0, softplus, logits))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _route_softplus(
+    logits: tensor, bias: tensor, given: tensor, present: tensor, slots: tensor, weights: tensor, expert_load: tensor,
+    starts: tensor, turns: tensor, near: tensor, tokens: tensor, scale: tensor, PARTS: constexpr, EXPERTS: constexpr,
+    ROUTED: constexpr, TOP_K: constexpr, ALWAYS: constexpr, NORMALIZE: constexpr, PDL: constexpr,
+) -> None:
+    CHOICES: constexpr = TOP_K + ALWAYS
+    token, lanes = tl.program_id(0), tl.arange(0, triton.next_power_of_2(CHOICES))
+    routed, own = lanes < TOP_K, logits + token * EXPERTS
+    await_inputs(PDL)
+    live = tl.load(present + token) != 0
+    if given is None:
+        experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        real = experts < EXPERTS
+        every = _sqrt_softplus(load_parts(own + experts, real, tokens * EXPERTS, PARTS))
+        keys = tl.where(real, ordered(every + tl.load(bias + experts, real, 0.0)), LOWEST_KEY)
+        chosen = tl.zeros_like(lanes)
+        for turn in tl.static_range(TOP_K):
+            best = tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS - 1))
+            chosen, keys = tl.where(lanes == turn, best, chosen), tl.where(experts == best, LOWEST_KEY, keys)
+    else:
+        chosen = tl.load(given + token * TOP_K + lanes, routed, 0).to(tl.int32)
+    scores = tl.where(routed, _sqrt_softplus(load_parts(own + chosen, routed, tokens * EXPERTS, PARTS)), 0.0)
+    if NORMALIZE:
+        scores /= tl.sum(scores) + 1e-20
+    if expert_load is not None:
+        tl.atomic_add(expert_load + chosen, 1, routed & live, sem="relaxed")
+    if starts is not None:
+        first = tl.load(starts + chosen)
+        chosen = tl.load(turns + tl.load(near) * ROUTED + first + token % (tl.load(starts + chosen + 1) - first))
+    ids = token * CHOICES + lanes
+    tl.store(slots + ids, tl.where(live, tl.where(routed, chosen, ROUTED + lanes - TOP_K), -1), lanes < CHOICES)
+    tl.store(weights + ids, tl.where(live, tl.where(routed, scores * scale, 1.0), 0.0), lanes < CHOICES)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _sort_pairs(
     slots: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor, CHOICES: constexpr, BLOCK: constexpr,
@@ -137,6 +180,21 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
             ALWAYS=rule.always, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, num_warps=1,
         )
         return Routing(slots, weights, buckets)
+
+    def route_softplus(
+        self, logit_parts: Tensor, bias: Tensor | None, chosen: Tensor | None, rule: RouterRule, present: Tensor,
+        expert_load: Tensor | None = None, replicas: Replicas | None = None,
+    ) -> Routing:
+        parts, tokens, experts = logit_parts.shape
+        slots = self._integers(tokens, rule.top_k + rule.always)
+        weights = torch.empty_like(slots, dtype=torch.float32)
+        self.launch(
+            _route_softplus, (tokens,), logit_parts, bias, chosen, present, slots, weights, expert_load,
+            *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
+            ROUTED=experts if replicas is None else replicas.slots.shape[1], TOP_K=rule.top_k, ALWAYS=rule.always,
+            NORMALIZE=rule.normalize, num_warps=1,
+        )
+        return Routing(slots, weights)
 
     def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:
         buckets, (tokens, choices) = self._buckets(counts, routing.topk_ids), routing.topk_ids.shape

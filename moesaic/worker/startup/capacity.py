@@ -15,6 +15,7 @@ from moesaic.kernels.operands import PREFILL_TILE
 from moesaic.models.memory import MemoryNeeds
 from moesaic.moe.moving import STAGING_BYTES
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity
+from moesaic.worker.copies.stream import BLOCK_BYTES, STAGING_BUFFERS
 from moesaic.worker.limits import REPLAY_TOKENS, SCORED_ROWS, Limits, deepep_shape
 
 GIB = 1 << 30
@@ -76,6 +77,7 @@ def working_bytes(job: Job, limits: Limits, needs: MemoryNeeds, on_gpu: bool) ->
     logits = 4 * max(limits.rows, SCORED_ROWS) * model.vocab_size * 4
     tables = limits.rows * job.context_length * 5
     staging = STAGING_BYTES if job.settings.enable_eplb else 0
+    staging += BLOCK_BYTES * (3 * job.settings.enable_hierarchical_cache + STAGING_BUFFERS * job.settings.imports_kv)
     fixed = staging + exchange_bytes(job, limits, needs.dtype) + (GPU_OVERHEAD if on_gpu else 0)
     return activations + logits + tables + fixed
 
@@ -85,7 +87,8 @@ def ring_room(job: Job, limits: Limits, pages: int) -> RingRoom:
         return RingRoom()
     snapshots = SNAPSHOTS_PER_ROW * limits.rows + pages * limits.page_size // TOKENS_PER_SNAPSHOT
     slack = STEPS_IN_FLIGHT * (1 + job.settings.drafts)
-    return RingRoom(limits.rows + 1, slack, 0 if job.settings.disable_radix_cache else snapshots)
+    needed = not job.settings.disable_radix_cache or job.settings.copies_kv
+    return RingRoom(limits.rows + 1, slack, snapshots if needed else 0)
 
 
 def affordable_pages(job: Job, limits: Limits, needs: MemoryNeeds, on_gpu: bool, memory: Memory) -> int:

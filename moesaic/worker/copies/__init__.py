@@ -1,0 +1,1 @@
+"""Copying KV cache pages beside the steps: to and from host memory, and from a prefill job."""
