@@ -8,7 +8,7 @@ from operator import attrgetter, eq
 from moesaic.arithmetic import round_up
 from moesaic.protocol.graphs import Chunk
 from moesaic.protocol.requests import GroupLoad
-from moesaic.protocol.steps import Admission, Capacity, GroupPlan
+from moesaic.protocol.steps import Admission, Capacity, GroupPlan, unpack
 from moesaic.scheduler.prefix_cache import Lease, PrefixCache
 from moesaic.scheduler.rows import RowTable
 from moesaic.scheduler.sequence import Sequence, State
@@ -217,6 +217,9 @@ class Group:
             self.release(sequence.lease)
             self._table.vacate(sequence)
             self.free_rows.append(sequence.job_row - self._first_job_row)
+            if self._grants:  # they wait for a step, and must not meet those of the row's next request
+                grants = unpack(self._grants).reshape(-1, 3)
+                self._grants = grants[grants[:, 0] != self.free_rows[-1]].tobytes()
             if sequence.sampling.grammar is not None:
                 self._released.append(self.free_rows[-1])
             if sequence.state is State.PREEMPTED:
