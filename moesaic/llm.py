@@ -84,6 +84,11 @@ def _unwrapped(values: Any) -> Any:
     return values.tolist() if hasattr(values, "tolist") else values
 
 
+def _tag_list(tags: Any) -> Any:
+    """Anything else is left for the check of the call's fields."""
+    return list(tags) if isinstance(tags, tuple | set) else tags
+
+
 def _one_each(value: Any, count: int, name: str) -> Sequence[Any]:
     if not isinstance(value, Sequence):
         return [value] * count
@@ -197,7 +202,14 @@ class LLM:
 
     def continue_generation(self) -> None:
         self._rollout_call(rollouts.Continue())
-        self._paused_by = None
+
+    def release_memory_occupation(self, tags: Sequence[rollouts.MemoryTag] | None = None) -> None:
+        """By default all of it. Other threads' requests wait until all is resumed."""
+        self._rollout_call(rollouts.ReleaseMemory(_tag_list(tags)))
+        self._paused_by = threading.current_thread()
+
+    def resume_memory_occupation(self, tags: Sequence[rollouts.MemoryTag] | None = None) -> None:
+        self._rollout_call(rollouts.ResumeMemory(_tag_list(tags)))
 
     def update_weights_from_disk(self, model_path: str | os.PathLike[str], weight_version: str | None = None) -> None:
         self._rollout_call(rollouts.UpdateFromDisk(os.path.abspath(model_path), weight_version))
@@ -257,7 +269,7 @@ class LLM:
     ) -> list[Completion]:
         """`reasoning` is for chat: each prompt's `thinking` and `may_think`."""
         if self._paused_by is threading.current_thread():
-            raise EngineError("Generation is paused. Call continue_generation first.")
+            raise EngineError("Generation is paused. Call continue_generation, or resume all memory, first.")
         samplings = _one_each(
             params or SamplingParams(**self._input_processor.sampling_defaults), len(prompts), "params"
         )
@@ -298,7 +310,8 @@ class LLM:
 
     def _rollout_call(self, call: rollouts.RolloutCall) -> None:
         check_fields(call, str)
-        self._call(call, self._rollout_link)
+        if not self._call(call, self._rollout_link).status.paused:
+            self._paused_by = None
 
     def _call(self, action: Action, link: Link[ToScheduler, FromScheduler] | None = None) -> Reply:
         self._check_open()

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moesaic.weights.formats import Allocate
+
 KV = "kv"  # the tensor that every layer has
 
 
@@ -95,12 +97,19 @@ class KvCache:
     """`pages` includes page 0, which takes the writes of padding."""
 
     def __init__(
-        self, layers: Sequence[Sequence[CacheSpec]], pages: int, page_size: int, device: torch.device, rings: Rings
+        self,
+        layers: Sequence[Sequence[CacheSpec]],
+        pages: int,
+        page_size: int,
+        device: torch.device,
+        rings: Rings,
+        pool: Allocate | None = None,
     ) -> None:
         self.pages, self.page_size, self.rings = pages, page_size, rings
+        allocate = pool or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
         # Like tensors are allocated together, since the allocator rounds each allocation up.
         self._stacks = {
-            spec: torch.empty(count, pages * page_size // spec.ratio, spec.width, dtype=spec.dtype, device=device)
+            spec: allocate((count, pages * page_size // spec.ratio, spec.width), spec.dtype)
             for spec, count in Counter(spec for specs in layers for spec in specs).items()
         }
         unclaimed = {spec: iter(stack) for spec, stack in self._stacks.items()}

@@ -38,6 +38,7 @@ HELP = {
     "speculative_num_steps": "draft tokens per request and step (default: 1 with NEXTN, 3 with NGRAM, 5 with DSPARK)",
     "enable_weight_updates_from": "allow weight updates, by broadcast or from under this folder, which all nodes share",
     "enable_return_routed_experts": "let requests ask for the experts that each token chose",
+    "enable_memory_saver": "let a trainer have the memory of the weights and the KV cache; never run on a GPU yet",
     "context_length": "the maximum length of a prompt plus its output; by default the model's",
     "mem_fraction_static": "the fraction of device memory for weights and the KV cache",
     "max_total_tokens": "the KV cache size per DP group, in tokens; by default what memory allows",
@@ -79,6 +80,7 @@ HELP = {
     "load_timeout": "seconds that loading and compiling may go without progress",
     "drain_timeout": "seconds that open requests get to finish after SIGTERM",
     "max_restarts": "the maximum number of worker restarts per hour; 0 ends the job at the first failure",
+    "weights_on_restart": "whether a new worker maps the last one's weights or reads them; auto reads them on a GPU",
     "log_level": "the least severe messages to print",
 }
 

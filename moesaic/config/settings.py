@@ -66,6 +66,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     enable_weight_updates_from: Text | None = None
     enable_return_routed_experts: bool = False
+    enable_memory_saver: bool = False
 
     context_length: Positive | None = None
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -114,6 +115,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     load_timeout: Seconds = 3600.0
     drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 30.0
     max_restarts: Count = 8
+    weights_on_restart: Literal["auto", "keep", "reload"] = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @property
@@ -190,6 +192,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(f"{flag} needs the prefix cache. Leave out --disable-radix-cache.")
         if (self.hicache_size or self.hicache_ratio != 2) and not self.enable_hierarchical_cache:
             raise ConfigError("--hicache-size and --hicache-ratio need --enable-hierarchical-cache.")
+        if self.enable_memory_saver and self.copies_kv:  # a copy could touch released pages
+            flag = "--disaggregation-mode" if self.disaggregation_mode else "--enable-hierarchical-cache"
+            raise ConfigError(f"--enable-memory-saver cannot be used with {flag}. Leave one out.")
         if self.prefill_url and not self.imports_kv:
             raise ConfigError("--prefill-url needs --disaggregation-mode decode.")
         for url in self.prefill_url or ():

@@ -17,8 +17,7 @@ def describe_job(job: Job, status: Status) -> dict[str, Any]:
         **msgspec.to_builtins(job.layout),
         "dp_size": job.layout.attn_dp_size,  # these two under the names that SGLang's gateway reads
         "model_path": job.settings.model,
-        "num_gpus": job.layout.world_size,  # and these two for slime, which checks a server that it attaches to
-        "enable_memory_saver": False,
+        "num_gpus": job.layout.world_size,  # for slime, which checks a server that it attaches to
         "served_model_name": served_name(job),
         "model_type": job.model.model_type,
         "vocab_size": job.model.vocab_size,

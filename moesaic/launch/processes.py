@@ -18,6 +18,7 @@ from moesaic.launch.probes import Probes
 from moesaic.launch.sentry import watch_supervisor
 from moesaic.protocol.control import Start, worker_name
 from moesaic.protocol.experts import balancer_address
+from moesaic.protocol.locker import Locker
 from moesaic.protocol.steps import FromWorker, ToWorker
 from moesaic.protocol.transport import Link
 
@@ -95,6 +96,7 @@ def worker(
     secret: str,
     supervisor: str,
     host_file: str | None,
+    locker: Locker,
     store_listener: socket.socket | None,
     task: Task | None,
 ) -> None:
@@ -112,7 +114,7 @@ def worker(
     if task:
         task(job, this_rank, store)
     else:
-        run_worker(job, this_rank, store, connect, supervisor, host_file)
+        run_worker(job, this_rank, store, connect, supervisor, host_file, locker)
 
 
 def open_store(start: Start, seconds: float, listener: socket.socket | None) -> "Store":

@@ -15,6 +15,7 @@ import signal
 import socket
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from types import FrameType
 
@@ -34,6 +35,7 @@ from moesaic.launch.probes import Probes
 from moesaic.launch.rendezvous import announce_meeting, choose_meeting, find_meeting
 from moesaic.protocol import control
 from moesaic.protocol.control import End, FromDirector, ToDirector
+from moesaic.protocol.locker import Locker
 from moesaic.protocol.transport import Link, Watch
 
 logger = logging.getLogger(__name__)
@@ -83,6 +85,7 @@ class Supervisor:
         self._helpers: dict[str, Child] = {}  # the scheduler, the API, the balancer, the download and the probes
         self._workers: dict[int, Child] = {}  # by rank
         self._host_files: dict[int, int] = {}  # by rank: the descriptor of the host tier's memory
+        self._lockers: defaultdict[int, Locker] = defaultdict(Locker)  # by rank
         self._probes, self._ready = Probes(), False
         self._progress = 0  # of this epoch's workers, as last reported
         self._epoch = 0
@@ -216,7 +219,7 @@ class Supervisor:
         listener = self._director.store_listener if self._director else None
         for this_rank in self._launch.local_ranks:
             arguments = self._job, this_rank, start, self._secret, self._name, self._host_file(this_rank.rank)
-            body = functools.partial(processes.worker, *arguments, listener, self._task)
+            body = functools.partial(processes.worker, *arguments, self._lockers[this_rank.rank], listener, self._task)
             self._workers[this_rank.rank] = Child(f"rank {this_rank.rank}", body, self._job.settings.log_level)
 
     def _host_file(self, rank: int) -> str | None:

@@ -1,7 +1,5 @@
 """Putting a rank's decoder together: every weight is declared by its name in the checkpoint, and loaded afterwards."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 
@@ -20,9 +18,9 @@ from moesaic.models.decoder import VOCABULARY_UNIT, Decoder, Dspark, Mtp
 from moesaic.models.layer import Layer
 from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Groups
-from moesaic.weights.formats import Formats
+from moesaic.weights.formats import Allocate, Formats
 from moesaic.weights.source import Piece, Source
-from moesaic.weights.store import WeightStore
+from moesaic.weights.store import HeldExperts, Progress, Slots, WeightStore
 
 
 class DecoderBuilder:
@@ -34,6 +32,7 @@ class DecoderBuilder:
         catalog: Source,
         device: torch.device,
         expert_layout: ExpertLayout | None = None,
+        pool: Allocate | None = None,
     ) -> None:
         spec, group = job.model, groups.attention
         if spec.vocab_size <= (group.size - 1) * VOCABULARY_UNIT:
@@ -42,7 +41,7 @@ class DecoderBuilder:
         self._plain_tp = job.plain_tp
         self._expert_layout = expert_layout or ExpertLayout.of(job)
         self._vocabulary = share(spec.vocab_size, group.size, group.rank, VOCABULARY_UNIT)
-        self.weights = WeightStore(catalog, Formats(spec.quantization, kernels.dtype, kernels.quantizes), device)
+        self.weights = WeightStore(catalog, Formats(spec.quantization, kernels.dtype, kernels.quantizes), device, pool)
         kv_dtype = FP8 if job.settings.kv_cache_dtype == "fp8_e4m3" else kernels.dtype
         positions = job.context_length + (spec.dspark.block if spec.dspark else 0)  # a block may pass the context's end
         self._attention = AttentionBuilder(spec, group, kernels, self.weights, kv_dtype, positions)
@@ -139,21 +138,36 @@ class DecoderBuilder:
         return Norm(self.weights.vector(f"{module}.weight", self._spec.hidden_size), self._spec.norm_eps)
 
 
-def load_weights(
-    decoder: Decoder, source: Source, placement: Placement, progress: Callable[[int, int], object] | None = None
-) -> None:
-    """Read every weight in place, with the experts where `placement` has them. It may be called again at any time."""
-    layout = decoder.groups.layout
-    ep_rank, slots = layout.ep_rank(decoder.groups.world.rank), placement.slots // layout.ep_size
-    blocks = {layer.index: layer.mlp for layer in decoder.all_layers if isinstance(layer.mlp, Moe)}
-    # No placement has a row for a drafter's layers, so their experts stay in order.
+def _expert_table(decoder: Decoder, placement: Placement) -> np.ndarray:
+    """No placement has a row for a drafter's layers, so their experts stay in order."""
     drafters = len(decoder.spec.all_layers) - len(decoder.spec.layers)
-    table = np.vstack([placement.table, *[np.arange(placement.slots) % placement.experts] * drafters])
+    return np.vstack([placement.table, *[np.arange(placement.slots) % placement.experts] * drafters])
+
+
+def held_experts(decoder: Decoder, placement: Placement) -> HeldExperts:
+    layout, table = decoder.groups.layout, _expert_table(decoder, placement)
+    ep_rank, slots = layout.ep_rank(decoder.groups.world.rank), placement.slots // layout.ep_size
     held = {}
-    for index, moe in blocks.items():
-        shared = range(placement.experts, placement.experts + moe.router.rule.always)
-        held[index] = [*table[index, ep_rank * slots : (ep_rank + 1) * slots].tolist(), *shared]
-    decoder.weights.load(source, held, progress)
-    for index, moe in blocks.items():
-        if moe.router.replicas is not None:
-            moe.router.follow(replica_turns(table[index], decoder.expert_layout.cluster, decoder.routing_rank))
+    for layer in decoder.all_layers:
+        if isinstance(layer.mlp, Moe):
+            shared = range(placement.experts, placement.experts + layer.mlp.router.rule.always)
+            held[layer.index] = [*table[layer.index, ep_rank * slots : (ep_rank + 1) * slots].tolist(), *shared]
+    return held
+
+
+def load_weights(
+    decoder: Decoder,
+    source: Source,
+    placement: Placement,
+    progress: Progress | None = None,
+    version: str = "",
+    only: Slots | None = None,
+) -> int:
+    """Read weights in place, with the experts where `placement` has them. See `WeightStore.load`."""
+    nbytes = decoder.weights.load(source, held_experts(decoder, placement), progress, version, only)
+    table = _expert_table(decoder, placement)
+    for layer in decoder.all_layers:
+        if isinstance(layer.mlp, Moe) and layer.mlp.router.replicas is not None:
+            turns = replica_turns(table[layer.index], decoder.expert_layout.cluster, decoder.routing_rank)
+            layer.mlp.router.follow(turns)
+    return nbytes

@@ -27,11 +27,12 @@ class MemoryNeeds(NamedTuple):
     layers: Sequence[Layer]  # on any device, the meta device too
     hidden_size: int  # of all residual streams
     dtype: torch.dtype
+    pool_bytes: int = 0  # see `WeightStore`
 
     @classmethod
     def of(cls, decoder: Decoder) -> Self:
         width = decoder.spec.hidden_size * (decoder.spec.streams.count if decoder.spec.streams else 1)
-        return cls(decoder.weights.nbytes, decoder.all_layers, width, decoder.kernels.dtype)
+        return cls(decoder.weights.nbytes, decoder.all_layers, width, decoder.kernels.dtype, decoder.weights.pool_bytes)
 
     @classmethod
     def from_config(cls, job: Job, kernels: Kernels, rank: int) -> Self:
@@ -59,7 +60,7 @@ class MemoryNeeds(NamedTuple):
                 built[kind(index, spec)] = layer, builder.weights.nbytes - before
             layers.append(layer)
         needs = cls.of(builder.decoder(layers))
-        return needs._replace(weight_bytes=needs.weight_bytes + repeated_bytes)
+        return needs._replace(weight_bytes=needs.weight_bytes + repeated_bytes, pool_bytes=0)
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -14,10 +13,10 @@ from moesaic.config.layout import share
 from moesaic.eplb.moves import Move
 from moesaic.moe.block import Moe
 from moesaic.parallel.groups import Groups
+from moesaic.weights.seals import WORDS
 
 STAGING_BYTES = 256 << 20  # half for what a rank sends, and half for what it receives
 ALIGNMENT = 256
-WORDS = MappingProxyType({8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8})  # wider ones copy faster
 
 
 def expert_tensors(moe: Moe) -> list[Tensor]:
@@ -31,7 +30,7 @@ class Mover:
     slots: int  # routed ones, on each rank
     expert_bytes: int  # the most that any rank holds of one expert
 
-    def move(self, moe: Moe, moves: Sequence[Move]) -> None:
+    def move(self, moe: Moe, moves: Sequence[Move], seals: Sequence[Tensor] = ()) -> None:
         """Every rank calls this with the same moves. A rank that holds a part of an expert swaps with its likes.
 
         A round makes all of the moves for one slice of the experts' bytes, reading before it writes. So staging stays
@@ -51,7 +50,7 @@ class Mover:
 
         ends = Counter((end, slot // self.slots) for move in moves for end, slot in enumerate(move))
         rounds = ceil_div(max(ends.values(), default=0) * self.expert_bytes, STAGING_BYTES // 2)
-        tensors, device = expert_tensors(moe), moe.kernels.device
+        tensors, device = [*expert_tensors(moe), *(each.view(torch.uint8) for each in seals)], moe.kernels.device
         slots = [*(move.source for move in outgoing), *(move.target for move in incoming)]
         own_slots = torch.tensor(
             [slot % self.slots for slot in slots], dtype=torch.long, pin_memory=device.type == "cuda"

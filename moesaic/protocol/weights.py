@@ -8,6 +8,9 @@ from msgspec import Meta
 FIRST_VERSION = "default"
 DEFAULT_GROUP = "weight_update_group"
 UPDATES_ARE_OFF = "Weight updates are off. Start the job with --enable-weight-updates-from DIR."
+SAVER_IS_OFF = "Memory cannot be released. Start the job with --enable-memory-saver."
+
+MemoryTag: TypeAlias = Literal["weights", "kv_cache", "cuda_graph"]
 
 
 class FileStamp(msgspec.Struct, frozen=True):
@@ -76,10 +79,21 @@ class UpdateFromTrainer(msgspec.Struct, frozen=True, tag=True):
     flush_cache: bool = True  # every update does
 
 
-RolloutCall: TypeAlias = Pause | Continue | UpdateFromDisk | JoinTrainer | LeaveTrainer | UpdateFromTrainer
+class ReleaseMemory(msgspec.Struct, frozen=True, tag=True):
+    tags: list[MemoryTag] | None = None  # from a front end, none means all
 
 
-# What the scheduler asks of the workers, besides `JoinTrainer` and `LeaveTrainer`. A `number` is never used twice.
+class ResumeMemory(msgspec.Struct, frozen=True, tag=True):
+    tags: list[MemoryTag] | None = None
+
+
+MemoryCall: TypeAlias = ReleaseMemory | ResumeMemory
+UpdateCall: TypeAlias = UpdateFromDisk | JoinTrainer | LeaveTrainer | UpdateFromTrainer
+RolloutCall: TypeAlias = Pause | Continue | UpdateCall | MemoryCall
+
+
+# What the scheduler asks of the workers, besides `JoinTrainer`, `LeaveTrainer` and a `MemoryCall`.
+# A `number` is never used twice.
 
 
 class Settle(msgspec.Struct, frozen=True, tag=True):
@@ -113,4 +127,10 @@ class DiscardWeights(msgspec.Struct, frozen=True, tag=True):
     """Forget what has been set aside, and delete the files that a restart no longer needs."""
 
 
-WeightCommand: TypeAlias = Settle | JoinTrainer | LeaveTrainer | ReceiveWeights | LoadWeights | DiscardWeights
+class RefillWeights(msgspec.Struct, frozen=True, tag=True):
+    """Read the version that is in use into memory that has been resumed."""
+
+
+WeightCommand: TypeAlias = (
+    Settle | JoinTrainer | LeaveTrainer | ReceiveWeights | LoadWeights | DiscardWeights | MemoryCall | RefillWeights
+)

@@ -14,7 +14,12 @@ from moesaic.server.engine import Engine
 from moesaic.server.replies import json_response
 
 PAUSE_ROUTES: Mapping[str, type[RolloutCall]] = MappingProxyType(
-    {"/pause_generation": calls.Pause, "/continue_generation": calls.Continue}
+    {
+        "/pause_generation": calls.Pause,
+        "/continue_generation": calls.Continue,
+        "/release_memory_occupation": calls.ReleaseMemory,
+        "/resume_memory_occupation": calls.ResumeMemory,
+    }
 )
 UPDATE_ROUTES: Mapping[str, type[RolloutCall]] = MappingProxyType(
     {

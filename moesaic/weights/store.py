@@ -1,7 +1,7 @@
 """The owner of a rank's weights: it allocates them, remembers where each comes from, and loads them in place."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +10,20 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import round_up
 from moesaic.config.errors import ConfigError
 from moesaic.kernels.operands import Weight
-from moesaic.weights.formats import Formats, StoredFormat
+from moesaic.weights.formats import Allocate, Formats, StoredFormat
+from moesaic.weights.seals import Seals
 from moesaic.weights.source import Piece, Source
 
 HeldExperts: TypeAlias = Mapping[int, Sequence[int]]  # by layer: the expert in each of this rank's slots
+Slots: TypeAlias = Mapping[
+    int, Collection[int]
+]  # by the number of a declared weight. All but experts have slot 0 alone
+Progress: TypeAlias = Callable[[int, int], object]  # is told the bytes done, and how many there are in all
+
+ALIGNMENT = 512  # of a tensor in a pool, as in torch's allocator
 
 
 class VectorPiece(NamedTuple):
@@ -27,11 +35,22 @@ class VectorPiece(NamedTuple):
 class _Read(NamedTuple):
     run: Callable[[], None]
     nbytes: int
+    slot: int = 0
 
 
 class _Declared(Protocol):
     def reads(self, source: Source, held: HeldExperts) -> Iterator[_Read]:
         """Raises ConfigError if the source does not fit."""
+
+
+class _Entry(NamedTuple):
+    declared: _Declared
+    layer: int | None  # of experts
+    seals: Seals | None
+
+
+def _contents(layer: int | None, held: HeldExperts) -> Sequence[int]:
+    return [0] if layer is None else held[layer]
 
 
 @dataclass(frozen=True)
@@ -83,10 +102,10 @@ class _Matrices:
                 f"{self.choices[0][0].module} is {found.name} in these weights, but was {self.format.name} in those "
                 "that the model was built for."
             )
-        for slot, choice in enumerate([0] if self.layer is None else held[self.layer]):
+        for slot, choice in enumerate(_contents(self.layer, held)):
             matrix = self.weight if self.layer is None else self.weight.of_slot(slot)
             if matrix.data.numel():
-                yield _Read(partial(self.format.fill, source, self.choices[choice], matrix), matrix.nbytes)
+                yield _Read(partial(self.format.fill, source, self.choices[choice], matrix), matrix.nbytes, slot)
 
 
 @dataclass(frozen=True)
@@ -121,13 +140,16 @@ class WeightStore:
     """Declaring a weight checks its tensors' names and shapes in `catalog`, and reads none of them.
 
     On the meta device that is all, which is how a model is checked and measured before it takes any memory.
+    Weights that come from a `pool` are sealed, since its memory may be older than the store, or have been taken away.
     """
 
-    def __init__(self, catalog: Source, formats: Formats, device: torch.device) -> None:
+    def __init__(self, catalog: Source, formats: Formats, device: torch.device, pool: Allocate | None = None) -> None:
         self.formats, self.device = formats, device
-        self.nbytes = 0
+        self.nbytes = self.loaded_bytes = 0  # with and without the buffers
+        self.pool_bytes = 0  # that a pool must have
+        self._pool = pool
         self.catalog = catalog
-        self._declared: list[_Declared] = []
+        self._declared: list[_Entry] = []
 
     def buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeros that count as part of the model, and that no source holds."""
@@ -144,14 +166,14 @@ class WeightStore:
     def joined_vector(self, *pieces: VectorPiece, dtype: torch.dtype | None = None) -> Tensor:
         for piece in pieces:
             self.catalog.expect(piece.name, (piece.size,))
-        tensor = self.buffer((sum(len(piece.part) for piece in pieces),), dtype or self.formats.unquantized.dtype)
-        self._declared.append(_Vector(tensor, pieces))
+        tensor = self._room((sum(len(piece.part) for piece in pieces),), dtype or self.formats.unquantized.dtype)
+        self._add(_Vector(tensor, pieces), [tensor])
         return tensor
 
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, bound: int | None = None) -> Tensor:
         """A whole tensor that is never quantised. With a `bound`, it holds indices below that."""
         self.catalog.expect(name, shape, bound is not None)
-        self._declared.append(_Table(tensor := self.buffer(shape, dtype), name, bound))
+        self._add(_Table(tensor := self._room(shape, dtype), name, bound), [tensor])
         return tensor
 
     def matrix(self, *pieces: Piece, quantizable: bool = True) -> Weight:
@@ -165,10 +187,10 @@ class WeightStore:
     def dequantized_matrix(self, *pieces: Piece) -> Weight:
         """As `matrix`, but unquantised in memory, so the pieces' formats may differ."""
         heights = [len(piece.rows) for piece in pieces]
-        data = self.buffer((sum(heights), len(pieces[0].columns)), self.formats.unquantized.dtype)
+        data = self._room((sum(heights), len(pieces[0].columns)), self.formats.unquantized.dtype)
         for piece, target in zip(pieces, data.split(heights), strict=True):
             self.format_of(piece)
-            self._declared.append(_Dequantized(target, self.formats, piece))
+            self._add(_Dequantized(target, self.formats, piece), [target])
         return Weight(data)
 
     def matrix_in_any_formats(self, *pieces: Piece) -> Weight:
@@ -178,22 +200,66 @@ class WeightStore:
 
     def check(self, source: Source) -> None:
         """Raises ConfigError unless `load` would accept the source. It reads no weight."""
-        for declared in self._declared:
-            list(declared.reads(source, defaultdict(list)))
+        for entry in self._declared:
+            list(entry.declared.reads(source, defaultdict(list)))
 
-    def load(self, source: Source, held: HeldExperts, progress: Callable[[int, int], object] | None = None) -> None:
-        """Overwrite every weight where it is, so CUDA graphs stay valid. A source that does not fit changes nothing.
+    def stale(self, held: HeldExperts, version: str) -> Slots:
+        """What memory does not hold as a `load` of that version would leave it. Without seals, that is everything."""
+        stale = {}
+        for number, (_, layer, seals) in enumerate(self._declared):
+            contents = _contents(layer, held)
+            if slots := range(len(contents)) if seals is None else seals.broken(version, contents):
+                stale[number] = frozenset(slots)
+        return stale
 
-        `progress` is told the bytes done, and how many there are in all.
+    def expert_seals(self, layer: int) -> list[Tensor]:
+        """Each is [slots, 1], and must move with the layer's experts."""
+        return [each.seals.values[:, None] for each in self._declared if each.layer == layer and each.seals]
+
+    def load(
+        self,
+        source: Source,
+        held: HeldExperts,
+        progress: Progress | None = None,
+        version: str = "",
+        only: Slots | None = None,
+    ) -> int:
+        """Overwrite weights where they are, so CUDA graphs stay valid. A source that does not fit changes nothing.
+
+        Returns the bytes that it wrote.
         """
-        reads = [read for declared in self._declared for read in declared.reads(source, held)]
-        done, total = 0, sum(read.nbytes for read in reads)
+        numbers = range(len(self._declared)) if only is None else only
+        reads = [
+            (read, self._declared[number].seals)
+            for number in numbers
+            for read in self._declared[number].declared.reads(source, held)
+            if only is None or read.slot in only[number]
+        ]
+        done, total = 0, sum(read.nbytes for read, _ in reads)
         # One thread's copies from the page cache are several times slower than PCIe.
         with ThreadPoolExecutor(torch.get_num_threads(), "load", self._enter_thread) as pool:
             for nbytes in pool.map(_run, reads):
                 done += nbytes
                 if progress is not None:
                     progress(done, total)
+        for _, layer, seals in map(self._declared.__getitem__, numbers):
+            if seals is not None:
+                seals.renew(version, _contents(layer, held))
+        return total
+
+    def _room(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """For what a source fills."""
+        tensor = torch.zeros(shape, dtype=dtype, device=self.device) if self._pool is None else self._pool(shape, dtype)
+        self.nbytes += tensor.nbytes
+        self.loaded_bytes += tensor.nbytes
+        self.pool_bytes += round_up(tensor.nbytes, ALIGNMENT)
+        return tensor
+
+    def _add(self, declared: _Declared, tensors: Sequence[Tensor], layer: int | None = None) -> None:
+        slots = 1 if layer is None else len(tensors[0])
+        self.pool_bytes += round_up(slots * torch.int64.itemsize, ALIGNMENT)
+        seals = None if self._pool is None else Seals(self._pool((slots,), torch.int64), tensors)
+        self._declared.append(_Entry(declared, layer, seals))
 
     def _enter_thread(self) -> None:
         if self.device.type == "cuda":
@@ -204,12 +270,15 @@ class WeightStore:
     ) -> Weight:
         format = _common_format(self.formats, self.catalog, choices, quantizable)
         shape = *leading, sum(len(piece.rows) for piece in choices[0]), len(choices[0][0].columns)
-        weight = format.allocate(shape, choices, self.buffer)
-        self._declared.append(_Matrices(weight, self.formats, format, choices, layer, quantizable))
+        weight = format.allocate(shape, choices, self._room)
+        self._add(_Matrices(weight, self.formats, format, choices, layer, quantizable), weight.tensors, layer)
         return weight
 
 
 @torch.inference_mode()  # which is a property of the thread
-def _run(read: _Read) -> int:
+def _run(sealed: tuple[_Read, Seals | None]) -> int:
+    read, seals = sealed
+    if seals is not None:
+        seals.values[read.slot].zero_()  # a sum might not tell the new bytes from the old
     read.run()
     return read.nbytes

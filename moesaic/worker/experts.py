@@ -54,6 +54,7 @@ class EplbWorker:
         self.placement, self.cluster, _ = decoder.expert_layout
         self._blocks, self._groups, self._device = decoder.moe_blocks, decoder.groups, decoder.kernels.device
         self._plain_tp, self._routing_rank = decoder.plain_tp, decoder.routing_rank
+        self._weights = decoder.weights
         self._mover: Mover | None = None
         self._near = False
         has_choice = self.placement.slots > self.placement.experts and self.cluster.ranks > 1 and not self._plain_tp
@@ -99,7 +100,8 @@ class EplbWorker:
         table[command.layers] = command.rows
         self.placement = Placement(table, old.experts, old.version + 1)
         for index in command.layers:
-            self._mover.move(layers[index], layer_moves(old, self.placement, index, self.cluster))
+            moves = layer_moves(old, self.placement, index, self.cluster)
+            self._mover.move(layers[index], moves, self._weights.expert_seals(index))
             layers[index].router.follow(replica_turns(table[index], self.cluster, self._routing_rank))
         end = _now(self._device)
         return lambda: {"seconds": _seconds(start, end)}

@@ -15,8 +15,9 @@ from torch.distributed import Store
 from moesaic.config.job import Job, RankPlacement
 from moesaic.moe.deepep import DeepEpDispatchers
 from moesaic.parallel.groups import Groups
-from moesaic.protocol.commands import Answer, CountExperts, MoveExperts, StartProfile, StopProfile
+from moesaic.protocol.commands import Answer, CountExperts, StartProfile, StopProfile
 from moesaic.protocol.copies import CopyOrder
+from moesaic.protocol.locker import Locker
 from moesaic.protocol.steps import (
     STEPS_IN_FLIGHT,
     Capacity,
@@ -37,6 +38,8 @@ from moesaic.worker.copies.host_memory import HostMemory
 from moesaic.worker.copies.nixl import choose_network_devices, import_nixl
 from moesaic.worker.experts import agree_on_expert_layout
 from moesaic.worker.limits import choose_limits
+from moesaic.worker.memory.pools import Pools
+from moesaic.worker.memory.saver import MemorySaver
 from moesaic.worker.profiler import Profiler
 from moesaic.worker.routed_experts import Collected, RoutedExperts
 from moesaic.worker.runner import ModelRunner
@@ -46,7 +49,7 @@ from moesaic.worker.startup.collectives import choose_collectives
 from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatchers import connect_dispatchers, open_connections, try_deepep
 from moesaic.worker.startup.invariance import start_deterministic
-from moesaic.worker.startup.loading import load_decoder, measure_memory, memory_needs
+from moesaic.worker.startup.loading import load_decoder, measure_memory, open_origin
 from moesaic.worker.startup.warm_up import release_spare_memory, warm_up
 from moesaic.worker.state import DeviceState
 from moesaic.worker.weight_origin import WeightOrigin
@@ -64,18 +67,18 @@ def load_runner(
     placement: Int32s = b"",
     origin: WeightOrigin | None = None,
     host_memory: HostMemory | None = None,
+    pools: Pools | None = None,
 ) -> tuple[ModelRunner, Capacity]:
     expert_layout = agree_on_expert_layout(job, this_rank, store, placement)
     device = claim_device(job, this_rank)
-    origin = origin or WeightOrigin(job)
-    on_gpu, kernels, source = device.type == "cuda", choose_kernels(job, device), origin.open(device)
-    needs = memory_needs(job, this_rank.rank, kernels, source)
-    origin.confirm(source)
+    origin, pools = origin or WeightOrigin(job), pools or Pools()
+    on_gpu, kernels = device.type == "cuda", choose_kernels(job, device)
+    source, needs = open_origin(job, this_rank.rank, kernels, origin)
     groups, limits = Groups.connect(job.layout, this_rank.rank, store, device), choose_limits(job, on_gpu)
     if on_gpu:
         open_connections(job, groups, limits, device)
         release_spare_memory()
-    memory = measure_memory(this_rank, device)
+    memory = measure_memory(this_rank, device, pools.kept_bytes)
     pages = affordable_pages(job, limits, needs, on_gpu, memory)
     capacity = make_capacity(job, limits, groups.world.least(pages, device))
     if host_memory is not None:
@@ -86,11 +89,12 @@ def load_runner(
     collectives = choose_collectives(job, this_rank, dispatchers, limits)
     if on_gpu:
         release_spare_memory()  # or weights would be cut from the trials' blocks, and pin them
-    decoder = load_decoder(job, groups, kernels, source, expert_layout)
+    pool = pools.for_weights(device, needs.pool_bytes)
+    decoder = load_decoder(job, groups, kernels, source, expert_layout, origin, pool)
     decoder.all_reduces = collectives.all_reduces
     if on_gpu:
         torch.cuda.empty_cache()
-    state = DeviceState(capacity, decoder.all_layers, device)
+    state = DeviceState(capacity, decoder.all_layers, device, pools.for_kv_cache(device))
     if this_rank.rank == 0:
         tokens = capacity.pages * capacity.page_size
         sizes = needs.weight_bytes / GIB, state.kv_cache.nbytes / GIB
@@ -109,6 +113,7 @@ def run_worker(
     connect: Callable[[bytes], Link[FromWorker, ToWorker]],
     supervisor: str,
     host_file: str | None,
+    locker: Locker,
 ) -> None:
     """`connect` makes a link to the scheduler, whose name ends in the given bytes."""
     if job.settings.disaggregation_mode:
@@ -118,10 +123,11 @@ def run_worker(
     link.send(WorkerLoading(this_rank.rank))
     resume = link.receive()
     assert isinstance(resume, Resume)
-    origin = WeightOrigin(job, supervisor, resume.files, resume.stamp)
+    pools = Pools.of(job, this_rank, locker)
+    origin = WeightOrigin(job, supervisor, resume.files, resume.stamp, pools.locker)
     host_memory = HostMemory(job, this_rank, store, host_file, resume.host_tier) if host_file else None
     with torch.inference_mode():
-        runner, capacity = load_runner(job, this_rank, store, resume.placement, origin, host_memory)
+        runner, capacity = load_runner(job, this_rank, store, resume.placement, origin, host_memory, pools)
         kernels, experts = runner.decoder.kernels, runner.experts
         routed = RoutedExperts(runner) if job.settings.enable_return_routed_experts else None
         if not job.settings.skip_tokenizer_init:
@@ -165,8 +171,8 @@ def run_worker(
             StartProfile: profiler.start,
             StopProfile: profiler.stop,
             CountExperts: experts.count,
-            MoveExperts: experts.move,
             **WeightUpdater(runner, origin).handlers,
+            **MemorySaver(runner, origin, pools).handlers,
         }
         _serve(runner, profiler, routed, handlers, copier, link, job.layout.dp_rank(this_rank.rank))
 

@@ -9,11 +9,14 @@ from moesaic.arithmetic import ceil_div, round_up
 from moesaic.attention.kv_cache import KvCache, RingRoom, Rings
 from moesaic.models.layer import Layer
 from moesaic.protocol.steps import STEPS_IN_FLIGHT, Capacity, GroupPlan, unpack
+from moesaic.weights.formats import Allocate
 from moesaic.worker.staging import upload
 
 
 class DeviceState:
-    def __init__(self, capacity: Capacity, layers: Sequence[Layer], device: torch.device) -> None:
+    def __init__(
+        self, capacity: Capacity, layers: Sequence[Layer], device: torch.device, kv_pool: Allocate | None = None
+    ) -> None:
         self.page_size = capacity.page_size
         self.padding_row = capacity.rows  # its tokens mean nothing, and its pages are all page 0
         # Rounded up so that Triton sees the same alignment whatever the context length.
@@ -26,7 +29,7 @@ class DeviceState:
         specs = [layer.attention.cache_specs() for layer in layers]
         room = RingRoom(capacity.rows + 1, capacity.ring_slack, capacity.snapshots)
         rings = Rings([layer.attention.ring_specs() for layer in layers], room, device)
-        self.kv_cache = KvCache(specs, capacity.pages + 1, self.page_size, device, rings)
+        self.kv_cache = KvCache(specs, capacity.pages + 1, self.page_size, device, rings, kv_pool)
 
     def apply(self, plan: GroupPlan) -> None:
         device = self.token_table.device

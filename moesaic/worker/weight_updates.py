@@ -14,7 +14,6 @@ from typing import Any
 
 import msgspec
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -28,13 +27,13 @@ from moesaic.protocol.weights import FileStamp, Loaded, WeightFiles
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.manifest import Index, Manifest
 from moesaic.weights.shard_file import DTYPES
+from moesaic.worker.agreement import Agreement
 from moesaic.worker.commands import CommandError, Handlers
 from moesaic.worker.runner import ModelRunner
-from moesaic.worker.weight_origin import WeightOrigin
+from moesaic.worker.weight_origin import WeightOrigin, version_of
 
 logger = logging.getLogger("moesaic")
 
-SHARED_BYTES = 2048  # of a text that a rank tells the others
 # Of a `ModelSpec`: what decides the mathematics. A trainer that saves a model may change the rest.
 ARCHITECTURE = ("layers", "norm_eps", "tied_embeddings", "embedding_scale", "residual_scale", "logit_scale", "streams")
 
@@ -43,6 +42,7 @@ class WeightUpdater:
     def __init__(self, runner: ModelRunner, origin: WeightOrigin) -> None:
         self._runner, self._job, self._origin = runner, runner.job, origin
         self._world, self._device = runner.decoder.groups.world, runner.decoder.kernels.device
+        self._ranks = Agreement(self._world, self._device)
         self._trainers: dict[str, TrainerGroup] = {}
         self._received: set[str] = set()
         self._set_aside: list[str] = []
@@ -118,7 +118,7 @@ class WeightUpdater:
         if refusal:
             raise CommandError(refusal)
         paths = [str(self._spool / f"{command.number}-{rank}.safetensors") for rank in range(world.size)][: len(names)]
-        with self._together():
+        with self._ranks.together():
             if kept:
                 self._spool.mkdir(exist_ok=True)
                 save_file(kept, paths[world.rank])
@@ -132,26 +132,26 @@ class WeightUpdater:
     def _load(self, command: messages.LoadWeights) -> dict[str, Any]:
         decoder = self._runner.decoder
         files = self._with_set_aside() if command.folder is None else self._pinned(command.folder, command.number)
-        with self._together():
+        with self._ranks.together():
             source = self._origin.open(self._device, files)
             decoder.weights.check(source)
             stamp = self._origin.stamp_of(source)
-        stamps = [msgspec.json.decode(text, type=FileStamp) for text in self._share(msgspec.json.encode(stamp))]
+        stamps = [msgspec.json.decode(text, type=FileStamp) for text in self._ranks.share(msgspec.json.encode(stamp))]
         if command.folder is not None and len({each.samples for each in stamps}) > 1:
             raise CommandError(f"The files in {command.folder} differ from node to node.")
         # From here on an error ends the workers, and the next load what these held before. No step sees a mixture.
+        self._origin.adopt(files, stamp, source)
         self._wait_for_device()
-        load_weights(decoder, source, self._runner.experts.placement)
+        load_weights(decoder, source, self._runner.experts.placement, None, version_of(files, stamp))
         self._wait_for_device()
-        self._share(b"")  # rank 0 answers for all
-        self._origin.files, self._origin.stamp = files, stamp
+        self._ranks.share(b"")  # rank 0 answers for all
         return msgspec.structs.asdict(Loaded(files, stamps))
 
     def _with_set_aside(self) -> WeightFiles:
         """Earlier files stay only for the tensors that this update has not brought."""
         if not (carried := self._manifest.tensors.keys() - self._received):
             return WeightFiles(self._set_aside, over_checkpoint=False)
-        with self._together():
+        with self._ranks.together():
             source = self._origin.open(self._device)
             self._origin.confirm(source)
             assert isinstance(source, Checkpoint)
@@ -161,7 +161,7 @@ class WeightUpdater:
 
     def _pinned(self, given: str, number: int) -> WeightFiles:
         """Hard links keep the files for a restart, since trainers delete an update's folder once it has been read."""
-        with self._together():
+        with self._ranks.together():
             shards = self._checked_shards(given)
         links = [self._spool / f"{number}-{index}.safetensors" for index in range(len(shards))]
         with contextlib.suppress(OSError):
@@ -169,7 +169,7 @@ class WeightUpdater:
             for shard, link in zip(shards, links, strict=True):
                 with contextlib.suppress(FileExistsError):  # another rank was first
                     link.hardlink_to(shard)
-        if not all(self._share(b"linked" if all(map(os.path.exists, links)) else b"")):
+        if not all(self._ranks.share(b"linked" if all(map(os.path.exists, links)) else b"")):
             if self._world.rank == 0:
                 logger.warning("Cannot make hard links in %s, so a restart will need %s.", self._spool, given)
             links = shards
@@ -201,7 +201,7 @@ class WeightUpdater:
             with contextlib.suppress(OSError):
                 for path in set(map(str, self._spool.iterdir())).difference(self._origin.files.paths):
                     os.unlink(path)
-        self._share(b"")  # or another rank might write the next bucket meanwhile
+        self._ranks.share(b"")  # or another rank might write the next bucket meanwhile
         return {}
 
     def _wait_for_device(self) -> None:
@@ -212,7 +212,7 @@ class WeightUpdater:
     def _group_survives(self, name: str, failure: str) -> Iterator[None]:
         """If the body fails on any rank, all leave the group, since its members no longer agree on what comes next."""
         try:
-            with self._together():
+            with self._ranks.together():
                 try:
                     yield
                 except RuntimeError as error:
@@ -224,25 +224,6 @@ class WeightUpdater:
         except CommandError:
             self._close_group(name)
             raise
-
-    @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        """Raises CommandError on all ranks if the body fails on any."""
-        failure = ""
-        try:
-            yield
-        except ConfigError as error:
-            failure = str(error)
-        except (OSError, SafetensorError, ValueError) as error:
-            failure = f"The update's files cannot be read or written: {error}."
-        for rank, text in enumerate(self._share(failure.encode(errors="replace"))):
-            if text:
-                raise CommandError(f"Rank {rank}: " * (rank > 0) + text.decode(errors="replace"))
-
-    def _share(self, text: bytes) -> list[bytes]:
-        padded = torch.frombuffer(bytearray(text[:SHARED_BYTES].ljust(SHARED_BYTES, b"\0")), dtype=torch.uint8)
-        texts = self._world.all_gather(padded[None].to(self._device), "weight update").wait().cpu().numpy()
-        return [row.tobytes().rstrip(b"\0") for row in texts]
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from moesaic.worker.memory.host import NAME
 from tests.launch.jobs import PYTHON, Jobs, Nodes, wait_for
 
 FAULTY_SERVE = [PYTHON, Path(__file__).with_name("faulty_serve.py")]
@@ -19,6 +20,17 @@ RESTLESS = [
     0,
 ]
 MOMENTS = ("idle", "prefill", "decode", "rebalance", "recovery")
+
+
+def scribble(worker, rng=None):
+    """Overwrites a page of each of its pools: a random one, or else every one."""
+    with open(f"/proc/{worker.pid}/mem", "r+b", buffering=0) as memory:
+        for mapping in worker.memory_maps(grouped=False):
+            if NAME in mapping.path:
+                pages = range(*(int(end, 16) for end in mapping.addr.split("-")), 4096)
+                for page in [rng.choice(pages)] if rng else pages:
+                    memory.seek(page)
+                    memory.write(b"\x3f" * 4096)
 
 
 @dataclass

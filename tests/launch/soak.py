@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from tests.checkpoints import copy_with_tensors, read_tensors
-from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
+from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults, scribble
 from tests.launch.jobs import SMALL, wait_for
 
 WATCHDOG_SECONDS = 2
 UNDISTURBED = "had the tokens of an undisturbed run"
 # With each one's share of a long run.
-KINDS = {"kill": 8, "signal": 4, "freeze": 2, "cut": 2, "node": 2, "away": 1, "update": 4}
+KINDS = {"kill": 8, "signal": 4, "freeze": 2, "cut": 2, "node": 2, "away": 1, "update": 4, "damage": 3, "release": 2}
 
 
 class Soak:
@@ -37,6 +37,7 @@ class Soak:
         flags = ["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 128, *SMALL, *RESTLESS]
         flags += ["--nnodes", 2, "--node-rank", node, "--dist-init-addr", f"{self.nodes.ADDRESSES[0]}:5000"]
         flags += ["--watchdog-timeout", WATCHDOG_SECONDS, "--max-restarts", 10**6, "--skip-tokenizer-init"]
+        flags += ["--enable-memory-saver"]
         command = [
             *self.nodes.on(node),
             *FAULTY_SERVE,
@@ -76,7 +77,8 @@ class Soak:
                     served.clear()
                     wait_for(lambda: len(served) == clients, interval=0.02)
                     time.sleep(rng.uniform(0, 0.2))
-                    self._inject(kind, "update" if kind == "update" else rng.choice(MOMENTS[1:]), rng.randrange(2))
+                    moment = {"update": "update", "release": "idle"}.get(kind) or rng.choice(MOMENTS[1:])
+                    self._inject(kind, moment, rng.randrange(2), rng)
             finally:
                 done.set()
         return Counter(ending for future in streaming for ending in future.result())
@@ -84,17 +86,22 @@ class Soak:
     def counters(self):
         return self.jobs.ask("/server_info")["counters"]
 
-    def _inject(self, kind, moment, rank):
+    def _inject(self, kind, moment, rank, rng):
         with ThreadPoolExecutor() as threads:
             if kind == "update":
                 (self._folder / f"update-{rank}").touch()
                 body = dict(model_path=str(self._updates / "wrong"))
                 updating = threads.submit(self.jobs.status, "/update_weights_from_disk", body)
+            if kind == "release":
+                self.jobs.ask("/release_memory_occupation", dict(tags=rng.choice([None, ["weights"], ["kv_cache"]])))
             worker = self.faults.caught() if kind == "update" else self.faults.catch(moment, rank)
             start = time.monotonic()
             own = {"node": self._replace_node, "away": lambda: self._hide_weights(worker), "update": "kill"}
+            own |= {"damage": lambda: (scribble(worker, rng), worker.kill()), "release": "kill"}
             self.faults.strike(own.get(kind, kind), worker)
             assert kind != "update" or updating.result() == 400
+            if kind == "release":
+                self.jobs.ask("/resume_memory_occupation", {})
         before = self.counters()["generated_tokens"]
         wait_for(lambda: self.counters()["generated_tokens"] > before, interval=0.02)
         self.pauses[kind].append(time.monotonic() - start)
@@ -106,6 +113,7 @@ class Soak:
 
     def _hide_weights(self, worker):
         failures, away = self.jobs.log.count("Cannot read"), self._updates.rename(self._folder / "away")
+        scribble(worker)  # or no file would be needed
         worker.kill()
         wait_for(lambda: self.jobs.log.count("Cannot read") > failures, lambda: self.jobs.log[-5000:])
         away.rename(self._updates)

@@ -32,7 +32,7 @@ def job(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("accidents")
     with Jobs(folder) as job:
         job.model = shutil.copytree(model, folder / "model")
-        job.start(*SERVE, job.model, "--tp-size", 2, *SMALL, "--max-restarts", 99)
+        job.start(*SERVE, job.model, "--tp-size", 2, *SMALL, "--max-restarts", 99, "--weights-on-restart", "reload")
         job.wait_until_ready()
         job.undisturbed = job.stream([1, 2, 3], 20).read()
         yield job

@@ -136,4 +136,6 @@ def test_fp8_weights_and_late_biases_by_broadcast_onto_random_weights(model, roo
             llm.update_weights_from_distributed(["lm_head.weight"], [torch.float32], [(1,)], "trainer")
         with pytest.raises(ValueError, match="--enable-return-routed-experts"):
             llm.generate(PROMPT, SamplingParams(return_routed_experts=True))
+        with pytest.raises(RuntimeError, match="--enable-memory-saver"):
+            llm.release_memory_occupation()
         trainer.close()

@@ -27,7 +27,7 @@ def job(tmp_path_factory, model, trainer_world):
     with Jobs(folder) as job:
         layout = ["--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, "--page-size", 4, "--chunked-prefill-size", 64]
         rl = ["--enable-weight-updates-from", folder, "--enable-return-routed-experts", "--skip-tokenizer-init"]
-        job.start(*SERVE, model, *layout, *SMALL, *RESTLESS, *rl)
+        job.start(*SERVE, model, *layout, *SMALL, *RESTLESS, *rl, "--enable-memory-saver")
         job.folder, job.policy = folder, copy.deepcopy(reference_model(model))
         job.call = lambda route, **body: call(job, route, body)
         job.wait_until_ready()
@@ -81,17 +81,23 @@ def kill_a_worker(job):
 
 def test_rounds_of_rollout_step_and_broadcast(job):
     info = job.ask("/server_info")
-    assert info["enable_memory_saver"] is False and info["enable_return_routed_experts"] is True  # as slime checks
+    assert info["enable_memory_saver"] is True and info["enable_return_routed_experts"] is True  # as slime checks
     trainer, version = Broadcaster(job.call, info["num_gpus"]), "default"
     for number in range(1, 5):
         learn(job, rollouts(job, version, routed=number % 2 == 0))
         with pytest.raises(AssertionError, match="not close"):
             rollouts(job, version)
-        version = str(number)
+        version, lends = str(number), number > 2
+        if lends:  # as slime does when it trains on the same GPUs
+            assert job.call("release_memory_occupation")["success"] and job.status("/health_generate") == 200
+            assert job.call("resume_memory_occupation", tags=["weights"])["success"]
         assert job.call("pause_generation")["success"] and job.status("/flush_cache") == 200
         for bucket in buckets(dict(job.policy.named_parameters()), 3):
             assert trainer.send(bucket, version)["success"]
         assert job.call("continue_generation")["success"]
+        if lends:
+            assert job.ask("/server_info")["paused"]
+            assert job.call("resume_memory_occupation", tags=["kv_cache", "cuda_graph"])["success"]
         assert job.ask("/get_weight_version") == {"weight_version": version}
         if number == 2:
             kill_a_worker(job)
@@ -102,6 +108,7 @@ def test_rounds_of_rollout_step_and_broadcast(job):
     assert job.ask("/expert_placement")[KEY] != [[*range(16), 0, 1]] * 3
     assert job.call("destroy_weights_update_group", group_name="trainer")["success"]
     trainer.close()
+    assert job.call("release_memory_occupation", tags=["optimizer"])["status"] == 400
     assert len(list(job.folder.glob(".moesaic-*/*"))) == 6  # the last update's: three buckets on two ranks
 
 
