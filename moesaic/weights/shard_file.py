@@ -117,7 +117,7 @@ class ShardFile:
         try:
             mapped.madvise(MADV_POPULATE_READ)  # a page that cannot be read is then an error, and not a SIGBUS
         except OSError as error:
-            if error.errno != errno.EINVAL:  # as Linux answers before 5.14
+            if error.errno == errno.EFAULT:  # before Linux 5.14, and in some sandboxes, the advice is just refused
                 raise OSError(errno.EIO, os.strerror(errno.EIO)) from None
         rows[:] = np.frombuffer(mapped, np.uint8, offset=lead).reshape(-1, row_bytes)[:, first : first + rows.shape[1]]
 
