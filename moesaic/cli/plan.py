@@ -23,6 +23,7 @@ from moesaic.launch.launchers import detect_launch
 from moesaic.launch.prepare import prepare_job
 from moesaic.models.memory import MemoryNeeds
 from moesaic.protocol.steps import Capacity
+from moesaic.worker.copies import host_memory
 from moesaic.worker.limits import choose_limits, deepep_shape
 from moesaic.worker.startup.capacity import GIB, Memory, affordable_pages, make_capacity, ring_room, working_bytes
 from moesaic.worker.startup.device import activation_dtype, choose_kernels
@@ -175,6 +176,24 @@ def _describe(job: Job, device: Device) -> None:
         print(f"{label:34}{each:12,}{each * groups:12,}")
     if capacity.context_length < job.context_length:
         print(f"\nThe KV cache limits the context to {capacity.context_length:,} tokens, not {job.context_length:,}.")
+    if job.settings.enable_hierarchical_cache:
+        _describe_host_tier(job, device, capacity)
+
+
+def _describe_host_tier(job: Job, device: Device, capacity: Capacity) -> None:
+    layout = job.layout
+    needs = [MemoryNeeds.from_config(job, device.kernels, rank) for rank in range(layout.attn_tp_size)]
+    sized = host_memory.with_host_tier(capacity, min(host_memory.host_pages(job, each, capacity) for each in needs))
+    on_node = {rank: needs[layout.attn_tp_rank(rank)] for rank in range(layout.world_size // job.settings.nnodes)}
+    files = {(layout.dp_rank(rank), host_memory.kv_heads(own)): own for rank, own in on_node.items()}
+    size = sized.page_size, sized.host_pages, sized.host_snapshots
+    nbytes = sum(host_memory.host_bytes(each, *size) for each in files.values())
+    if not device.on_gpu:  # a plan for GPUs may be made on any machine
+        host_memory.check_host_room(nbytes, host_memory.free_host_bytes(), "this machine")
+    print(
+        f"\nThe host cache holds {sized.host_pages * sized.page_size:,} tokens per DP group, and takes "
+        f"{nbytes / host_memory.GB:,.1f} GB of host memory on each of {job.settings.nnodes} node(s)."
+    )
 
 
 def _list_layouts(job: Job, device: Device, ranks: int) -> None:

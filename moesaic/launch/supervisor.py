@@ -18,6 +18,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from types import FrameType
+from urllib.parse import urlsplit
 
 import msgspec
 import zmq
@@ -43,6 +44,7 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 STACK_SECONDS = 1  # for a worker to dump its stack
 FAREWELL_SECONDS = 3  # for the API to tell its clients, and for the director to answer an End
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 TURNED_AWAY = f"Rank 0 turns this node away, as it does one with another secret. {SHARE_IT}"
 
 
@@ -232,8 +234,10 @@ class Supervisor:
 
     def _one_node_address(self) -> str:
         """Loopback, unless a trainer or another job may have to reach the workers from another machine."""
-        host, reached = self._job.settings.host, self._job.update_dir or self._job.settings.disaggregation_mode
-        if not reached or host in ("127.0.0.1", "::1", "localhost"):
+        settings, host = self._job.settings, self._job.settings.host
+        if host in LOOPBACK and any(urlsplit(url).hostname not in LOOPBACK for url in settings.prefill_url or ()):
+            return leader_address(None, 0)
+        if host in LOOPBACK or not (self._job.update_dir or settings.disaggregation_mode):
             return "127.0.0.1"
         return leader_address(None if host == "0.0.0.0" or ":" in host else host, 0)
 

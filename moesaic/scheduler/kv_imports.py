@@ -179,10 +179,6 @@ class Imports:
     def tick(self) -> list[str]:
         """Renews the leases. Returns the jobs whose links must be closed, since they are silent or forgotten."""
         now, closing = self.clock(), []
-        for one in self._open():
-            if now > one.deadline:
-                seconds = self._settings.remote_prefill_timeout
-                self._fail(one, f"It made no progress for {seconds:g} s (--remote-prefill-timeout).")
         for peer in list(self.peers.values()):
             if not (peer.listed or peer.imports) and now > peer.used + FORGET_SECONDS:
                 closing.append(self.peers.pop(peer.name).name)
@@ -191,6 +187,10 @@ class Imports:
                 self.lose(peer, peer.fault or f"It has not answered for {self.silence:g} s.{hint}")
                 closing.append(peer.name)
             peer.outbox.append(Ping(list(peer.imports)))
+        for one in self._open():
+            if now > one.deadline:
+                seconds = self._settings.remote_prefill_timeout
+                self._fail(one, f"It made no progress for {seconds:g} s (--remote-prefill-timeout).")
         return closing
 
     def _open(self) -> list[Import]:

@@ -181,11 +181,13 @@ class Api:
 
     def _model_card(self, name: str) -> dict[str, Any]:
         capacity = self._engine.status.capacity
+        # SGLang's gateway chooses by this field how to pair jobs. It would take us for vLLM, and not pair them at all.
+        paired = self._job.settings.disaggregation_mode in ("prefill", "decode")
         return {
             "id": name,
             "object": "model",
             "created": self._started,
-            "owned_by": "moesaic",
+            "owned_by": "sglang" if paired else "moesaic",
             "max_model_len": capacity.context_length if capacity else self._job.context_length,
         }
 

@@ -35,7 +35,7 @@ from moesaic.protocol.transport import Link
 from moesaic.worker.commands import Handlers, handle
 from moesaic.worker.copies.copier import Copier
 from moesaic.worker.copies.host_memory import HostMemory
-from moesaic.worker.copies.nixl import choose_network_devices, import_nixl
+from moesaic.worker.copies.nixl import configure_ucx, import_nixl
 from moesaic.worker.experts import agree_on_expert_layout
 from moesaic.worker.limits import choose_limits
 from moesaic.worker.memory.pools import Pools
@@ -117,7 +117,7 @@ def run_worker(
 ) -> None:
     """`connect` makes a link to the scheduler, whose name ends in the given bytes."""
     if job.settings.disaggregation_mode:
-        choose_network_devices(job.settings.disaggregation_ib_device)
+        configure_ucx(job.settings.disaggregation_ib_device)
         import_nixl()
     link = connect(b"")
     link.send(WorkerLoading(this_rank.rank))

@@ -1,4 +1,4 @@
-"""Simulated jobs whose KV travels. Copies and messages are late at random, and a run checks every entry that it reads."""
+"""Simulated jobs whose KV travels. Copies and messages are late at random, and a run checks every entry it reads."""
 
 import itertools
 from collections import deque

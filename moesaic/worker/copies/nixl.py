@@ -35,8 +35,10 @@ def import_nixl() -> ModuleType:
         ) from None
 
 
-def choose_network_devices(rdma_devices: str | None) -> None:
-    """Left to itself, UCX would listen on every interface."""
+def configure_ucx(rdma_devices: str | None) -> None:
+    """Left to itself it listens on every interface, blocks while it connects, and sends 8 KiB at a time over TCP."""
+    for name, value in (("CONN_NB", "y"), ("TX_SEG_SIZE", "1m"), ("RX_SEG_SIZE", "1m")):
+        os.environ.setdefault(f"UCX_TCP_{name}", value)
     ports = {f"{port.parents[1].name}:{port.name}" for port in Path("/sys/class/infiniband").glob("*/ports/*")}
     if rdma_devices is not None:
         named = {name if ":" in name else f"{name}:1" for name in map(str.strip, rdma_devices.split(","))}
