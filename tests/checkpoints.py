@@ -164,21 +164,23 @@ def copy_with_tensors(source, folder, tensors, shards=1) -> Path:
 
 
 def quantize_checkpoint(source, folder, block=(128, 128), scale_fmt=None, unquantised=None) -> tuple[Path, Path]:
-    """Write `source` in DeepSeek's block-FP8 layout, and an fp32 twin that holds exactly the same values.
+    """Write `source` in DeepSeek's block-FP8 layout, and an fp32 copy that holds exactly the same values.
 
     Weights whose names match the pattern `unquantised` are left as they are.
     """
     quantized = read_tensors(source)
-    twin, generator = dict(quantized), torch.Generator().manual_seed(0)
-    for name, weight in sorted(twin.items()):
+    dequantized, generator = dict(quantized), torch.Generator().manual_seed(0)
+    for name, weight in sorted(dequantized.items()):
         if unquantised and re.search(unquantised, name):
             continue
         if name.endswith(("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")) and "weights_proj" not in name:
-            quantized[name], quantized[name + "_scale_inv"], twin[name] = _quantize(weight, block, scale_fmt, generator)
+            quantized[name], quantized[name + "_scale_inv"], dequantized[name] = _quantize(
+                weight, block, scale_fmt, generator
+            )
     fp8_folder = copy_with_tensors(source, Path(folder) / "fp8", quantized, shards=3)
     config = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=list(block))
     edit_config(fp8_folder, quantization_config=config | ({"scale_fmt": scale_fmt} if scale_fmt else {}))
-    return fp8_folder, copy_with_tensors(source, Path(folder) / "dequantised", twin)
+    return fp8_folder, copy_with_tensors(source, Path(folder) / "dequantised", dequantized)
 
 
 def _quantize(weight, block, scale_fmt, generator):

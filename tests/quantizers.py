@@ -1,6 +1,6 @@
-"""Checkpoints in each quantiser's format, each with an fp32 twin that holds exactly the same values.
+"""Checkpoints in each quantiser's format, each with an fp32 copy that holds exactly the same values.
 
-compressed-tensors writes its own formats here, and reads them back for the twin. The other libraries are too heavy to
+compressed-tensors writes its own formats here, and reads them back for the copy. The other libraries are too heavy to
 test with, so their layouts are written out below. docs/measurements/formats.md says how those were checked.
 """
 
@@ -132,7 +132,7 @@ def compressed(scheme, weight):
     if factor is not None:  # for which `decompress_module` always rounds to bfloat16
         values = unpack_fp4_from_uint8(module.weight_packed, *weight.shape, dtype=torch.float32)
         return tensors, dequantize(values, module.weight_scale.float(), args=arguments, global_scale=factor)
-    if module.weight_scale.dtype == torch.bfloat16:  # so that the twin's products are not rounded
+    if module.weight_scale.dtype == torch.bfloat16:  # so that the fp32 products are not rounded
         module.weight_scale.data = module.weight_scale.float()
     decompress_module(module)
     return tensors, module.weight.data.float()
@@ -196,15 +196,15 @@ FORMATS = {
 
 
 def quantized_pair(source, folder, format) -> tuple[Path, Path]:
-    """`source` in that format, and its twin."""
+    """`source` in that format, and its fp32 copy."""
     (description, rules), tensors = FORMATS[format](), read_tensors(source)
-    twin = dict(tensors)
+    dequantized = dict(tensors)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        for name in sorted(filter(re.compile(PROJECTION).search, twin)):
+        for name in sorted(filter(re.compile(PROJECTION).search, dequantized)):
             write = next(write for pattern, write in rules if re.search(pattern, name))
             if write is not None and not re.search("weights_proj|eh_proj", name):
-                parts, twin[name] = write(tensors.pop(name))
+                parts, dequantized[name] = write(tensors.pop(name))
                 tensors = {f"{name.removesuffix('weight')}{part}": each for part, each in parts.items()} | tensors
     quantized = copy_with_tensors(source, Path(folder) / format, tensors, shards=3)
     if "producer" in description:
@@ -213,4 +213,4 @@ def quantized_pair(source, folder, format) -> tuple[Path, Path]:
         edit_config(
             quantized, quantization_config=description, **{"expert_dtype": "fp4"} if "deepseek" in format else {}
         )
-    return quantized, copy_with_tensors(source, Path(folder) / "twin", twin)
+    return quantized, copy_with_tensors(source, Path(folder) / "dequantised", dequantized)

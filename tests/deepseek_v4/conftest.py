@@ -25,5 +25,5 @@ def real_ratios(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def released(real_ratios, tmp_path_factory):
-    """The checkpoint, and its twin."""
+    """The checkpoint, and its fp32 copy."""
     return as_released(real_ratios, tmp_path_factory.mktemp("released"))

@@ -34,9 +34,9 @@ def test_the_released_format_well_past_the_window_and_both_ratios(released):
 
 
 def test_fp8_experts_under_the_model_type_of_sglangs_copies(real_ratios, tmp_path):
-    folder, twin = as_released(real_ratios, tmp_path, experts=None)
+    folder, dequantized = as_released(real_ratios, tmp_path, experts=None)
     edit_config(folder, model_type="deepseek_ref", architectures=["DeepseekV4ForCausalLM"])
-    assert_agrees(PoisonedEngine(folder).complete([random_tokens(140, seed=0)], greedy(1))[0], twin)
+    assert_agrees(PoisonedEngine(folder).complete([random_tokens(140, seed=0)], greedy(1))[0], dequantized)
 
 
 def test_transformers_own_names_and_pros_order_of_layers(tmp_path):

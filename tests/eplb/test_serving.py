@@ -29,7 +29,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fp8(model, tmp_path_factory):
-    """The checkpoint, and its fp32 twin."""
+    """The checkpoint, and its fp32 copy."""
     return quantize_checkpoint(model, tmp_path_factory.mktemp("fp8"), block=(32, 32))
 
 

@@ -24,11 +24,11 @@ def check_draws(rig, vocabulary, repeats):
     assert torch.equal(table.cpu(), copies[2])
 
 
-def test_draws_the_twins_tokens(rig):
+def test_draws_the_reference_tokens(rig):
     check_draws(rig, 5003, 2)
 
 
-def test_draws_the_twins_tokens_from_a_real_vocabulary(gpu_rig):
+def test_draws_the_reference_tokens_from_a_real_vocabulary(gpu_rig):
     check_draws(gpu_rig, 129280, 10)
 
 

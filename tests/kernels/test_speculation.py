@@ -11,9 +11,9 @@ def test_shifted_segments_cover_each_true_context_once(rig):
     shifts = np.array([3, 0, 15, 0])
     kv_splits = KvSplits(*map(rig.integers, cut_kv_splits(rows[:279], positions[:279], 280, 50)), {})
     tokens = Tokens(rig.integers(rows), rig.integers(positions), None, 64)
-    _, _, (twin_tokens, twin_segments, _) = rig.both("shift_tokens", tokens, kv_splits, rig.integers(shifts))
-    assert tokens.positions.tolist() == twin_tokens.positions.tolist() == (positions + shifts[rows]).tolist()
-    assert kv_splits.spans.tolist() == twin_segments.spans.tolist()
+    _, _, (wanted_tokens, wanted_splits, _) = rig.both("shift_tokens", tokens, kv_splits, rig.integers(shifts))
+    assert tokens.positions.tolist() == wanted_tokens.positions.tolist() == (positions + shifts[rows]).tolist()
+    assert kv_splits.spans.tolist() == wanted_splits.spans.tolist()
     owners, _, firsts, ends = kv_splits.spans.cpu().numpy().T
     assert np.bincount(owners, ends - firsts).tolist() == (tokens.positions[:279] + 1).tolist()
 

@@ -75,12 +75,12 @@ def test_uneven_shards(tmp_path, family, layout, sizes):
         ("qwen3_moe", (2, 1, 1), (48, 64), None),
     ],
 )
-def test_fp8_equals_its_dequantised_twin(tmp_path, family, layout, block, scale_fmt):
+def test_fp8_equals_its_dequantised_copy(tmp_path, family, layout, block, scale_fmt):
     """Activations are not quantised on a CPU, so the usual tolerance holds."""
     source = tiny_checkpoint(family, tmp_path / "source", hidden_size=160, moe_intermediate_size=192)
-    fp8, twin = quantize_checkpoint(source, tmp_path, block, scale_fmt)
+    fp8, dequantized = quantize_checkpoint(source, tmp_path, block, scale_fmt)
     with cramped_llm(fp8, *layout) as llm:
-        assert_prefill_and_decode_agree(llm, twin)
+        assert_prefill_and_decode_agree(llm, dequantized)
 
 
 def test_bf16_weights_and_latent_norms_that_use_the_configured_epsilon(saved, tmp_path):

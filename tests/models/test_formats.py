@@ -57,10 +57,10 @@ def values_of(weight):
 
 @each_format
 def test_weights_stay_packed_with_their_values_and_take_what_plan_says(pair, format):
-    folder, twin = pair(format)
+    folder, dequantized = pair(format)
     job = prepare_job(Settings(model=str(folder), tp_size=6, attn_dp_size=2, ep_size=6))
     for rank in range(3):
-        ours, exact = (load(each, job.layout, rank)[0] for each in (folder, twin))
+        ours, exact = (load(each, job.layout, rank)[0] for each in (folder, dequantized))
         for weight, plain in zip(weights_of(ours), weights_of(exact), strict=True):
             torch.testing.assert_close(values_of(weight), values_of(plain), rtol=3e-7, atol=0)
         experts = ours.layers[1].mlp.gate_up
@@ -71,9 +71,9 @@ def test_weights_stay_packed_with_their_values_and_take_what_plan_says(pair, for
 
 @each_format
 def test_verify_decodes_the_same_values_and_passes_with_dummy_weights(pair, report, format):  # noqa: F811
-    folder, twin = pair(format)
+    folder, dequantized = pair(format)
     source, dummy = opened(folder), RandomWeights(read_model_spec(folder), torch.device("cpu"))
-    for name, exact in read_tensors(twin).items():
+    for name, exact in read_tensors(dequantized).items():
         if re.search(PROJECTION, name) and not re.search(r"experts\.[1-9]", name):
             piece = Piece.of(name.removesuffix(".weight"), *exact.shape)
             (scheme, values), (described, drawn) = (decode(each, piece, "cpu") for each in (source, dummy))
@@ -95,7 +95,7 @@ def test_verify_decodes_the_same_values_and_passes_with_dummy_weights(pair, repo
 )
 def test_log_probabilities_are_transformers_when_sharded_and_through_a_rebalance(pair, format, layout, settings):
     """With one format for each layout in memory."""
-    folder, twin = pair(format)
+    folder, dequantized = pair(format)
     with cramped_llm(folder, *layout, **RESTLESS, **settings, ep_num_redundant_experts=4) as llm:
         completions, seeds = [], iter(range(1000))
 
@@ -106,15 +106,15 @@ def test_log_probabilities_are_transformers_when_sharded_and_through_a_rebalance
 
         wait_for(experts_had_moved, interval=0)
     for completion in completions:
-        assert_agrees(completion, twin)
+        assert_agrees(completion, dequantized)
 
 
 @pytest.mark.parametrize("format", ["ct-int4", "awq"])
 def test_ranks_with_unequal_parts_of_an_expert_or_none(pair, format):
     """256 columns are 96, 96 and 64 in groups of 32, and 64 on four of the five ranks in groups of 64."""
-    folder, twin = pair(format)
+    folder, dequantized = pair(format)
     with cramped_llm(folder, *((3, 1, 1) if format == "ct-int4" else (5, 5, 1)), speculative_algorithm="NGRAM") as llm:
-        assert_agrees(llm.generate([random_tokens(9, 0) * 3], greedy(6))[0], twin)
+        assert_agrees(llm.generate([random_tokens(9, 0) * 3], greedy(6))[0], dequantized)
 
 
 def test_dummy_weights_are_the_same_in_a_shard_of_one_group(pair):

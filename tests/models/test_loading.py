@@ -88,10 +88,10 @@ def test_each_rank_reads_and_holds_only_its_shard(saved, layout):
 
 def test_fp8_weights_stay_fp8_and_are_never_requantised(tmp_path):
     source = tiny_checkpoint("deepseek_v3", tmp_path / "source", kv_lora_rank=512, qk_rope_head_dim=64)
-    fp8, twin = quantize_checkpoint(source, tmp_path, block=(128, 128))
+    fp8, dequantized = quantize_checkpoint(source, tmp_path, block=(128, 128))
     assert len(read_tensors(fp8)["model.layers.1.self_attn.kv_a_proj_with_mqa.weight_scale_inv"]) == 5
     for rank in range(4):
-        ours, exact = (load(folder, Layout(4, 1, 4), rank)[0].layers[1] for folder in (fp8, twin))
+        ours, exact = (load(folder, Layout(4, 1, 4), rank)[0].layers[1] for folder in (fp8, dequantized))
         for name in ("qkv_a_proj", "q_b_proj", "kv_b_proj", "o_proj"):
             weight = getattr(ours.attention, name)
             assert weight.data.dtype == torch.float8_e4m3fn

@@ -64,7 +64,7 @@ def test_minimax_as_released_spells_its_partial_rope_as_rotary_dim(saved, tmp_pa
 @pytest.mark.parametrize("format", ["ct-int4", "modelopt-nvfp4"])
 def test_the_language_model_of_kimi_k25(saved, tmp_path, format):
     """Moonshot's release describes its format inside text_config. NVIDIA's does outside, with the names' prefix."""
-    text_only, twin = quantized_pair(saved("kimi_k2"), tmp_path, format)
+    text_only, dequantized = quantized_pair(saved("kimi_k2"), tmp_path, format)
     tensors = {f"language_model.{name}": tensor for name, tensor in read_tensors(text_only).items()}
     tensors |= {name: torch.ones(3) for name in ("vision_tower.encoder.blocks.0.wo.bias", "mm_projector.proj.0.bias")}
     folder = copy_with_tensors(text_only, tmp_path / "k25", tensors)
@@ -78,4 +78,4 @@ def test_the_language_model_of_kimi_k25(saved, tmp_path, format):
     assert scheme_of("model.layers.1.mlp.experts.0.up_proj") and not scheme_of("model.layers.0.mlp.up_proj")
     assert len(read_model_spec(folder, dict(text_config=dict(num_hidden_layers=2))).layers) == 2
     with cramped_llm(folder) as llm:
-        assert_prefill_and_decode_agree(llm, twin)
+        assert_prefill_and_decode_agree(llm, dequantized)

@@ -55,13 +55,13 @@ def test_fp8_with_idle_indexers_through_preemption(tmp_path):
     """A pattern is often laid over a checkpoint that has an indexer in every layer."""
     source = tiny_checkpoint("glm_moe_dsa", tmp_path / "source", hidden_size=160, indexer_types=["full"] * 4)
     edit_config(source, indexer_types=None, index_topk_pattern="FSSF")
-    fp8, twin = quantize_checkpoint(source, tmp_path, (32, 64), "ue8m0")
+    fp8, dequantized = quantize_checkpoint(source, tmp_path, (32, 64), "ue8m0")
     assert read_tensors(fp8)["model.layers.1.self_attn.indexer.wk.weight"].dtype == torch.float8_e4m3fn
     with cramped_llm(fp8) as llm:
-        assert_agrees(llm.generate(random_tokens(100, seed=1), greedy(2))[0], twin)
+        assert_agrees(llm.generate(random_tokens(100, seed=1), greedy(2))[0], dequantized)
         # These cross the top-k as they decode, and outgrow the cache.
         for completion in llm.generate([random_tokens(15, seed) for seed in range(9)], greedy(22)):
-            assert_agrees(completion, twin)
+            assert_agrees(completion, dequantized)
         assert llm.server_info()["counters"]["preemptions"]
 
 

@@ -118,19 +118,19 @@ def test_a_bad_folder_is_refused_before_anything_changes(llm, model, root):
 
 
 def test_fp8_weights_and_late_biases_by_broadcast_onto_random_weights(model, root, tmp_path, trainer_world):
-    fp8, twin = quantize_checkpoint(model, tmp_path)
+    fp8, dequantized = quantize_checkpoint(model, tmp_path)
     with LLM(fp8, device="cpu", load_format="dummy", max_total_tokens=256, enable_weight_updates_from=str(root)) as llm:
         trainer = Broadcaster(lambda method, **fields: getattr(llm, method)(**fields), 1)
         for bucket in buckets(read_tensors(fp8), 2):
             assert llm.get_weight_version() == "default"
             trainer.send(bucket, "1")
-        assert_serves(llm, twin, "1")
+        assert_serves(llm, dequantized, "1")
 
         biases = {name: -tensor for name, tensor in read_tensors(fp8).items() if name.endswith("correction_bias")}
         llm.pause_generation()
         trainer.send(biases, "1")
         llm.continue_generation()
-        assert_serves(llm, copy_with_tensors(twin, tmp_path / "biased", read_tensors(twin) | biases), "1")
+        assert_serves(llm, copy_with_tensors(dequantized, tmp_path / "biased", read_tensors(dequantized) | biases), "1")
         llm.destroy_weights_update_group("trainer")
         with pytest.raises(RuntimeError, match="There is no group 'trainer'"):
             llm.update_weights_from_distributed(["lm_head.weight"], [torch.float32], [(1,)], "trainer")
