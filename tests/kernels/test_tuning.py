@@ -40,3 +40,10 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, change, cause):
         path.write_text(json.dumps(dict(format_version=1, card="a card", tiles={}) | change))
     with pytest.raises(ConfigError, match=cause):
         choose_gemm_configs(str(path), HOPPER)
+
+
+def test_a_misspelt_name_is_reported(tmp_path, caplog):
+    path, misspelt = tmp_path / "tiles.json", [NAME.replace("parts", "part"), NAME.lower(), NAME + " "]
+    write_tuning(path, "a card", dict.fromkeys([NAME, *misspelt], GemmConfig(16, 32, 1, 3)))
+    assert set(choose_gemm_configs(str(path), HOPPER)) >= {NAME, *misspelt}
+    assert [record.args[1] for record in caplog.records] == misspelt

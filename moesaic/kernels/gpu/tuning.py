@@ -1,14 +1,18 @@
 """Which kernel and tile sizes a GEMM gets: a measured choice where there is one, and otherwise a rule."""
 
 import codecs
+import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
 
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.launcher import DeviceProperties, power_of_two
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 HOPPER_TUNING = Path(__file__).with_name("hopper_tuning.json")
@@ -18,6 +22,7 @@ NARROW_BYTES = 1024  # in a row of an expert's down projection
 
 Kind: TypeAlias = Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, with split-K
 GATED_KINDS = ("gated", "experts_up")
+GEMM_NAME = re.compile(rf"({'|'.join(get_args(Kind))}) \d+-bit N=\d+ K=\d+ T=\d+ M=\d+")
 
 
 class GemmShape(NamedTuple):
@@ -89,6 +94,8 @@ def read_tuning(path: Path, gpu: DeviceProperties | None = None) -> dict[str, Ge
         raise ValueError(f"its format_version is {version}, and this release reads {FORMAT_VERSION}")
     gemm_configs = msgspec.json.decode(content, type=_TuningFile).tiles
     for name, config in gemm_configs.items():
+        if not GEMM_NAME.fullmatch(name):  # not an error, since such files have always opened
+            logger.warning("%s: %r is not a GEMM's name, so its tile is never used.", path, name)
         kind = name.partition(" ")[0]
         if config.splits > 1 and kind != "parts":
             raise ValueError(f"{name!r} cannot be split")
