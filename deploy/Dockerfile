@@ -11,7 +11,7 @@ RUN python3 -m venv /opt/moesaic
 ENV PATH=/opt/moesaic/bin:$PATH
 COPY pyproject.toml README.md LICENSE /src/
 COPY moesaic /src/moesaic
-RUN pip install --no-cache-dir "/src[hopper,deepep]"
+RUN pip install --no-cache-dir "/src[hopper,deepep,nixl]"
 
 # tini reaps the compilers that a killed worker leaves behind.
 ENTRYPOINT ["tini", "--", "moesaic"]
