@@ -12,7 +12,8 @@ from moesaic.frontend.parsing.calls import CallReader
 from moesaic.frontend.parsing.cursor import Cursor, MalformedError, Reading
 from moesaic.frontend.parsing.events import Arguments, CallBroken, CallEnd, CallStart, Content, Event, Reasoning
 
-_THINK_TAG = regex.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
+_THINK_TAGS = THINK_OPEN, THINK_CLOSE
+_THINK_TAG = regex.compile("|".join(_THINK_TAGS))
 _THINK_CLOSE = regex.compile(THINK_CLOSE)
 _PIECE_CHARACTERS = 4096  # arguments are joined up to here, since each join copies them
 _SKETCH_CHARACTERS = 256  # a call in the reasoning may be only a sketch, so it is not shown until it is this long
@@ -34,9 +35,9 @@ class Expected:
 
 
 @functools.cache
-def _markers(form: ToolFormat, think_close: bool, enforced: bool) -> regex.Pattern:
+def _markers(form: ToolFormat, think_tags: tuple[str, ...], enforced: bool) -> regex.Pattern:
     unwrapped = regex.escape(form.inner) or ("" if enforced else form.unmarked_start)
-    options = [f"(?P<opener>{form.any_opener.pattern})", unwrapped, THINK_CLOSE * think_close]
+    options = [f"(?P<opener>{form.any_opener.pattern})", unwrapped, *think_tags]
     return regex.compile("|".join(filter(None, options)))
 
 
@@ -112,8 +113,11 @@ class OutputParser:
             if marker is None:
                 return
             start = marker.end()
-            if marker[0] != THINK_CLOSE:
+            if marker[0] not in _THINK_TAGS:
                 in_block = yield from self._calls(marker, in_block and cursor.at == marker.start())
+            elif marker[0] == THINK_OPEN:
+                if not self._thinking and (yield from self._leads_to_a_call(markers, marker)):
+                    yield from self._skip_markup()
             elif self._thinking or (yield from self._call_follows(markers, start)):
                 yield from self._skip_markup()
         self._say(len(cursor.text))
@@ -137,14 +141,27 @@ class OutputParser:
             return _THINK_CLOSE
         if expected.form is None:
             return None
-        markers = _markers(expected.form, expected.reasons and not expected.inline_reasoning, expected.enforced)
+        think_tags = _THINK_TAGS if expected.reasons and not expected.inline_reasoning else ()
+        markers = _markers(expected.form, think_tags, expected.enforced)
         if expected.answer_or_calls and not (yield from self._call_follows(markers, self._cursor.at)):
             return None
         return markers
 
     def _call_follows(self, markers: regex.Pattern, at: int) -> Reading[bool]:
         marker = yield from self._cursor.peek(markers, (yield from self._cursor.after_space(at)))
-        return marker is not None and marker[0] != THINK_CLOSE
+        return marker is not None and marker[0] not in _THINK_TAGS
+
+    def _leads_to_a_call(self, markers: regex.Pattern, opener: regex.Match) -> Reading[bool]:
+        """Whether a <think> in the middle of an answer opens reasoning, and is not just mentioned."""
+        cursor = self._cursor
+        if not self._expected.calls_in_reasoning:
+            return False
+        following = yield from cursor.find(markers, opener.end())
+        if following is None or following[0] == THINK_OPEN:
+            return False
+        if following[0] == THINK_CLOSE:
+            return (yield from self._call_follows(markers, following.end()))
+        return cursor.text[opener.start() - 1] == "\n"
 
     def _prose(self, markers: regex.Pattern, start: int) -> Reading[regex.Match | None]:
         """Report text up to the next marker from `start` on, and stop at the white space before it."""
@@ -184,7 +201,7 @@ class OutputParser:
         was_thinking = self._thinking
         yield from self._skip_markup(form.closers)
         if was_thinking and self._thinking:  # the call has ended the reasoning, unless more markup follows
-            self._thinking = bool((yield from cursor.find(_markers(form, True, False), cursor.at)))
+            self._thinking = bool((yield from cursor.find(_markers(form, (THINK_CLOSE,), False), cursor.at)))
         return True
 
     def _give_up(self, form: ToolFormat, may_be_prose: bool) -> Reading[None]:

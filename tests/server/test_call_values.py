@@ -175,6 +175,20 @@ def test_damaged_markup_never_gives_wrong_arguments(name):
             assert parse(name, [damaged[:cut], damaged[cut:]], schemas=schemas) == found
 
 
+@pytest.mark.parametrize("name", BARE_FORMATS)
+def test_a_number_never_swallows_the_next_argument(name):
+    text = write(name, [("save", {"count": 333, "body": "BBB"})])
+    key = TOOL_FORMATS[name].pairs.key.search(text, text.index("333"))
+    damaged = text.replace(key[0], "")
+    assert parse(name, damaged, schemas=SCHEMAS) == parse(name, [damaged], schemas=SCHEMAS) == ("", damaged, [])
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
+def test_space_around_a_declared_key_is_dropped(name):
+    text = write(name, [("save", {"path ": "7", " other": "a"})])
+    assert parse(name, text, schemas=SCHEMAS)[2] == [("save", {"path": "7", " other": "a"})]
+
+
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 @pytest.mark.parametrize(
     ("written", "labels"),

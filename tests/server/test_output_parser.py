@@ -120,6 +120,10 @@ def test_every_cut_gives_the_same_result(name, markup, lead, thinking, reasoning
         ("CALLS\n<think>hm</think>\nDone.", False, "hm", "Done."),
         ("So.</think>\nCALLS</think>", False, "", "So."),
         ("Close with </think>. CALLS", False, "", "Close with </think>."),
+        ("So. <think>hm</think>\nCALLS", False, "hm", "So."),
+        ("<think>hm</think>So.\n<think>, hm CALLS</think>", False, "hm, hm", "So."),
+        ("Open with <think>. CALLS", False, "", "Open with <think>."),
+        ("As in\n<think>hm</think> here. CALLS", False, "", "As in\n<think>hm</think> here."),
         ("As in SKETCH...</think>CALLS", True, "As in SKETCH...", ""),
     ],
 )

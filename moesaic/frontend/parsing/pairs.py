@@ -45,6 +45,8 @@ class PairReader:
         while not (end := (yield from cursor.peek(self._syntax.call_end))):
             pair = yield from cursor.need(self._syntax.key)
             key = pair["key"]
+            if key not in self._declared and key.strip() in self._declared:
+                key = key.strip()
             if key in self._given:
                 raise MalformedError
             write(f'{", " if self._given else ""}"{near_json.escaped(key)}": ')
@@ -62,7 +64,7 @@ class PairReader:
         if is_string == "true" and (str in types or not types):
             types = {str}
         start = None if types == {str} and not flagged_json else (yield from cursor.peek(_JSON_START))
-        kind = _SIGNS.get(start["sign"]) if start else None
+        kind, begin = _SIGNS.get(start["sign"]) if start else None, cursor.at
         is_json = flagged_json or (str not in types and (bool(types) or self._enforced))
         if is_json and kind and types != {str}:
             yield from near_json.copy_value(cursor, write)
@@ -76,6 +78,13 @@ class PairReader:
             write('"')
             yield from self._copy_text(lambda text: write(near_json.escaped(text)))
             write('"')
+        if types and str not in types and not (is_json and kind) and self._holds_a_tag(begin):
+            raise MalformedError  # only a string can quote the markup
+
+    def _holds_a_tag(self, begin: int) -> bool:
+        """Whether the value that has just been read has one, besides its closing tag."""
+        tag = self._syntax.key_or_value_end.search(self._cursor.text, begin, concurrent=False)
+        return tag is not None and tag.end() < self._cursor.at
 
     def _copy_text(self, write: Write) -> Reading[None]:
         cursor, syntax = self._cursor, self._syntax
