@@ -1,5 +1,6 @@
 """A prefill job and a decode job behind SGLang's gateway and llm-d's sidecar, and with peers that they must refuse."""
 
+import contextlib
 import json
 import re
 import urllib.error
@@ -7,7 +8,7 @@ import urllib.error
 import pytest
 
 from tests.checkpoints import copy_with_tensors, read_tensors
-from tests.kv.jobs import as_completion, decode_job, generate_body, prefill_job
+from tests.kv.jobs import Server, as_completion, decode_job, generate_body, prefill_job
 from tests.launch.jobs import PYTHON, Jobs, free_port, wait_for
 from tests.models.agreement import assert_agrees, random_tokens
 
@@ -44,14 +45,14 @@ def said(reply):
     return reply["choices"][0]["message"]["content"]
 
 
-def test_sglangs_gateway(both, model, tmp_path):
+@contextlib.contextmanager
+def sglangs_gateway(folder, *flags):
     pytest.importorskip("smg")
-    (prefill, decode), port = both, free_port()
-    with Jobs(tmp_path) as gateway:
+    port = free_port()
+    with Jobs(folder) as gateway:
         gateway.url = f"http://127.0.0.1:{port}"
         gateway.start(
-            *(PYTHON, "-m", "smg.launch_router", "--pd-disaggregation", "--host", "127.0.0.1", "--port", port),
-            *("--prefill", prefill.url, prefill.bootstrap_port, "--decode", decode.url),
+            *(PYTHON, "-m", "smg.launch_router", *flags, "--host", "127.0.0.1", "--port", port),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
             *("--worker-startup-check-interval", 1),
             HF_HUB_OFFLINE=1,
@@ -65,6 +66,25 @@ def test_sglangs_gateway(both, model, tmp_path):
                 return False
 
         wait_for(serves, lambda: gateway.log)
+        yield gateway
+
+
+def test_whole_replicas_behind_sglangs_gateway(model, tmp_path):
+    name = ["--served-model-name", "tiny"]
+    with Server(tmp_path, model, *name) as first, Server(tmp_path, model, *name) as second:
+        first.wait_until_ready(), second.wait_until_ready()
+        with sglangs_gateway(tmp_path, "--policy", "cache_aware", "--worker-urls", first.url, second.url) as gateway:
+            wait_for(lambda: sum(each["is_healthy"] for each in gateway.ask("/workers")["workers"]) == 2)
+            bodies = [chat(f"{letter * 5} ") for letter in "abcdefgh"]
+            replies = [[gateway.ask("/v1/chat/completions", body) for body in bodies] for _ in range(2)]
+        assert all(reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 100 for reply in replies[1])
+        assert list(map(said, replies[1])) == [said(first.ask("/v1/chat/completions", body)) for body in bodies]
+
+
+def test_sglangs_gateway(both, model, tmp_path):
+    prefill, decode = both
+    jobs = "--prefill", prefill.url, prefill.bootstrap_port, "--decode", decode.url
+    with sglangs_gateway(tmp_path, "--pd-disaggregation", *jobs) as gateway:
         before, prompt = decode.metric("remote_prefill_tokens"), random_tokens(150, seed=0)
         reply = gateway.ask("/generate", generate_body(prompt, score_prompt=True) | dict(model="tiny"))
         assert_agrees(as_completion(prompt, reply, score_prompt=True), model)
