@@ -18,14 +18,15 @@ from tests.launch.test_flags import parse
 SLOW_SERVE = """
 import os, sys, time
 from moesaic.cli.main import main
-from moesaic.worker.startup import loading
-usual = loading.load_weights
-def slow(decoder, source, placement, progress):
+from moesaic.weights.store import WeightStore
+usual = WeightStore.load
+def slow(store, source, held, progress, *others):
     for done in range(40):
         progress(done, 40)
         time.sleep(3600 if "HANG" in os.environ else 0.2)
-    usual(decoder, source, placement, progress)
-loading.load_weights = slow
+    print("The slow part is over.", flush=True)
+    return usual(store, source, held, progress, *others)
+WeightStore.load = slow
 sys.exit(main(["serve", *sys.argv[1:]]))
 """
 
@@ -101,6 +102,7 @@ def test_a_health_port_in_use_is_named(jobs, model):
 def test_the_load_timeout_counts_from_the_last_progress(jobs, model):
     jobs.start(PYTHON, "-c", SLOW_SERVE, model, *SMALL, "--load-timeout", 7)
     jobs.wait_until_ready()
+    assert "The slow part is over." in jobs.log
 
 
 def test_a_load_that_stops_times_out(jobs, model):
