@@ -52,7 +52,7 @@ def draw_flags(rng, has_mtp):
         ["--enable-hierarchical-cache", "--hicache-ratio", 3],
         [] if has_mtp else rng.choice([["--speculative-algorithm", "NGRAM"], ["--enable-return-routed-experts"]]),
         ["--enable-two-batch-overlap", "--tbo-min-tokens", 0] * (dp > 1),
-        [*RESTLESS[:2], 4, *RESTLESS[3:]] * (ep > 1),
+        [*RESTLESS, "--ep-num-redundant-experts", 4] * (ep > 1),
     ]
     flags = ["--tp-size", tp, "--attn-dp-size", dp, "--ep-size", ep, "--chunked-prefill-size", rng.randint(17, 70) * dp]
     return flags + [flag for each in optional if rng.random() < 0.5 for flag in each]

@@ -64,13 +64,15 @@ class PairReader:
         if is_string == "true" and (str in types or not types):
             types = {str}
         start = None if types == {str} and not flagged_json else (yield from cursor.peek(_JSON_START))
-        kind, begin = _SIGNS.get(start["sign"]) if start else None, cursor.at
+        kind = _SIGNS.get(start["sign"]) if start else None
         is_json = flagged_json or (str not in types and (bool(types) or self._enforced))
         if is_json and kind and types != {str}:
             yield from near_json.copy_value(cursor, write)
             yield from cursor.skip_space()
             yield from cursor.need(self._syntax.value_end)
-        elif flagged_json or (start and (not kind or not types or kind in types - {str})):
+            return
+        begin = cursor.at
+        if flagged_json or (start and (not kind or not types or kind in types - {str})):
             pieces: list[str] = []
             yield from self._copy_text(pieces.append)
             write(_as_json("".join(pieces), types, flagged_json))
@@ -78,7 +80,7 @@ class PairReader:
             write('"')
             yield from self._copy_text(lambda text: write(near_json.escaped(text)))
             write('"')
-        if types and str not in types and not (is_json and kind) and self._holds_a_tag(begin):
+        if types and str not in types and self._holds_a_tag(begin):
             raise MalformedError  # only a string can quote the markup
 
     def _holds_a_tag(self, begin: int) -> bool:
