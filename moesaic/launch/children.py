@@ -7,6 +7,7 @@ import logging
 import mmap
 import multiprocessing
 import os
+import platform
 import re
 import signal
 import sys
@@ -24,7 +25,10 @@ from moesaic.launch.logs import set_up_logging
 from moesaic.protocol.control import PROGRESS_LOG, ExitReport
 
 _FRAME = re.compile(rf'File "{re.escape(str(Path(__file__).parents[1]))}/(.+)", line (\d+) in (\S+)')
+_THREAD_MARKS = ("Stack (most", "Current thread", " in _main")  # the one that was asked, that crashed, the main one
+_LAST_FRAME = re.compile(rb" in _main\n|  \.\.\.\n")  # a dump is cut after 100 frames
 _PR_SET_PDEATHSIG = 1
+_SYS_TGKILL = {"x86_64": 234, "aarch64": 131}  # glibc names the call only from 2.30, and RHEL 8 has 2.28
 _EXIT_SECONDS = 60  # a process that holds a GPU can be slow to go
 
 
@@ -82,16 +86,20 @@ class Child:
         self._process.join(seconds)
 
     def ask_for_stack(self) -> None:
-        self.send_signal(signal.SIGUSR1)
+        # To its main thread. If it is stopped, any thread may take a signal to the process. That one would read the
+        # main thread's frames while they change, and can crash doing so.
+        if self.exit_code is None:
+            ctypes.CDLL(None).syscall(_SYS_TGKILL[platform.machine()], self.pid, self.pid, int(signal.SIGUSR1))
         self.send_signal(signal.SIGCONT)
 
     def wait_for_stack(self, deadline: float) -> None:
-        while self.exit_code is None and b" in _main\n" not in _read(self._stack) and time.monotonic() < deadline:
+        while self.exit_code is None and not _LAST_FRAME.search(_read(self._stack)) and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def place(self) -> str:
-        """Its innermost calls in this package, from the last stack that it dumped."""
-        dump = _read(self._stack).decode(errors="replace")
+        """The innermost calls in this package: of the thread that crashed if it runs Python, else of the main one."""
+        threads = _read(self._stack).decode(errors="replace").split("\n\n")
+        dump = next((stack for mark in _THREAD_MARKS for stack in threads if mark in stack), "")
         frames = [frame for frame in _FRAME.findall(dump) if not frame[0].startswith("launch/")]
         if frames and frames[0][2] == "receive":
             return "the wait for a plan"
@@ -132,7 +140,7 @@ class Child:
             if sys.platform == "linux":
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(orphan_signal))
             faulthandler.enable(self._stack)
-            faulthandler.register(signal.SIGUSR1, self._stack)
+            faulthandler.register(signal.SIGUSR1, self._stack, all_threads=False)
             set_up_logging(log_level, self.name)
             progress = logging.getLogger(PROGRESS_LOG)
             progress.handlers, progress.propagate = [self._progress], False

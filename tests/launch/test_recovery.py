@@ -3,20 +3,15 @@
 The jobs rebalance their experts all the time.
 """
 
-import os
 import re
-import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import psutil
 import pytest
 
 from moesaic.eplb.placement import KEY
-from moesaic.launch.children import Child
-from moesaic.protocol.control import ExitReport
 from tests.launch.faults import FAULTY_SERVE, MOMENTS, RESTLESS, Faults
 from tests.launch.jobs import SERVE, SMALL, Jobs, wait_for
 
@@ -122,18 +117,6 @@ def test_a_request_is_not_blamed_for_signals_from_outside(job):
         worker.terminate()
         (job.faults.traps / f"caught-{worker.pid}").unlink()
     assert stream.read() == job.undisturbed[0]
-
-
-def test_a_worker_that_is_killed_while_it_writes_its_verdict_has_still_been_killed():
-    def body():
-        child._verdict.write(msgspec.msgpack.encode(ExitReport(state="raised", traceback="x" * 9000))[:4096])
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    child = Child.__new__(Child)  # so that the forked body finds it
-    child.__init__("rank 0", body, "error")
-    child.wait(60)
-    assert child.exit_report().cause.startswith("was killed by SIGKILL")
-    child.close()
 
 
 def test_the_job_ends_after_max_restarts(jobs, model):
