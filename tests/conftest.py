@@ -28,5 +28,6 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)  # so that a test draws the same numbers whichever ran before it
     # Starting a job is part of what these two folders test.
     fork_supervisors(not HAS_GPU and item.path.parent.name not in ("launch", "server"))

@@ -15,7 +15,6 @@ from tests.kernels.rig import Rig
 )
 def rig(request, monkeypatch):
     pytest.importorskip("triton")
-    torch.manual_seed(0)
     if request.param != "interpreter":
         return Rig.on_gpu(getattr(torch, request.param))
     if torch.cuda.is_available():
@@ -26,5 +25,4 @@ def rig(request, monkeypatch):
 @pytest.fixture(params=[pytest.param("bfloat16", marks=pytest.mark.gpu)])
 def gpu_rig():
     """For sizes that the interpreter is too slow for, and the Hopper kernels, which it cannot run."""
-    torch.manual_seed(0)
     return Rig.on_gpu(torch.bfloat16)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -21,11 +22,16 @@ SERVE = [PYTHON, "-m", "moesaic", "serve"]
 TORCHRUN = [PYTHON, "-m", "torch.distributed.run"]
 SMALL = ["--port", "0", "--device", "cpu", "--max-total-tokens", "4096"]
 PATIENCE = 400 if os.path.exists("/dev/nvidiactl") else 120  # a GPU compiles its kernels first
+# Below the ports that the kernel hands out, or another job could get one before the test's own has bound it.
+_FIRST_PORT = 20000 + 800 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 800, 8))  # each DP group's events take the next port
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"The tests' ports, from {_FIRST_PORT} up, are all in use.")
 
 
 def wait_for(condition, explain=lambda: "timed out", interval=0.05):

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ import pytest
 import torch
 import transformers
 
+from tests.launch.jobs import free_port
 from tests.server.sdk_events import check_messages_events, check_responses_events
 from tests.server.stand_in import until
 
@@ -62,8 +62,7 @@ def reference():
 
 @pytest.fixture(scope="module")
 def client(reference):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     flags = f"--attn-dp-size 2 --ep-size 2 --device cpu --dtype float32 --max-total-tokens 2048 --port {port}"
     process = subprocess.Popen([*torchrun, "--nproc-per-node", "2", "-m", "moesaic.launch", MODEL, *flags.split()])
