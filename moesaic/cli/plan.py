@@ -123,9 +123,12 @@ def _device(job: Job, args: argparse.Namespace, ranks: int) -> Device:
     return Device(args.gpu.upper(), Memory(int(gib * GIB) - TAKEN_AT_START, int(gib * GIB)), kernels, on_gpu=True)
 
 
-def _size(job: Job, device: Device, ranks: Iterable[int]) -> tuple[dict[int, Share], Capacity]:
+def _needs(job: Job, device: Device, ranks: Iterable[int]) -> dict[int, MemoryNeeds]:
+    return {rank: MemoryNeeds.from_config(job, device.kernels, rank) for rank in ranks}
+
+
+def _size(job: Job, device: Device, by_rank: dict[int, MemoryNeeds]) -> tuple[dict[int, Share], Capacity]:
     limits = choose_limits(job, device.on_gpu)
-    by_rank = {rank: MemoryNeeds.from_config(job, device.kernels, rank) for rank in ranks}
     pages = min(affordable_pages(job, limits, needs, device.on_gpu, device.memory) for needs in by_rank.values())
     slots, rings = (pages + 1) * limits.page_size, ring_room(job, limits, pages)
     shares = {
@@ -155,7 +158,8 @@ def _describe(job: Job, device: Device) -> None:
         source = f"{drafter}, which the figures include" if drafter else "the request's own text"
         print(f"Speculation: up to {drafts} draft token(s) per request and step, from {source}.\n")
     period = math.lcm(layout.attn_tp_size, layout.expert_tp_size)  # after which ranks repeat each other's sizes
-    shares, capacity = _size(job, device, range(period))
+    by_rank = _needs(job, device, range(period))
+    shares, capacity = _size(job, device, by_rank)
     alike: dict[str, list[int]] = {}
     for rank in range(layout.world_size):
         alike.setdefault("".join(f"{part / GIB:9.2f}" for part in shares[rank % period]), []).append(rank)
@@ -177,12 +181,12 @@ def _describe(job: Job, device: Device) -> None:
     if capacity.context_length < job.context_length:
         print(f"\nThe KV cache limits the context to {capacity.context_length:,} tokens, not {job.context_length:,}.")
     if job.settings.enable_hierarchical_cache:
-        _describe_host_tier(job, device, capacity)
+        _describe_host_tier(job, device, capacity, [by_rank[rank] for rank in range(layout.attn_tp_size)])
 
 
-def _describe_host_tier(job: Job, device: Device, capacity: Capacity) -> None:
+def _describe_host_tier(job: Job, device: Device, capacity: Capacity, needs: list[MemoryNeeds]) -> None:
+    """`needs` are those of one attention group's ranks."""
     layout = job.layout
-    needs = [MemoryNeeds.from_config(job, device.kernels, rank) for rank in range(layout.attn_tp_size)]
     sized = host_memory.with_host_tier(capacity, min(host_memory.host_pages(job, each, capacity) for each in needs))
     on_node = {rank: needs[layout.attn_tp_rank(rank)] for rank in range(layout.world_size // job.settings.nnodes)}
     files = {(layout.dp_rank(rank), host_memory.kv_heads(own)): own for rank, own in on_node.items()}
@@ -205,7 +209,8 @@ def _list_layouts(job: Job, device: Device, ranks: int) -> None:
             layout.check(job.model)
             settings = replace(job.settings, tp_size=ranks, attn_dp_size=layout.attn_dp_size, ep_size=layout.ep_size)
             # Rank 0's shard is the largest, and rank 1's is the first that can start off an FP8 block.
-            shares, capacity = _size(replace(job, settings=settings, layout=layout), device, range(min(ranks, 2)))
+            laid_out = replace(job, settings=settings, layout=layout)
+            shares, capacity = _size(laid_out, device, _needs(laid_out, device, range(min(ranks, 2))))
         except ConfigError as error:
             refusals.append(f"--attn-dp-size {layout.attn_dp_size} --ep-size {layout.ep_size}: {error}")
             continue
