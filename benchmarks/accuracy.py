@@ -128,7 +128,8 @@ def main(args, scratch):
     assert stride >= args.length, "the text is too short"
     passages = [tokens[index * stride :][: args.length] for index in range(args.passages)]
     fp8, fp8_exact = quantise(source, scratch, args.device)
-    forms = {"BF16": (source, source), "block FP8": (fp8, fp8_exact)}
+    folders = {"bf16": (source, source), "fp8": (fp8, fp8_exact)}
+    forms = {name: folders[name] for name in args.forms}
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         asked = {name: {} for name in forms}
         for name, (folder, _) in forms.items():
@@ -145,6 +146,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a BF16 checkpoint")
     parser.add_argument("--layouts", nargs="+", default=[""], metavar="FLAGS", help="of each server")
+    parser.add_argument("--forms", nargs="+", choices=["bf16", "fp8"], default=["bf16", "fp8"], help="of the weights")
     parser.add_argument("--text", type=Path)
     parser.add_argument("--passages", type=int, default=8)
     parser.add_argument("--length", type=int, default=1024, help="tokens in a passage")

@@ -25,6 +25,7 @@ def sharp(tmp_path_factory):
         "",
         "--tp-size 2 --attn-dp-size 2 --ep-size 2",
         "--tp-size 2",
+        "--tp-size 2 --ep-size 2",
         "--kv-cache-dtype fp8_e4m3",
         "--moe-runner-backend deep_gemm --attention-backend flashmla",
     ],
