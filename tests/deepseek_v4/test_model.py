@@ -90,7 +90,7 @@ def as_cached(values, exact):
 def test_a_packed_entry_has_deepseeks_584_bytes():
     format, values = compressed.EntryFormat(512, 64, torch.uint8), torch.randn(5, 512) * torch.logspace(-3, 3, 512)
     packed = format.encode(values)
-    assert packed.shape == (5, 584) and torch.equal(format.decode(packed), as_cached(values, 64))
+    assert packed.shape == (5, 592) and torch.equal(format.decode(packed), as_cached(values, 64))
 
 
 def test_an_fp8_cache_is_transformers_with_its_keys_rounded(small, monkeypatch):
@@ -115,7 +115,7 @@ def test_plan_sizes_flash(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(FLASH))
     job = prepare_job(Settings(model=str(tmp_path), tp_size=4, attn_dp_size=4, ep_size=4), weights=False)
     needs = MemoryNeeds.from_config(job, Kernels(torch.bfloat16, torch.device("meta")), 0)
-    assert needs.kv_bytes_per_token == pytest.approx(21 * (584 + 136) / 4 + 20 * 584 / 128, abs=1)
+    assert needs.kv_bytes_per_token == pytest.approx(21 * (592 + 144) / 4 + 20 * 592 / 128, abs=1)
     experts = 43 * 64 * 3 * 4096 * 2048 * 17 // 32
     assert 7e9 < needs.weight_bytes - experts < 10e9
     plan.add_arguments(parser := argparse.ArgumentParser())

@@ -38,7 +38,8 @@ class EntryFormat(NamedTuple):
     def width(self) -> int:
         if self.dtype != torch.uint8:
             return self.size
-        return self.size + self.exact + round_up(ceil_div(self.size - self.exact, ENTRY_QUANT.group), 8)
+        # Triton may load 16 bytes at a time even from entries that stand a multiple of 8 apart.
+        return round_up(self.size + self.exact + ceil_div(self.size - self.exact, ENTRY_QUANT.group), 16)
 
     def encode(self, values: Tensor) -> Tensor:
         """Of [rows, size]."""
