@@ -131,11 +131,11 @@ def compiles():
     fp8_cache = (_runner(model, kv_cache_dtype="fp8_e4m3") for model in ("v3-tp8", "qwen3-30b"))
     for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"), *fp8_cache:
         other.decoder.kernels.launch = runner.decoder.kernels.launch
-        other.run(_plan(other, [(5000, 1)]))
+        other.run(_plan(other, [(5000, 1)] * 32))
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
     in_triton = {"_attend", "_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
     assert in_triton <= {kernel.name for kernel in kernels}
-    in_cuda = {"gemm", "mla_wide", "mla_fp8", "gqa_fp8", "absorb", "project"}
+    in_cuda = {"gemm", "skinny_gemm", "mla_wide", "mla_fp8", "gqa_fp8", "absorb", "project"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
     assert switches >= {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW"}

@@ -71,6 +71,13 @@ def test_gated(rig, rows, outputs, block):
     check_gated(rig, rows, outputs, 288, block)
 
 
+@pytest.mark.parametrize(("rows", "block"), [(2, None), (20, FULL)])
+def test_a_narrow_mlp_splits_its_gate(rig, rows, block):
+    rig.kernels.launch.gpu = rig.kernels.launch.gpu._replace(sm_count=132)
+    assert rig.kernels.splits_gate(rig.kernels.gemm_shape("gated", rig.weight(256, 1152, block=block), rows))
+    check_gated(rig, rows, 128, 1152, block)
+
+
 @pytest.mark.parametrize(("tokens", "crowded"), [(2, False), (70, True)])
 @pytest.mark.parametrize("block", [None, FULL])
 def test_experts(rig, tokens, crowded, block):
@@ -82,6 +89,7 @@ def test_experts(rig, tokens, crowded, block):
 )
 def test_narrow_experts(rig, tokens, width, block):
     assert rig.kernels.is_narrow(rig.weight(1, 256, width, block=block))
+    rig.kernels.hopper = False  # which has another kernel for the fewest tokens
     check_experts(rig, tokens, 6, 256, width, block, crowded=True)
 
 
@@ -96,6 +104,7 @@ def test_few_narrow_experts_split_their_gate(rig, tokens, block, limit):
     rig.kernels.launch.gpu = rig.kernels.launch.gpu._replace(sm_count=132)
     gemm = rig.kernels.gemm_shape("experts_up", rig.weight(1, 256, 2176, block=block), tokens, 0.5)
     assert rig.kernels.split_gate(gemm, 6, 0.5).splits > 1
+    rig.kernels.hopper = False
     check_experts(rig, tokens, 6, 2176, 128, block, crowded=True, swiglu_limit=limit)
 
 

@@ -45,7 +45,7 @@ def test_quantize_gives_the_references_scales_and_handles_zeros(rig, quant):
 
 @pytest.mark.parametrize("quant", QUANTS[:2])
 def test_activate(rig, quant):
-    from moesaic.kernels.gpu.deep_gemm import activate
+    from moesaic.kernels.gpu.activation import activate
 
     gate_up = rig.random(6, 2400)
     gate, up = for_reference(gate_up).chunk(2, dim=1)

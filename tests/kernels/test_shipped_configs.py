@@ -28,7 +28,8 @@ def test_agrees_with_the_reference(gpu_rig, name, config):
         return config if gemm.kind == kind else stream_config(gemm, kernels.launch.gpu)
 
     kernels.choose_config = choose_config
-    kernels.is_narrow = lambda _: False  # as the experts are cut down here
+    # These would take over, as the weights are cut down here.
+    kernels.is_narrow = kernels.splits_gate = kernels.skinny = lambda *_: None
     if kind == "experts_up":
         check_experts(gpu_rig, tokens, 6, depth, outputs, block)
     elif kind == "experts_down":

@@ -75,6 +75,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         if (
             self.hopper
             and size == 192
+            and (self.invariant or heads > 32 or heads * power_of_two(count) > 1024)  # or most SMs would be idle
             and query_parts.stride(1) % 8 == 0
             and hopper_latents.takes(kv_b_proj, heads, plain)
         ):
@@ -116,6 +117,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             cache_io.gqa_store, (count, ceil_div(all_heads, 8)), parts, bias, *gains, rotary.table, tokens.rows,
             tokens.positions, *_paging(tokens), kv_cache, out, count, PARTS=len(parts), HEADS=out.shape[1],
             KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, BLOCK_H=8, **_rotary_options(rotary),
+            num_warps=1 if count > 256 and not self.invariant else 4,
         )
         return out
 
@@ -180,12 +182,12 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _merge(self, partials: Tensor, lse: Tensor, kv_splits: KvSplits, count: int, out: Activations | None) -> None:
         """Few tokens have many splits each, and many have few. Either way a program reads its share in one go."""
         (_, heads, size), quant = partials.shape, out.quant if out else None
-        if count <= 4 and not self.invariant:
-            columns = min(power_of_two(size), 128)
+        if count <= 16 and not self.invariant:
+            columns, (depth, warps) = min(power_of_two(size), 128), (64, 4) if 1 < count <= 4 else (16, 1)
             self.launch(
                 flash.merge_many_splits, (count, heads, ceil_div(size, columns)), partials, lse,
                 kv_splits.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_C=columns,
-                BLOCK_S=64, **quant_options(quant), num_stages=1,
+                BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps,
             )
             return
         if self.invariant:  # a token has as many splits in any batch

@@ -1,21 +1,15 @@
-"""DeepGEMM as a `LargeGemm`. It does not apply the gate, so a kernel here does."""
+"""DeepGEMM as a `LargeGemm`. It does not apply the gate, so a further kernel does."""
 
 import importlib
 from collections.abc import Iterator, Sequence
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr, tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.activation import activate
 from moesaic.kernels.gpu.deep_gemm_builds import Build, Kind, build_in_parallel, dummy_run
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
-from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.permute import permute
-from moesaic.kernels.gpu.pieces import folded_columns, quant_options, store_folded, swiglu
-from moesaic.kernels.gpu.rows import CHUNK, GpuRowOps
 from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
 
 TILE = 128
@@ -23,34 +17,6 @@ TILE = 128
 PIECE_SIZES = tuple(TILE << power for power in range(8))
 LEAST_OF_MANY = 2048  # a dense GEMM of many rows has no smaller piece, which spares compiling those
 EXPECTED_ROWS = 64, 128
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _activate(
-    gate_up: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr,
-    GROUP: constexpr, POWER_OF_TWO: constexpr, LIMIT: constexpr, PDL: constexpr,
-) -> None:
-    slot, first = tl.program_id(2), tl.program_id(1) * BLOCK
-    columns = folded_columns(first, BLOCK, GROUP)
-    await_inputs(PDL)
-    for place in range(tl.program_id(0), rows if counts is None else tl.load(counts + slot), tl.num_programs(0)):
-        row = slot.to(tl.int64) * rows + place
-        gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
-        gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-        store_folded(swiglu(gate, up, LIMIT), out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
-
-
-def activate(
-    ops: GpuRowOps, gate_up: Tensor, quant: Quant | None, counts: Tensor | None = None, limit: float | None = None
-) -> Activations:
-    """silu(gate) * up. With `counts`, the rows are an equal stretch for each slot, of which so many are in use."""
-    slots, width = 1 if counts is None else len(counts), gate_up.shape[1] // 2
-    out, rows = ops.empty_activations(len(gate_up), width, quant), len(gate_up) // slots
-    ops.launch(
-        _activate, (rows if counts is None else min(rows, 64), ceil_div(width, CHUNK), slots), gate_up, counts, rows,
-        out.data, out.scale, WIDTH=width, BLOCK=CHUNK, LIMIT=limit, **quant_options(quant),
-    )
-    return out
 
 
 def pieces(rows: int, sizes: Sequence[int]) -> Iterator[slice]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels.gpu.gemm import GpuGemmOps
+from moesaic.kernels.gpu.hopper import skinny_gemm
 from moesaic.kernels.gpu.narrow_down import narrow_down
 from moesaic.kernels.gpu.routing import GpuRoutingOps
 from moesaic.kernels.gpu.tuning import GemmConfig, GemmShape, narrow_down_config, narrow_down_stages, split_gate_config
@@ -12,8 +13,6 @@ from moesaic.kernels.reference.experts import ExpertOps, flattened
 
 
 class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
-    invariant: bool
-
     def experts(
         self, x: Activations, routing: Routing, gate_up: Weight, down: Weight, estimate: RoutingEstimate
     ) -> PartialSum:
@@ -23,6 +22,11 @@ class GpuExpertOps(GpuGemmOps, GpuRoutingOps, ExpertOps):
             return PartialSum(self.empty_activations(1, width).data, torch.zeros_like(routing.topk_weights))
         x = self.fitted(x, gate_up)
         first = self.gemm_shape("experts_up", gate_up, estimate.tokens, estimate.share)
+        if skinny := self.skinny(first, gate_up, down):
+            hidden, out = (self.empty_activations(routing.topk_ids.numel(), size) for size in (first.outputs, width))
+            skinny_gemm.multiply(self.launch, x, gate_up, True, hidden.data[None], skinny, routing.buckets)
+            skinny_gemm.multiply(self.launch, hidden, down, False, out.data[None], skinny, routing.buckets)
+            return PartialSum(out.data, routing.topk_weights)
         config = self.choose_config(first, self.large_takes(gate_up, down))
         if config.large:
             return self.large_for(config, gate_up, down).experts(x, routing, gate_up, down, estimate)

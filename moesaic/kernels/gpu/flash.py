@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
-from moesaic.kernels.gpu.launcher import await_inputs, prefetch
+from moesaic.kernels.gpu.launcher import await_inputs, await_inputs_alone, prefetch
 from moesaic.kernels.gpu.pieces import (
     SPAN_BEGIN,
     SPAN_END,
@@ -61,7 +61,7 @@ def attend_splits(
         early_slots = cache_slots(page_table, table_stride, tl.load(opening + SPAN_ROW), early, early >= 0, PAGE)
         lines = tl.minimum(tl.arange(0, triton.next_power_of_2((OWN + LINE - 1) // LINE)) * LINE, OWN - 1)
         prefetch(kv_cache + early_slots[:, None] * WIDTH + kv_head * OWN + lines[None, :], PDL)
-    await_inputs(PDL)
+    await_inputs_alone(PDL)
     for split in range(first_split, last_split):
         span = spans + 4 * split
         token, row, end = tl.load(span).to(tl.int64), tl.load(span + SPAN_ROW), tl.load(span + SPAN_END)

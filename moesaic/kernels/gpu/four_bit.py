@@ -26,9 +26,6 @@ def _expected_rows(estimate: RoutingEstimate) -> float:
 class GpuFourBitOps(GpuExpertOps):
     """An expert's two GEMMs are both in 4 bits, or neither is."""
 
-    hopper: bool
-    invariant: bool
-
     def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         if weight.format.packing is None:
             return super().linear(x, weight, dtype)

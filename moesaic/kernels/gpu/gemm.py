@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.activation import activate
+from moesaic.kernels.gpu.hopper import skinny_gemm
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
 from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import quant_options
@@ -18,7 +20,9 @@ from moesaic.kernels.gpu.tuning import (
     GemmConfig,
     GemmShape,
     Kind,
+    SkinnyConfig,
     large_config,
+    skinny_config,
     stream_config,
 )
 from moesaic.kernels.operands import Activations, Buckets, PartialSum, Quant, Routing, RoutingEstimate, Weight
@@ -43,6 +47,8 @@ class LargeGemm(Protocol):
 
 
 class GpuGemmOps(GpuRowOps, GemmOps):
+    hopper: bool
+    invariant: bool
     gemm_configs: Mapping[str, GemmConfig]
     large: HopperGemm | None
     gemm_library: LargeGemm | None  # for the tiles that name it
@@ -62,6 +68,16 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             if config is not None and (large_possible or not config.large)
             else stream_config(gemm, self.launch.gpu)
         )
+
+    def skinny(self, gemm: GemmShape, weight: Weight, down: Weight | None = None) -> SkinnyConfig | None:
+        """Where this kernel is the faster, it goes by its rule and not by `gemm_configs`."""
+        takes = skinny_gemm.takes(weight, gemm.gated) and (down is None or skinny_gemm.takes(down, False))
+        return skinny_config(gemm, self.launch.gpu) if takes and self.hopper and not self.invariant else None
+
+    def splits_gate(self, gemm: GemmShape) -> bool:
+        """Whether a dense MLP is so narrow that only a split depth fills the GPU. Its activation then comes apart."""
+        programs = ceil_div(gemm.outputs, 32) * ceil_div(gemm.tokens, 64)
+        return 3 * programs <= self.launch.gpu.sm_count and gemm.depth >= 1024 and not self.invariant
 
     def large_takes(self, *weights: Weight) -> bool:
         return self.large is not None and all(map(self.large.takes, weights))
@@ -90,13 +106,19 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         self.stream(x, weight, out, gemm, self.choose_config(gemm, False), leading=count)
         return out.data
 
+    def _parts(self, splits: int, count: int, outputs: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(splits, count, outputs, dtype=dtype if splits == 1 else torch.float32, device=self.device)
+
     def _linear(self, kind: Kind, x: Activations, weight: Weight, dtype: torch.dtype) -> Tensor:
         x, count = self.fitted(x, weight), len(x.data)
         gemm = self.gemm_shape(kind, weight, count)
+        if skinny := self.skinny(gemm, weight):
+            parts = self._parts(skinny.splits, count, gemm.outputs, dtype)
+            skinny_gemm.multiply(self.launch, x, weight, False, parts, skinny)
+            return parts
         config = self.choose_config(gemm, weight.scale is None or (dtype == self.dtype and self.large_takes(weight)))
         if not config.large:
-            stored = dtype if config.splits == 1 else torch.float32
-            parts = torch.empty(config.splits, count, gemm.outputs, dtype=stored, device=self.device)
+            parts = self._parts(config.splits, count, gemm.outputs, dtype)
             self.stream(x, weight, Activations(parts), gemm, config)
             return parts
         if weight.scale is not None:
@@ -110,6 +132,13 @@ class GpuGemmOps(GpuRowOps, GemmOps):
     def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         x = self.fitted(x, gate_up)
         gemm = self.gemm_shape("gated", gate_up, len(x.data))
+        if self.splits_gate(gemm):
+            parts = self._linear("parts", x, gate_up, torch.float32)
+            return activate(self, parts, quant, limit=gate_up.format.swiglu_limit)
+        if skinny := self.skinny(gemm, gate_up):
+            out = self.empty_activations(len(x.data), gemm.outputs).data
+            skinny_gemm.multiply(self.launch, x, gate_up, True, out[None], skinny)
+            return self.quantize(out, quant)
         config = self.choose_config(gemm, self.large_takes(gate_up))
         if config.large:
             return self.large_for(config, gate_up).dense(x, gate_up, True, quant)

@@ -47,6 +47,13 @@ def await_inputs(PDL: constexpr) -> None:
 
 
 @triton.jit
+def await_inputs_alone(PDL: constexpr) -> None:
+    """For a kernel that fills the SMs. The next one's programs would crowd onto the first that come free."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor, PDL: constexpr) -> None:
     """Start cache lines on their way to L2."""
     if PDL:

@@ -70,18 +70,27 @@ def addresses(*tensors: Tensor | None) -> list[int | None]:
 
 def tensor_map(matrices: Tensor, rows: int) -> Any:
     """A matrix or a stack of them for TMA, in swizzled tiles of `rows` by 128 bytes."""
-    return _encode_map(matrices.data_ptr(), matrices.shape, matrices.stride(), matrices.itemsize, rows)
+    return _encode_map(matrices.data_ptr(), matrices.shape, matrices.stride(), matrices.itemsize, (rows, 1))
+
+
+def gated_tensor_map(rows: Tensor, outputs: int) -> Any:
+    """For tiles of 32 gate rows, with each eight followed by their up rows. Those stand `outputs` further down."""
+    (height, depth), box = rows.shape, (8, 2, 4)
+    shape, stride = ((height - outputs) // 8, 2, 8, depth), (8 * depth, outputs * depth, depth, 1)
+    return _encode_map(rows.data_ptr(), shape, stride, rows.itemsize, box)
 
 
 # Encoding takes longer than a launch. Weights stay put, and a step's layers reuse each other's memory.
 @functools.lru_cache(4096)
-def _encode_map(address: int, shape: tuple[int, ...], stride: tuple[int, ...], itemsize: int, rows: int) -> Any:
+def _encode_map(
+    address: int, shape: tuple[int, ...], stride: tuple[int, ...], itemsize: int, box: tuple[int, ...]
+) -> Any:
     sizes, strides = (shape[-1] * itemsize, *shape[-2::-1]), [each * itemsize for each in stride[-2::-1]]
     return _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, len(shape), address,
             list(map(driver.cuuint64_t, sizes)), list(map(driver.cuuint64_t, strides)),
-            list(map(driver.cuuint32_t, (128, rows, 1)[: len(shape)])), [driver.cuuint32_t(1)] * len(shape),
+            list(map(driver.cuuint32_t, (128, *box)[: len(shape)])), [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -61,11 +61,16 @@ class _Bench:
         self.weights = [[random_weight(shape, site.block, kernels) for shape in shapes] for _ in range(copies)]
 
     def gemms(self, tokens: int) -> list[GemmShape]:
-        """Without those of narrow experts that follow a rule of their own."""
+        """Without those that follow a rule of their own: the skinny ones, and those of narrow experts."""
         kernels, site, weights = self.kernels, self.site, self.weights[0]
         if site.kind != "experts":
-            return [kernels.gemm_shape(site.kind, weights[0], tokens)]
+            gemm = kernels.gemm_shape(site.kind, weights[0], tokens)
+            if gemm.gated and kernels.splits_gate(gemm):
+                gemm = kernels.gemm_shape("parts", weights[0], tokens)
+            return [] if kernels.skinny(gemm, weights[0]) else [gemm]
         up = kernels.gemm_shape("experts_up", weights[0], tokens, site.share)
+        if kernels.skinny(up, *weights):
+            return []
         if kernels.is_narrow(weights[1]):
             return [] if kernels.split_gate(up, site.shape[0], site.share) else [up]
         return [up, kernels.gemm_shape("experts_down", weights[1], tokens, site.share)]

@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 HOPPER_TUNING = Path(__file__).with_name("hopper_tuning.json")
 MOST_TUNED_TOKENS = 4096  # from here up a GEMM is bound by arithmetic, and one choice serves
 NARROW_BYTES = 1024  # in a row of an expert's down projection
+SKINNY_STEP_BYTES = 256  # of depth
+SKINNY_BYTES = 32 << 20  # a larger dense weight gains nothing by starting in shared memory
 
 
 Kind: TypeAlias = Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, with split-K
@@ -76,6 +78,14 @@ class GemmConfig(msgspec.Struct, frozen=True, array_like=True):
 
     def shared_memory(self, gated: bool) -> int:
         return (self.rows + self.outputs * (1 + gated)) * self.lines * 128 * self.stages
+
+
+class SkinnyConfig(NamedTuple):
+    """Settings of `skinny_gemm.cu`."""
+
+    rows: int
+    most_stages: int
+    splits: int = 1
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -162,3 +172,22 @@ def split_gate_config(gemm: GemmShape, gpu: DeviceProperties, busy_slots: float)
     """Where a few narrow experts would leave most SMs idle, their gate and up projection is split by depth."""
     programs, lines = max(busy_slots, 1) * ceil_div(gemm.outputs, 64), gemm.depth * gemm.weight_bytes // 128
     return GemmConfig(16, 64, 1, 5, 4, 4) if 3 * programs <= gpu.sm_count and lines >= 16 and gemm.rows <= 16 else None
+
+
+def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None:
+    """It wins where latency counts. A longer stream is faster on many short programs, which the GPU shares out."""
+    if gemm.grouped:
+        if gemm.rows > 2 or gemm.tokens > (16 if gemm.weight_bytes == 1 else 4):
+            return None
+        return SkinnyConfig(8, 6 if gemm.tokens <= 2 else 4)  # with more in flight, some SMs crowd out the others
+    height, row_bytes = gemm.outputs * (1 + gemm.gated), gemm.depth * gemm.weight_bytes
+    if gemm.tokens > 16 or height * row_bytes > SKINNY_BYTES:
+        return None
+
+    def steps(splits: int) -> int:
+        """Of one block."""
+        return ceil_div(ceil_div(height, 64) * splits, gpu.sm_count) * ceil_div(row_bytes, SKINNY_STEP_BYTES * splits)
+
+    # Each part takes the kernel that adds them about half a step.
+    splits = min(range(1, 17), key=lambda each: 2 * steps(each) + each) if gemm.kind == "parts" else 1
+    return SkinnyConfig(max(gemm.tokens, 8), steps(splits), splits)

@@ -46,13 +46,7 @@ template <int STILL_RUNNING> DEVICE void await_products() {
 DEVICE void pin_one(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
 DEVICE void pin_one(unsigned& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
-#define LIST_8 "%0, %1, %2, %3"
-#define LIST_16 LIST_8 ", %4, %5, %6, %7"
-#define LIST_32 LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define SUMS_8 "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-#define SUMS_16 EIGHT_SUMS(0)
-#define SUMS_32 SUMS_16, EIGHT_SUMS(8)
 #define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)
 #define HELD_WGMMA_FOR(COLUMNS, OPERANDS) if constexpr (2 * COUNT == COLUMNS) asm volatile( \
     "wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" LIST_##COLUMNS "}, " OPERANDS ", 1, 1, 1, 0;" \

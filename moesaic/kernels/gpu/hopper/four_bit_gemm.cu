@@ -43,8 +43,6 @@ struct Shared {
   int tiles_before[SLOTS + 33], rows_before[SLOTS + 1];
 };
 
-DEVICE int ceil_div(int count, int size) { return (unsigned)(count + size - 1) / size; }
-
 struct Ring {
   int team, stage, parity;
   DEVICE unsigned filled(Shared& shared) const { return shared_address(&shared.filled[team][stage]); }

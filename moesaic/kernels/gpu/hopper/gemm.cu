@@ -49,8 +49,6 @@ struct Shared {
   Tile tiles[2];  // the newest comes with its first step
 };
 
-DEVICE int ceil_div(int count, int size) { return (unsigned)(count + size - 1) / size; }
-
 struct Phases {
   unsigned bits;
   DEVICE bool passed(unsigned long long* barriers, int stage) const {

@@ -6,12 +6,18 @@
 
 struct alignas(64) TensorMap { unsigned long long opaque[16]; };
 
+DEVICE int ceil_div(int count, int size) { return (unsigned)(count + size - 1) / size; }
+
 DEVICE unsigned shared_address(const void* place) { return (unsigned)__cvta_generic_to_shared(place); }
 
 // Tiles have rows of 128 bytes, whose 16-byte chunks are permuted to spread over the banks.
 DEVICE unsigned swizzled(int row, int chunk) { return row * 128 + ((chunk ^ row & 7) << 4); }
 
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Its two halves, for a kernel that lets the next one start later.
+DEVICE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Tells the compiler that a warp's lanes agree.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -114,6 +120,15 @@ DEVICE void copy_stacked_tile(unsigned target, const TensorMap& map, int byte, i
                ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier) : "memory");
 }
 
+// Through a `gated_tensor_map`.
+DEVICE void copy_gated_tile(
+    unsigned target, const TensorMap& map, int byte, int row, unsigned barrier, unsigned long long policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %3, %4}], [%5], %6;"
+      ::"r"(target), "l"(&map), "r"(byte), "r"(0), "r"(row / 8), "r"(barrier), "l"(policy) : "memory");
+}
+
 // To the same place in both blocks of a cluster.
 DEVICE void copy_tile_to_pair(
     unsigned target, const TensorMap& map, int byte, int row, unsigned barrier, unsigned long long policy) {
@@ -155,6 +170,12 @@ DEVICE void load_fragment(unsigned* fragment, unsigned source) {
 DEVICE void load_transposed_fragment(unsigned* fragment, unsigned source) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(source) : "memory");
+}
+
+// Of a warp's eight by eight 16-bit values.
+DEVICE unsigned transposed(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 DEVICE unsigned two_bf16(const float* values) {

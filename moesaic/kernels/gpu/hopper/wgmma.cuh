@@ -3,21 +3,26 @@
 // Each thread has COUNT of the sums. Entries 4j to 4j + 3 are two neighbouring columns of the j-th eight, first in its
 // upper row and then in the one 8 below. Operands in shared memory are given by `chunk_number`.
 
-#define EIGHT_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                      "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define EIGHT_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 4)
 #define THIRTY_TWO_SUMS(i) EIGHT_SUMS(i), EIGHT_SUMS(i + 8), EIGHT_SUMS(i + 16), EIGHT_SUMS(i + 24)
 
 // By the columns of a product: its sums as the instruction lists them, and as operands.
-#define LIST_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, " \
-                "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LIST_8 "%0, %1, %2, %3"
+#define LIST_16 LIST_8 ", %4, %5, %6, %7"
+#define LIST_32 LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define LIST_64 LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LIST_128 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
                          "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_8 FOUR_SUMS(0)
+#define SUMS_16 EIGHT_SUMS(0)
+#define SUMS_32 SUMS_16, EIGHT_SUMS(8)
 #define SUMS_64 THIRTY_TWO_SUMS(0)
 #define SUMS_128 SUMS_64, THIRTY_TWO_SUMS(32)
 
 // Keeps the compiler from moving arithmetic on `sums` past this point.
 template <int COUNT> DEVICE void pin(float (&sums)[COUNT]) {
-  UNROLLED for (int i = 0; i < COUNT; i += 8) asm volatile("" : EIGHT_SUMS(i) :: "memory");
+  UNROLLED for (int i = 0; i < COUNT; i += 4) asm volatile("" : FOUR_SUMS(i) :: "memory");
 }
 
 DEVICE unsigned chunk_number(const void* place) { return (shared_address(place) & 0x3FFFF) >> 4; }
@@ -48,7 +53,10 @@ template <int COUNT> DEVICE void finish_products(float (&sums)[COUNT]) {
 // 32 bytes deep.
 template <bool IN_FP8, int COUNT>
 DEVICE void add_product(float (&sums)[COUNT], unsigned left, unsigned right, bool add) {
-  static_assert(COUNT == 32 || COUNT == 64);
+  static_assert(COUNT >= 4 && COUNT <= 64 && !(COUNT & COUNT - 1));
+  WGMMA_FOR(8, 4, 5, 6)
+  WGMMA_FOR(16, 8, 9, 10)
+  WGMMA_FOR(32, 16, 17, 18)
   WGMMA_FOR(64, 32, 33, 34)
   WGMMA_FOR(128, 64, 65, 66)
 }

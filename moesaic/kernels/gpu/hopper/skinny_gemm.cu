@@ -1,0 +1,278 @@
+// The GEMM for few rows: dense or grouped, plain or gated, in block-scaled FP8 or BF16. Bound by streaming the weights,
+// or at the smallest sizes by latency.
+//
+// A tile is 64 weight rows, which are the tensor cores' long side, by ROWS rows of the input. Persistent blocks take
+// equal stretches of tiles through a ring of buffers. Each buffer has a warp that fills it, and asks for the weights
+// before the kernel's input is there. So a small weight is already in shared memory when its input arrives.
+//
+// The compiler is given FP8, GATED, ROWS, STAGES, FP32_OUT and these:
+// - SLOTS of a grouped GEMM, or 0.
+// - ASKED_BYTES of shared memory.
+// - QUANTIZES, if the input of an FP8 weight comes in BF16.
+
+struct Problem {
+  const char* x;
+  const float *x_scales, *w_scales;
+  const int *counts, *pairs;  // as in `Buckets`
+  char* out;  // [splits, rows or pairs, outputs]
+  int rows;  // of a dense GEMM, or the most that a slot can have
+  int pairs_per_row, outputs, row_bytes, splits, power_of_two;
+};
+
+constexpr int WIDTH = GATED ? 32 : 64, STRIP_BYTES = 64 * 128;
+constexpr bool FOLLOWS_ROUTING = GATED && SLOTS;  // so it cannot know its weights early
+// The down projection may start this many steps before the gate's end. It then fills its ring as this one's drains.
+constexpr int LEAD = 14;
+
+// A step takes 256 bytes of depth, in two blocks. A gated tile alternates eight gate rows with their up rows.
+struct Shared {
+  char w[STAGES][2][STRIP_BYTES], x[STAGES][2][ROWS * 128];
+  float x_scales[STAGES][2][ROWS], w_scales[STAGES][2][2];  // by block; by gate or up, and then by block
+  int targets[STAGES][ROWS];  // each row's place in the result, or -1
+  int counts[SLOTS + 1];
+  unsigned long long filled[STAGES], emptied[STAGES];
+};
+
+// ROWS rows that share a weight matrix, from `first` of its `count`.
+struct Batch { int slot, first, count; };
+
+// A block's work. Lane n has the batches of slots n, n + 32 and so on, and they are numbered lane by lane.
+struct Schedule {
+  int columns, share, first_tile, steps, before = 0, own = 0;
+
+  DEVICE Schedule(const Shared& shared, const Problem& p) {
+    int batches = ceil_div(p.rows, ROWS);
+    if (SLOTS) {
+      const int lane = threadIdx.x % 32;
+      UNROLLED for (int slot = 0; slot < SLOTS; slot += 32)
+        own += ceil_div(shared.counts[min(slot + lane, SLOTS)], ROWS);
+      int end = own;
+      UNROLLED for (int apart = 1; apart < 32; apart *= 2) end += __shfl_up_sync(~0u, end, apart) * (lane >= apart);
+      before = end - own, batches = __shfl_sync(~0u, end, 31);
+    }
+    columns = ceil_div(p.outputs, WIDTH), share = ceil_div(p.row_bytes, 256 * p.splits);
+    const int tiles = batches * columns * p.splits, rounds = ceil_div(tiles, gridDim.x);
+    first_tile = blockIdx.x * rounds, steps = min(max(tiles - first_tile, 0), rounds) * share;
+  }
+
+  DEVICE Batch batch(const Shared& shared, const Problem& p, int number) const {
+    if (!SLOTS) return {0, number * ROWS, p.rows};
+    const int owner = __popc(__ballot_sync(~0u, before + own <= number)), lane = threadIdx.x % 32;
+    const int left = number - __shfl_sync(~0u, before, owner), count = shared.counts[min(owner + 32 * lane, SLOTS)];
+    int end = ceil_div(count, ROWS);
+    UNROLLED for (int apart = 1; 32 * apart < SLOTS; apart *= 2)
+      end += __shfl_up_sync(~0u, end, apart) * (lane >= apart);
+    const int turn = __ffs(__ballot_sync(~0u, end > left)) - 1;
+    const int passed = __shfl_sync(~0u, end - ceil_div(count, ROWS), turn);
+    return {owner + 32 * turn, (left - passed) * ROWS, __shfl_sync(~0u, count, turn)};
+  }
+};
+
+struct Tile {
+  int batch, column, part;
+
+  DEVICE Tile(const Schedule& schedule, const Problem& p, unsigned number) {
+    const unsigned unsplit = SLOTS ? number : number / p.splits;
+    batch = unsplit / schedule.columns, column = unsplit % schedule.columns * WIDTH, part = number - unsplit * p.splits;
+  }
+};
+
+// Each half of the warp has a row.
+DEVICE void copy_rows(Shared& shared, const Problem& p, int stage, int group, int rows, const int* sources) {
+  const int lane = threadIdx.x % 32, byte = group * 128 + lane % 16 * 16;
+  const unsigned block = shared_address(shared.x[stage][lane / 8 % 2]);
+  const char* start = p.x + min(byte, p.row_bytes - 16);
+  UNROLLED for (int done = 0; done < ROWS; done += 2) {
+    if (done % 8 == 0 && done >= rows) break;
+    const int row = done + lane / 16, source = __shfl_sync(~0u, sources[done / 32], row);
+    copy_chunk(block + swizzled(row, lane % 8), start, source, p.row_bytes, byte < p.row_bytes ? 16 : 0);
+  }
+}
+
+// Eight plain rows on their way to FP8. Each half of the warp has one of a row's two groups.
+struct PlainRows {
+  uint4 held[8];
+
+  DEVICE void load(const Problem& p, int group, int first, int sources) {
+    const int column = group * 128 + threadIdx.x % 32 * 8;
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      const int source = __shfl_sync(~0u, sources, first + i);
+      held[i] = {};
+      if (source >= 0 && column < p.row_bytes)
+        held[i] = __ldcg((const uint4*)(p.x + 2 * ((size_t)source * p.row_bytes + column)));
+    }
+  }
+
+  DEVICE void quantize(Shared& shared, const Problem& p, int stage, int first, int rows) const {
+    const int lane = threadIdx.x % 32;
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      if (i && i % 2 == 0 && first + i >= rows) break;
+      const unsigned words[] = {held[i].x, held[i].y, held[i].z, held[i].w};
+      float values[8], largest = SMALLEST_AMAX;
+      UNROLLED for (int j = 0; j < 8; ++j) {
+        values[j] = __uint_as_float(j % 2 ? words[j / 2] & ~0xFFFF : words[j / 2] << 16);
+        largest = fmaxf(largest, fabsf(values[j]));
+      }
+      UNROLLED for (int apart = 1; apart < 16; apart *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
+      const float scale = fp8_scale(largest, p.power_of_two), inverse = divided(1, scale);
+      unsigned pairs[4];
+      UNROLLED for (int j = 0; j < 4; ++j) pairs[j] = two_fp8(values[2 * j] * inverse, values[2 * j + 1] * inverse);
+      char* place = shared.x[stage][lane / 16] + swizzled(first + i, lane / 2 % 8) + lane % 2 * 8;
+      *(uint2*)place = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+      if (lane % 16 == 0) shared.x_scales[stage][lane / 16][first + i] = scale;
+    }
+  }
+};
+
+// A load takes as long as the whole ring, since it queues behind the weights. So the warp never waits for one while
+// its buffer stands empty, unless the rows are many.
+DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Schedule& schedule, int stage) {
+  constexpr int OWN_ROWS = (ROWS + 31) / 32;
+  static_assert(!QUANTIZES || (OWN_ROWS == 1 && !GATED));
+  const int lane = threadIdx.x % 32, groups = ceil_div(p.row_bytes, 128), height = p.outputs * (1 + GATED);
+  const unsigned filled = shared_address(shared.filled + stage), strips = shared_address(shared.w[stage]);
+  int held_batch = -1, held_group = -1, targets[OWN_ROWS];
+  Batch batch;
+  ROLLED for (unsigned step = stage, lap = 0; step < schedule.steps; step += STAGES, ++lap) {
+    const Tile tile(schedule, p, schedule.first_tile + step / schedule.share);
+    const int group = 2 * (tile.part * schedule.share + step % schedule.share);
+    const bool other_rows = tile.batch != held_batch || group != held_group;
+    if (tile.batch != held_batch) {
+      batch = schedule.batch(shared, p, tile.batch);
+      UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
+        const int row = 32 * i + lane, place = batch.first + row;
+        const bool present = row < ROWS && place < batch.count;
+        targets[i] = !present ? -1 : SLOTS ? __ldcg(p.pairs + batch.slot * p.rows + place) : place;
+      }
+    }
+    held_batch = tile.batch, held_group = group;
+    PlainRows plain;
+    if (QUANTIZES && other_rows && lap) plain.load(p, group, 0, targets[0]);
+
+    await_phase(shared_address(shared.emptied + stage), ~lap & 1);
+    // Past the depth both operands are zeros, so any scale will do.
+    const auto scaled = [&](int block) { return min(group + block, groups - 1); };
+    if (FP8 && lane < 2 + 2 * GATED) {
+      const int row = batch.slot * ceil_div(height, 128) + (tile.column + lane / 2 * p.outputs) / 128;
+      copy_float(shared.w_scales[stage][lane / 2] + lane % 2, p.w_scales + row * groups + scaled(lane % 2));
+    }
+    if (elected()) {
+      const int row = batch.slot * height + tile.column;
+      const unsigned long long policy = cache_policy(batch.count <= ROWS);
+      arrive_expecting(filled, 2 * STRIP_BYTES);
+      UNROLLED for (int block = 0; block < 2; ++block) {
+        if (GATED) copy_gated_tile(strips + block * STRIP_BYTES, w, 128 * (group + block), row, filled, policy);
+        else copy_tile(strips + block * STRIP_BYTES, w, 128 * (group + block), row, filled, policy);
+      }
+    }
+    if (other_rows) {
+      int sources[OWN_ROWS];
+      UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
+        sources[i] = FOLLOWS_ROUTING && targets[i] >= 0 ? (unsigned)targets[i] / p.pairs_per_row : targets[i];
+        if (lane < ROWS) shared.targets[stage][32 * i + lane] = targets[i];
+      }
+      if (!FOLLOWS_ROUTING && !lap) await_predecessor();
+      const int rows = min(batch.count - batch.first, ROWS);
+      if (QUANTIZES) {
+        ROLLED for (int first = 0; first < rows; first += 8) {
+          if (first || !lap) plain.load(p, group, first, sources[0]);
+          plain.quantize(shared, p, stage, first, rows);
+        }
+        fence_shared();
+      } else {
+        copy_rows(shared, p, stage, group, rows, sources);
+        if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) UNROLLED for (int block = 0; block < 2; ++block)
+          if (sources[i] >= 0)
+            copy_float(shared.x_scales[stage][block] + 32 * i + lane, p.x_scales + sources[i] * groups + scaled(block));
+      }
+    }
+    arrive_after_copies(filled);
+    __syncwarp();
+    if (elected()) arrive(filled);  // for what the warp stored
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+DEVICE void write(const float (&sums)[ROWS / 2], const int* targets, const Problem& p, const Tile& tile) {
+  const int lane = threadIdx.x % 32, first = tile.column + threadIdx.x / 32 * (WIDTH / 4);
+  const auto place = [&](int target, int column) { return (size_t)(tile.part * p.rows + target) * p.outputs + column; };
+  UNROLLED for (int j = 0; j < ROWS / 8; ++j) UNROLLED for (int lower = 0; lower < 2 - GATED; ++lower) {
+    float pair[] = {sums[4 * j + 2 * lower], sums[4 * j + 2 * lower + 1]};
+    if (GATED) UNROLLED for (int i = 0; i < 2; ++i) pair[i] = swiglu(pair[i], sums[4 * j + 2 + i]);
+    const int column = first + 8 * lower;
+    if (FP32_OUT) {
+      UNROLLED for (int i = 0; i < 2; ++i) {
+        const int target = targets[8 * j + lane % 4 * 2 + i];
+        if (target >= 0 && column < p.outputs) ((float*)p.out)[place(target, column + lane / 4)] = pair[i];
+      }
+    } else {
+      const unsigned neighbours = transposed(two_bf16(pair));
+      const int target = targets[8 * j + lane / 4];
+      if (target >= 0 && column < p.outputs)
+        *(unsigned*)(p.out + 2 * place(target, column + lane % 4 * 2)) = neighbours;
+    }
+  }
+}
+
+DEVICE void multiply(Shared& shared, const Problem& p, const Schedule& schedule) {
+  const int release_at = FOLLOWS_ROUTING ? max(schedule.steps - LEAD, 0) : 0;
+  int stage = 0, parity = 0;
+  if (!FOLLOWS_ROUTING) await_predecessor();
+  ROLLED for (int step = 0, number = schedule.first_tile; step < schedule.steps; ++number) {
+    const Tile tile(schedule, p, number);
+    float total[ROWS / 2] = {};
+    ROLLED for (int left = schedule.share; left--; ++step) {
+      if (step == release_at) release_successor();
+      await_phase(shared_address(shared.filled + stage), parity);
+      const unsigned w = chunk_number(shared.w[stage]), x = chunk_number(shared.x[stage]);
+      float sums[2][ROWS / 2];
+      if (!QUANTIZES) fence_shared();
+      pin(total), begin_products();
+      UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int block = 0; block < 2; ++block)
+        add_product<FP8>(FP8 ? sums[block] : total, w + block * STRIP_BYTES / 16 + 2 * k,
+                         x + block * ROWS * 8 + 2 * k, !FP8 || k);
+      end_products();
+      if (FP8) {
+        float scales[2][ROWS / 2];
+        UNROLLED for (int block = 0; block < 2; ++block) UNROLLED for (int i = 0; i < ROWS / 2; i += 2) {
+          const float2 of_rows = ((float2*)shared.x_scales[stage][block])[i / 4 * 4 + threadIdx.x % 4];
+          const float of_weight = shared.w_scales[stage][GATED && i % 4][block];
+          scales[block][i] = of_rows.x * of_weight, scales[block][i + 1] = of_rows.y * of_weight;
+        }
+        finish_products(sums[0]), pin(sums[1]);
+        UNROLLED for (int block = 0; block < 2; ++block) UNROLLED for (int i = 0; i < ROWS / 2; ++i)
+          total[i] = fmaf(sums[block][i], scales[block][i], total[i]);
+      } else {
+        finish_products(total);
+      }
+      if (!left) write(total, shared.targets[stage], p, tile);
+      __syncwarp();
+      if (elected()) arrive(shared_address(shared.emptied + stage));
+      if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(128 + 32 * STAGES, SLOTS ? 2 : 1) void skinny_gemm(
+    const __grid_constant__ TensorMap w, const __grid_constant__ Problem p) {
+  extern __shared__ __align__(1024) char memory[];
+  static_assert(sizeof(Shared) <= ASKED_BYTES && SLOTS <= 1024);
+  Shared& shared = *(Shared*)memory;
+  if (threadIdx.x < STAGES) {
+    make_barrier(shared_address(shared.filled + threadIdx.x), 32 + 2);
+    make_barrier(shared_address(shared.emptied + threadIdx.x), 4);
+    fence_shared();
+  }
+  if (threadIdx.x == 32) prefetch_map(w);
+  if (FOLLOWS_ROUTING) await_predecessor();
+  if (SLOTS) UNROLLED for (int first = 0; first <= SLOTS; first += 128 + 32 * STAGES) {
+    const int slot = first + threadIdx.x;
+    if (slot <= SLOTS) shared.counts[slot] = slot < SLOTS ? __ldcg(p.counts + slot) : 0;
+  }
+  __syncthreads();
+  const Schedule schedule(shared, p);
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) multiply(shared, p, schedule);
+  else feed(shared, w, p, schedule, warp - 4);
+}
