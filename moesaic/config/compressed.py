@@ -20,7 +20,6 @@ def check_compressed(model: ModelSpec, settings: Settings) -> None:
         )
     for flag, asked in (
         ("--enable-deterministic-inference", settings.enable_deterministic_inference),
-        ("--enable-mixed-cuda-graphs", settings.enable_mixed_cuda_graphs),
         ("--collective-backend symmetric", settings.collective_backend == "symmetric"),
     ):
         if asked:

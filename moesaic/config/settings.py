@@ -45,7 +45,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     attention_backend: Literal["auto", "triton", "flashmla"] = "auto"
     kernel_tuning: Text | None = None
     disable_cuda_graph: bool = False
-    enable_mixed_cuda_graphs: bool = False
     cuda_graph_max_bs: Positive | None = None
     enable_two_batch_overlap: bool = False
     tbo_min_tokens: Count | None = None
@@ -160,9 +159,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ConfigError(f"--deepep-mode {self.deepep_mode} needs --moe-a2a-backend deepep.")
         if self.collective_backend == "symmetric" and (self.moe_a2a_backend == "deepep" or self.nnodes > 1):
             raise ConfigError("--collective-backend symmetric is for one node without DeepEP. Leave the flag out.")
-        for other in ("disable_cuda_graph", "enable_deterministic_inference"):
-            if self.enable_mixed_cuda_graphs and getattr(self, other):
-                raise ConfigError(f"--enable-mixed-cuda-graphs cannot be used with {flag_name(other)}. Leave one out.")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
                 raise ConfigError(f"--allowed-origins takes * or origins such as https://example.com, not {origin!r}.")

@@ -53,11 +53,15 @@ def _on_signals(handler: signal.Handlers | Callable[[int, FrameType | None], obj
         signal.signal(number, handler)
 
 
-def _import_worker() -> None:
+def _import_worker(on_gpu: bool) -> None:
     """Once for all of the workers, and for every restart. It starts no thread and does not touch the GPU."""
     gc.disable()  # collections would take a quarter of the time, and find nothing
     try:
         importlib.import_module("moesaic.worker.main")
+        if on_gpu:
+            with contextlib.suppress(ImportError):  # the worker will name what is missing
+                importlib.import_module("moesaic.worker.startup.gpu_kernels")
+                importlib.import_module("moesaic.kernels.gpu.launcher").hash_the_compiler()
         gc.freeze()  # or a child's first collection copies every page of it
     finally:
         gc.enable()
@@ -138,7 +142,7 @@ class Supervisor:
         if launch.leads:
             address = self._lead(address)
             announce_meeting(launch, address, self._secret, timeout)
-        _import_worker()
+        _import_worker(on_gpu=job.settings.device != "cpu" and os.path.exists("/dev/nvidiactl"))
         if launch.leads:  # only now, so that it has torch for its dumps
             fronts = processes.front_address(self._folder)
             self._spawn_helper("balancer", functools.partial(processes.balancer, job, fronts))

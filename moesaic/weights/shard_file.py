@@ -58,7 +58,8 @@ def read_header(path: Path) -> Header:
             identity = _identity(os.fstat(file.fileno()))
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-            with safe_open(path, "pt"):  # checks the header against the file, but does not tell the offsets
+            # This checks the header against the file, but tells no offsets. "pt" would fail on a file larger than RAM.
+            with safe_open(path, "numpy"):
                 file.seek(0)
                 return Header(str(path), identity, file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
     except OSError as error:

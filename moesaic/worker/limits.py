@@ -70,10 +70,6 @@ def choose_mixed_graphs(job: Job, step_tokens: int, paged: int) -> tuple[MixedGr
         return ()
     if job.model.ratios:  # compressed attention has no prefill kernel to keep room for
         return ()
-    # On a GPU, pieces have run only with DeepEP and no attention TP, and sparse attention has not at all.
-    untried = job.model.indexer or (job.piecewise_graphs and (settings.moe_a2a_backend != "deepep" or ranks > 1))
-    if untried and not settings.enable_mixed_cuda_graphs:
-        return ()
     largest = min(step_tokens, LARGEST_PIECEWISE if job.piecewise_graphs else step_tokens)
     sizes = sorted({round_up(min(size, largest), job.token_shards) for size in MIXED_BUCKETS})
     # Overlap splits the larger steps, which then run eagerly.

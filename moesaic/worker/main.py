@@ -123,7 +123,7 @@ def run_worker(
     link.send(WorkerLoading(this_rank.rank))
     resume = link.receive()
     assert isinstance(resume, Resume)
-    pools = Pools.of(job, this_rank, locker)
+    pools = Pools.of(job, locker)
     origin = WeightOrigin(job, supervisor, resume.files, resume.stamp, pools.locker)
     host_memory = HostMemory(job, this_rank, store, host_file, resume.host_tier) if host_file else None
     with torch.inference_mode():

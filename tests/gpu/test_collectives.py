@@ -76,11 +76,19 @@ def test_a_wait_for_a_missing_peer_ends():
     assert done.stdout == "gave up: True\n" and "CUDA error" in done.stderr, done.stderr
 
 
-@pytest.mark.parametrize(("dp_size", "operation"), [(1, "all-reduce and norm"), (2, "dispatch and combine")])
-def test_a_server_agrees_with_one_rank_and_outlives_one(tmp_path, dp_size, operation):
+@pytest.mark.parametrize(
+    ("dp_size", "operation", "more"),
+    [
+        (1, "all-reduce and norm", {}),
+        (2, "dispatch and combine", {}),
+        (2, "dispatch and combine", dict(enable_two_batch_overlap=True, tbo_min_tokens=0)),
+    ],
+    ids=["all-reduce", "dispatch", "overlap"],
+)
+def test_a_server_agrees_with_one_rank_and_outlives_one(tmp_path, dp_size, operation, more):
     layers = dict(num_hidden_layers=2, first_k_dense_replace=1)
     sizes = dict(cuda_graph_max_bs=2, chunked_prefill_size=64 * dp_size, max_restarts=1)
-    settings = small_settings(2, dp_size, 2, collective_backend="symmetric", **sizes)
+    settings = small_settings(2, dp_size, 2, collective_backend="symmetric", **sizes, **more)
     with Jobs(tmp_path) as job:
         job.start(*SERVE, small_v3(tmp_path / "m", **layers), "--load-format=dummy", "--port=0", *as_flags(settings))
         try:

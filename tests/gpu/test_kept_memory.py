@@ -37,7 +37,7 @@ def test_a_graph_is_valid_after_a_release():
 def test_a_recovery_needs_no_file_and_a_release_frees_the_weights(tmp_path, ranks):
     write_weights(model := small_v3(tmp_path / "model"))
     torch.cuda.empty_cache()
-    settings = small_settings(ranks, ranks, ranks, max_restarts=1, port=0, weights_on_restart="keep")
+    settings = small_settings(ranks, ranks, ranks, max_restarts=1, port=0)
     with Jobs(tmp_path) as job:
 
         def scores():

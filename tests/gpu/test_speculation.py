@@ -42,6 +42,7 @@ VERIFIED = {
     "sparse": (INDEXER, small_settings()),
     "deepep": ({}, small_settings(2, 2, 2, moe_a2a_backend="deepep", enable_two_batch_overlap=True)),
     "attention_tp": ({}, small_settings(2, 1, 2)),
+    "symmetric": ({}, small_settings(2, 1, 2, collective_backend="symmetric", chunked_prefill_size=64)),
 }
 
 

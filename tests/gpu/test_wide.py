@@ -19,6 +19,7 @@ TOLERANCE = 0.025
 PROMPTS = [random_tokens(length, seed=length) for length in (700, 1, 9, 90)]
 LAYERS = dict(num_hidden_layers=2, first_k_dense_replace=0)
 DEEPEP = dict(moe_a2a_backend="deepep")
+SPARSE = dict(model_type="deepseek_v32", index_topk=256)
 SET_UPS = {
     "all_on": (DEEPEP | dict(moe_runner_backend="deep_gemm"), "deepep"),
     "own_gemms": (DEEPEP, "deepep"),
@@ -77,10 +78,10 @@ def test_agrees_with_one_rank(tmp_path, set_up):
     ("ranks", "changes", "config"),
     [
         pytest.param(2, DEEPEP | dict(enable_two_batch_overlap=True), {}, id="deepep"),
-        pytest.param(2, dict(enable_mixed_cuda_graphs=True), {}, id="torch"),
-        pytest.param(
-            1, dict(enable_mixed_cuda_graphs=True), dict(model_type="deepseek_v32", index_topk=256), id="sparse"
-        ),
+        pytest.param(2, {}, {}, id="torch"),
+        pytest.param(2, DEEPEP | dict(attn_dp_size=1, chunked_prefill_size=192), {}, id="attention_tp"),
+        pytest.param(1, {}, SPARSE, id="sparse"),
+        pytest.param(2, {}, SPARSE, id="sparse_groups"),
     ],
 )
 def test_mixed_steps_replay_graphs(tmp_path, ranks, changes, config):

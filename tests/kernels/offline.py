@@ -38,6 +38,7 @@ from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.limits import choose_limits
 from moesaic.worker.runner import ModelRunner
 from moesaic.worker.sampling import sampler, verifier
+from moesaic.worker.startup.abridging import distinct_layers, running_only
 from moesaic.worker.startup.capacity import make_capacity, working_bytes
 from moesaic.worker.startup.loading import open_source
 from moesaic.worker.startup.warm_up import _graph_plans, _sample_plans, dummy_run
@@ -86,10 +87,10 @@ def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
     return kernels
 
 
-def _runner(model, sparse=False, mla_library=None, always_mla_library=False, **settings):
+def _runner(model, sparse=False, mla_library=None, always_mla_library=False, layers=3, **settings):
     sampler.download = verifier.download = lambda tensor: tensor  # a meta tensor has nothing to copy
     with tempfile.TemporaryDirectory() as folder:
-        edit_config(write_config(model, Path(folder)), num_hidden_layers=3)
+        edit_config(write_config(model, Path(folder)), num_hidden_layers=layers)
         if sparse:
             edit_config(folder, model_type="deepseek_v32")
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **settings))
@@ -169,6 +170,7 @@ def warm_up_covers_every_step():
     small = dict(chunked_prefill_size=3000, max_running_requests=100)
     cases = [*zip(DEFAULT_MODELS, ({}, small | dict(mla_library=_not_asked_for)), strict=True)]
     cases += [(model, small) for model in ("v3-tp8", "qwen3-30b", "k2-tp8")]
+    cases.append(("glm-flash", small | dict(layers=7)))
     cases.append(("v3-rank", small | dict(enable_deterministic_inference=True)))
     cases.append(("v3-rank", small | dict(speculative_algorithm="NEXTN", speculative_num_steps=3)))
     library = dict(mla_library=lambda queries, *_: queries.new_empty(*queries.shape[:2], 512), cuda_graph_max_bs=8)
@@ -176,7 +178,8 @@ def warm_up_covers_every_step():
     for model, settings in [*cases, ("v3-rank", small | dict(sparse=True))]:
         wanted.clear()
         runner, context = _runner(model, **settings)
-        dummy_run(runner, context)
+        with running_only(runner.decoder, distinct_layers(runner.decoder, runner.state.kv_cache)):
+            dummy_run(runner, context)
         sources = runner.decoder.kernels.launch.sources
         warmed_sources = set(sources)
         warmed, rng = set(wanted), random.Random(0)

@@ -8,6 +8,7 @@ import mmap
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from moesaic.cli.bench.models import write_config
 from moesaic.config.errors import ConfigError
@@ -59,11 +60,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-def qualify(this_rank, store, rig, folder, **settings):
+def qualify(this_rank, store, rig, folder, gpus=("one", "other"), **settings):
     job = prepare_job(Settings(model=str(folder), tp_size=this_rank.local_size, **settings), weights=False)
     groups, limits = Groups.connect(job.layout, this_rank.rank, store, rig.kernels.device), Limits(8, 1, 8, ())
     usual = connect_dispatchers(job, this_rank, groups, rig.kernels, limits)
-    return job, collectives.choose_collectives(job, this_rank, usual, limits, tries_auto=True)
+    return job, collectives.choose_collectives(job, replace(this_rank, gpus=gpus), usual, limits)
 
 
 def test_all_ranks_get_the_references_sum_and_the_same_bits_either_way(rig, shared):
@@ -125,6 +126,26 @@ def test_a_wrong_value_on_one_rank_fails_the_trial_on_all(rig, shared, folder, b
         with pytest.raises(ConfigError, match=fault) if backend == "symmetric" else contextlib.nullcontext():
             _, chosen = qualify(this_rank, store, rig, folder, collective_backend=backend)
             assert (chosen.all_reduces, chosen.fault) == ({}, fault)
+
+    on_ranks(2, check)
+
+
+def test_auto_takes_the_fastest_way_unless_the_ranks_share_a_gpu(rig, shared, folder, monkeypatch):
+    times = {1: (9, 5, 7), 2: (9, 8, 7), 4: (6, 8, 7)}
+    timings = [
+        qualification.Timing("a sum", by, tokens, microseconds)
+        for tokens, each in times.items()
+        for by, microseconds in zip(("nccl", "one-shot", "two-shot"), each, strict=True)
+    ]
+    monkeypatch.setattr(qualification.Qualification, "run", lambda _: timings)
+
+    def check(this_rank, store):
+        _, chosen = qualify(this_rank, torch.distributed.PrefixStore("own", store), rig, folder)
+        assert {tokens: each.shots for tokens, each in chosen.all_reduces.items()} == {1: 1, 2: 2}
+        assert chosen.description == "a sum by one-shot up to 1 token(s), two-shot up to 2 token(s), nccl beyond"
+        torch.distributed.destroy_process_group()
+        _, chosen = qualify(this_rank, store, rig, folder, gpus=("one", "one"))
+        assert (chosen.all_reduces, chosen.timings) == ({}, [])
 
     on_ranks(2, check)
 

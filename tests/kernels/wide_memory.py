@@ -40,10 +40,10 @@ from tests.models import deepep_stand_in
 
 DEEPEP = dict(moe_a2a_backend="deepep", enable_two_batch_overlap=True)
 RECIPES = {
-    **{f"torch-{ranks}": (ranks, dict(enable_mixed_cuda_graphs=True)) for ranks in (8, 16, 32, 144)},
+    **{f"torch-{ranks}": (ranks, {}) for ranks in (8, 16, 32, 144)},
     **{f"deepep-{ranks}": (ranks, DEEPEP) for ranks in (8, 16, 144)},
     "deepep-32": (32, DEEPEP | dict(chunked_prefill_size=262144)),
-    "overlap-144": (144, dict(enable_two_batch_overlap=True, enable_mixed_cuda_graphs=True)),
+    "overlap-144": (144, dict(enable_two_batch_overlap=True)),
     "deterministic-32": (32, dict(enable_deterministic_inference=True)),
 }
 SMALL = 1 << 23  # bytes; operations on larger tensors only allocate their results

@@ -51,7 +51,7 @@ OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens=2"
             "deepep",
         ),
         ("--tp-size=3 --ep-size=3", "all-reduce"),
-        ("--tp-size=4 --attn-dp-size=2 --ep-size=4 --enable-mixed-cuda-graphs", "torch"),
+        ("--tp-size=4 --attn-dp-size=2 --ep-size=4", "torch"),
         ("--tp-size=2 --attn-dp-size=2 --ep-size=2 --moe-a2a-backend=deepep --enable-two-batch-overlap", "deepep"),
         (f"--tp=2 --attn-dp-size=2 --ep-size=2 --moe-a2a-backend=deepep {OVERLAP} --quantization=modelopt", "deepep"),
     ],
@@ -143,4 +143,4 @@ def test_overlap_keeps_the_graphs_of_the_steps_that_it_does_not_split(saved):
 
     assert mixed(enable_two_batch_overlap=True) == mixed() != ()
     assert mixed(enable_two_batch_overlap=True, tbo_min_tokens=200) == mixed()[:4]
-    assert mixed(tp_size=2, attn_dp_size=2) == () != mixed(tp_size=2, attn_dp_size=2, enable_mixed_cuda_graphs=True)
+    assert mixed(tp_size=2, attn_dp_size=2) != ()

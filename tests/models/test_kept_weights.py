@@ -1,6 +1,7 @@
 """What a worker reads when its memory holds the last one's weights. Each `start` maps that memory anew."""
 
 import contextlib
+import errno
 import os
 import shutil
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.config.errors import UnrecoverableError
+from moesaic.config.errors import ConfigError, UnrecoverableError
 from moesaic.config.settings import Settings
 from moesaic.eplb.expert_layout import ExpertLayout
 from moesaic.eplb.placement import Placement
@@ -18,6 +19,7 @@ from moesaic.models.build import load_weights
 from moesaic.parallel.groups import Groups
 from moesaic.protocol.locker import Locker
 from moesaic.weights.checkpoint import Checkpoint
+from moesaic.worker.memory.host import MemfdMemory
 from moesaic.worker.memory.pools import Pools
 from moesaic.worker.startup.loading import load_decoder, open_origin
 from moesaic.worker.weight_origin import WeightOrigin
@@ -126,3 +128,19 @@ def test_damaged_weights_are_not_mended_from_a_changed_checkpoint(rank):
 def test_half_a_note_costs_the_headers_only(rank):
     rank.locker.note = rank.locker.note[:100]
     assert contents(rank.start()) == rank.right and not rank.read
+
+
+def test_a_device_that_cannot_share_memory_still_serves_by_default(saved, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.EIO, "it is not supported")
+
+    def pool(**settings):
+        job = prepare_job(Settings(model=str(saved("deepseek_v3")), **settings))
+        return Pools.of(job, Locker()).for_weights(CPU, 4096)
+
+    assert pool() is not None
+    monkeypatch.setattr(MemfdMemory, "create", refuse)
+    assert pool() is None and "A restart will read the weights again" in caplog.text
+    for insisting in (dict(weights_on_restart="keep"), dict(enable_memory_saver=True)):
+        with pytest.raises(ConfigError, match="it is not supported"):
+            pool(**insisting)

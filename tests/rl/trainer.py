@@ -13,14 +13,15 @@ from tests.launch.jobs import free_port
 class Broadcaster:
     """`call(route, **body)` reaches the job."""
 
-    def __init__(self, call, ranks, name="trainer"):
+    def __init__(self, call, ranks, name="trainer", backend="gloo"):
         self._call, self._name, port, timeout = call, name, free_port(), timedelta(seconds=60)
+        self._device = "cuda" if backend == "nccl" else "cpu"
         meeting = dict(master_address="127.0.0.1", master_port=port, rank_offset=1, world_size=ranks + 1)
         with ThreadPoolExecutor() as threads:
-            joining = threads.submit(call, "init_weights_update_group", **meeting, group_name=name, backend="gloo")
+            joining = threads.submit(call, "init_weights_update_group", **meeting, group_name=name, backend=backend)
             store, _, _ = next(distributed.rendezvous(f"tcp://127.0.0.1:{port}", 0, ranks + 1, timeout=timeout))
             store = distributed.PrefixStore(name, store)
-            self._group, _ = _new_process_group_helper(ranks + 1, 0, [], "gloo", store, name, timeout=timeout)
+            self._group, _ = _new_process_group_helper(ranks + 1, 0, [], backend, store, name, timeout=timeout)
             _world.pg_group_ranks[self._group] = {rank: rank for rank in range(ranks + 1)}
             joining.result()
 
@@ -38,7 +39,7 @@ class Broadcaster:
             )
             for tensor in list(tensors.values())[:dies_after]:
                 sendable = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
-                distributed.broadcast(sendable.contiguous(), 0, group=self._group)
+                distributed.broadcast(sendable.contiguous().to(self._device), 0, group=self._group)
             if dies_after is not None:
                 self.close()
             return receiving.result()

@@ -86,7 +86,7 @@ def bench_rank(sizes: Sequence[int], repeats: int, job: Job, this_rank: RankPlac
 
     with torch.inference_mode():
         dispatchers = connect_dispatchers(job, this_rank, groups, choose_kernels(job, device), limits)
-        collectives = choose_collectives(job, this_rank, dispatchers, limits, tries_auto=on_gpu)
+        collectives = choose_collectives(job, this_rank, dispatchers, limits, always_tries=on_gpu)
         suite = Suite(job, collectives.dispatchers if job.settings.collective_backend == "symmetric" else dispatchers)
         bench = _Bench(suite, groups, repeats, dispatches=not job.plain_tp)
         ranks, hidden = job.layout.world_size, job.model.hidden_size

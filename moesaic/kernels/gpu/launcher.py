@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime.cache import triton_key
 
 from moesaic.kernels.gpu.nvrtc import Shape, Source, compile_source, current_stream, launch, load
 
@@ -58,6 +59,11 @@ def prefetch(pointers: tl.tensor, PDL: constexpr) -> None:
     """Start cache lines on their way to L2."""
     if PDL:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+def hash_the_compiler() -> None:
+    """Every look-up in Triton's cache needs this, which takes half a second once. It does not touch the GPU."""
+    triton_key()
 
 
 def _finished(compiled: Any) -> Any:

@@ -1,6 +1,7 @@
 """Which kernel and tile sizes a GEMM gets: a measured choice where there is one, and otherwise a rule."""
 
 import codecs
+import functools
 import logging
 import re
 from collections.abc import Mapping
@@ -174,6 +175,7 @@ def split_gate_config(gemm: GemmShape, gpu: DeviceProperties, busy_slots: float)
     return GemmConfig(16, 64, 1, 5, 4, 4) if 3 * programs <= gpu.sm_count and lines >= 16 and gemm.rows <= 16 else None
 
 
+@functools.lru_cache(4096)  # choosing the splits takes longer than a launch
 def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None:
     """It wins where latency counts. A longer stream is faster on many short programs, which the GPU shares out."""
     if gemm.grouped:

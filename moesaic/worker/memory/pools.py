@@ -1,6 +1,7 @@
 """Where a rank's weights and KV cache lie: in regions, if they must outlive the worker or be released."""
 
 import functools
+import logging
 import math
 from typing import Self
 
@@ -8,27 +9,29 @@ import torch
 from torch import Tensor
 
 from moesaic.config.errors import ConfigError
-from moesaic.config.job import Job, RankPlacement
+from moesaic.config.job import Job
 from moesaic.protocol.locker import Locker
 from moesaic.protocol.weights import MemoryTag
 from moesaic.weights.formats import Allocate
 from moesaic.worker.memory.region import Region, virtual_memory
 
+logger = logging.getLogger("moesaic")
+
 
 class Pools:
     """Where an allocator is None, torch's own serves."""
 
-    def __init__(self, releasable: bool = False, locker: Locker | None = None) -> None:
-        self._releasable, self.locker = releasable, locker
+    def __init__(self, releasable: bool = False, locker: Locker | None = None, insists: bool = True) -> None:
+        """Unless it `insists`, a device that cannot share its memory does without the `locker`."""
+        self._releasable, self.locker, self._insists = releasable, locker, insists or releasable
         self.regions: dict[MemoryTag, list[Region]] = {"weights": [], "kv_cache": [], "cuda_graph": []}
 
     @classmethod
-    def of(cls, job: Job, this_rank: RankPlacement, locker: Locker) -> Self:
+    def of(cls, job: Job, locker: Locker) -> Self:
         settings = job.settings
-        by_default = settings.weights_on_restart == "auto" and settings.max_restarts > 0 and not this_rank.gpus
-        return cls(
-            settings.enable_memory_saver, locker if by_default or settings.weights_on_restart == "keep" else None
-        )
+        asked = settings.weights_on_restart == "keep"
+        by_default = settings.weights_on_restart == "auto" and settings.max_restarts > 0
+        return cls(settings.enable_memory_saver, locker if asked or by_default else None, insists=asked)
 
     @property
     def kept_bytes(self) -> int:
@@ -40,9 +43,15 @@ class Pools:
         return not all(region.mapped for regions in self.regions.values() for region in regions)
 
     def for_weights(self, device: torch.device, nbytes: int) -> Allocate | None:
-        return (
-            self._region("weights", device, nbytes, self.locker).allocate if self._releasable or self.locker else None
-        )
+        if not (self._releasable or self.locker):
+            return None
+        try:
+            return self._region("weights", device, nbytes, self.locker).allocate
+        except ConfigError as error:
+            if self._insists:
+                raise
+            logger.warning("A restart will read the weights again. %s", error)
+            return None
 
     def for_kv_cache(self, device: torch.device) -> Allocate | None:
         return functools.partial(self._allocate_kv, device) if self._releasable else None

@@ -31,6 +31,8 @@ def symmetric_obstacle(job: Job, this_rank: RankPlacement, device: torch.device)
     """Why this rank cannot try the symmetric-memory kernels, if so."""
     if job.settings.enable_deterministic_inference or job.settings.moe_a2a_backend == "deepep":
         return "DeepEP and deterministic inference have their own exchanges"
+    if job.model.ratios:
+        return "DeepSeek-V4's residual streams have no fused all-reduce"
     if this_rank.local_size < job.layout.world_size:
         return "the job spans several nodes"
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (9, 0):
@@ -39,16 +41,17 @@ def symmetric_obstacle(job: Job, this_rank: RankPlacement, device: torch.device)
 
 
 def choose_collectives(
-    job: Job, this_rank: RankPlacement, dispatchers: Dispatchers, limits: Limits, *, tries_auto: bool = False
+    job: Job, this_rank: RankPlacement, dispatchers: Dispatchers, limits: Limits, *, always_tries: bool = False
 ) -> Collectives:
     """All ranks call this together, and get the same choice. `dispatchers` are those for NCCL.
 
-    With `tries_auto`, `auto` takes the fastest way that passes its trial. A server's `auto` keeps to NCCL, since the
-    kernels have not served over NVLink.
+    `auto` takes the fastest way that passes its trial. The times of ranks that share a GPU mean nothing, so those keep
+    to NCCL unless `always_tries`.
     """
     asked, world, device = job.settings.collective_backend, dispatchers.groups.world, dispatchers.kernels.device
     usual = Collectives(dispatchers, {}, "none" if world.size == 1 else NCCL if device.type == "cuda" else "gloo", [])
-    if world.size == 1 or asked == NCCL or (asked == "auto" and not tries_auto):
+    own_gpus = job.settings.device != "cpu" and len(set(this_rank.gpus)) == world.size
+    if world.size == 1 or asked == NCCL or (asked == "auto" and not own_gpus and not always_tries):
         return usual
     obstacle = symmetric_obstacle(job, this_rank, device)
     if not world.least(not obstacle, device):
@@ -56,6 +59,8 @@ def choose_collectives(
 
     from moesaic.worker.startup.qualification import Qualification, TrialFailed  # a CPU job needs no Triton
 
+    if world.rank == 0:
+        logger.info("Trying the symmetric-memory kernels against NCCL. --collective-backend nccl does without them.")
     try:
         trial = Qualification(job, dispatchers, limits)
         timings = trial.run()

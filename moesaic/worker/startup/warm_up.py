@@ -15,6 +15,7 @@ from moesaic.protocol.control import PROGRESS_LOG
 from moesaic.protocol.steps import GroupPlan, StepHeader, StepPlan, pack
 from moesaic.worker.limits import SCORED_ROWS
 from moesaic.worker.runner import ModelRunner
+from moesaic.worker.startup.abridging import distinct_layers, running_only
 
 
 def _doublings(largest: int) -> list[int]:
@@ -137,14 +138,18 @@ def release_spare_memory() -> None:
 
 
 def warm_up(runner: ModelRunner, context: int) -> None:
-    with runner.decoder.kernels.compiling():
-        dummy_run(runner, context)
-    dummy_run(runner, context, graphs=False)
+    decoder = runner.decoder
+    distinct = distinct_layers(decoder, runner.state.kv_cache)
+    with running_only(decoder, distinct):
+        with decoder.kernels.compiling():
+            dummy_run(runner, context)
+        dummy_run(runner, context, graphs=False)
     release_spare_memory()
     with torch.cuda.stream(torch.cuda.Stream()):
         for plan in _graph_plans(runner):
             logging.getLogger(PROGRESS_LOG).debug("Capturing a graph.")
-            runner.run(plan)  # kernels load, and cuBLAS sets up for this stream, which a capture forbids
+            with running_only(decoder, distinct):
+                runner.run(plan)  # kernels load, and cuBLAS sets up for this stream, which a capture forbids
             runner.capture(plan)
             runner.run(plan)  # the first replay uploads the graph
     runner.end_captures()
