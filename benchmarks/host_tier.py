@@ -17,10 +17,10 @@ import numpy as np
 from moesaic import LLM, SamplingParams
 from moesaic.cli.bench.models import BUILT_IN, write_config
 
-TURNS, REPEATS = 4, 3
+TURNS = 4
 
 
-def measure(llm, prompt_tokens, context):
+def measure(llm, prompt_tokens, context, repeats):
     random, vocabulary = np.random.default_rng(0), llm.server_info()["vocab_size"]
 
     def tokens(count):
@@ -51,7 +51,7 @@ def measure(llm, prompt_tokens, context):
 
     users = 8 * prompt_tokens // context
     workloads = {"first token of an evicted prompt": evicted_prompt, "conversations": turns, "no reuse": no_reuse}
-    return {name: statistics.median(run() for _ in range(REPEATS)) for name, run in workloads.items()}
+    return {name: statistics.median(run() for _ in range(repeats)) for name, run in workloads.items()}
 
 
 def main():
@@ -60,6 +60,7 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--prompt", type=int, default=32768, help="the long prompt's tokens")
     parser.add_argument("--context", type=int, default=8192, help="a conversation's tokens before its first turn")
+    parser.add_argument("--repeats", type=int, default=3)
     args, results = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         model = write_config(args.model, Path(folder)) if args.model in BUILT_IN else args.model
@@ -67,7 +68,7 @@ def main():
         common |= dict(max_total_tokens=2 * args.prompt, context_length=args.prompt + 1)
         for tier in ({}, dict(enable_hierarchical_cache=True, hicache_ratio=6)):
             with LLM(model, **common, **tier) as llm:
-                results.append(measure(llm, args.prompt, args.context))
+                results.append(measure(llm, args.prompt, args.context, args.repeats))
     print(f"{'median seconds':34}{'without':>9}{'with':>9}{'speed-up':>10}")
     for name, without in results[0].items():
         print(f"{name:34}{without:9.3f}{results[1][name]:9.3f}{without / results[1][name]:10.2f}")

@@ -36,7 +36,7 @@ class Checkpoint:
         renames: Sequence[tuple[str, str]] = (),  # see `Names`
         headers: Sequence[Header] | None = None,  # those of an equal checkpoint, so that no file is opened
     ) -> None:
-        self.folder = Path(folder)
+        self.folder, self.checked = Path(folder), headers is not None
         self._schemes = quantization.schemes
         self._stored: dict[str, Stored] = {}
         if headers is None:

@@ -25,6 +25,8 @@ def _deviation(name: str, inputs: int) -> float:
 class RandomWeights:
     """The embedding dominates the residual stream, so tokens spread over the experts as they do in a trained model."""
 
+    checked = False
+
     def __init__(self, model: ModelSpec, device: torch.device) -> None:
         self._quantization = model.quantization
         self._device, self._experts = device, model.moe.experts

@@ -26,6 +26,8 @@ class _Sent(NamedTuple):
 class _Recorder:
     """A source that notes what is asked of it."""
 
+    checked = False
+
     def __init__(self, source: Source) -> None:
         self.tensors: dict[str, StoredTensor] = {}
         self._source = source

@@ -11,6 +11,8 @@ from moesaic.weights.stored import StoredModule
 class Source(Protocol):
     """A checkpoint, or something in its place. Several threads may read at once."""
 
+    checked: bool  # whether an earlier worker has found that it fits the model
+
     def holds(self, module: str) -> bool:
         """Whether it has any tensor of the module."""
 

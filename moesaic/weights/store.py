@@ -268,7 +268,9 @@ class WeightStore:
     def _declare(
         self, leading: tuple[int, ...], choices: Sequence[Sequence[Piece]], layer: int | None, quantizable: bool
     ) -> Weight:
-        format = _common_format(self.formats, self.catalog, choices, quantizable)
+        # Looking every expert up again would make a restart's pause grow with the model.
+        looked_up = choices[:1] if self.catalog.checked else choices
+        format = _common_format(self.formats, self.catalog, looked_up, quantizable)
         shape = *leading, sum(len(piece.rows) for piece in choices[0]), len(choices[0][0].columns)
         weight = format.allocate(shape, choices, self._room)
         self._add(_Matrices(weight, self.formats, format, choices, layer, quantizable), weight.tensors, layer)

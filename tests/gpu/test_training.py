@@ -20,7 +20,7 @@ def test_a_broadcast_reaches_the_graphs_and_outlives_a_worker(tmp_path, monkeypa
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")
     model = tiny_checkpoint("deepseek_v3", tmp_path / "model")
-    sizes = dict(cuda_graph_max_bs=2, chunked_prefill_size=128, max_total_tokens=256, context_length=256)
+    sizes = dict(cuda_graph_max_bs=4, chunked_prefill_size=128, max_total_tokens=256, context_length=256)
     rl = dict(enable_weight_updates_from=tmp_path, enable_return_routed_experts=True, enable_memory_saver=True)
     settings = small_settings(2, 2, 2, dtype="float32", port=0, max_restarts=1, skip_tokenizer_init=True, **sizes, **rl)
     with Jobs(tmp_path) as job:
