@@ -8,6 +8,7 @@ language reference. Decode samples on from the start of each passage, and transf
 
 import argparse
 import json
+import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -25,6 +26,7 @@ from tests.checkpoints import copy_with_tensors, edit_config, read_tensors
 from tests.launch.jobs import SERVE, Jobs
 
 QUANTISED = ("_proj.weight", "_mqa.weight", "_linear.weight")
+FP8_GEMMS = r"_proj|_linear"  # as transformers names them in memory
 LIMITS = "--port 0 --max-restarts 0 --max-total-tokens 16384 --chunked-prefill-size 1024 --max-running-requests 8"
 QUESTION = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 40, "temperature": 0}
 
@@ -52,6 +54,25 @@ def quantise(source, folder, device):
     quantised = copy_with_tensors(source, folder / "fp8", fp8)
     edit_config(quantised, quantization_config=dict(quant_method="fp8", weight_block_size=[128, 128]))
     return quantised, copy_with_tensors(source, folder / "exact", exact)
+
+
+class Fp8Inputs(torch.overrides.TorchFunctionMode):
+    """Within it, the inputs of a model's quantised GEMMs are rounded to FP8 in groups of 128, as a server's are."""
+
+    def __init__(self, model):
+        super().__init__()
+        named = model.named_parameters()
+        self._weights = {each.untyped_storage().data_ptr() for name, each in named if re.search(FP8_GEMMS, name)}
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.nn.functional.linear and arguments[1].untyped_storage().data_ptr() in self._weights:
+            groups = arguments[0].split(128, -1)
+            scales = [group.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448 for group in groups]
+            rounded = [
+                (x / scale).to(torch.float8_e4m3fn).float() * scale for x, scale in zip(groups, scales, strict=True)
+            ]
+            arguments = torch.cat(rounded, -1), *arguments[1:]
+        return function(*arguments, **options or {})
 
 
 @torch.inference_mode()
@@ -113,6 +134,9 @@ def report(name, exact_folder, passages, served, args):
 
     row("transformers, fp32", exact)
     row("transformers, bf16", reference_scores(bf16, passages))
+    if name == "fp8":
+        with Fp8Inputs(fp32):
+            row("transformers, fp32 with FP8 inputs", reference_scores(fp32, passages))
     for layout, (prefill, sampled, decode, _) in served.items():
         exactly, rounded = (reference_scores(each, sampled, args.length - args.decode_tokens) for each in (fp32, bf16))
         row(f"Moesaic {layout}", prefill, f"{'':6}{distance(decode, exactly)}{'':4}{distance(rounded, exactly)}")

@@ -46,6 +46,7 @@ def pause(jobs, ranks):
     )
     wait_for(lambda: counters()["generated_tokens"] > stopped["generated_tokens"], lambda: jobs.log, interval=0.02)
     seconds = time.monotonic() - start
+    print(f"    pause: {seconds:.1f} s", flush=True)
     jobs.ask("/abort_request", dict(abort_all=True))
     stream.read()
     return seconds

@@ -4,10 +4,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings
 
-UNTRIED_ON_GPU = (
-    "DeepSeek-V4 takes a path that has never run on a GPU: untuned Triton kernels for its attention, compressors, "
-    "indexer and residual streams, and torch operations for its routers. Run `moesaic verify` before you rely on it."
-)
+UNTUNED_ON_GPU = "DeepSeek-V4's GPU kernels are not tuned, so expect it to run well below the card's limit."
 
 
 def check_compressed(model: ModelSpec, settings: Settings) -> None:

@@ -12,8 +12,8 @@ from moesaic.kernels.operands import FP8, FP8_MAX
 from moesaic.weights.source import Piece
 from moesaic.weights.stored import Role, StoredModule, StoredTensor, block_of, expected_tensors
 
-# The root mean squares of evenly drawn 4-bit codes.
-INT4_SPREAD, E2M1_SPREAD = 4.64, 2.93
+# The root mean squares of the 4-bit codes that are drawn.
+INT4_SPREAD, E2M1_SPREAD = 4.18, 2.93
 NVFP4_SCALE = 256.0  # about which its FP8 scales lie
 
 
@@ -88,7 +88,12 @@ class RandomWeights:
         if role in ("values", "zero_points"):
             pairs = torch.empty(*shape[:-1], shape[-1] * dtype.itemsize, dtype=torch.uint8, device=self._device)
             pairs.random_(256, generator=self._generator(name))
-            return (pairs if role == "values" else (pairs & 0x11) + 0x77).view(dtype)
+            if kind == "INT4" and not scheme.zero_points:
+                # -8 becomes 0. A mean below zero would pull all tokens the same way, and so to the same experts.
+                pairs |= (pairs & 15 == 0).byte() << 3 | (pairs < 16).byte() << 7
+                pairs ^= 0x88 * (scheme.storage == "w4afp8")  # which is in two's complement
+            sevens = 0x66 if scheme.storage == "gptq" else 0x77  # which stores each zero point less one
+            return (pairs if role == "values" else (pairs & 0x11) + sevens).view(dtype)
         step = _deviation(name, piece.shape[-1]) / (INT4_SPREAD if kind == "INT4" else E2M1_SPREAD)
         drawn = torch.empty(shape, device=self._device).uniform_(0.75, 1.25, generator=self._generator(name))
         if role == "factor":

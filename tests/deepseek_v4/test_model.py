@@ -151,7 +151,7 @@ def test_a_gpu_job_is_warned(small, monkeypatch, caplog):
     pytest.importorskip("triton")
     monkeypatch.setattr("moesaic.worker.startup.gpu_kernels.gpu_kernels", lambda *_: None)
     choose_kernels(prepare_job(Settings(model=str(small))), torch.device("cuda"))
-    assert "has never run on a GPU" in caplog.text
+    assert "kernels are not tuned" in caplog.text
 
 
 def test_both_spellings_of_config_json_and_an_override_mean_the_same(real_ratios, released):

@@ -77,18 +77,20 @@ def test_a_wait_for_a_missing_peer_ends():
 
 
 @pytest.mark.parametrize(
-    ("dp_size", "operation", "more"),
+    ("ranks", "dp_size", "more"),
     [
-        (1, "all-reduce and norm", {}),
-        (2, "dispatch and combine", {}),
-        (2, "dispatch and combine", dict(enable_two_batch_overlap=True, tbo_min_tokens=0)),
+        pytest.param(2, 1, {}, id="all-reduce"),
+        pytest.param(2, 2, {}, id="dispatch"),
+        pytest.param(2, 2, dict(enable_two_batch_overlap=True, tbo_min_tokens=0), id="overlap"),
+        pytest.param(4, 4, dict(chunked_prefill_size=4 * 8), id="four ranks"),
+        pytest.param(8, 1, dict(chunked_prefill_size=8), id="eight ranks"),
     ],
-    ids=["all-reduce", "dispatch", "overlap"],
 )
-def test_a_server_agrees_with_one_rank_and_outlives_one(tmp_path, dp_size, operation, more):
+def test_a_server_agrees_with_one_rank_and_outlives_one(tmp_path, ranks, dp_size, more):
+    operation = "all-reduce and norm" if dp_size == 1 else "dispatch and combine"
     layers = dict(num_hidden_layers=2, first_k_dense_replace=1)
     sizes = dict(cuda_graph_max_bs=2, chunked_prefill_size=64 * dp_size, max_restarts=1)
-    settings = small_settings(2, dp_size, 2, collective_backend="symmetric", **sizes, **more)
+    settings = small_settings(ranks, dp_size, ranks, collective_backend="symmetric", **sizes | more)
     with Jobs(tmp_path) as job:
         job.start(*SERVE, small_v3(tmp_path / "m", **layers), "--load-format=dummy", "--port=0", *as_flags(settings))
         try:

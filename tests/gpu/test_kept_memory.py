@@ -37,7 +37,7 @@ def test_a_graph_is_valid_after_a_release():
 def test_a_recovery_needs_no_file_and_a_release_frees_the_weights(tmp_path, ranks):
     write_weights(model := small_v3(tmp_path / "model"))
     torch.cuda.empty_cache()
-    settings = small_settings(ranks, ranks, ranks, max_restarts=1, port=0)
+    settings = small_settings(ranks, ranks, ranks, max_restarts=2, port=0)
     with Jobs(tmp_path) as job:
 
         def scores():
@@ -48,11 +48,12 @@ def test_a_recovery_needs_no_file_and_a_release_frees_the_weights(tmp_path, rank
         job.wait_until_ready()
         before, capacity, away = scores(), job.ask("/server_info")["capacity"], model.rename(tmp_path / "away")
         assert capacity["graph_buckets"]
-        job.worker(ranks - 1).kill()
-        print(job.wait_for_log("Recovered.*")[0])
-        job.wait_until_ready()
-        assert "Rank 0 read 0 of" in job.log and job.ask("/server_info")["capacity"] == capacity
-        assert scores() == pytest.approx(before, abs=0.05)
+        for kills in (1, 2):  # the second is of a worker that did not make the memory
+            job.worker(ranks - 1).kill()
+            job.wait_for_log(f"(?s)(Recovered.*){{{kills}}}")
+            job.wait_until_ready()
+            assert job.log.count("Rank 0 read 0 of") == kills and job.ask("/server_info")["capacity"] == capacity
+            assert scores() == pytest.approx(before, abs=0.05)
 
         away.rename(model)
         held = gpu_bytes()
@@ -60,4 +61,4 @@ def test_a_recovery_needs_no_file_and_a_release_frees_the_weights(tmp_path, rank
         assert held - gpu_bytes() > weight_bytes(model)
         job.ask("/resume_memory_occupation", {})
         assert scores() == pytest.approx(before, abs=0.05)
-        assert job.ask("/server_info")["counters"]["worker_restarts"] == 1
+        assert job.ask("/server_info")["counters"]["worker_restarts"] == 2

@@ -80,6 +80,7 @@ def test_verify_decodes_the_same_values_and_passes_with_dummy_weights(pair, repo
             torch.testing.assert_close(values, exact, rtol=3e-7, atol=0)
             deviation = exact.shape[1] ** -0.5 * (0.2 if re.search("o_proj|down_proj", name) else 1)
             assert described == scheme and 0.6 < drawn.std() / deviation < 1.6
+            assert abs(drawn.mean() / deviation) < 0.06
     assert "PASSED" in report(folder, load_format="dummy")
 
 
