@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from moesaic.attention.compressed import CompressedAttention
 from moesaic.attention.kv_cache import KV
 from moesaic.cli.bench.models import BUILT_IN, write_config
 from moesaic.config.job import RankPlacement
@@ -29,12 +30,22 @@ from moesaic.worker.startup.capacity import make_capacity
 from moesaic.worker.startup.warm_up import warm_up
 
 
+def fill(attention, kv, tokens):
+    if not isinstance(attention, CompressedAttention):
+        kv[KV][:tokens].copy_(torch.randn_like(kv[KV][:tokens], dtype=torch.bfloat16))
+        return
+    for ring in attention.ring_specs():
+        kv[ring.name].zero_()
+    for compressor in attention._compressors:
+        used, format = kv[compressor.name][: tokens // compressor.ratio], compressor.format
+        used.copy_(format.encode(torch.randn(len(used), format.size, device=used.device)))
+
+
 def admit(runner, prompts, length):
     """Give rows random tokens, and pages that hold random entries."""
     pages = length // runner.state.page_size + 1
     for layer in runner.decoder.all_layers:
-        used = runner.state.kv_cache.layer(layer.index)[KV][: (prompts * pages + 1) * runner.state.page_size]
-        used.copy_(torch.randn_like(used, dtype=torch.bfloat16))
+        fill(layer.attention, runner.state.kv_cache.layer(layer.index), (prompts * pages + 1) * runner.state.page_size)
     tokens = np.random.default_rng(0).integers(runner.decoder.spec.vocab_size, size=(prompts, length))
     greedy = SamplingParams(temperature=0, seed=0)
     admitted = [

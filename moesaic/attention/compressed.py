@@ -108,13 +108,17 @@ class CompressedAttention(Attention):
     def workspace(self, step: StepBounds) -> Workspace:
         spec, index = self.spec, self.spec.indexer
         entries = ceil_div(step.context_length, spec.ratio) if spec.ratio else 0
-        one_token = entries * (index.head_dim + index.heads if index else spec.head_dim + self.heads)
         queries = max(self.heads * spec.head_dim, index.heads * index.head_dim if index else 0)
+        projected, itemsize = sum(each.wkv_wgate.shape[0] for each in self._compressors), self.kernels.dtype.itemsize
+        held = step.tokens * (self.heads * spec.head_dim * itemsize + (4 * index.top_k if index else 0))
+        if self.kernels.quantizes:  # a GPU's kernels gather nothing, and score at least 16 tokens at a time
+            scores = 8 * max(SLAB_VALUES, 16 * entries) if index else 0
+            return Workspace(step.tokens * (2 * queries * itemsize + 4 * projected) + scores, held)
+        one_token = entries * (index.head_dim + index.heads if index else spec.head_dim + self.heads)
         gathered = step.tokens + min(step.tokens, step.paged_tokens) * spec.ratio // 16  # whole groups, for each run
-        pooled = sum(2 * gathered * each.wkv_wgate.shape[0] for each in self._compressors)
-        values = max(SLAB_VALUES, one_token, step.tokens * queries, pooled) * SLAB_COPIES
-        held = self.heads * spec.head_dim * self.kernels.dtype.itemsize + (4 * index.top_k if index else 0)
-        return Workspace(4 * values, step.tokens * held)
+        return Workspace(
+            4 * SLAB_COPIES * max(SLAB_VALUES, one_token, step.tokens * queries, 2 * gathered * projected), held
+        )
 
     def store(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> Tensor:
         """The queries are [tokens, heads, size]. The keys enter the window's ring only after attention has read it."""

@@ -87,7 +87,8 @@ def compiles():
     launcher = runner.decoder.kernels.launch
     names = {kernel.name for kernel in launcher.kernels.values()}
     assert names >= {"_attend_compressed", "_score_entries", "select_numbers", "compress", "_write_streams"}
-    assert {each.name for each in launcher.sources if "SWIGLU_LIMIT" in dict(each.macros)} == {"gemm", "four_bit_gemm"}
+    clamping = {"gemm", "skinny_gemm", "four_bit_gemm"}
+    assert {each.name for each in launcher.sources if "SWIGLU_LIMIT" in dict(each.macros)} == clamping
     assert max(kernel.metadata.shared for kernel in launcher.kernels.values()) <= offline.HOPPER.shared_memory
     print(len(launcher.kernels), "Triton kernels and", len(launcher.sources), "in CUDA C++")
 

@@ -78,6 +78,25 @@ BUILT_IN = MappingProxyType(
             num_nextn_predict_layers=0,
             quantization_config=_INT4_EXPERTS,
         ),
+        "v4-rank": dict(
+            model_type="deepseek_v4",
+            vocab_size=129280,
+            hidden_size=4096,
+            moe_intermediate_size=2048,
+            num_hidden_layers=43,
+            num_attention_heads=64,
+            head_dim=512,
+            q_lora_rank=1024,
+            qk_rope_head_dim=64,
+            compress_ratios=[0, 0, *[4, 128] * 20, 4],
+            n_routed_experts=64,
+            num_experts_per_tok=6,
+            num_nextn_predict_layers=0,
+            expert_dtype="fp4",
+            max_position_embeddings=1 << 20,
+            rope_scaling=dict(type="yarn", factor=16, original_max_position_embeddings=65536),
+            quantization_config=dict(_FP8["quantization_config"], scale_fmt="ue8m0"),
+        ),
         "qwen3-30b": dict(
             _FP8,
             model_type="qwen3_moe",
@@ -127,6 +146,9 @@ class Workload(NamedTuple):
 
 
 def standard_workloads(model: str) -> list[Workload]:
+    if model == "v4-rank":
+        decodes = (1, 8192), (16, 8192), (128, 8192), (4, 131072)
+        return [Workload(False, 16, 4096), *(Workload(True, *size) for size in decodes)]
     length = 4096 if model == "v3-rank" else 1024
     if model in BUILT_IN and model != "v2-lite":
         decodes = (1, length), (16, length), (128, length), (3, 32768)
