@@ -151,9 +151,7 @@ def main(args, scratch):
     stride = len(tokens) // args.passages
     assert stride >= args.length, "the text is too short"
     passages = [tokens[index * stride :][: args.length] for index in range(args.passages)]
-    fp8, fp8_exact = quantise(source, scratch, args.device)
-    folders = {"bf16": (source, source), "fp8": (fp8, fp8_exact)}
-    forms = {name: folders[name] for name in args.forms}
+    forms = {name: quantise(source, scratch, args.device) if name == "fp8" else (source, source) for name in args.forms}
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         asked = {name: {} for name in forms}
         for name, (folder, _) in forms.items():

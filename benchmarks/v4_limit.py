@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.kernel_walk import limit
+from benchmarks.serving import DECODE_TOKENS
 from moesaic.cli.bench.engine import FIRST_TOKENS
 from moesaic.cli.bench.models import standard_workloads, write_config
 from moesaic.config.settings import Settings
@@ -21,7 +22,7 @@ from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.models.memory import MemoryNeeds
 
-STEP_TOKENS, DECODE_TOKENS = 16384, 256
+STEP_TOKENS = 16384
 
 
 def dense_weights(layer):

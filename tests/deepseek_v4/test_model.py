@@ -87,7 +87,7 @@ def as_cached(values, exact):
     return torch.cat([*rounded, values[..., values.shape[-1] - exact :].bfloat16()], -1)
 
 
-def test_a_packed_entry_has_deepseeks_584_bytes():
+def test_a_packed_entry_is_deepseeks_584_bytes_padded_to_16():
     format, values = compressed.EntryFormat(512, 64, torch.uint8), torch.randn(5, 512) * torch.logspace(-3, 3, 512)
     packed = format.encode(values)
     assert packed.shape == (5, 592) and torch.equal(format.decode(packed), as_cached(values, 64))

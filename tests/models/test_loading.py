@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -25,6 +26,7 @@ from moesaic.models.families import read_model_spec
 from moesaic.parallel.groups import Groups
 from moesaic.weights import shard_file
 from moesaic.weights.checkpoint import Checkpoint
+from moesaic.weights.shard_file import read_header
 from moesaic.worker.startup.loading import load_decoder, memory_needs
 from tests.checkpoints import copy_with_tensors, edit_config, quantize_checkpoint, read_tensors, tiny_checkpoint
 
@@ -252,3 +254,12 @@ def test_a_damaged_download_is_named(saved, tmp_path, damage, message):
     damage(tmp_path / "model-00002-of-00002.safetensors")
     with pytest.raises(ConfigError, match=message):
         load(tmp_path)
+
+
+def test_a_file_larger_than_the_hosts_memory_opens(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    header = json.dumps({"weight": dict(dtype="U8", shape=[size], data_offsets=[0, size])}).encode()
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + size)  # a hole, which takes no room
+    assert read_header(path).text == header

@@ -71,8 +71,9 @@ class GpuGemmOps(GpuRowOps, GemmOps):
 
     def skinny(self, gemm: GemmShape, weight: Weight, down: Weight | None = None) -> SkinnyConfig | None:
         """Where this kernel is the faster, it goes by its rule and not by `gemm_configs`."""
-        takes = skinny_gemm.takes(weight, gemm.gated) and (down is None or skinny_gemm.takes(down, False))
-        return skinny_config(gemm, self.launch.gpu) if takes and self.hopper and not self.invariant else None
+        config = skinny_config(gemm, self.launch.gpu) if self.hopper and not self.invariant else None
+        takes = config and skinny_gemm.takes(weight, gemm.gated) and (down is None or skinny_gemm.takes(down, False))
+        return config if takes else None
 
     def splits_gate(self, gemm: GemmShape) -> bool:
         """Whether a dense MLP is so narrow that only a split depth fills the GPU. Its activation then comes apart."""
