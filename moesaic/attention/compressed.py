@@ -17,7 +17,7 @@ from moesaic.config.model import CompressedSpec, IndexerSpec
 from moesaic.config.workspace import StepBounds, Workspace
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Rotary, Weight
 from moesaic.kernels.reference import Kernels
-from moesaic.kernels.reference.compressed import SLAB_VALUES, Entries, EntryFormat, Pooling, Recent, Span
+from moesaic.kernels.reference.compressed import SLAB_VALUES, Entries, EntryFormat, Heads, Pooling, Recent, Span
 
 SLAB_COPIES = 4  # as stored, in fp32, and the scores with their order
 
@@ -66,7 +66,7 @@ class EntryIndexer:
         """The model scales all scores alike, which changes no choice."""
         kernels, tokens, keys = self.compressor.kernels, step.runs.tokens, self.compressor.entries(kv)
         queries = kernels.linear(latent, self.wq_b).unflatten(1, (self.spec.heads, -1))
-        queries = kernels.turn_queries(queries, None, rotary, tokens.positions)
+        queries = kernels.turn_queries(queries, rotary, tokens.positions)
         weights = kernels.linear(x, self.weights_proj, torch.float32)
         return kernels.select_entries(queries, weights, keys, tokens, step.most_entries(keys.ratio), self.spec.top_k)
 
@@ -81,7 +81,7 @@ class CompressedAttention(Attention):
     norms: tuple[Norm, Norm]  # of the queries' latent, and of the key
     wq_b: Weight
     sinks: Tensor  # [heads] fp32
-    wo_a: tuple[Weight, ...]  # for each group of heads of which this rank has any
+    wo_a: Weight  # a matrix for each group of heads of which this rank has any
     compressor: Compressor | None
     indexer: EntryIndexer | None
 
@@ -92,6 +92,10 @@ class CompressedAttention(Attention):
     @property
     def query_size(self) -> int:
         return self.spec.head_dim
+
+    @property
+    def groups(self) -> int:
+        return self.wo_a.shape[0]
 
     @property
     def _compressors(self) -> list[Compressor]:
@@ -122,13 +126,12 @@ class CompressedAttention(Attention):
 
     def store(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> Tensor:
         """The queries are [tokens, heads, size]. The keys enter the window's ring only after attention has read it."""
-        kernels, step, positions = self.kernels, _step(metadata), metadata.tokens.positions
-        latent, keys = self._project(x, positions)
+        step = _step(metadata)
+        latent, keys = self._project(x, metadata.tokens.positions)
         for compressor in self._compressors:
             compressor.store(x, self.rotary, step, kv)
         step.keys, step.chosen = keys, self._choose(x, latent, step, kv)
-        queries = kernels.linear(latent, self.wq_b).unflatten(1, (self.heads, -1))
-        return kernels.turn_queries(queries, self.norms[0].eps, self.rotary, positions)
+        return self.kernels.linear(latent, self.wq_b).unflatten(1, (self.heads, -1))
 
     def store_only(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> None:
         step = _step(metadata)
@@ -141,19 +144,22 @@ class CompressedAttention(Attention):
         assert step.keys is not None
         window, entries = Recent(kv[KV], step.keys), self.compressor.entries(kv) if self.compressor else None
         span = Span(self.spec.window + self.spec.block, to_run_end=self.spec.block > 0)
+        heads = Heads(self.norms[0].eps, self.sinks, self.groups, self.wo_a.format.input_quant)
         results = kernels.attend_compressed(
-            queries, self.sinks, window, span, self.format, step.runs, self.rotary, entries, step.chosen
+            queries, heads, window, span, self.format, step.runs, self.rotary, entries, step.chosen
         )
         if not self.spec.block:  # a block is a guess, and no later token sees it
             kernels.write_ring(window, step.runs)
-        groups = zip(results.flatten(1).chunk(len(self.wo_a), 1), self.wo_a, strict=True)
-        lowered = torch.cat([kernels.linear(Activations(group.contiguous()), weight) for group, weight in groups], 1)
-        return PartialSum(kernels.linear_split_k(Activations(lowered), self.o_proj))
+        lowered = kernels.linear_by_group(
+            results, self.wo_a, step.by_group(self.groups), self.o_proj.format.input_quant
+        )
+        return PartialSum(kernels.linear_split_k(lowered, self.o_proj))
 
     def _project(self, x: Activations, positions: Tensor) -> tuple[Activations, Tensor]:
-        parts = self.kernels.linear_split_k(x, self.wq_a_wkv)
-        latent, keys = self.kernels.latent_and_key(parts, self.norms, self.rotary, positions, self.format)
-        return Activations(latent), keys
+        parts, quant = self.kernels.linear_split_k(x, self.wq_a_wkv), self.wq_b.format.input_quant
+        if self.indexer is not None and self.indexer.wq_b.format.input_quant != quant:
+            quant = None  # each GEMM then makes its own form
+        return self.kernels.latent_and_key(parts, self.norms, self.rotary, positions, self.format, quant)
 
     def _choose(self, x: Activations, latent: Activations, step: RunMetadata, kv: LayerKv) -> Tensor | None:
         if self.compressor is None:
@@ -161,7 +167,7 @@ class CompressedAttention(Attention):
         columns = step.most_entries(self.compressor.ratio)
         if self.indexer is not None and columns > self.indexer.spec.top_k:
             return self.indexer.select(x, latent, self.rotary, step, kv)
-        return torch.arange(columns, dtype=torch.int32, device=self.kernels.device).expand(len(x.data), -1)
+        return step.numbers[:columns].expand(len(x.data), -1)
 
 
 def _step(metadata: AttentionMetadata) -> RunMetadata:

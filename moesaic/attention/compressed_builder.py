@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from moesaic.attention.builder import HostMetadata, MetadataBuilder, PrefillRoom
@@ -17,6 +18,7 @@ from moesaic.kernels.reference.compressed import RunTokens
 @dataclass(frozen=True)
 class CompressedMetadataBuilder(MetadataBuilder):
     ratios: tuple[int, ...]  # of all layers
+    groups: int  # of this rank's heads
     shared_lengths: Integers  # by row; see `RunTokens.shared`
 
     def plan(self, runs: Runs, size: int, *, graph: bool, room: PrefillRoom | None, exact: bool) -> HostMetadata:
@@ -37,4 +39,8 @@ class CompressedMetadataBuilder(MetadataBuilder):
     def bind(self, host: HostMetadata, uploaded: Iterator[Tensor]) -> AttentionMetadata:
         metadata = super().bind(host, uploaded)
         runs = RunTokens(metadata.tokens, next(uploaded), next(uploaded), next(uploaded))
-        return metadata._replace(runs=RunMetadata(runs, {ratio: next(uploaded) for ratio in self.ratios}, host.context))
+        leads, tokens = {ratio: next(uploaded) for ratio in self.ratios}, len(runs.before)
+        most = max(host.context // self.ratios[0], self.groups * tokens)
+        numbers = torch.arange(most, dtype=torch.int32, device=runs.before.device)
+        step = RunMetadata(runs, leads, host.context, numbers, numbers.new_full((self.groups,), tokens))
+        return metadata._replace(runs=step)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moesaic.kernels.operands import (
     Activations,
+    Buckets,
     ContextChunk,
     KvSplits,
     Tokens,
@@ -43,12 +44,19 @@ class RunMetadata:
     runs: RunTokens
     leads: dict[int, Tensor]  # by ratio; see `Kernels.compress`
     context: int  # more than any position
+    numbers: Tensor  # from 0 up, for every entry and for every row of `by_group`
+    counts: Tensor  # the step's number of tokens, once for each group of heads
     # From the latest layer's `store` to its `attend`:
     keys: Tensor | None = None
     chosen: Tensor | None = None  # [tokens, any number] the entries to attend to, of which some may not be finished
 
     def most_entries(self, ratio: int) -> int:
         return self.context // ratio
+
+    def by_group(self, groups: int) -> Buckets:
+        """See `Kernels.linear_by_group`."""
+        rows = self.numbers[: groups * len(self.runs.before)]
+        return Buckets(self.counts[:groups], rows.view(groups, -1), rows[:, None])
 
 
 class AttentionMetadata(NamedTuple):

@@ -39,6 +39,7 @@ class CompressedBuilder:
         # With more ranks than groups, a rank has some columns of one group's `wo_a`, and its result is a term.
         first = heads.start % per_group
         columns = _times(range(first, first + min(len(heads), per_group)), size)
+        rows = [_times(range(group, group + 1), spec.o_rank) for group in groups]
         format = self._format(size, spec.rope.dim)
         return CompressedAttention(
             kernels=self.kernels,
@@ -53,12 +54,7 @@ class CompressedBuilder:
             norms=(self._norm(f"{block}.q_norm", spec.q_rank), self._norm(f"{block}.kv_norm", size)),
             wq_b=weights.matrix(Piece.of(f"{block}.wq_b", spec.heads * size, spec.q_rank, _times(heads, size))),
             sinks=weights.joined_vector(VectorPiece(f"{block}.attn_sink", spec.heads, heads), dtype=torch.float32),
-            wo_a=tuple(
-                weights.matrix(
-                    Piece.of(f"{block}.wo_a", lowered, per_group * size, _times(range(n, n + 1), spec.o_rank), columns)
-                )
-                for n in groups
-            ),
+            wo_a=weights.stack(*(Piece.of(f"{block}.wo_a", lowered, per_group * size, own, columns) for own in rows)),
             o_proj=weights.matrix(Piece.of(f"{block}.wo_b", hidden, lowered, columns=_times(groups, spec.o_rank))),
             compressor=self._compressor(f"{block}.compressor", "entries", spec, format) if spec.ratio else None,
             indexer=self._indexer(f"{block}.indexer", spec),

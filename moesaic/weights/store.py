@@ -180,6 +180,16 @@ class WeightStore:
         """The pieces, one below the other."""
         return self._declare((), [pieces], None, quantizable)
 
+    def stack(self, *pieces: Piece) -> Weight:
+        """[pieces, rows, columns]"""
+        choices = [[piece] for piece in pieces]
+        format = _common_format(self.formats, self.catalog, choices, True)
+        weight = format.allocate((len(pieces), len(pieces[0].rows), len(pieces[0].columns)), choices, self._room)
+        for slot, choice in enumerate(choices):
+            matrix = weight.of_slot(slot)
+            self._add(_Matrices(matrix, self.formats, format, [choice], None, True), matrix.tensors)
+        return weight
+
     def experts(self, layer: int, slots: int, experts: Sequence[Sequence[Piece]]) -> Weight:
         """[slots, rows, columns]. Which of the experts are in the slots is decided by each `load`."""
         return self._declare((slots,), experts, layer, True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moesaic.arithmetic import ceil_div, round_up
 from moesaic.attention.builder import MetadataBuilder, PrefillRoom
+from moesaic.attention.compressed import CompressedAttention
 from moesaic.attention.compressed_builder import CompressedMetadataBuilder
 from moesaic.attention.kv_cache import KV
 from moesaic.attention.metadata import Integers
@@ -60,8 +61,13 @@ class BatchBuilder:
             speculates=self.limits.speculates,
             sparse=SlabPlanner(first, kv_cache, state.token_table.shape[1]) if isinstance(first, SparseMla) else None,
         )
-        if ratios := self.decoder.spec.ratios:
-            return CompressedMetadataBuilder(**vars(builder), ratios=ratios, shared_lengths=state.shared_lengths)
+        if isinstance(first, CompressedAttention):
+            return CompressedMetadataBuilder(
+                **vars(builder),
+                ratios=self.decoder.spec.ratios,
+                groups=first.groups,
+                shared_lengths=state.shared_lengths,
+            )
         return builder
 
     def build(self, header: StepHeader, runs: Runs, scored: list[int], graph_inputs: Tensor | None) -> StepInput:

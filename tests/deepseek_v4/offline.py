@@ -86,7 +86,7 @@ def compiles():
         runner.run(offline._plan(runner, runs))
     launcher = runner.decoder.kernels.launch
     names = {kernel.name for kernel in launcher.kernels.values()}
-    assert names >= {"_attend_compressed", "_score_entries", "select_numbers", "compress", "_write_streams"}
+    assert names >= {"attend_compressed", "_score_entries", "select_numbers", "compress", "_write_streams"}
     clamping = {"gemm", "skinny_gemm", "four_bit_gemm"}
     assert {each.name for each in launcher.sources if "SWIGLU_LIMIT" in dict(each.macros)} == clamping
     assert max(kernel.metadata.shared for kernel in launcher.kernels.values()) <= offline.HOPPER.shared_memory

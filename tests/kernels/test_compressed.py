@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Tokens
-from moesaic.kernels.reference.compressed import Entries, EntryFormat, Pooling, Recent, RunTokens, Span
+from moesaic.kernels.gpu import streams as mixing
+from moesaic.kernels.operands import Activations, Buckets, Norm, PartialSum, Quant, Tokens
+from moesaic.kernels.reference.compressed import Entries, EntryFormat, Heads, Pooling, Recent, RunTokens, Span
 from moesaic.kernels.reference.streams import Mixer
-from tests.kernels.rig import REFERENCE, TOLERANCES, for_reference
+from tests.kernels.rig import FP8_SUM_TOLERANCE, REFERENCE, TOLERANCES, for_reference
 from tests.kernels.test_four_bit import plain, random_weight
 
-SMALL = SimpleNamespace(hidden=160, heads=3, size=96, rope=16, rank=40, window=19, index=32, top_k=5, page=16)
-SMALL.runs = [(0, 2), (13, 4), (94, 2)]  # start and count
+SMALL = SimpleNamespace(hidden=160, heads=6, size=96, rope=16, rank=40, window=37, index=32, top_k=5, page=16)
+SMALL.groups, SMALL.runs = 2, [(0, 2), (13, 4), (94, 2)]  # start and count
 FLASH = SimpleNamespace(hidden=4096, heads=64, size=512, rope=64, rank=1024, window=128, index=128, top_k=512, page=128)
-FLASH.runs = [(0, 140), (127, 1), (9000, 6), (2040, 20)]
+FLASH.groups, FLASH.runs = 8, [(0, 140), (127, 1), (9000, 6), (2040, 20)]
 PACKED = TOLERANCES[torch.float8_e4m3fn]
 
 
@@ -52,34 +53,40 @@ def format_of(rig, size, exact, packed):
     return EntryFormat(size, exact, torch.uint8 if packed else rig.kernels.dtype)
 
 
-@pytest.mark.parametrize(("streams", "quant"), [(4, Quant(32, True)), (3, None)])
-def test_mix_streams(rig, sizes, streams, quant):
+@pytest.mark.parametrize(("streams", "quant", "count"), [(4, Quant(32, True), 3), (3, None, 3), (4, None, 259)])
+def test_mix_streams(rig, sizes, monkeypatch, streams, quant, count):
+    if sizes is SMALL and count > mixing.FEW_TOKENS:  # the interpreter takes too long for each token
+        monkeypatch.setattr(mixing, "FEW_TOKENS", (count := 5) - 1)
+
     def mixer(gates, kinds):
         weight = rig.random(gates, streams * sizes.hidden, dtype=torch.float32) * (streams * sizes.hidden) ** -0.5
         return Mixer(weight, *(rig.random(size, dtype=torch.float32) for size in (gates, kinds)), 3, 1e-2)
 
-    state, update, gates = rig.random(3, streams, sizes.hidden), None, None
-    for each in mixer(streams * (2 + streams), 3), mixer(streams, 1):
+    state, gates = rig.random(count, streams, sizes.hidden), None
+    parts, plus = rig.random(2, count, sizes.hidden), rig.random(count, sizes.hidden)
+    weights, places = rig.random(count, 2, dtype=torch.float32).relu(), rig.integers(torch.randperm(2 * count))
+    updates = None, PartialSum(parts), PartialSum(parts.flatten(0, 1), weights, places.view(count, 2), plus)
+    mixers = mixer(streams * (2 + streams), 3), mixer(streams * (2 + streams), 3), mixer(streams, 1)
+    for update, each in zip(updates, mixers, strict=True):
         actual, expected, copies = rig.both("mix_streams", state, update, gates, each, rig.norm(sizes.hidden), quant)
         for pair in (state, copies[0]), *zip(actual, expected, strict=True):
             if pair[1] is not None:
                 rig.check(*pair)
-        update, gates = PartialSum(rig.random(2, 3, sizes.hidden)), actual[2]
+        gates = actual[2]
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_latent_and_key(rig, sizes, runs, rotary, packed):
+@pytest.mark.parametrize(("packed", "quant"), [(False, None), (True, Quant(128, True))])
+def test_latent_and_key(rig, sizes, runs, rotary, packed, quant):
     format, positions = format_of(rig, sizes.size, sizes.rope, packed), runs.tokens.positions
     parts, norms = rig.random(2, len(positions), sizes.rank + sizes.size), (rig.norm(sizes.rank), rig.norm(sizes.size))
-    actual, expected, _ = rig.both("latent_and_key", parts, norms, rotary, positions, format)
+    actual, expected, _ = rig.both("latent_and_key", parts, norms, rotary, positions, format, quant)
     rig.check(actual[0], expected[0])
     rig.check(format.decode(actual[1]), format.decode(expected[1]), PACKED / 3 * packed)
 
 
-@pytest.mark.parametrize("eps", [None, 0.1])
-def test_turn_queries(rig, sizes, runs, rotary, eps):
+def test_turn_queries(rig, sizes, runs, rotary):
     queries = rig.random(len(runs.before), sizes.heads, sizes.size)
-    rig.check(*rig.both("turn_queries", queries, eps, rotary, runs.tokens.positions)[:2])
+    rig.check(*rig.both("turn_queries", queries, rotary, runs.tokens.positions)[:2])
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -121,8 +128,18 @@ def test_select_entries(rig, sizes, runs):
         assert sorted(ours[: (position + 1) // 4]) == sorted(theirs[: (position + 1) // 4])
 
 
-@pytest.mark.parametrize(("kind", "packed"), [("block", False), ("all", False), ("chosen", True)])
-def test_attend_compressed(rig, sizes, runs, rotary, kind, packed):
+@pytest.mark.parametrize(
+    ("kind", "packed", "quant", "sms"),
+    [
+        ("block", False, Quant(128), 4),
+        ("all", False, None, 4096),
+        ("chosen", True, None, 4),
+        ("chosen", True, Quant(32, True), 512),
+    ],
+)
+def test_attend_compressed(rig, sizes, runs, rotary, kind, packed, quant, sms):
+    """With SMs to spare, programs share a token's keys, and some get none."""
+    rig.kernels.launch.gpu = rig.kernels.launch.gpu._replace(sm_count=sms if sizes is FLASH else sms // 32)
     format, count = format_of(rig, sizes.size, sizes.rope, packed), len(runs.before)
     window = Recent(stored(rig, format, len(sizes.runs) + 1, sizes.window + 2), stored(rig, format, count))
     window.ring[0].view(torch.uint8).fill_(255)  # NaNs, in a request that has only begun
@@ -134,8 +151,23 @@ def test_attend_compressed(rig, sizes, runs, rotary, kind, packed):
         unfinished = chosen >= (runs.tokens.positions[:, None] + 1) // 4
         chosen = (rig.put(torch.rand(chosen.shape)) + unfinished).argsort(1)[:, : sizes.top_k].int()
     queries, sinks = rig.random(count, sizes.heads, sizes.size), 2 + rig.random(sizes.heads, dtype=torch.float32)
-    span = Span(sizes.window, kind == "block")
-    rig.check(*rig.both("attend_compressed", queries, sinks, window, span, format, runs, rotary, entries, chosen)[:2])
+    heads, span = Heads(0.5, sinks, sizes.groups, quant), Span(sizes.window, kind == "block")
+    rig.check(*rig.both("attend_compressed", queries, heads, window, span, format, runs, rotary, entries, chosen)[:2])
+
+
+@pytest.mark.parametrize("kind", ["plain", "fp8", "mxfp4"])
+def test_linear_by_group(rig, sizes, kind):
+    groups, outputs, depth = (3, 40, 96) if sizes is SMALL else (8, 1024, 4096)
+    if kind == "mxfp4":
+        weight, exact = random_weight(rig, kind, groups, outputs, depth)
+    else:
+        weight = exact = rig.weight(groups, outputs, depth, block=(128, 128) if kind == "fp8" else None)
+    for count, quant in ((3, None), (19, Quant(32))) if sizes is SMALL else ((1, None), (100, Quant(128)), (777, None)):
+        x = Activations(rig.random(groups * count, depth)) if kind == "mxfp4" else rig.rows(groups * count, weight)
+        rows = rig.integers(range(groups * count))
+        buckets = Buckets(rig.integers([count] * groups), rows.view(groups, count), rows[:, None])
+        expected = REFERENCE.linear_by_group(*for_reference((x, exact, buckets)), quant)
+        rig.check(rig.kernels.linear_by_group(x, weight, buckets, quant), expected, FP8_SUM_TOLERANCE * (kind == "fp8"))
 
 
 @pytest.mark.parametrize("kind", ["fp8", "mxfp4"])

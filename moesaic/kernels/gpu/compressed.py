@@ -1,7 +1,4 @@
-"""Compressed attention and its indexer. A token's heads share their keys, so a program takes one token and many heads.
-
-Prefill and decode run the same kernels, which are bound by gathering and unpacking the keys.
-"""
+"""Launching the kernels of compressed attention, and its indexer's scores, which are bound by unpacking the keys."""
 
 import torch
 import triton
@@ -11,17 +8,20 @@ from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div, round_up
 from moesaic.kernels.gpu import entries as filling
-from moesaic.kernels.gpu.entries import entry_slots, load_entries, recent, turned
+from moesaic.kernels.gpu.compressed_attention import attend_compressed, merge_compressed
+from moesaic.kernels.gpu.entries import entry_slots, load_strip, strip_of_heads
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
-from moesaic.kernels.gpu.pieces import dot
+from moesaic.kernels.gpu.pieces import dot, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.top_k import select_numbers
-from moesaic.kernels.operands import Norm, Rotary, Tokens
+from moesaic.kernels.operands import Activations, Norm, Quant, Rotary, Tokens
 from moesaic.kernels.reference.compressed import (
+    ENTRY_QUANT,
     SLAB_VALUES,
     CompressedOps,
     Entries,
     EntryFormat,
+    Heads,
     Pooling,
     Recent,
     RunTokens,
@@ -29,78 +29,46 @@ from moesaic.kernels.reference.compressed import (
 )
 
 SCORED_KEYS = 64  # at a time, by one program
+MOST_SPLITS = 16  # of a token's keys
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["rows", "positions"])
 def _score_entries(
     queries: tensor, weights: tensor, cache: tensor, rows: tensor, positions: tensor, page_table: tensor,
     table_stride: tensor, scores: tensor, stride: tensor, RATIO: constexpr, PER_PAGE: constexpr, TOP_K: constexpr,
-    HEADS: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, BLOCK: constexpr, BLOCK_N: constexpr,
+    HEADS: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, EDGES: constexpr, BLOCK_N: constexpr,
     PDL: constexpr,
 ) -> None:
-    token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[:, None]
-    heads = tl.arange(0, max(triton.next_power_of_2(HEADS), 16))[None, :]
+    token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, max(triton.next_power_of_2(HEADS), 16))
+    queries += token * (HEADS * SIZE)
     await_inputs(PDL)
     finished = (tl.load(positions + token) + 1) // RATIO
     if finished > TOP_K:
-        own = tl.load(queries + (token * HEADS + heads) * SIZE + lanes, (heads < HEADS) & (lanes < SIZE), 0.0)
-        gains = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)
+        own: tl.tuple = ()
+        for n in tl.static_range(len(EDGES) - 1):
+            places, inside = strip_of_heads(queries, heads, EDGES[n], EDGES[n + 1], HEADS, SIZE)
+            own = own + (tl.trans(tl.load(places, inside, 0.0)),)
+        gains = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)[None, :]
         pages = page_table + tl.load(rows + token).to(tl.int64) * table_stride
         for first in range(tl.program_id(1) * BLOCK_N, finished, tl.num_programs(1) * BLOCK_N):
             numbers = first + tl.arange(0, BLOCK_N)
             present = numbers < finished
             starts = cache + entry_slots(pages, numbers, present, PER_PAGE) * WIDTH
-            products = dot(load_entries(starts, present, SIZE, EXACT, BLOCK).to(own.dtype), own, None)
+            products = tl.zeros((BLOCK_N, heads.shape[0]), tl.float32)
+            for n in tl.static_range(len(EDGES) - 1):
+                keys = load_strip(starts, present, EDGES[n], EDGES[n + 1], SIZE, EXACT, own[n].dtype)
+                products = dot(keys, own[n], products)
             tl.store(scores + token * stride + numbers, tl.sum(tl.maximum(products, 0.0) * gains, 1), present)
-
-
-@triton.jit
-def _absorb(
-    own: tensor, starts: tensor, present: tensor, peak: tensor, total: tensor, result: tensor, scale: tensor,
-    SIZE: constexpr, EXACT: constexpr,
-) -> tuple[tensor, tensor, tensor]:
-    keys = load_entries(starts, present, SIZE, EXACT, own.shape[1]).to(own.dtype)
-    logits = tl.where(present[None, :], dot(own, tl.trans(keys), None) * scale, -float("inf"))
-    higher = tl.maximum(peak, tl.max(logits, 1))
-    shares, kept = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
-    return higher, total * kept + tl.sum(shares, 1), dot(shares.to(own.dtype), keys, result * kept[:, None])
-
-
-@triton.jit(do_not_specialize=["table_stride", "chosen_stride", "most_chosen"])
-def _attend_compressed(
-    queries: tensor, sinks: tensor, scale: tensor, ring: tensor, fresh: tensor, rows: tensor, positions: tensor,
-    page_table: tensor, table_stride: tensor, before: tensor, after: tensor, cache: tensor, chosen: tensor,
-    chosen_stride: tensor, most_chosen: tensor, table: tensor, out: tensor, LENGTH: constexpr, SPAN: constexpr,
-    TO_RUN_END: constexpr, RATIO: constexpr, PER_PAGE: constexpr, HEADS: constexpr, SIZE: constexpr, EXACT: constexpr,
-    WIDTH: constexpr, ROPE: constexpr, BLOCK: constexpr, BLOCK_H: constexpr, BLOCK_N: constexpr, PDL: constexpr,
-) -> None:
-    token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
-    lanes = tl.arange(0, BLOCK)[None, :]
-    places, inside = (token * HEADS + heads[:, None]) * SIZE + lanes, (heads < HEADS)[:, None] & (lanes < SIZE)
-    await_inputs(PDL)
-    own, row, position = tl.load(queries + places, inside, 0.0), tl.load(rows + token), tl.load(positions + token)
-    # The sink is a first key, with a value of zeros.
-    peak, total = tl.load(sinks + heads, heads < HEADS, 0.0), tl.full((BLOCK_H,), 1.0, tl.float32)
-    result = tl.zeros((BLOCK_H, BLOCK), tl.float32)
-    ahead = tl.load(after + token) if TO_RUN_END else 0
-    seen, in_run = tl.minimum(position + ahead + 1, SPAN), tl.load(before + token) + ahead
-    for first in range(0, seen, BLOCK_N):
-        back = first + tl.arange(0, BLOCK_N)
-        starts = recent(ring, fresh, row, token + ahead, position + ahead, in_run, back, LENGTH, WIDTH)
-        peak, total, result = _absorb(own, starts, back < seen, peak, total, result, scale, SIZE, EXACT)
-    if cache is not None:
-        count, pages = tl.minimum((position + 1) // RATIO, most_chosen), page_table + row.to(tl.int64) * table_stride
-        for first in range(0, count, BLOCK_N):
-            listed = first + tl.arange(0, BLOCK_N)
-            numbers = tl.load(chosen + token * chosen_stride + listed, listed < count, 0)
-            starts = cache + entry_slots(pages, numbers, listed < count, PER_PAGE) * WIDTH
-            peak, total, result = _absorb(own, starts, listed < count, peak, total, result, scale, SIZE, EXACT)
-    angles = table + position.to(tl.int64) * ROPE
-    tl.store(out + places, turned(result / total[:, None], angles, -1, SIZE, ROPE), inside)
 
 
 def _format_options(format: EntryFormat) -> dict[str, int]:
     return {"SIZE": format.size, "EXACT": format.exact, "WIDTH": format.width, "BLOCK": power_of_two(format.size, 16)}
+
+
+def _strip_options(format: EntryFormat) -> dict[str, object]:
+    rounded = format.size - format.exact
+    edges = tuple(sorted({*range(0, rounded, ENTRY_QUANT.group), rounded, format.size}))
+    return {"SIZE": format.size, "EXACT": format.exact, "WIDTH": format.width, "EDGES": edges}
 
 
 def _ratio_options(entries: Entries | None, tokens: Tokens) -> dict[str, int]:
@@ -113,22 +81,26 @@ def _placed(tokens: Tokens) -> tuple[object, ...]:
 
 
 class GpuCompressedOps(GpuRowOps, CompressedOps):
+    hopper: bool
+
     def latent_and_key(
-        self, parts: Tensor, norms: tuple[Norm, Norm], rotary: Rotary, positions: Tensor, format: EntryFormat
-    ) -> tuple[Tensor, Tensor]:
+        self, parts: Tensor, norms: tuple[Norm, Norm], rotary: Rotary, positions: Tensor, format: EntryFormat,
+        quant: Quant | None,
+    ) -> tuple[Activations, Tensor]:
         count, rank = len(positions), len(norms[0].weight)
-        latents = parts.new_empty(count, rank, dtype=self.dtype)
+        latents = self.empty_activations(count, rank, quant)
         keys = parts.new_empty(count, format.width, dtype=format.dtype)
         self.launch(
             filling.latent_and_key, (count,), parts, parts.stride(0), *norms[0], *norms[1], rotary.table, positions,
-            latents, keys, PARTS=len(parts), RANK=rank, ROPE=rotary.table.shape[1], **_format_options(format),
+            latents.data, latents.scale, keys, PARTS=len(parts), RANK=rank, ROPE=rotary.table.shape[1],
+            **_format_options(format), **quant_options(quant),
         )
         return latents, keys
 
-    def turn_queries(self, queries: Tensor, eps: float | None, rotary: Rotary, positions: Tensor) -> Tensor:
+    def turn_queries(self, queries: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
         (count, heads, size), out = queries.shape, torch.empty_like(queries)
         self.launch(
-            filling.turn_queries, (count, ceil_div(heads, 8)), queries, eps, rotary.table, positions, out, HEADS=heads,
+            filling.turn_queries, (count, ceil_div(heads, 8)), queries, rotary.table, positions, out, HEADS=heads,
             SIZE=size, ROPE=rotary.table.shape[1], BLOCK_H=8, BLOCK=power_of_two(size),
         )
         return out
@@ -162,7 +134,7 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
             self.launch(
                 _score_entries, (len(scores), splits), queries[slab], weights[slab], keys.cache, *_placed(own), scores,
                 stride, TOP_K=top_k, HEADS=queries.shape[1], BLOCK_N=SCORED_KEYS, **_ratio_options(keys, tokens),
-                **_format_options(keys.format),
+                **_strip_options(keys.format),
             )
             self.launch(
                 select_numbers, (len(scores),), scores, torch.empty_like(scores, dtype=torch.int32), stride,
@@ -172,19 +144,34 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         return chosen[:, :columns]
 
     def attend_compressed(
-        self, queries: Tensor, sinks: Tensor, window: Recent, span: Span, format: EntryFormat, runs: RunTokens,
+        self, queries: Tensor, heads: Heads, window: Recent, span: Span, format: EntryFormat, runs: RunTokens,
         rotary: Rotary, entries: Entries | None, chosen: Tensor | None,
-    ) -> Tensor:
-        (count, heads, size), out, narrow = queries.shape, torch.empty_like(queries), queries.itemsize == 4
-        block_h = 16 if narrow or heads <= 16 else 32
+    ) -> Activations:
+        (count, all_heads, size), rope, fp32 = queries.shape, rotary.table.shape[1], queries.itemsize == 4
+        block = 64 if self.hopper else 16  # of heads and of keys. Hopper's takes fewer instructions even when padded
+        programs = power_of_two(count) * ceil_div(all_heads, block)
+        splits = min(power_of_two(self.launch.gpu.sm_count // programs + 1, 2) // 2, MOST_SPLITS)
+        partials = queries.new_empty(count, splits, all_heads, size)
+        lse = queries.new_empty(count, splits, all_heads, dtype=torch.float32)
         listed: tuple[object, ...] = (None, None, 0, 0)
         if entries is not None and chosen is not None and chosen.shape[1]:
             listed = entries.cache, chosen, chosen.stride(0), chosen.shape[1]
+        # FP8 widens to fp16 in a quarter of the instructions that bfloat16 takes, and normed vectors are in its range.
+        dtype = tl.float32 if fp32 else tl.float16 if format.dtype == torch.uint8 else tl.bfloat16
         self.launch(
-            _attend_compressed, (count, ceil_div(heads, block_h)), queries, sinks, size**-0.5, *window,
-            *_placed(runs.tokens), runs.before, runs.after, *listed, rotary.table, out, LENGTH=window.ring.shape[1],
-            SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=heads, ROPE=rotary.table.shape[1], BLOCK_H=block_h,
-            BLOCK_N=16 if narrow else 32, **_ratio_options(entries, runs.tokens), **_format_options(format),
-            num_warps=8, num_stages=1,
+            attend_compressed, (count, ceil_div(all_heads, block), splits), queries, heads.eps, size**-0.5, *window,
+            *_placed(runs.tokens), runs.before, runs.after, *listed, rotary.table, partials, lse,
+            LENGTH=window.ring.shape[1], SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=all_heads, ROPE=rope,
+            DTYPE=dtype, BLOCK_H=block, BLOCK_N=block, **_ratio_options(entries, runs.tokens),
+            **_strip_options(format), num_warps=8, num_stages=1,
         )
-        return out
+        fused = heads.quant if heads.quant is not None and size % heads.quant.group == 0 else None
+        out = self.empty_activations(heads.groups * count, all_heads // heads.groups * size, fused)
+        block = max(8 // splits, 1)
+        self.launch(
+            merge_compressed, (count, ceil_div(all_heads, block)), partials, lse, heads.sinks, rotary.table,
+            runs.tokens.positions, out.data, out.scale, SPLITS=splits, HEADS=all_heads,
+            PER_GROUP=all_heads // heads.groups, SIZE=size, ROPE=rope, BLOCK_H=block, BLOCK=power_of_two(size),
+            **quant_options(fused),
+        )
+        return out if fused == heads.quant else self.quantize(out.data, heads.quant)

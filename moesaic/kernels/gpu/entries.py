@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import fp8_scale, load_parts
+from moesaic.kernels.gpu.pieces import folded_columns, fp8_scale, inverse_rms, load_parts, store_folded
 from moesaic.kernels.reference.compressed import ENTRY_QUANT
 
 ENTRY_GROUP = constexpr(ENTRY_QUANT.group)
@@ -58,25 +58,31 @@ def _store_entry(out: tensor, values: tensor, SIZE: constexpr, EXACT: constexpr)
 
 
 @triton.jit
-def load_entries(entries: tensor, present: tensor, SIZE: constexpr, EXACT: constexpr, BLOCK: constexpr) -> tensor:
-    """[entries, BLOCK] from where each one starts. Those that are not `present` are zeros."""
-    COUNT: constexpr = entries.shape[0]
-    GROUP: constexpr = min(BLOCK, ENTRY_GROUP)
-    lanes, groups = tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK // GROUP)[None, :]
-    starts, present = entries[:, None], present[:, None]
-    if entries.dtype.element_ty == tl.uint8:
-        codes = tl.load(starts + lanes, present & (lanes < SIZE - EXACT), 0).to(tl.float8e4nv, bitcast=True)
-        powers = tl.load(starts + SIZE + EXACT + groups, present & (groups * GROUP < SIZE - EXACT), 0)
-        scales = (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        grouped = tl.reshape(codes.to(tl.float32), (COUNT, BLOCK // GROUP, GROUP)) * scales[:, :, None]
-        values = tl.reshape(grouped, (COUNT, BLOCK))
-        if EXACT > 0:
-            halves = (starts + (SIZE - EXACT)).to(tl.pointer_type(tl.int16)) + (lanes - (SIZE - EXACT))
-            bits = tl.load(halves, present & (lanes >= SIZE - EXACT) & (lanes < SIZE), 0)
-            values += (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+def strip_of_heads(
+    start: tensor, heads: tensor, FIRST: constexpr, END: constexpr, HEADS: constexpr, SIZE: constexpr
+) -> tuple[tensor, tensor]:
+    """The places of some columns of [heads, size], in the lanes that `load_strip` gives them, and which are real."""
+    columns = FIRST + tl.arange(0, max(triton.next_power_of_2(END - FIRST), 16))[None, :]
+    return start + heads[:, None] * SIZE + columns, (heads < HEADS)[:, None] & (columns < END)
+
+
+@triton.jit
+def load_strip(
+    entries: tensor, present: tensor, FIRST: constexpr, END: constexpr, SIZE: constexpr, EXACT: constexpr,
+    DTYPE: constexpr,
+) -> tensor:
+    """Columns that share a scale, or the exact ones, from where each entry starts. Those not `present` are zeros."""
+    lanes = tl.arange(0, max(triton.next_power_of_2(END - FIRST), 16))[None, :]
+    starts, inside = entries[:, None] + FIRST, present[:, None] & (lanes < END - FIRST)
+    if entries.dtype.element_ty != tl.uint8:
+        return tl.load(starts + lanes, inside, 0.0).to(DTYPE)
+    elif FIRST >= SIZE - EXACT:
+        bits = tl.load(starts.to(tl.pointer_type(tl.int16)) + lanes, inside, 0)
+        return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True).to(DTYPE)
     else:
-        values = tl.load(starts + lanes, present & (lanes < SIZE), 0.0)
-    return values
+        powers = tl.load(entries[:, None] + (SIZE + EXACT + FIRST // ENTRY_GROUP), present[:, None], 0)
+        scales = (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True).to(DTYPE)
+        return tl.load(starts + lanes, inside, 0).to(tl.float8e4nv, bitcast=True).to(DTYPE) * scales
 
 
 @triton.jit
@@ -98,15 +104,17 @@ def recent(
 @triton.jit(do_not_specialize=["stride"])
 def latent_and_key(
     parts: tensor, stride: tensor, latent_gains: tensor, latent_eps: tensor, key_gains: tensor, key_eps: tensor,
-    table: tensor, positions: tensor, latents: tensor, keys: tensor, PARTS: constexpr, RANK: constexpr, SIZE: constexpr,
-    EXACT: constexpr, WIDTH: constexpr, ROPE: constexpr, BLOCK: constexpr, PDL: constexpr,
+    table: tensor, positions: tensor, latents: tensor, latent_scales: tensor, keys: tensor, PARTS: constexpr,
+    RANK: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, ROPE: constexpr, BLOCK: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    columns, lanes = tl.arange(0, triton.next_power_of_2(RANK)), tl.arange(0, BLOCK)
+    columns, lanes = folded_columns(0, max(triton.next_power_of_2(RANK), GROUP), GROUP), tl.arange(0, BLOCK)
     await_inputs(PDL)
     parts += token * (RANK + SIZE)
-    latent = _normed(load_parts(parts + columns, columns < RANK, stride, PARTS), latent_gains, latent_eps, RANK)
-    tl.store(latents + token * RANK + columns, latent, columns < RANK)
+    latent = load_parts(parts + columns, columns < RANK, stride, PARTS)
+    latent *= inverse_rms(latent, RANK, latent_eps) * tl.load(latent_gains + columns, columns < RANK, 0.0)
+    store_folded(latent, latents, latent_scales, token, 0, RANK, GROUP, POWER_OF_TWO)
     key = _normed(load_parts(parts + RANK + lanes, lanes < SIZE, stride, PARTS), key_gains, key_eps, SIZE)
     key = turned(key[None, :], table + tl.load(positions + token).to(tl.int64) * ROPE, 1, SIZE, ROPE)
     _store_entry(keys + token * WIDTH, key, SIZE, EXACT)
@@ -114,16 +122,14 @@ def latent_and_key(
 
 @triton.jit
 def turn_queries(
-    queries: tensor, eps: tensor, table: tensor, positions: tensor, out: tensor, HEADS: constexpr, SIZE: constexpr,
-    ROPE: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
+    queries: tensor, table: tensor, positions: tensor, out: tensor, HEADS: constexpr, SIZE: constexpr, ROPE: constexpr,
+    BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     lanes = tl.arange(0, BLOCK)[None, :]
     places, inside = (token * HEADS + heads) * SIZE + lanes, (heads < HEADS) & (lanes < SIZE)
     await_inputs(PDL)
     values = tl.load(queries + places, inside, 0.0).to(tl.float32)
-    if eps is not None:
-        values *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)[:, None]
     angles = table + tl.load(positions + token).to(tl.int64) * ROPE
     tl.store(out + places, turned(values, angles, 1, SIZE, ROPE), inside)
 

@@ -14,6 +14,7 @@ from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.stream_four_bit import stream_four_bit
 from moesaic.kernels.operands import Activations, Buckets, PartialSum, Quant, Routing, RoutingEstimate, Weight
 from moesaic.kernels.reference.experts import flattened
+from moesaic.kernels.reference.gemm import GemmOps
 
 SCALE_TYPES = MappingProxyType({torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32})
 
@@ -38,6 +39,11 @@ class GpuFourBitOps(GpuExpertOps):
 
     def linear_leading(self, x: Activations, weight: Weight, count: Tensor | None) -> Tensor:
         return super().linear_leading(x, weight, count if weight.format.packing is None else None)
+
+    def linear_by_group(self, x: Activations, weight: Weight, buckets: Buckets, quant: Quant | None) -> Activations:
+        if weight.format.packing is None:
+            return super().linear_by_group(x, weight, buckets, quant)
+        return GemmOps.linear_by_group(self, x, weight, buckets, quant)  # a launch for each group
 
     def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         if gate_up.format.packing is None:

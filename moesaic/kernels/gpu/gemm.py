@@ -107,6 +107,20 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         self.stream(x, weight, out, gemm, self.choose_config(gemm, False), leading=count)
         return out.data
 
+    def linear_by_group(self, x: Activations, weight: Weight, buckets: Buckets, quant: Quant | None) -> Activations:
+        x, (groups, tokens) = self.fitted(x, weight), buckets.pairs.shape
+        gemm = self.gemm_shape("dense", weight, tokens)
+        # It has as many tiles as a dense GEMM with all groups' outputs, and so wants the same kernel.
+        config = self.choose_config(gemm._replace(outputs=groups * gemm.outputs), self.large_takes(weight))
+        if config.large:
+            assert self.large is not None
+            layout = Layout((groups, tokens), gemm.tokens, buckets.counts, stacked=True)
+            out = self.large.run(x, weight, False, None, layout)
+        else:
+            out = self.empty_activations(groups * tokens, gemm.outputs)
+            self.stream(x, weight, out, gemm, config, buckets)
+        return self.side_by_side(out.data.view(groups, tokens, gemm.outputs), quant)
+
     def _parts(self, splits: int, count: int, outputs: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(splits, count, outputs, dtype=dtype if splits == 1 else torch.float32, device=self.device)
 

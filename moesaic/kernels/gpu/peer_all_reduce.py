@@ -15,7 +15,7 @@ from moesaic.arithmetic import ceil_div, round_up
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
 from moesaic.kernels.gpu.peers import LINE, RANK, Peers, area, await_peers, current_round, end_round, signal_peers
 from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
-from moesaic.kernels.gpu.rows import _load_sum, _sum_arguments
+from moesaic.kernels.gpu.rows import load_sum, sum_arguments
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant
 
 
@@ -47,7 +47,7 @@ def _peer_all_reduce(
     await_inputs(PDL)
     round = current_round(table)
     for row in range(count):
-        term = _load_sum(rows, weights, index, plus, plus_stride, first + row * step, height, columns, WIDTH, TERMS)
+        term = load_sum(rows, weights, index, plus, plus_stride, first + row * step, height, columns, WIDTH, TERMS)
         for peer in tl.static_range(RANKS):
             target = area(table, peer, round, dtype)
             if PART == 0:
@@ -95,7 +95,7 @@ class PeerAllReduce:
         plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
         out = Activations(plain) if quant is None else peers.ops.empty_activations(count, width, quant)
         peers.ops.launch(
-            _peer_all_reduce, peers.grid(count), *_sum_arguments(update), count, residual, float(update_scale), *norm,
+            _peer_all_reduce, peers.grid(count), *sum_arguments(update), count, residual, float(update_scale), *norm,
             plain, out.data, out.scale, peers.table, WIDTH=width, TERMS=update.terms, BLOCK=block, RANKS=peers.ranks,
             **quant_options(quant), PART=0 if self.shots == 1 else round_up(ceil_div(width, peers.ranks), LINE),
             num_warps=min(max(block // 256, 1), 16), maxnreg=128,

@@ -17,7 +17,7 @@ LONE_ROWS = 128  # up to here a row has an SM to itself, and may take the regist
 
 
 @triton.jit
-def _load_sum(
+def load_sum(
     rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, token: tensor, tokens: tensor,
     columns: tensor, WIDTH: constexpr, TERMS: constexpr,
 ) -> tensor:
@@ -45,7 +45,7 @@ def _reduce(
 ) -> None:
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     await_inputs(PDL)
-    total = _load_sum(
+    total = load_sum(
         rows, weights, index, plus, plus_stride, token, tokens, folded_columns(first, BLOCK, GROUP), WIDTH, TERMS
     )
     store_folded(total, out, scales, token, first, WIDTH, GROUP, POWER_OF_TWO)
@@ -63,7 +63,7 @@ def _fused_add_rms_norm(
     await_inputs(PDL)
     stream = tl.load(residual + token * WIDTH + columns, inside, 0.0)
     if rows is not None:
-        update = _load_sum(rows, weights, index, plus, plus_stride, token, tokens, columns, WIDTH, TERMS)
+        update = load_sum(rows, weights, index, plus, plus_stride, token, tokens, columns, WIDTH, TERMS)
         stream = (stream.to(tl.float32) + update * update_scale).to(stream.dtype)
         tl.store(residual + token * WIDTH + columns, stream, inside)
     values = stream.to(tl.float32)
@@ -71,6 +71,19 @@ def _fused_add_rms_norm(
     tl.store(plain + token * WIDTH + columns, values, inside)
     if GROUP > 0:
         store_folded(values, out, scales, token, 0, WIDTH, GROUP, POWER_OF_TWO)
+
+
+@triton.jit
+def _side_by_side(
+    parts: tensor, out: tensor, scales: tensor, PARTS: constexpr, SIZE: constexpr, BLOCK: constexpr, GROUP: constexpr,
+    POWER_OF_TWO: constexpr, PDL: constexpr,
+) -> None:
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    columns = folded_columns(first, BLOCK, GROUP)
+    await_inputs(PDL)
+    places = ((columns // SIZE).to(tl.int64) * tl.num_programs(0) + token) * SIZE + columns % SIZE
+    values = tl.load(parts + places, columns < PARTS * SIZE, 0.0).to(tl.float32)
+    store_folded(values, out, scales, token, first, PARTS * SIZE, GROUP, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=["first_id", "held"])
@@ -86,7 +99,7 @@ def _embed(
     tl.store(out + token * WIDTH + columns, values.to(tl.float32) * scale, columns < WIDTH)
 
 
-def _sum_arguments(terms: PartialSum | None) -> tuple[object, ...]:
+def sum_arguments(terms: PartialSum | None) -> tuple[object, ...]:
     if terms is None:
         return None, None, None, None, 0, 0
     return *terms, 0 if terms.plus is None else terms.plus.stride(0), terms.tokens
@@ -117,8 +130,18 @@ class GpuRowOps(RowOps):
         width = terms.rows.shape[-1]
         out = self.empty_activations(terms.tokens, width, quant)
         self.launch(
-            _reduce, (terms.tokens, ceil_div(width, CHUNK)), *_sum_arguments(terms), out.data, out.scale,
+            _reduce, (terms.tokens, ceil_div(width, CHUNK)), *sum_arguments(terms), out.data, out.scale,
             WIDTH=width, TERMS=terms.terms, BLOCK=CHUNK, **quant_options(quant),
+        )
+        return out
+
+    def side_by_side(self, parts: Tensor, quant: Quant | None) -> Activations:
+        """[parts, tokens, size] as [tokens, parts * size]."""
+        count, tokens, size = parts.shape
+        out = self.empty_activations(tokens, count * size, quant)
+        self.launch(
+            _side_by_side, (tokens, ceil_div(count * size, CHUNK)), parts, out.data, out.scale, PARTS=count, SIZE=size,
+            BLOCK=CHUNK, **quant_options(quant),
         )
         return out
 
@@ -129,7 +152,7 @@ class GpuRowOps(RowOps):
         plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
         out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
         self.launch(
-            _fused_add_rms_norm, (count,), *_sum_arguments(update), residual, float(update_scale), *norm, plain,
+            _fused_add_rms_norm, (count,), *sum_arguments(update), residual, float(update_scale), *norm, plain,
             out.data, out.scale, WIDTH=width, TERMS=0 if update is None else update.terms, BLOCK=block,
             **quant_options(quant), num_warps=min(max(block // 256, 1), 16),
             maxnreg=128 if count <= LONE_ROWS else None,

@@ -11,50 +11,59 @@ from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
-from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, quant_options, store_folded
-from moesaic.kernels.gpu.rows import GpuRowOps
+from moesaic.kernels.gpu.pieces import dot, folded_columns, inverse_rms, quant_options, store_folded
+from moesaic.kernels.gpu.rows import GpuRowOps, load_sum, sum_arguments
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant
 from moesaic.kernels.reference.streams import Mixer, StreamOps
 
-TOKENS, COLUMNS = 16, 64  # of a tile of the first kernel
+COLUMNS = 64  # of a tile of the first kernel
+FEW_TOKENS = 256  # up to here its tiles must be small to fill the SMs
+
+
+@triton.jit
+def _add_logits(logits: tensor, values: tensor, weight: tensor) -> tensor:
+    """The weight is fp32. Two bfloat16 terms keep 16 bits of it."""
+    if values.dtype == tl.float32:
+        return dot(values, weight, logits)
+    else:
+        rounded = weight.to(values.dtype)
+        return tl.dot(values, rounded, tl.dot(values, (weight - rounded).to(values.dtype), logits))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _write_streams(
-    streams: tensor, update: tensor, gates: tensor, weight: tensor, sums: tensor, count: tensor, WIDTH: constexpr,
+    rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, count: tensor, streams: tensor,
+    gates: tensor, weight: tensor, sums: tensor, WIDTH: constexpr, TERMS: constexpr,
     STREAMS: constexpr, GATES: constexpr, LANES: constexpr, TOKENS: constexpr, COLUMNS: constexpr, PDL: constexpr,
 ) -> None:
     """`sums` is [tokens, tiles of columns, LANES]: terms of each gate's logit, and last that of the sum of squares."""
-    tokens, lanes = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64), tl.arange(0, LANES)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    present = tokens < count
-    inside = present[:, None] & (columns < WIDTH)[None, :]
-    own = streams + tokens[:, None] * (STREAMS * WIDTH) + columns[None, :]
+    numbers, lanes = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, LANES)[None, :]
+    tokens, columns = tl.minimum(numbers, count - 1).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    present = numbers < count
+    own, inside = streams + tokens * (STREAMS * WIDTH) + columns[None, :], present & (columns < WIDTH)[None, :]
     await_inputs(PDL)
-    old = ()
-    for source in tl.static_range(STREAMS):
-        old = old + (tl.load(own + source * WIDTH, inside, 0.0),)  # type: ignore[assignment]
-    if update is not None:
-        added = tl.load(update + tokens[:, None] * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
+    if rows is not None:
+        old: tl.tuple = ()
+        for source in tl.static_range(STREAMS):
+            old = old + (tl.load(own + source * WIDTH, inside, 0.0),)
+        added = load_sum(rows, weights, index, plus, plus_stride, tokens, count, columns[None, :], WIDTH, TERMS)
         own_gates = gates + tokens * (STREAMS * (1 + STREAMS))
         tl.debug_barrier()  # a thread may overwrite what another reads
-    logits, squares = tl.zeros((TOKENS, LANES), tl.float32), tl.zeros((TOKENS,), tl.float32)
-    for target in tl.static_range(STREAMS):
-        new = old[target]  # type: ignore[var-annotated]
-        if update is not None:
-            total = tl.load(own_gates + target, present, 0.0)[:, None] * added
+        for target in tl.static_range(STREAMS):
+            total = tl.load(own_gates + target) * added
             for source in tl.static_range(STREAMS):
-                gate = tl.load(own_gates + (1 + source) * STREAMS + target, present, 0.0)
-                total += gate[:, None] * old[source].to(tl.float32)
-            new = total.to(new.dtype)
-            tl.store(own + target * WIDTH, new, inside)
-        values = new.to(tl.float32)  # type: ignore[var-annotated]
-        places = lanes[None, :] * (STREAMS * WIDTH) + target * WIDTH + columns[:, None]
-        part = tl.load(weight + places, (lanes < GATES)[None, :] & (columns < WIDTH)[:, None], 0.0)
-        logits = tl.dot(values, part, logits, input_precision="tf32x3")
-        squares += tl.sum(values * values, 1)
-    out = sums + (tokens[:, None] * tl.num_programs(1) + tl.program_id(1)) * LANES + lanes[None, :]
-    tl.store(out, tl.where(lanes[None, :] == LANES - 1, squares[:, None], logits), present[:, None])
+                total += tl.load(own_gates + (1 + source) * STREAMS + target) * old[source].to(tl.float32)
+            tl.store(own + target * WIDTH, total, inside)
+        tl.debug_barrier()
+    # Reading them back is cheap. Otherwise Triton would compute them again in the tensor cores' layout, and spill.
+    logits, squares = tl.zeros((TOKENS, LANES), tl.float32), tl.zeros((TOKENS, COLUMNS), tl.float32)
+    for target in tl.static_range(STREAMS):
+        new = tl.load(own + target * WIDTH, inside, 0.0, cache_modifier=".cg")
+        places = lanes * (STREAMS * WIDTH) + target * WIDTH + columns[:, None]
+        logits = _add_logits(logits, new, tl.load(weight + places, (lanes < GATES) & (columns < WIDTH)[:, None], 0.0))
+        squares += new.to(tl.float32) * new.to(tl.float32)
+    out = sums + (tokens * tl.num_programs(1) + tl.program_id(1)) * LANES + lanes
+    tl.store(out, tl.where(lanes == LANES - 1, tl.sum(squares, 1)[:, None], logits), present)
 
 
 @triton.jit
@@ -110,12 +119,13 @@ class GpuStreamOps(GpuRowOps, StreamOps):
         quant: Quant | None,
     ) -> tuple[Tensor, Activations, Tensor | None]:
         count, each, width = streams.shape
+        tokens, warps = (16, 4) if count <= FEW_TOKENS else (64, 8)
         tiles, lanes = ceil_div(width, COLUMNS), power_of_two(len(mixer.bias) + 1, 16)
         sums = streams.new_empty(count, tiles, lanes, dtype=torch.float32)
         self.launch(
-            _write_streams, (ceil_div(count, TOKENS), tiles), streams, None if update is None else self.reduce(update),
-            gates, mixer.weight, sums, count, WIDTH=width, STREAMS=each, GATES=len(mixer.bias), LANES=lanes,
-            TOKENS=TOKENS, COLUMNS=COLUMNS,
+            _write_streams, (ceil_div(count, tokens), tiles), *sum_arguments(update)[:-1], count, streams, gates,
+            mixer.weight, sums, WIDTH=width, TERMS=0 if update is None else update.terms, STREAMS=each,
+            GATES=len(mixer.bias), LANES=lanes, TOKENS=tokens, COLUMNS=COLUMNS, num_warps=warps,
         )
         plain, block = streams.new_empty(count, width), power_of_two(width, quant.group if quant else 1)
         out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)

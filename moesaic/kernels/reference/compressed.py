@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, rms_norm
 
 from moesaic.arithmetic import ceil_div, round_up
 from moesaic.kernels.operands import FP8, Activations, Norm, Quant, Rotary, Tokens
@@ -50,7 +51,7 @@ class EntryFormat(NamedTuple):
         assert scale is not None
         parts = data.view(torch.uint8), exact.bfloat16().contiguous().view(torch.uint8), scale.log2() + E8M0_BIAS
         packed = torch.cat([part.to(torch.uint8) for part in parts], 1)
-        return torch.nn.functional.pad(packed, (0, self.width - packed.shape[1]))
+        return pad(packed, (0, self.width - packed.shape[1]))
 
     def decode(self, stored: Tensor) -> Tensor:
         """In fp32, with any leading axes."""
@@ -99,6 +100,15 @@ class Span(NamedTuple):
     to_run_end: bool  # they end with its run, and not with itself
 
 
+class Heads(NamedTuple):
+    """What attention knows of a rank's heads."""
+
+    eps: float  # of each query's RMSNorm, which has no weight
+    sinks: Tensor  # [heads] fp32
+    groups: int  # each has its own output projection
+    quant: Quant | None  # the form in which that wants its input
+
+
 class Pooling(NamedTuple):
     """A compressor's weights after its projection."""
 
@@ -121,19 +131,22 @@ def _slabs(tokens: Tensor, values_per_token: int) -> Iterator[Tensor]:
 
 class CompressedOps(RowOps):
     def latent_and_key(
-        self, parts: Tensor, norms: tuple[Norm, Norm], rotary: Rotary, positions: Tensor, format: EntryFormat
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        parts: Tensor,
+        norms: tuple[Norm, Norm],
+        rotary: Rotary,
+        positions: Tensor,
+        format: EntryFormat,
+        quant: Quant | None,
+    ) -> tuple[Activations, Tensor]:
         """From their joint projection: the queries' normed latent, and the key (also the value) as it is cached."""
         latent, key = added(parts).split([len(norm.weight) for norm in norms], 1)
         key = _turned(normalized(key, norms[1])[:, None], rotary, positions)[:, 0]
-        return normalized(latent, norms[0]).to(self.dtype), format.encode(key)
+        return self.quantize(normalized(latent, norms[0]), quant), format.encode(key)
 
-    def turn_queries(self, queries: Tensor, eps: float | None, rotary: Rotary, positions: Tensor) -> Tensor:
-        """Rotate [tokens, heads, size], after an RMSNorm with no weight if there is an `eps`."""
-        values = queries.float()
-        if eps is not None:
-            values = values * torch.rsqrt(values.square().mean(2, keepdim=True) + eps)
-        return _turned(values, rotary, positions).to(self.dtype)
+    def turn_queries(self, queries: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
+        """Rotate [tokens, heads, size]."""
+        return _turned(queries.float(), rotary, positions).to(self.dtype)
 
     def write_ring(self, recent: Recent, runs: RunTokens) -> None:
         """Comes after all that reads the ring in this step."""
@@ -183,7 +196,7 @@ class CompressedOps(RowOps):
     def attend_compressed(
         self,
         queries: Tensor,
-        sinks: Tensor,
+        heads: Heads,
         window: Recent,
         span: Span,
         format: EntryFormat,
@@ -191,21 +204,23 @@ class CompressedOps(RowOps):
         rotary: Rotary,
         entries: Entries | None,
         chosen: Tensor | None,
-    ) -> Tensor:
+    ) -> Activations:
         """One softmax over each head's sink, the `span` of the window, and the finished ones of the `chosen` entries.
 
-        Keys are also values, so the result, [tokens, heads, size], has its rotation undone.
+        It norms and rotates the queries, [tokens, heads, size]. Keys are also values, so the result has its rotation
+        undone. That has all tokens' rows for one group of heads, and then those for the next.
         """
-        tokens, (_, heads, size) = runs.tokens, queries.shape
+        tokens, (_, count, size) = runs.tokens, queries.shape
         results = torch.empty_like(queries)
-        for slab in _slabs(queries, (span.positions + (0 if chosen is None else chosen.shape[1])) * (size + heads)):
+        for slab in _slabs(queries, (span.positions + (0 if chosen is None else chosen.shape[1])) * (size + count)):
             stored, seen = window.up_to(runs, slab + runs.after[slab] * span.to_run_end, span.positions)
             if entries is not None and chosen is not None:
                 slots = entries.slots(tokens, tokens.rows[slab, None], chosen[slab])
                 stored = torch.cat([stored, entries.cache[slots]], 1)
                 seen = torch.cat([seen, chosen[slab] < (tokens.positions[slab, None] + 1) // entries.ratio], 1)
             keys = format.decode(stored).masked_fill_(~seen[..., None], 0)
-            logits = (queries[slab].float() @ keys.mT * size**-0.5).masked_fill_(~seen[:, None], -torch.inf)
-            shares = torch.cat([logits, sinks.expand(len(slab), -1)[..., None]], 2).softmax(2)[..., :-1]
+            own = _turned(rms_norm(queries[slab].float(), (size,), eps=heads.eps), rotary, tokens.positions[slab])
+            logits = (own @ keys.mT * size**-0.5).masked_fill_(~seen[:, None], -torch.inf)
+            shares = torch.cat([logits, heads.sinks.expand(len(slab), -1)[..., None]], 2).softmax(2)[..., :-1]
             results[slab] = _turned(shares @ keys, rotary, tokens.positions[slab], -1).to(self.dtype)
-        return results
+        return self.quantize(torch.cat(results.flatten(1).chunk(heads.groups, 1)), heads.quant)

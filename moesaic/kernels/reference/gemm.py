@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import Activations, Quant, Weight
+from moesaic.kernels.operands import Activations, Buckets, Quant, Weight
 from moesaic.kernels.reference.rows import RowOps, dequantized
 
 FEW_ROWS = 16
@@ -49,6 +49,15 @@ class GemmOps(RowOps):
     def linear_split_k(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """[parts, rows, outputs] that add up to `linear`. A GPU uses split-K on a narrow GEMM, to keep all SMs busy."""
         return self.linear(x, weight, dtype)[None]
+
+    def linear_by_group(self, x: Activations, weight: Weight, buckets: Buckets, quant: Quant | None) -> Activations:
+        """`x` has all tokens' rows for one of the weight's matrices, and then for the next, as `buckets` also says.
+
+        A row of the result is a token's products, side by side.
+        """
+        groups, tokens = buckets.pairs.shape
+        parts = (x.part(slice(group * tokens, (group + 1) * tokens)) for group in range(groups))
+        return self.quantize(torch.cat([self.linear(own, weight.of_slot(n)) for n, own in enumerate(parts)], 1), quant)
 
     def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         """silu(x @ gate.T) * (x @ up.T), where the weight holds the gate's rows and then the up's."""
