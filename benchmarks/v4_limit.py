@@ -29,8 +29,7 @@ def dense_weights(layer):
     attention, index, shared = layer.attention, layer.attention.indexer, layer.mlp.shared
     yield from (attention.wq_a_wkv, attention.wq_b, attention.wo_a, attention.o_proj)
     yield from (shared.gate_up, shared.down, layer.mlp.router.weight)
-    yield from (compressor.wkv_wgate for compressor in attention._compressors)
-    yield from () if index is None else (index.wq_b, index.weights_proj)
+    yield from filter(None, (attention.side_proj, index and index.wq_b))
 
 
 def layer_microseconds(layer, contexts, decode):

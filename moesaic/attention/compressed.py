@@ -28,8 +28,12 @@ class Compressor:
     name: str  # of its entries in the KV cache
     ratio: int
     format: EntryFormat
-    wkv_wgate: Weight
     pooling: Pooling
+
+    @property
+    def width(self) -> int:
+        """Of a token's projection: its values, then their logits."""
+        return 2 * self.pooling.position_bias.shape[1]
 
     @property
     def _ring(self) -> str:
@@ -40,15 +44,14 @@ class Compressor:
 
     def ring_spec(self) -> RingSpec:
         """A page ends with a group, so a snapshot needs nothing unless the next group overlaps that one."""
-        width = self.wkv_wgate.shape[0]
-        overlap = self.ratio if width > 2 * self.format.size else 0
-        return RingSpec(self._ring, width, torch.float32, reach=self.ratio + overlap, kept=overlap)
+        overlap = self.ratio if self.width > 2 * self.format.size else 0
+        return RingSpec(self._ring, self.width, torch.float32, reach=self.ratio + overlap, kept=overlap)
 
     def entries(self, kv: LayerKv) -> Entries:
         return Entries(kv[self.name], self.ratio, self.format)
 
-    def store(self, x: Activations, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> None:
-        projected = Recent(kv[self._ring], self.kernels.linear(x, self.wkv_wgate, torch.float32))
+    def store(self, fresh: Tensor, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> None:
+        projected = Recent(kv[self._ring], fresh)
         self.kernels.compress(projected, step.runs, step.leads[self.ratio], self.pooling, rotary, self.entries(kv))
         self.kernels.write_ring(projected, step.runs)
 
@@ -60,14 +63,12 @@ class EntryIndexer:
     spec: IndexerSpec
     compressor: Compressor
     wq_b: Weight
-    weights_proj: Weight
 
-    def select(self, x: Activations, latent: Activations, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> Tensor:
+    def select(self, weights: Tensor, latent: Activations, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> Tensor:
         """The model scales all scores alike, which changes no choice."""
         kernels, tokens, keys = self.compressor.kernels, step.runs.tokens, self.compressor.entries(kv)
         queries = kernels.linear(latent, self.wq_b).unflatten(1, (self.spec.heads, -1))
         queries = kernels.turn_queries(queries, rotary, tokens.positions)
-        weights = kernels.linear(x, self.weights_proj, torch.float32)
         return kernels.select_entries(queries, weights, keys, tokens, step.most_entries(keys.ratio), self.spec.top_k)
 
 
@@ -82,6 +83,7 @@ class CompressedAttention(Attention):
     wq_b: Weight
     sinks: Tensor  # [heads] fp32
     wo_a: Weight  # a matrix for each group of heads of which this rank has any
+    side_proj: Weight | None  # each compressor's `wkv` and `wgate`, and then the indexer's `weights_proj`
     compressor: Compressor | None
     indexer: EntryIndexer | None
 
@@ -113,7 +115,7 @@ class CompressedAttention(Attention):
         spec, index = self.spec, self.spec.indexer
         entries = ceil_div(step.context_length, spec.ratio) if spec.ratio else 0
         queries = max(self.heads * spec.head_dim, index.heads * index.head_dim if index else 0)
-        projected, itemsize = sum(each.wkv_wgate.shape[0] for each in self._compressors), self.kernels.dtype.itemsize
+        projected, itemsize = self.side_proj.shape[0] if self.side_proj else 0, self.kernels.dtype.itemsize
         held = step.tokens * (self.heads * spec.head_dim * itemsize + (4 * index.top_k if index else 0))
         if self.kernels.quantizes:  # a GPU's kernels gather nothing, and score at least 16 tokens at a time
             scores = 8 * max(SLAB_VALUES, 16 * entries) if index else 0
@@ -128,15 +130,13 @@ class CompressedAttention(Attention):
         """The queries are [tokens, heads, size]. The keys enter the window's ring only after attention has read it."""
         step = _step(metadata)
         latent, keys = self._project(x, metadata.tokens.positions)
-        for compressor in self._compressors:
-            compressor.store(x, self.rotary, step, kv)
-        step.keys, step.chosen = keys, self._choose(x, latent, step, kv)
+        head_weights = self._compress(x, step, kv)
+        step.keys, step.chosen = keys, None if head_weights is None else self._choose(head_weights, latent, step, kv)
         return self.kernels.linear(latent, self.wq_b).unflatten(1, (self.heads, -1))
 
     def store_only(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> None:
         step = _step(metadata)
-        for compressor in self._compressors:
-            compressor.store(x, self.rotary, step, kv)
+        self._compress(x, step, kv)
         self.kernels.write_ring(Recent(kv[KV], self._project(x, metadata.tokens.positions)[1]), step.runs)
 
     def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
@@ -161,13 +161,22 @@ class CompressedAttention(Attention):
             quant = None  # each GEMM then makes its own form
         return self.kernels.latent_and_key(parts, self.norms, self.rotary, positions, self.format, quant)
 
-    def _choose(self, x: Activations, latent: Activations, step: RunMetadata, kv: LayerKv) -> Tensor | None:
-        if self.compressor is None:
+    def _compress(self, x: Activations, step: RunMetadata, kv: LayerKv) -> Tensor | None:
+        """Returns the rest of the projection: the weights of the indexer's heads, if there is one."""
+        if self.side_proj is None:
             return None
-        columns = step.most_entries(self.compressor.ratio)
+        parts = self.kernels.linear_split_k(x, self.side_proj, torch.float32)
+        rest = self.kernels.reduce(PartialSum(parts), torch.float32)
+        for compressor in self._compressors:
+            compressor.store(rest[:, : compressor.width], self.rotary, step, kv)
+            rest = rest[:, compressor.width :]
+        return rest
+
+    def _choose(self, head_weights: Tensor, latent: Activations, step: RunMetadata, kv: LayerKv) -> Tensor:
+        columns = step.most_entries(self.spec.ratio)
         if self.indexer is not None and columns > self.indexer.spec.top_k:
-            return self.indexer.select(x, latent, self.rotary, step, kv)
-        return step.numbers[:columns].expand(len(x.data), -1)
+            return self.indexer.select(head_weights, latent, self.rotary, step, kv)
+        return step.numbers[:columns].expand(len(latent.data), -1)
 
 
 def _step(metadata: AttentionMetadata) -> RunMetadata:

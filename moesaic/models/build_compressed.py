@@ -19,6 +19,11 @@ def _times(span: range, size: int) -> range:
     return range(span.start * size, span.stop * size)
 
 
+def _halves(spec: CompressedSpec) -> int:
+    """Groups overlap where there is an indexer, and a token then has values for each of its two."""
+    return 1 if spec.indexer is None else 2
+
+
 @dataclass(frozen=True)
 class CompressedBuilder:
     model: ModelSpec
@@ -56,6 +61,7 @@ class CompressedBuilder:
             sinks=weights.joined_vector(VectorPiece(f"{block}.attn_sink", spec.heads, heads), dtype=torch.float32),
             wo_a=weights.stack(*(Piece.of(f"{block}.wo_a", lowered, per_group * size, own, columns) for own in rows)),
             o_proj=weights.matrix(Piece.of(f"{block}.wo_b", hidden, lowered, columns=_times(groups, spec.o_rank))),
+            side_proj=self.weights.dequantized_matrix(*self._side_pieces(block, spec)) if spec.ratio else None,
             compressor=self._compressor(f"{block}.compressor", "entries", spec, format) if spec.ratio else None,
             indexer=self._indexer(f"{block}.indexer", spec),
         )
@@ -66,12 +72,17 @@ class CompressedBuilder:
     def _norm(self, module: str, size: int) -> Norm:
         return Norm(self.weights.vector(f"{module}.weight", size, torch.float32), self.model.norm_eps)
 
+    def _side_pieces(self, block: str, spec: CompressedSpec) -> list[Piece]:
+        heights = {f"compressor.{module}": _halves(spec) * spec.head_dim for module in ("wkv", "wgate")}
+        if (index := spec.indexer) is not None:
+            heights |= {f"indexer.{module}": _halves(spec) * index.head_dim for module in heights}
+            heights["indexer.weights_proj"] = index.heads
+        return [Piece.of(f"{block}.{module}", height, self.model.hidden_size) for module, height in heights.items()]
+
     def _compressor(self, block: str, name: str, spec: CompressedSpec, format: EntryFormat) -> Compressor:
-        width = format.size * (1 if spec.indexer is None else 2)  # groups overlap where there is an indexer
-        pieces = (Piece.of(f"{block}.{module}", width, self.model.hidden_size) for module in ("wkv", "wgate"))
-        position_bias = self.weights.table(f"{block}.ape", (spec.ratio, width), torch.float32)
+        position_bias = self.weights.table(f"{block}.ape", (spec.ratio, _halves(spec) * format.size), torch.float32)
         pooling = Pooling(position_bias, self._norm(f"{block}.norm", format.size))
-        return Compressor(self.kernels, name, spec.ratio, format, self.weights.dequantized_matrix(*pieces), pooling)
+        return Compressor(self.kernels, name, spec.ratio, format, pooling)
 
     def _indexer(self, block: str, spec: CompressedSpec) -> EntryIndexer | None:
         if (index := spec.indexer) is None:
@@ -80,5 +91,4 @@ class CompressedBuilder:
             index,
             self._compressor(f"{block}.compressor", "index keys", spec, self._format(index.head_dim, 0)),
             self.weights.matrix(Piece.of(f"{block}.wq_b", index.heads * index.head_dim, spec.q_rank)),
-            self.weights.dequantized_matrix(Piece.of(f"{block}.weights_proj", index.heads, self.model.hidden_size)),
         )

@@ -11,6 +11,8 @@ TRITON_INTERPRET=1 python -m tests.deepseek_v4.offline interprets    holds the w
 
 import json
 import random
+import re
+import subprocess
 import sys
 import tempfile
 from itertools import product
@@ -80,9 +82,16 @@ def deepep():
         test_fixed_shapes.test_padded_steps_match_transformers(lambda _: small, Path(folder), flags, "deepep")
 
 
+def _spills(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def compiles():
     runner, _ = _flash()
-    for runs in [(8000, 1)], [(8000, 1), (8000, 4000)]:
+    for runs in [(8000, 1)], [(8000, 1)] * 128, [(8000, 1), (8000, 4000)]:
         runner.run(offline._plan(runner, runs))
     launcher = runner.decoder.kernels.launch
     names = {kernel.name for kernel in launcher.kernels.values()}
@@ -90,6 +99,7 @@ def compiles():
     clamping = {"gemm", "skinny_gemm", "four_bit_gemm"}
     assert {each.name for each in launcher.sources if "SWIGLU_LIMIT" in dict(each.macros)} == clamping
     assert max(kernel.metadata.shared for kernel in launcher.kernels.values()) <= offline.HOPPER.shared_memory
+    assert not [kernel.name for kernel in launcher.kernels.values() if _spills(kernel)]
     print(len(launcher.kernels), "Triton kernels and", len(launcher.sources), "in CUDA C++")
 
 

@@ -49,6 +49,10 @@ def entries_of(rig, runs, ratio, format):
     return Entries(stored(rig, format, slots), ratio, format)
 
 
+def among_other_columns(values):
+    return torch.nn.functional.pad(values, (16, 16), value=torch.nan)[:, 16:-16]
+
+
 def format_of(rig, size, exact, packed):
     return EntryFormat(size, exact, torch.uint8 if packed else rig.kernels.dtype)
 
@@ -96,6 +100,7 @@ def test_compress_and_write_ring(rig, sizes, runs, rotary, overlaps):
     runs.shared[runs.tokens.rows == 1] = sizes.page * overlaps
     shapes = (len(sizes.runs) + 1, ratio * (1 + overlaps) + 2, 2 * width), (len(runs.before), 2 * width), (ratio, width)
     ring, fresh, bias = (rig.random(*shape, dtype=torch.float32) for shape in shapes)
+    fresh = among_other_columns(fresh)
     ring[0] = torch.nan  # that request has only begun
     leads, earlier = (runs.before % ratio == 0).nonzero()[:, 0].int(), entries.cache.clone()
     arguments = Recent(ring, fresh), runs, leads, Pooling(bias, Norm(rig.norm(sizes.size).weight, 1e-2)), rotary
@@ -117,7 +122,7 @@ def test_select_entries(rig, sizes, runs):
     queries, weights = rig.random(len(tokens.rows), sizes.heads, sizes.index), rig.random(len(tokens.rows), sizes.heads)
     arguments = (
         queries.round(),
-        weights.float().mul(2).round(),
+        among_other_columns(weights.float().mul(2).round()),
         keys,
         tokens,
         max(map(sum, sizes.runs)) // 4,

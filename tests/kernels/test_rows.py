@@ -20,6 +20,7 @@ def make_sum(rig, kind, tokens, width):
 @pytest.mark.parametrize("kind", ["parts", "weighted", "indexed"])
 def test_total(rig, kind):
     rig.check(*rig.both("reduce", make_sum(rig, kind, 5, 1200))[:2])
+    torch.testing.assert_close(*rig.both("reduce", make_sum(rig, kind, 5, 1200), torch.float32)[:2], check_device=False)
 
 
 @pytest.mark.parametrize(

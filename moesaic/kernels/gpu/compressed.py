@@ -37,7 +37,7 @@ def _score_entries(
     queries: tensor, weights: tensor, cache: tensor, rows: tensor, positions: tensor, page_table: tensor,
     table_stride: tensor, scores: tensor, stride: tensor, RATIO: constexpr, PER_PAGE: constexpr, TOP_K: constexpr,
     HEADS: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, EDGES: constexpr, BLOCK_N: constexpr,
-    PDL: constexpr,
+    WEIGHTS_STRIDE: constexpr, PDL: constexpr,
 ) -> None:
     token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, max(triton.next_power_of_2(HEADS), 16))
     queries += token * (HEADS * SIZE)
@@ -48,7 +48,7 @@ def _score_entries(
         for n in tl.static_range(len(EDGES) - 1):
             places, inside = strip_of_heads(queries, heads, EDGES[n], EDGES[n + 1], HEADS, SIZE)
             own = own + (tl.trans(tl.load(places, inside, 0.0)),)
-        gains = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)[None, :]
+        gains = tl.load(weights + token * WEIGHTS_STRIDE + heads, heads < HEADS, 0.0)[None, :]
         pages = page_table + tl.load(rows + token).to(tl.int64) * table_stride
         for first in range(tl.program_id(1) * BLOCK_N, finished, tl.num_programs(1) * BLOCK_N):
             numbers = first + tl.arange(0, BLOCK_N)
@@ -74,6 +74,10 @@ def _strip_options(format: EntryFormat) -> dict[str, object]:
 def _ratio_options(entries: Entries | None, tokens: Tokens) -> dict[str, int]:
     ratio = 1 if entries is None else entries.ratio
     return {"RATIO": ratio, "PER_PAGE": tokens.page_size // ratio}
+
+
+def _ring_options(recent: Recent) -> dict[str, int]:
+    return {"LENGTH": recent.ring.shape[1], "STRIDE": recent.fresh.stride(0)}
 
 
 def _placed(tokens: Tokens) -> tuple[object, ...]:
@@ -106,10 +110,9 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         return out
 
     def write_ring(self, recent: Recent, runs: RunTokens) -> None:
-        _, length, width = recent.ring.shape
         self.launch(
             filling.write_ring, (len(recent.fresh),), *recent, runs.tokens.rows, runs.tokens.positions, runs.after,
-            LENGTH=length, WIDTH=width,
+            WIDTH=recent.ring.shape[2], **_ring_options(recent),
         )
 
     def compress(
@@ -118,8 +121,8 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         self.launch(
             filling.compress, (len(leads),), *projected, leads, *_placed(runs.tokens), runs.before, runs.after,
             runs.shared, pooling.position_bias, *pooling.norm, rotary.table, entries.cache,
-            LENGTH=projected.ring.shape[1], HALVES=pooling.position_bias.shape[1] // entries.format.size,
-            ROPE=rotary.table.shape[1], **_ratio_options(entries, runs.tokens), **_format_options(entries.format),
+            HALVES=pooling.position_bias.shape[1] // entries.format.size, ROPE=rotary.table.shape[1],
+            **_ring_options(projected), **_ratio_options(entries, runs.tokens), **_format_options(entries.format),
         )
 
     def select_entries(
@@ -134,7 +137,7 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
             self.launch(
                 _score_entries, (len(scores), splits), queries[slab], weights[slab], keys.cache, *_placed(own), scores,
                 stride, TOP_K=top_k, HEADS=queries.shape[1], BLOCK_N=SCORED_KEYS, **_ratio_options(keys, tokens),
-                **_strip_options(keys.format),
+                **_strip_options(keys.format), WEIGHTS_STRIDE=weights.stride(0),
             )
             self.launch(
                 select_numbers, (len(scores),), scores, torch.empty_like(scores, dtype=torch.int32), stride,
@@ -161,9 +164,9 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         self.launch(
             attend_compressed, (count, ceil_div(all_heads, block), splits), queries, heads.eps, size**-0.5, *window,
             *_placed(runs.tokens), runs.before, runs.after, *listed, rotary.table, partials, lse,
-            LENGTH=window.ring.shape[1], SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=all_heads, ROPE=rope,
+            SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=all_heads, ROPE=rope,
             DTYPE=dtype, BLOCK_H=block, BLOCK_N=block, **_ratio_options(entries, runs.tokens),
-            **_strip_options(format), num_warps=8, num_stages=1,
+            **_ring_options(window), **_strip_options(format), num_warps=8, num_stages=1,
         )
         fused = heads.quant if heads.quant is not None and size % heads.quant.group == 0 else None
         out = self.empty_activations(heads.groups * count, all_heads // heads.groups * size, fused)

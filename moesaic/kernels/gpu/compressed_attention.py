@@ -42,7 +42,7 @@ def attend_compressed(
     chosen_stride: tensor, most_chosen: tensor, table: tensor, partials: tensor, lse: tensor, LENGTH: constexpr,
     SPAN: constexpr, TO_RUN_END: constexpr, RATIO: constexpr, PER_PAGE: constexpr, HEADS: constexpr, SIZE: constexpr,
     EXACT: constexpr, WIDTH: constexpr, ROPE: constexpr, EDGES: constexpr, DTYPE: constexpr, BLOCK_H: constexpr,
-    BLOCK_N: constexpr, PDL: constexpr,
+    BLOCK_N: constexpr, STRIDE: constexpr, PDL: constexpr,
 ) -> None:
     """`partials` is [tokens, splits, heads, size]. `lse` is in base 2, and minus infinity for a split with no key."""
     token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
@@ -62,7 +62,7 @@ def attend_compressed(
     mixed = [tl.zeros(strip.shape, tl.float32) for strip in own]
     for first in range(split * BLOCK_N, count, splits * BLOCK_N):
         index = first + tl.arange(0, BLOCK_N)
-        starts = recent(ring, fresh, row, token + ahead, position + ahead, in_run, index, LENGTH, WIDTH)
+        starts = recent(ring, fresh, row, token + ahead, position + ahead, in_run, index, LENGTH, WIDTH, STRIDE)
         if cache is not None:
             listed = (index >= in_window) & (index < count)
             numbers = tl.load(chosen + token * chosen_stride + (index - in_window), listed, 0)

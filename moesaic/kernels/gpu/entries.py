@@ -94,11 +94,11 @@ def entry_slots(pages: tensor, numbers: tensor, present: tensor, PER_PAGE: const
 @triton.jit
 def recent(
     ring: tensor, fresh: tensor, row: tensor, end: tensor, position: tensor, before: tensor, back: tensor,
-    LENGTH: constexpr, WIDTH: constexpr,
+    LENGTH: constexpr, WIDTH: constexpr, STRIDE: constexpr,
 ) -> tensor:
     """Where the vectors start that are `back` positions before token `end`; see `Recent.up_to`."""
     earlier = ring + (row.to(tl.int64) * LENGTH + tl.maximum(position - back, 0) % LENGTH) * WIDTH
-    return tl.where(back <= before, fresh + (end - back).to(tl.int64) * WIDTH, earlier)
+    return tl.where(back <= before, fresh + (end - back).to(tl.int64) * STRIDE, earlier)
 
 
 @triton.jit(do_not_specialize=["stride"])
@@ -137,13 +137,13 @@ def turn_queries(
 @triton.jit
 def write_ring(
     ring: tensor, fresh: tensor, rows: tensor, positions: tensor, after: tensor, LENGTH: constexpr, WIDTH: constexpr,
-    PDL: constexpr,
+    STRIDE: constexpr, PDL: constexpr,
 ) -> None:
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     await_inputs(PDL)
     if tl.load(after + token) < LENGTH:
         place = tl.load(rows + token).to(tl.int64) * LENGTH + tl.load(positions + token) % LENGTH
-        tl.store(ring + place * WIDTH + lanes, tl.load(fresh + token * WIDTH + lanes, lanes < WIDTH), lanes < WIDTH)
+        tl.store(ring + place * WIDTH + lanes, tl.load(fresh + token * STRIDE + lanes, lanes < WIDTH), lanes < WIDTH)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -152,7 +152,7 @@ def compress(
     table_stride: tensor, before: tensor, after: tensor, shared: tensor, position_bias: tensor, gains: tensor,
     eps: tensor, table: tensor, cache: tensor, LENGTH: constexpr, RATIO: constexpr, HALVES: constexpr,
     PER_PAGE: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, ROPE: constexpr, BLOCK: constexpr,
-    PDL: constexpr,
+    STRIDE: constexpr, PDL: constexpr,
 ) -> None:
     """HALVES is 2 where groups overlap. The softmax runs over STEP tokens at a time, from the group's end backwards."""
     STEP: constexpr = min(RATIO, 8)
@@ -165,8 +165,8 @@ def compress(
         pooled, own = tl.zeros((BLOCK,), tl.float32), tl.load(before + lead) + ahead
         for first in range(0, tl.minimum(HALVES * RATIO, position + 1), STEP):
             back, columns = first + tl.arange(0, STEP), (HALVES - 1 - first // RATIO) * SIZE + lanes[None, :]
-            starts = recent(ring, fresh, row, lead + ahead, position, own, back, LENGTH, 2 * HALVES * SIZE)[:, None]
-            inside = lanes[None, :] < SIZE
+            starts = recent(ring, fresh, row, lead + ahead, position, own, back, LENGTH, 2 * HALVES * SIZE, STRIDE)
+            starts, inside = starts[:, None], lanes[None, :] < SIZE
             biases = position_bias + (RATIO - 1 - back % RATIO)[:, None] * (HALVES * SIZE)
             logits = tl.load(starts + HALVES * SIZE + columns, inside, 0.0) + tl.load(biases + columns, inside, 0.0)
             higher = tl.maximum(peak, tl.max(logits, 0))

@@ -121,14 +121,17 @@ class GpuRowOps(RowOps):
     def quantize(self, values: Tensor, quant: Quant | None) -> Activations:
         return Activations(values) if quant is None else self.reduce_and_quantize(PartialSum(values[None]), quant)
 
-    def reduce(self, terms: PartialSum) -> Tensor:
-        if terms.weights is None and terms.plus is None and terms.terms == 1 and terms.rows.dtype == self.dtype:
+    def reduce(self, terms: PartialSum, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        if terms.weights is None and terms.plus is None and terms.terms == 1 and terms.rows.dtype == dtype:
             return terms.rows[0]
-        return self.reduce_and_quantize(terms, None).data
+        return self.reduce_and_quantize(terms, None, dtype).data
 
-    def reduce_and_quantize(self, terms: PartialSum, quant: Quant | None) -> Activations:
+    def reduce_and_quantize(
+        self, terms: PartialSum, quant: Quant | None, dtype: torch.dtype | None = None
+    ) -> Activations:
         width = terms.rows.shape[-1]
-        out = self.empty_activations(terms.tokens, width, quant)
+        out = Activations.empty(terms.tokens, width, quant, dtype or self.dtype, self.device)
         self.launch(
             _reduce, (terms.tokens, ceil_div(width, CHUNK)), *sum_arguments(terms), out.data, out.scale,
             WIDTH=width, TERMS=terms.terms, BLOCK=CHUNK, **quant_options(quant),

@@ -82,7 +82,7 @@ class Recent(NamedTuple):
     """A vector for each of a request's latest positions. Position p is at p modulo the ring's length."""
 
     ring: Tensor  # [rows, length, width] from earlier steps. The last row takes the writes of padding
-    fresh: Tensor  # [tokens, width] from this one
+    fresh: Tensor  # [tokens, width] from this one. Its rows may stand apart
 
     def up_to(self, runs: RunTokens, ends: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The `count` vectors that end at each of the tokens `ends`, and which of them exist."""

@@ -93,8 +93,8 @@ def likeliest_in_order(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
 class InvariantKernels(Kernels):
     invariant = True
 
-    def reduce(self, terms: PartialSum) -> Tensor:
-        return _in_order(terms).to(self.dtype)
+    def reduce(self, terms: PartialSum, dtype: torch.dtype | None = None) -> Tensor:
+        return _in_order(terms).to(dtype or self.dtype)
 
     def fused_add_rms_norm(
         self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None

@@ -65,8 +65,8 @@ class RowOps:
     def quantize(self, values: Tensor, quant: Quant | None) -> Activations:
         return Activations(values.to(self.dtype)) if quant is None else quantized(values, quant)
 
-    def reduce(self, terms: PartialSum) -> Tensor:
-        return _summed(terms).to(self.dtype)
+    def reduce(self, terms: PartialSum, dtype: torch.dtype | None = None) -> Tensor:
+        return _summed(terms).to(dtype or self.dtype)
 
     def fused_add_rms_norm(
         self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None
