@@ -3,7 +3,7 @@ belong to a request's row."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,15 +48,16 @@ class Stack(NamedTuple):
     words: Tensor  # [layers, pages or snapshots, slots, heads, words]
     heads: range
     of_snapshots: bool
+    layers: Sequence[int]  # of a paged one: which of the model's it has
 
     @classmethod
-    def of(cls, name: str, values: Tensor, heads: range, of_snapshots: bool) -> "Stack":
+    def of(cls, name: str, values: Tensor, heads: range, of_snapshots: bool, layers: Sequence[int] = ()) -> "Stack":
         """From [layers, pages or snapshots, slots, width]."""
         values = values.unflatten(3, (len(heads), -1))
-        layers, _, slots, _, width = values.shape
+        depth, _, slots, _, width = values.shape
         word = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[math.gcd(width * values.itemsize, 8)]
-        kind = f"{name} [{layers}, {slots}, {width}] {str(values.dtype).removeprefix('torch.')}"
-        return cls(kind, values.view(word), heads, of_snapshots)
+        kind = f"{name} [{depth}, {slots}, {width}] {str(values.dtype).removeprefix('torch.')}"
+        return cls(kind, values.view(word), heads, of_snapshots, layers)
 
 
 class RingRoom(NamedTuple):
@@ -107,22 +108,33 @@ class KvCache:
     ) -> None:
         self.pages, self.page_size, self.rings = pages, page_size, rings
         allocate = pool or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+        self._owners = {spec: [n for n, own in enumerate(layers) if spec in own] for specs in layers for spec in specs}
         # Like tensors are allocated together, since the allocator rounds each allocation up.
         self._stacks = {
-            spec: allocate((count, pages * page_size // spec.ratio, spec.width), spec.dtype)
-            for spec, count in Counter(spec for specs in layers for spec in specs).items()
+            spec: allocate((len(owners), pages * page_size // spec.ratio, spec.width), spec.dtype)
+            for spec, owners in self._owners.items()
         }
         unclaimed = {spec: iter(stack) for spec, stack in self._stacks.items()}
         self._paged = [{spec.name: next(unclaimed[spec]) for spec in specs} for specs in layers]
         self._layers = [paged | own for paged, own in zip(self._paged, rings.layers, strict=True)]
+        # While pages are being loaded, this makes the step wait for those of the layers up to one.
+        self.await_load: Callable[[int], None] | None = None
 
     def layer(self, index: int) -> Mapping[str, Tensor]:
+        if self.await_load is not None:
+            self.await_load(index)
         return self._layers[index]
+
+    def finish_load(self) -> None:
+        self.layer(len(self._layers) - 1)
+        self.await_load = None
 
     def stacks(self) -> list[Stack]:
         """All that a page or a snapshot holds, in the same order on every rank."""
-        paged = [(spec, stack.unflatten(1, (self.pages, -1))) for spec, stack in self._stacks.items()]
-        return [Stack.of(spec.name, stack, spec.heads, False) for spec, stack in paged] + self.rings.stacks()
+        return [
+            Stack.of(spec.name, stack.unflatten(1, (self.pages, -1)), spec.heads, False, self._owners[spec])
+            for spec, stack in self._stacks.items()
+        ] + self.rings.stacks()
 
     def page_views(self) -> list[Tensor]:
         """Every paged tensor, as [pages, values in a page]. Row p of each is all that page p holds."""

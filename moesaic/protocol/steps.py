@@ -146,6 +146,7 @@ class GroupPlan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, g
     # [copies, 3]: row, snapshot, and the page's end that it is taken at. They come before the runs, saves first.
     saves: Int32s = b""
     restores: Int32s = b""
+    loads: list[CopyOrder] = []  # of pages from the host tier that these runs read. Each layer waits for its own part
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True, gc=False):

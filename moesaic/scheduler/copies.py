@@ -32,12 +32,20 @@ class CopyQueue:
     def oldest(self) -> float | None:
         return next((each.since for each in self._pending.values() if each.since is not None), None)
 
-    def send(self, group: int, copy: Copy, done: Copied) -> None:
-        """`done` gets the ranks' reports as one, or an error once the workers are gone."""
+    def send(self, group: int, copy: Copy, done: Copied) -> int:
+        """Returns the order's id. `done` gets the ranks' reports as one, or an error once the workers are gone."""
         order = CopyOrder(next(self._ids), copy)
         self._unsent.append((group, order))
         since = None if isinstance(copy, RemoteRead) else time.monotonic()
         self._pending[order.id] = _Pending(done, self._ranks, CopyDone(order.id), since)
+        return order.id
+
+    def claim(self, number: int) -> CopyOrder | None:
+        """An order that has yet to be sent, for a plan to carry."""
+        for place, (_, order) in enumerate(self._unsent):
+            if order.id == number:
+                return self._unsent.pop(place)[1]
+        return None
 
     def take(self) -> list[tuple[int, CopyOrder]]:
         """By group. Send them after the plans that have been made."""

@@ -1,6 +1,7 @@
 """A DP group whose KV travels. It copies prefixes to the host tier, and fetches them from there or from a prefill job.
 
 A request that fetches has its row and its pages, but no step names it. It then starts as after a prefix hit.
+One with much left to compute need not wait for the host: its first step loads the pages, layer by layer.
 """
 
 import functools
@@ -10,13 +11,16 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from moesaic.arithmetic import ceil_div
-from moesaic.protocol.copies import CopyDone
-from moesaic.protocol.graphs import Chunk
+from moesaic.protocol.copies import CopyDone, CopyOrder
+from moesaic.protocol.graphs import Chunk, choose_graph
 from moesaic.protocol.handover import Summary
 from moesaic.protocol.requests import GroupLoad
-from moesaic.protocol.steps import Capacity
+from moesaic.protocol.steps import Capacity, GroupPlan
 from moesaic.scheduler.cache_events import CacheEvents
+from moesaic.scheduler.copies import CopyQueue
 from moesaic.scheduler.group import Group
 from moesaic.scheduler.host_tier import HostTier
 from moesaic.scheduler.kv_imports import Destination, Import, Imports
@@ -24,8 +28,11 @@ from moesaic.scheduler.prefix_cache import Lease, Node
 from moesaic.scheduler.rows import RowTable
 from moesaic.scheduler.sequence import Sequence, State
 
+LOADED_PER_COMPUTED = 16  # the tokens that come from the host in the time that a step takes for one, with a margin
+
 
 class Sources(NamedTuple):
+    copies: CopyQueue
     host: HostTier | None
     imports: Imports | None
     events: CacheEvents | None
@@ -51,7 +58,10 @@ class Fetch:
 class FetchingGroup(Group):
     def __init__(self, index: int, capacity: Capacity, table: RowTable, share_prefixes: bool, sources: Sources) -> None:
         super().__init__(index, capacity, table, share_prefixes)
-        self._host, self._imports, self._events, self._counters = sources
+        self._queue, self._host, self._imports, self._events, self._counters = sources
+        self._capacity = capacity
+        self._overlappable: dict[Sequence, int] = {}  # each with the order that loads its pages
+        self._loads: list[CopyOrder] = []  # for the next plan
         self._fetches: dict[Sequence, Fetch] = {}  # a follower has its leader's
         self._stays: Sequence | None = None  # the head of the queue, if it had nothing to fetch
 
@@ -79,6 +89,10 @@ class FetchingGroup(Group):
             pass
         return chunks
 
+    def plan(self, rows: bytes, starts: bytes, counts: bytes, decodes: int) -> GroupPlan:
+        plan, loads, self._loads = super().plan(rows, starts, counts, decodes), self._loads, []
+        return replace(plan, loads=loads) if loads else plan
+
     def vouch(self, sequence: Sequence) -> None:
         if not sequence.vouched and self._share_prefixes:
             sequence.vouched, nodes = True, sequence.lease.nodes
@@ -101,9 +115,28 @@ class FetchingGroup(Group):
     def _admit(self) -> Sequence | None:
         if self.arrived:
             return self._start_fetched(next(iter(self.arrived)))
-        while self.can_admit and self._fetch(self.waiting[0]):
+        while (sequence := self._start_overlapped()) is None and self.can_admit and self._fetch(self.waiting[0]):
             pass
-        return super()._admit()
+        return sequence or super()._admit()
+
+    def _start_overlapped(self) -> Sequence | None:
+        """A load that is already on its way goes on beside other requests' steps."""
+        for sequence, number in list(self._overlappable.items()):
+            del self._overlappable[sequence]
+            if (order := self._queue.claim(number)) is not None:
+                self._loads.append(order)
+                self._counters["host_cache_overlapped_tokens"] += self._fetches[sequence].host_tokens
+                return self._start_fetched(sequence)
+        return None
+
+    def _hides_load(self, fetch: Fetch) -> bool:
+        """Whether the request's first step lasts as long as its load, and can wait for it between layers.
+
+        A graph cannot, and a snapshot is needed before the first layer.
+        """
+        tokens = min(len(fetch.sequence) - fetch.tokens, self._capacity.step_tokens)
+        bucket, _ = choose_graph(self._capacity, [tokens], [Chunk(0, fetch.tokens, tokens)])
+        return tokens * LOADED_PER_COMPUTED >= fetch.host_tokens and not (bucket or self.cache.snapshots)
 
     def _keep_prefix(self, sequence: Sequence) -> None:
         super()._keep_prefix(sequence)
@@ -171,7 +204,9 @@ class FetchingGroup(Group):
         if self._host and host_tokens:
             fetch.parts, lease.holders = fetch.parts + 1, lease.holders + 1
             loaded = functools.partial(self._loaded, fetch)
-            self._host.load(stored, len(prefix), lease.pages, None if peer else snapshot, loaded)
+            order = self._host.load(stored, len(prefix), lease.pages, None if peer else snapshot, loaded)
+            if not peer and self._hides_load(fetch):
+                self._overlappable[sequence] = order
         if self._imports and peer:
             fetch.parts, lease.holders = fetch.parts + 1, lease.holders + 1
             pages = lease.pages[filled : ceil_div(tokens, size)]
@@ -243,6 +278,7 @@ class FetchingGroup(Group):
     def _end(self, sequence: Sequence) -> Fetch:
         fetch = self._fetches.pop(sequence)
         self.arrived.pop(sequence, None)
+        self._overlappable.pop(sequence, None)
         for follower in fetch.followers if fetch.sequence is sequence else ():
             del self._fetches[follower]
             self.enqueue(follower)

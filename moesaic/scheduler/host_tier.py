@@ -60,8 +60,11 @@ class HostTier:
         self._copies.send(self._group, HostCopy(True, pack(pages), pack(saved)), finish)
         return len(pages)
 
-    def load(self, prefix: list[Node], first: int, pages: list[int], snapshot: int | None, done: Copied) -> None:
-        """Copy a matched prefix from its page `first` on into a page table, and its last page's snapshot too."""
+    def load(self, prefix: list[Node], first: int, pages: list[int], snapshot: int | None, done: Copied) -> int:
+        """Copy a matched prefix from its page `first` on into a page table, and its last page's snapshot too.
+
+        Returns the order's id.
+        """
         cache = self.cache
         lease = cache.lease(prefix, len(prefix), spare=0)
         assert lease is not None
@@ -74,4 +77,4 @@ class HostTier:
             done(report)
 
         pairs = list(zip(pages[first:], lease.pages[first:], strict=False))
-        self._copies.send(self._group, HostCopy(False, pack(pairs), pack(saved)), finish)
+        return self._copies.send(self._group, HostCopy(False, pack(pairs), pack(saved)), finish)

@@ -185,7 +185,7 @@ class Planner:
         """Late requests' retries and fetched requests' last tokens, and prompts if the step `prefills`."""
         chunks = []
         for group in self.groups:
-            queued = group.waiting or group.arrived
+            queued = bool(group.waiting or group.arrived)
             has_prompts = prefills and (queued or group.prefilling is not None)
             if not (has_prompts or group.late or (queued and self._fetches)):
                 continue

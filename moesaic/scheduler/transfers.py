@@ -22,7 +22,7 @@ class Transfers:
         self.imports = kv_imports.Imports(settings, self.copies, counters) if settings.imports_kv else None
         self.events = [CacheEvents() for _ in range(groups) if read_kv_events_config(settings.kv_events_config)]
         if settings.enable_hierarchical_cache:
-            counters.update(host_cache_hit_tokens=0, host_cache_stored_tokens=0)
+            counters.update(host_cache_hit_tokens=0, host_cache_overlapped_tokens=0, host_cache_stored_tokens=0)
         if settings.imports_kv:
             counters.update(dict.fromkeys(kv_imports.COUNTERS, 0))
 
@@ -37,7 +37,7 @@ class Transfers:
             if events:
                 events.lost("CPU")
                 events.watch("CPU", host.cache, capacity.page_size)
-        sources = Sources(host, self.imports, events, self._counters)
+        sources = Sources(self.copies, host, self.imports, events, self._counters)
         group = FetchingGroup(index, capacity, table, share_prefixes, sources)
         if events:
             events.watch("GPU", group.cache, capacity.page_size)

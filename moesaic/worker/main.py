@@ -204,4 +204,7 @@ def _serve(
         else:
             assert isinstance(plan, StepPlan)
             answer = None if plan.header.command is None else handle(plan.header.command, handlers)
+            if plan.group.loads:
+                assert copier is not None
+                runner.state.kv_cache.await_load = copier.load_by_layer(plan.group.loads)
             in_flight.append((plan.header.step, profiler.run(plan), answer, routed.collect(plan) if routed else None))

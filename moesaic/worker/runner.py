@@ -59,10 +59,13 @@ class ModelRunner:
         step = self.batches.build(header, runs, self.sampler.scored_runs(runs), into)
         if speculation:
             speculation.locate(plan, step)
+        if header.graph_bucket:  # a graph cannot wait between its layers
+            self.state.kv_cache.finish_load()
         if header.graph_bucket or unpack(header.group_tokens).any():
             hidden = self._graphs.run("forward pass", header, lambda: self._forward(step), step.batches[0].moe)
         else:  # the step only carries a command
             hidden = self.decoder.embedding[:0]
+        self.state.kv_cache.finish_load()
         sampled = self.sampler.sample(header, hidden, runs, step.places, plan.group.decodes)
         if speculation:
             speculation.draft_extend(plan, step, hidden)

@@ -43,3 +43,18 @@ def test_a_prefix_from_the_host_tier_has_the_bits_of_one_on_the_device(sharp, tm
         from_host = job.complete(PROMPTS[-1])
         assert job.metric("host_cache_hit_tokens") == from_host.cached_tokens == on_device.cached_tokens == 2496
     assert from_host.logprobs == on_device.logprobs
+
+
+def test_so_has_one_that_is_loaded_layer_by_layer(sharp, tmp_path):
+    flags = "--enable-hierarchical-cache", "--hicache-ratio", 4, "--disable-cuda-graph"
+    longer = PROMPTS[-1][:2048] + random_tokens(500, seed=1)
+    with Server(tmp_path, sharp.folder, *flags, sizes=SIZES) as job:
+        job.wait_until_ready()
+        job.complete(PROMPTS[-1])
+        job.complete(random_tokens(4080, seed=0))
+        from_host = job.complete(longer)
+        assert job.status("/flush_cache") == 200
+        job.complete(PROMPTS[-1])
+        on_device = job.complete(longer)
+        assert job.metric("host_cache_overlapped_tokens") == from_host.cached_tokens == on_device.cached_tokens == 2048
+    assert from_host.logprobs == on_device.logprobs

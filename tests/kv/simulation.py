@@ -5,7 +5,7 @@ from collections import deque
 
 import msgspec
 
-from moesaic.protocol.copies import CopyDone, HostCopy, KvSource, RemoteRead
+from moesaic.protocol.copies import CopyDone, CopyOrder, Fence, HostCopy, KvSource, RemoteRead
 from moesaic.protocol.steps import unpack
 from moesaic.scheduler.kv_exports import CLIENT, Exports
 from tests.scheduler.simulation import Cluster
@@ -73,6 +73,15 @@ class CopyingCluster(Cluster):
         self.scheduler.flush_cache()
         self.scheduler.retract()
 
+    def run(self, worker, plan):
+        """The step waits for its loads, and so for the copies before them. Their reports come later."""
+        orders = self.local[worker.dp_rank]
+        orders += plan.group.loads
+        for place, order in enumerate(list(orders)) if plan.group.loads else ():
+            self._copy_locally(worker, order.copy)
+            orders[place] = CopyOrder(order.id, Fence())
+        worker.run(plan)
+
     def planned(self):
         self.exports.advance()
         self._send_copies()
@@ -92,9 +101,7 @@ class CopyingCluster(Cluster):
         for group, worker in enumerate(self.workers):
             if self.local[group] and self.rng.random() < 0.7:
                 order = self.local[group].popleft()
-                if isinstance(copy := order.copy, HostCopy):
-                    ends = (worker, self.hosts[group]) if copy.to_host else (self.hosts[group], worker)
-                    self._move(*ends, copy, flipped=copy.to_host)
+                self._copy_locally(worker, order.copy)
                 self.transfers.copies.report(CopyDone(order.id))
             if (reads := self.remote[group]) and self.rng.random() < 0.7:
                 order, fails = reads.pop(self.rng.randrange(len(reads))), self.rng.random() < failures
@@ -129,6 +136,11 @@ class CopyingCluster(Cluster):
     def _send_copies(self):
         for group, order in self.transfers.copies.take():
             (self.remote if isinstance(order.copy, RemoteRead) else self.local)[group].append(order)
+
+    def _copy_locally(self, worker, copy):
+        if isinstance(copy, HostCopy):
+            host = self.hosts[worker.dp_rank]
+            self._move(*((worker, host) if copy.to_host else (host, worker)), copy, flipped=copy.to_host)
 
     def _move(self, source, target, copy, flipped=False):
         for to, origin in (pair[::-1] if flipped else pair for pair in pairs(copy.pages)):

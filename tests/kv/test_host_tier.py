@@ -51,6 +51,19 @@ def test_evicted_prefixes_come_back_also_after_a_workers_death(checkpoint, famil
         assert run(llm, model, PROMPTS[0]) == 0
 
 
+@pytest.mark.parametrize(
+    ("family", "layout", "settings"),
+    [("deepseek_v32", (1,), {}), ("qwen3_moe", (4, 2, 2), dict(enable_two_batch_overlap=True, tbo_min_tokens=0))],
+)
+def test_a_prefix_is_loaded_beside_the_rest_of_its_prompt(checkpoint, family, layout, settings):
+    model, longer = checkpoint(family), PROMPTS[0][: 8 * PAGE] + random_tokens(40, seed=9)
+    with tiered_llm(model, *layout, **settings) as llm:
+        for prompt in (*PROMPTS, longer):
+            (completion,) = llm.generate([prompt], greedy(4, score_prompt=False), dp_rank=0)
+        assert completion.cached_tokens == 8 * PAGE == llm.server_info()["counters"]["host_cache_overlapped_tokens"]
+    assert_agrees(completion, model)
+
+
 def test_a_size_that_the_host_cannot_hold_is_refused(checkpoint, capsys):
     model = checkpoint("deepseek_v3")
     with pytest.raises(ConfigError, match=r"host cache needs 99\d\d\d\.\d GB on .* Lower --hicache-ratio"):

@@ -104,10 +104,11 @@ KINDS = [{}, dict(snapshots=2), dict(snapshots=30), dict(algorithm="NEXTN"), dic
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_the_host_tier_serves_only_right_entries_and_leaks_nothing(kind):
-    seen = sum((run_scenario(seed, False, **kind) for seed in range(12)), Counter())
+    seen = sum((run_scenario(seed, False, **kind) for seed in range(24)), Counter())
     for event in ("preemptions", "worker_restarts", "abort", "error"):
         assert seen[event] > 2, f"the scenarios hardly exercise {event}"
-    assert seen["host_cache_hit_tokens"] > 100
+    overlapped = seen["host_cache_overlapped_tokens"]
+    assert seen["host_cache_hit_tokens"] - overlapped > 100 and (overlapped > 100) == ("snapshots" not in kind)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from moesaic.config.settings import Settings
 from moesaic.protocol.copies import RemoteRead
 from moesaic.protocol.handover import Pong
@@ -53,6 +55,24 @@ def test_a_request_goes_to_the_group_whose_host_tier_has_its_prefix():
     again = job.submit(tokens(80, 0), max_tokens=2)
     settle([job], None)
     assert job.cached(again) == job.scheduler.counters["host_cache_hit_tokens"] == 76
+
+
+@pytest.mark.parametrize(
+    ("new", "buckets", "overlaps"), [(16, (), True), (4, (), False), (16, (8,), True), (16, (32,), False)]
+)
+def test_a_load_runs_within_a_step_that_is_long_enough_and_has_no_graph(new, buckets, overlaps):
+    graphs = dict(graph_buckets=buckets, graph_context_tokens=1 << 20)
+    job = CopyingCluster(random.Random(0), {}, settings=TIER, pages=25, host_pages=100, **graphs)
+    for seed in range(3):
+        job.submit(tokens(81, seed), max_tokens=2)
+        settle([job], None)
+    job.steps.clear()
+    again = job.submit(tokens(80) + tokens(new, 9), max_tokens=2)
+    job.plan()
+    assert [(len(plan.group.loads), unpack(plan.group.starts)[0]) for (plan,) in job.steps[:1]] == [(1, 80)] * overlaps
+    settle([job], None)
+    assert job.cached(again) == 80 and job.scheduler.counters["host_cache_overlapped_tokens"] == 80 * overlaps
+    assert_right(job, again)
 
 
 def test_a_preempted_request_comes_back_from_the_host_tier():

@@ -195,9 +195,12 @@ class Cluster:
         while plans := self.scheduler.plan():
             self.steps.append(plans)
             for worker, plan in zip(self.workers, plans, strict=True):
-                worker.run(plan)
+                self.run(worker, plan)
             self.planned()
         self._collect()
+
+    def run(self, worker, plan):
+        worker.run(plan)
 
     def planned(self):
         """After each step's plans."""

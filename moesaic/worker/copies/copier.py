@@ -1,4 +1,4 @@
-"""The threads that carry out a worker's copy orders, so that no step waits for one."""
+"""The threads that carry out a worker's copy orders, beside the steps."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ from moesaic.worker.copies.host import HostCopier
 from moesaic.worker.copies.host_memory import HostMemory
 from moesaic.worker.copies.nixl import Agent
 from moesaic.worker.copies.remote import Read, RemoteReader
-from moesaic.worker.copies.stream import BLOCK_BYTES, STAGING_BUFFERS, CopyStream, Mark, mark_steps
+from moesaic.worker.copies.stream import BLOCK_BYTES, STAGING_BUFFERS, CopyStream, LayerMarks, Mark, mark_queued
 
 logger = logging.getLogger("moesaic")
 
@@ -32,7 +32,7 @@ class Copier:
         settings, stacks = job.settings, kv_cache.stacks()
         self._device, self._link, self._sending = stacks[0].words.device, link, threading.Lock()
         self._host = None if memory is None else HostCopier(stacks, memory)
-        self._local: queue.SimpleQueue[tuple[CopyOrder, Mark]] = queue.SimpleQueue()
+        self._local: queue.SimpleQueue[tuple[list[CopyOrder], Mark, LayerMarks | None]] = queue.SimpleQueue()
         self._remote: queue.SimpleQueue[Read] = queue.SimpleQueue()
         self._start(self._copy_locally)
         source = None
@@ -46,21 +46,31 @@ class Copier:
         self.report = KvReport("; ".join(stack.kind for stack in stacks), source, memory.name if memory else "")
 
     def take(self, order: CopyOrder) -> None:
-        after = mark_steps(self._device)
+        after = mark_queued(self._device)
         if isinstance(order.copy, RemoteRead):
             self._remote.put(Read(order.id, order.copy, after))
         else:
-            self._local.put((order, after))
+            self._local.put(([order], after, None))
+
+    def load_by_layer(self, orders: list[CopyOrder]) -> Callable[[int], None]:
+        """For `GroupPlan.loads`. Returns a `KvCache.await_load`."""
+        marks = LayerMarks(self._device)
+        self._local.put((orders, mark_queued(self._device), marks))
+        return marks.wait
 
     def _copy_locally(self) -> None:
         stream = CopyStream(self._device)
         while True:
-            order, after = self._local.get()
+            orders, after, marks = self._local.get()
             with stream.after(after):
-                if isinstance(order.copy, HostCopy):
+                if copies := [order.copy for order in orders if isinstance(order.copy, HostCopy)]:
                     assert self._host is not None
-                    self._host.queue(order.copy)
-            self._report(CopyDone(order.id))
+                    if marks is None:
+                        self._host.queue(*copies)
+                    else:
+                        self._host.queue_by_layer(b"".join(copy.pages for copy in copies), marks)
+            for order in orders:
+                self._report(CopyDone(order.id))
 
     def _read_remotely(self) -> None:
         while True:

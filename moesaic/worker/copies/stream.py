@@ -1,6 +1,7 @@
 """The CUDA stream on which a thread copies. On a CPU every operation is over when it returns, so there is none."""
 
 import contextlib
+import queue
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -17,8 +18,8 @@ Mark: TypeAlias = torch.cuda.Event | None
 Numbers: TypeAlias = npt.NDArray[np.int64]
 
 
-def mark_steps(device: torch.device) -> Mark:
-    """The end of the steps that have been queued."""
+def mark_queued(device: torch.device) -> Mark:
+    """The end of what has been queued on this thread's stream."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
@@ -36,6 +37,25 @@ class CopyStream:
             self._stream.wait_event(mark)
             yield
             self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+
+class LayerMarks:
+    """How far a load has come. The copying thread adds to it, and the step's thread waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._awaited = device, 0
+        self._marks: queue.SimpleQueue[tuple[int, Mark]] = queue.SimpleQueue()
+
+    def add(self, layers: int) -> None:
+        """The copies of so many layers have been queued on this thread's stream."""
+        self._marks.put((layers, mark_queued(self._device)))
+
+    def wait(self, layer: int) -> None:
+        """The host waits only until the copy is queued. The device waits for its end."""
+        while self._awaited <= layer:
+            self._awaited, mark = self._marks.get()
+            if mark is not None:
+                torch.cuda.current_stream(self._device).wait_event(mark)
 
 
 def blocks(copies: bytes, length: int) -> Iterator[tuple[Numbers, Numbers]]:

@@ -1,4 +1,4 @@
-"""Virtual memory of a GPU. The driver keeps an allocation while it is mapped, or a descriptor of it is open."""
+"""What torch does not offer of a GPU's memory: virtual memory, and copies of rows that stand apart."""
 
 import errno
 import os
@@ -20,7 +20,19 @@ def _checked(returned: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def upload_rows(target: Tensor, source: Tensor) -> None:
+    """Queue one DMA from pinned memory. Each row of `source` is contiguous, and so is all of `target`."""
+    copy = driver.CUDA_MEMCPY2D()
+    copy.srcMemoryType, copy.srcHost = driver.CUmemorytype.CU_MEMORYTYPE_HOST, source.data_ptr()
+    copy.dstMemoryType, copy.dstDevice = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE, target.data_ptr()
+    copy.srcPitch, copy.dstPitch = source.stride(0) * source.itemsize, target[0].nbytes
+    copy.WidthInBytes, copy.Height = target[0].nbytes, len(target)
+    _checked(driver.cuMemcpy2DAsync(copy, torch.cuda.current_stream(target.device).cuda_stream))
+
+
 class CudaMemory:
+    """The driver keeps an allocation while it is mapped, or a descriptor of it is open."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         torch.cuda.synchronize(device)  # makes the device's context current in this thread
