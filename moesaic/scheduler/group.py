@@ -199,7 +199,7 @@ class Group:
 
     def retract(self, reported: int) -> None:
         """Preempt every running request."""
-        for sequence in list(self.running):
+        for sequence in sorted(self.running, key=by_order):
             self._stop(sequence)
             sequence.state = State.PREEMPTED
         self.reclaim(reported)

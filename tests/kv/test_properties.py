@@ -24,6 +24,8 @@ def make_job(rng, agents, common, snapshots, tier, **settings):
         pages=pages,
         rows=rng.choice([1, 3, 8]),
         step_tokens=rng.choice([2, 7, 64]),
+        graph_buckets=rng.choice([(), (64,)]),  # with a graph, a request waits for its whole load
+        graph_context_tokens=1 << 20,
         snapshots=snapshots,
         host_pages=tier * rng.choice([pages // 2 + 1, 3 * pages, 20 * pages]),
         host_snapshots=tier * snapshots * 3,
