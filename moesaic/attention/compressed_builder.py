@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from moesaic.attention.builder import HostMetadata, MetadataBuilder, PrefillRoom
@@ -19,6 +18,7 @@ from moesaic.kernels.reference.compressed import RunTokens
 class CompressedMetadataBuilder(MetadataBuilder):
     ratios: tuple[int, ...]  # of all layers
     groups: int  # of this rank's heads
+    numbers: Tensor  # see `RunMetadata`
     shared_lengths: Integers  # by row; see `RunTokens.shared`
 
     def plan(self, runs: Runs, size: int, *, graph: bool, room: PrefillRoom | None, exact: bool) -> HostMetadata:
@@ -34,13 +34,11 @@ class CompressedMetadataBuilder(MetadataBuilder):
             leads, context = [np.resize(each, size) for each in leads], self.page_table.shape[1] * self.page_size
         no_splits = cut_kv_splits(rows[:0], positions[:0], 0, 1)
         host = HostMetadata(np.arange(real), rows, positions, 0, no_splits, False, [], False, None)
-        return host._replace(of_runs=(before, after, self.shared_lengths[rows], *leads), context=context)
+        of_runs = before, after, self.shared_lengths[rows], np.full(self.groups, size), *leads
+        return host._replace(of_runs=of_runs, context=context)
 
     def bind(self, host: HostMetadata, uploaded: Iterator[Tensor]) -> AttentionMetadata:
         metadata = super().bind(host, uploaded)
         runs = RunTokens(metadata.tokens, next(uploaded), next(uploaded), next(uploaded))
-        leads, tokens = {ratio: next(uploaded) for ratio in self.ratios}, len(runs.before)
-        most = max(host.context // self.ratios[0], self.groups * tokens)
-        numbers = torch.arange(most, dtype=torch.int32, device=runs.before.device)
-        step = RunMetadata(runs, leads, host.context, numbers, numbers.new_full((self.groups,), tokens))
-        return metadata._replace(runs=step)
+        counts, leads = next(uploaded), {ratio: next(uploaded) for ratio in self.ratios}
+        return metadata._replace(runs=RunMetadata(runs, leads, host.context, self.numbers, counts))

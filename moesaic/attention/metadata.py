@@ -55,7 +55,7 @@ class RunMetadata:
 
     def by_group(self, groups: int) -> Buckets:
         """See `Kernels.linear_by_group`."""
-        rows = self.numbers[: groups * len(self.runs.before)]
+        rows = self.numbers.narrow(0, 0, groups * len(self.runs.before))
         return Buckets(self.counts[:groups], rows.view(groups, -1), rows[:, None])
 
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div, round_up
@@ -62,10 +63,15 @@ class BatchBuilder:
             sparse=SlabPlanner(first, kv_cache, state.token_table.shape[1]) if isinstance(first, SparseMla) else None,
         )
         if isinstance(first, CompressedAttention):
+            spec, limits = self.decoder.spec, self.limits
+            tokens = max(limits.step_tokens, limits.rows * spec.dspark.block if spec.dspark else 0)
+            entries = state.page_table.shape[1] * state.page_size // spec.ratios[0]
+            most = max(first.groups * round_up(tokens, self.decoder.token_group.size), entries)
             return CompressedMetadataBuilder(
                 **vars(builder),
-                ratios=self.decoder.spec.ratios,
+                ratios=spec.ratios,
                 groups=first.groups,
+                numbers=torch.arange(most, dtype=torch.int32, device=kv_cache.device),
                 shared_lengths=state.shared_lengths,
             )
         return builder

@@ -22,6 +22,7 @@ from tests.deepseek_v4.checkpoints import FLASH, PAGE, RELEASED, SMALL, as_relea
 from tests.deepseek_v4.drafters import DSPARK
 from tests.deepseek_v4.engine import PoisonedEngine
 from tests.models.agreement import assert_agrees, greedy, random_tokens
+from tests.models.test_fixed_shapes import addresses
 
 
 def test_the_released_format_well_past_the_window_and_both_ratios(released):
@@ -61,16 +62,17 @@ def test_a_shared_prefix_is_run_once_more_for_its_snapshot_and_then_never(small)
         assert_agrees(completion, small)
 
 
-def test_the_padded_steps_of_a_graph_have_one_shape(small, monkeypatch):
+def test_the_padded_steps_of_a_graph_have_one_shape_and_the_same_addresses(small, monkeypatch):
     usual = worker.choose_limits
     monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=(8,)))
-    engine, shapes = PoisonedEngine(small, context_length=64), set()
+    engine, shapes, steps = PoisonedEngine(small, context_length=64), set(), []
     forward = engine.runner._forward
 
     def noting(step):
         runs = step.batches[0].attention.runs
         if len(runs.runs.before) == 8:
-            shapes.add((runs.context, *(leads.data_ptr() for leads in runs.leads.values())))
+            steps.append(step)  # which keeps a temporary tensor's address from being used again
+            shapes.add((runs.context, *addresses(step.batches)))
         return forward(step)
 
     engine.runner._forward = noting

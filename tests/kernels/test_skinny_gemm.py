@@ -24,7 +24,7 @@ def multiply(rig, x, weight, gated, shape, rows, buckets=None, dtype=torch.bfloa
 
 @pytest.mark.parametrize(
     ("count", "rows", "outputs", "depth", "splits"),
-    [(1, 8, 2112, 7168, 4), (13, 16, 200, 416, 1), (30, 32, 40000, 656, 1), (100, 64, 584, 1424, 4), (3, 8, 8, 16, 1)],
+    [(1, 8, 2112, 7168, 4), (13, 16, 200, 416, 1), (30, 32, 40000, 656, 1), (100, 32, 584, 1424, 4), (3, 8, 8, 16, 1)],
 )
 def test_dense(gpu_rig, count, rows, outputs, depth, splits, block):
     weight = gpu_rig.weight(outputs, depth, block=block)
@@ -33,7 +33,7 @@ def test_dense(gpu_rig, count, rows, outputs, depth, splits, block):
     gpu_rig.check(parts.float().sum(0), REFERENCE.linear(*for_reference((x, weight))))
 
 
-@pytest.mark.parametrize(("count", "rows", "outputs", "limit"), [(2, 8, 8192, None), (70, 64, 160, 0.5)])
+@pytest.mark.parametrize(("count", "rows", "outputs", "limit"), [(2, 8, 8192, None), (70, 32, 160, 0.5)])
 def test_gated(gpu_rig, count, rows, outputs, limit, block):
     weight = gpu_rig.weight(2 * outputs, 1168, block=block)
     weight = weight._replace(format=weight.format._replace(swiglu_limit=limit))

@@ -1,6 +1,7 @@
 """The padded steps and the dispatchers that CUDA graphs hold, run eagerly on CPU ranks."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import is_dataclass
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,15 @@ def test_padded_steps_match_transformers(saved, tmp_path, flags, dispatcher):
         torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=0)
 
 
+def addresses(value):
+    """Of all its tensors. A step's inputs are made outside its graph, which reads them where they first were."""
+    if isinstance(value, torch.Tensor):
+        return [(value.data_ptr(), value.shape)] if value.numel() else []
+    value = vars(value) if is_dataclass(value) else value
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return [address for part in parts for address in addresses(part)]
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "deepseek_v32"])
 def test_mixed_graphs_have_one_shape_whatever_their_prompts_and_match_transformers(saved, monkeypatch, family):
     usual, rooms = worker.choose_limits, (MixedGraph(64, 24, 2, 4), MixedGraph(160, 24, 4, 4))
@@ -90,16 +100,14 @@ def test_mixed_graphs_have_one_shape_whatever_their_prompts_and_match_transforme
     monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(**changes))
     monkeypatch.setattr(graphs, "CHEAP_CONTEXT_TOKENS", 0)
     engine, layouts = Engine(saved(family), chunked_prefill_size=160, page_size=8), {64: [], 160: []}
-    forward = engine.runner._forward
+    forward, steps = engine.runner._forward, []
 
     def noting_forward(step):
         metadata = step.batches[0].attention
         if metadata.kv_splits.roomy:
-            tensors = *metadata.tokens[:2], *metadata.kv_splits[:3], *metadata.chunks[0], step.batches[0].read
-            if topk := metadata.topk_indices:
-                assert not topk.masked
-                tensors += tuple(each for _, splits in topk.slabs for each in splits[:3])
-            layouts[len(metadata.tokens.rows)].append((metadata.paged, *((t.data_ptr(), t.shape) for t in tensors)))
+            assert not (metadata.topk_indices and metadata.topk_indices.masked)
+            steps.append(step)  # which keeps a temporary tensor's address from being used again
+            layouts[len(metadata.tokens.rows)].append((metadata.paged, *addresses(step.batches)))
         return forward(step)
 
     engine.runner._forward = noting_forward

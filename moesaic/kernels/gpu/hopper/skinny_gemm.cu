@@ -78,13 +78,13 @@ struct Tile {
 };
 
 // Each half of the warp has a row.
-DEVICE void copy_rows(Shared& shared, const Problem& p, int stage, int group, int rows, const int* sources) {
+DEVICE void copy_rows(Shared& shared, const Problem& p, int stage, int group, int rows, int sources) {
   const int lane = threadIdx.x % 32, byte = group * 128 + lane % 16 * 16;
   const unsigned block = shared_address(shared.x[stage][lane / 8 % 2]);
   const char* start = p.x + min(byte, p.row_bytes - 16);
   UNROLLED for (int done = 0; done < ROWS; done += 2) {
     if (done % 8 == 0 && done >= rows) break;
-    const int row = done + lane / 16, source = __shfl_sync(~0u, sources[done / 32], row);
+    const int row = done + lane / 16, source = __shfl_sync(~0u, sources, row);
     copy_chunk(block + swizzled(row, lane % 8), start, source, p.row_bytes, byte < p.row_bytes ? 16 : 0);
   }
 }
@@ -128,11 +128,10 @@ struct PlainRows {
 // A load takes as long as the whole ring, since it queues behind the weights. So the warp never waits for one while
 // its buffer stands empty, unless the rows are many.
 DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Schedule& schedule, int stage) {
-  constexpr int OWN_ROWS = (ROWS + 31) / 32;
-  static_assert(!QUANTIZES || (OWN_ROWS == 1 && !GATED));
+  static_assert(ROWS <= 32 && !(QUANTIZES && GATED));  // a lane has one row
   const int lane = threadIdx.x % 32, groups = ceil_div(p.row_bytes, 128), height = p.outputs * (1 + GATED);
   const unsigned filled = shared_address(shared.filled + stage), strips = shared_address(shared.w[stage]);
-  int held_batch = -1, held_group = -1, targets[OWN_ROWS];
+  int held_batch = -1, held_group = -1, target;
   Batch batch;
   ROLLED for (unsigned step = stage, lap = 0; step < schedule.steps; step += STAGES, ++lap) {
     const Tile tile(schedule, p, schedule.first_tile + step / schedule.share);
@@ -140,15 +139,13 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Sch
     const bool other_rows = tile.batch != held_batch || group != held_group;
     if (tile.batch != held_batch) {
       batch = schedule.batch(shared, p, tile.batch);
-      UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
-        const int row = 32 * i + lane, place = batch.first + row;
-        const bool present = row < ROWS && place < batch.count;
-        targets[i] = !present ? -1 : SLOTS ? __ldcg(p.pairs + batch.slot * p.rows + place) : place;
-      }
+      const int place = batch.first + lane;
+      const bool present = lane < ROWS && place < batch.count;
+      target = !present ? -1 : SLOTS ? __ldcg(p.pairs + batch.slot * p.rows + place) : place;
     }
     held_batch = tile.batch, held_group = group;
     PlainRows plain;
-    if (QUANTIZES && other_rows && lap) plain.load(p, group, 0, targets[0]);
+    if (QUANTIZES && other_rows && lap) plain.load(p, group, 0, target);
 
     await_phase(shared_address(shared.emptied + stage), ~lap & 1);
     // Past the depth both operands are zeros, so any scale will do.
@@ -167,24 +164,21 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Sch
       }
     }
     if (other_rows) {
-      int sources[OWN_ROWS];
-      UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
-        sources[i] = FOLLOWS_ROUTING && targets[i] >= 0 ? (unsigned)targets[i] / p.pairs_per_row : targets[i];
-        if (lane < ROWS) shared.targets[stage][32 * i + lane] = targets[i];
-      }
+      const int source = FOLLOWS_ROUTING && target >= 0 ? (unsigned)target / p.pairs_per_row : target;
+      if (lane < ROWS) shared.targets[stage][lane] = target;
       if (!FOLLOWS_ROUTING && !lap) await_predecessor();
       const int rows = min(batch.count - batch.first, ROWS);
       if (QUANTIZES) {
         ROLLED for (int first = 0; first < rows; first += 8) {
-          if (first || !lap) plain.load(p, group, first, sources[0]);
+          if (first || !lap) plain.load(p, group, first, source);
           plain.quantize(shared, p, stage, first, rows);
         }
         fence_shared();
       } else {
-        copy_rows(shared, p, stage, group, rows, sources);
-        if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) UNROLLED for (int block = 0; block < 2; ++block)
-          if (sources[i] >= 0)
-            copy_float(shared.x_scales[stage][block] + 32 * i + lane, p.x_scales + sources[i] * groups + scaled(block));
+        copy_rows(shared, p, stage, group, rows, source);
+        if (FP8) UNROLLED for (int block = 0; block < 2; ++block)
+          if (source >= 0)
+            copy_float(shared.x_scales[stage][block] + lane, p.x_scales + source * groups + scaled(block));
       }
     }
     arrive_after_copies(filled);
