@@ -4,7 +4,7 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings
 
-UNTUNED_ON_GPU = "DeepSeek-V4's GPU kernels are not tuned, so expect it to run well below the card's limit."
+UNTUNED_ON_GPU = "DeepSeek-V4's GPU kernels are not tuned, and have not run on a GPU. Run `moesaic verify` first."
 
 
 def check_compressed(model: ModelSpec, settings: Settings) -> None:
