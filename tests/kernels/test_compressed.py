@@ -136,6 +136,7 @@ def test_select_entries(rig, sizes, runs):
 @pytest.mark.parametrize(
     ("kind", "packed", "quant", "sms"),
     [
+        ("block", False, None, 4),
         ("block", False, Quant(128), 4),
         ("all", False, None, 4096),
         ("chosen", True, None, 4),
