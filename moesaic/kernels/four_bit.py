@@ -3,7 +3,7 @@
 A matrix is cut into tiles of 32 rows by 128 columns, padded with zeros. A tile is one run of bytes, so one copy brings
 all that is needed to multiply by it: the codes, the scales, then any zero points, then any factors. A row's codes are
 16 words, ordered so that each GPU thread finds its operands for the tensor cores in four of them: column
-32c + 8j + 2t + e is nibble j + 4e of word 4t + c.
+32c + 8j + 2t + e is nibble j + 4e of word 4t + c. E2M1's bits then move within their word.
 """
 
 from typing import NamedTuple
@@ -20,6 +20,22 @@ SMALLEST_GROUP = 16  # the depth of one tensor-core instruction
 FACTOR_ROWS = 8  # share a factor
 E8M0 = torch.uint8  # 2 ** (byte - 127)
 E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+# Which bits of a word move, and how far up. A shift and a mask then put two codes where BF16 has their sign, exponent
+# and mantissa; see four_bit_gemm.cu.
+E2M1_MOVES = ((0x00880088, 6), (0x17001700, 2), (0x60006000, -6), (0x00000800, 8), (0x08000000, -24))
+E2M1_STAYING = ~sum(bits for bits, _ in E2M1_MOVES)
+
+
+def _shifted(words: Tensor, up: int) -> Tensor:
+    return words << up if up > 0 else words >> -up
+
+
+def _spread(words: Tensor) -> Tensor:
+    return sum((_shifted(words & bits, up) for bits, up in E2M1_MOVES), words & E2M1_STAYING)
+
+
+def _gathered(words: Tensor) -> Tensor:
+    return sum((_shifted(words, -up) & bits for bits, up in E2M1_MOVES), words & E2M1_STAYING)
 
 
 class Codes(NamedTuple):
@@ -70,6 +86,8 @@ class Packing(NamedTuple):
         nibbles = tiled(matrix.codes, TILE_COLUMNS).unflatten(3, (4, 2, 2, 4, 2))  # c, j // 2, j % 2, t, e
         pairs = torch.add(nibbles.select(5, 0), nibbles.select(5, 1), alpha=16)
         codes.unflatten(2, (TILE_ROWS, 4, 4, 2, 2)).copy_(pairs.permute(0, 1, 2, 5, 3, 6, 4))
+        if self.e2m1:
+            codes.view(torch.int32).copy_(_spread(codes.view(torch.int32)))
         for target, values in ((scales, matrix.scales), (zero_points, matrix.zero_points)):
             if values is not None:
                 rows = target.unflatten(2, (TILE_ROWS, -1))
@@ -81,6 +99,8 @@ class Packing(NamedTuple):
     def dequantized(self, data: Tensor) -> Tensor:
         """[rows, columns] fp32."""
         codes, scales, zero_points, factors = data.split(self.section_bytes, 2)
+        if self.e2m1:
+            codes = _gathered(codes.view(torch.int32)).view(torch.uint8)
         pairs = codes.unflatten(2, (TILE_ROWS, 4, 4, 2, 2)).permute(0, 2, 1, 4, 6, 3, 5)
         nibbles = torch.stack([pairs & 15, pairs >> 4], 5).flatten(3).unflatten(3, (-1, self.group))
 

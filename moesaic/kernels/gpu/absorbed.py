@@ -5,14 +5,8 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import rotate_into
-from moesaic.kernels.gpu.launcher import await_inputs, prefetch
-from moesaic.kernels.gpu.pieces import dot, load_parts, store_rows
-
-
-@triton.jit
-def _widened(weight: tensor, DTYPE: constexpr) -> tensor:
-    # The direct cast from FP8 to bfloat16 runs on the slow conversion unit, and the way through fp32 does not.
-    return weight if weight.dtype == DTYPE else weight.to(tl.float32).to(DTYPE)
+from moesaic.kernels.gpu.launcher import await_inputs, let_pass, prefetch
+from moesaic.kernels.gpu.pieces import dot, load_parts, store_rows, widened
 
 
 @triton.jit
@@ -53,7 +47,7 @@ def absorb_queries(
         query = load_parts(starts + plain[None, :], present & (plain < PLAIN)[None, :], part_stride, PARTS)
         if up_scales is not None:
             query *= scale[None, :]
-        tl.store(targets + latent, dot(query.to(DTYPE), _widened(weight, DTYPE), None), present & (latent < RANK))
+        tl.store(targets + latent, dot(query.to(DTYPE), widened(weight, DTYPE), None), present & (latent < RANK))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -64,6 +58,7 @@ def project_values(
     PDL: constexpr,
 ) -> None:
     """A token's latents are in its first split, or without `of_token` in its own row."""
+    let_pass(PDL)
     if ROOMY:
         if _unattended(of_token, tokens, BLOCK_T):
             await_inputs(PDL)
@@ -85,7 +80,7 @@ def project_values(
     for start in tl.range(0, RANK, BLOCK_R, num_stages=4):
         columns = start + tl.arange(0, BLOCK_R)[None, :]
         block = tl.trans(tl.load(starts[:, None] + columns, attended[:, None] & (columns < RANK), 0.0))
-        weight = _widened(tl.load(up + rows[:, None] * RANK + columns, columns < RANK, 0.0), block.dtype)
+        weight = widened(tl.load(up + rows[:, None] * RANK + columns, columns < RANK, 0.0), block.dtype)
         if up_scales is None:
             total = dot(weight, block, total)
         else:

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.launcher import await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import folded_columns, load_parts, quant_options, store_folded, swiglu
 from moesaic.kernels.gpu.rows import CHUNK, GpuRowOps
 from moesaic.kernels.operands import Activations, Quant
@@ -17,6 +17,7 @@ def _activate(
     gate_up: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, PARTS: constexpr, WIDTH: constexpr,
     BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, LIMIT: constexpr, PDL: constexpr,
 ) -> None:
+    let_pass(PDL)
     slot, first, stride = tl.program_id(2), tl.program_id(1) * BLOCK, rows.to(tl.int64) * (2 * WIDTH)
     columns = folded_columns(first, BLOCK, GROUP)
     await_inputs(PDL)

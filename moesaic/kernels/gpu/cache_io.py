@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import await_inputs, prefetch
+from moesaic.kernels.gpu.launcher import await_inputs, let_pass, prefetch
 from moesaic.kernels.gpu.pieces import (
     BLOCK_POSITION,
     BLOCK_TOKENS,
@@ -47,7 +47,7 @@ def rotate_into(
 
 
 @triton.jit
-def _await_normed(
+def await_normed(
     start: tensor, stride: tensor, gains: tensor, eps: tensor, columns: tensor, SIZE: constexpr, PARTS: constexpr,
     PDL: constexpr,
 ) -> tensor:
@@ -66,13 +66,14 @@ def mla_store(
 ) -> None:
     """A token has a program each for its latent, its rotary key and its query latent, so their waits overlap."""
     WIDTH: constexpr = QUERY + RANK + DIM
+    let_pass(PDL)
     token = tl.program_id(0).to(tl.int64)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
     position = tl.load(positions + token)
     slot = kv_cache + cache_slots(page_table, table_stride, tl.load(rows + token), position, True, PAGE) * (RANK + DIM)
     if tl.program_id(1) == 0:
         latent = folded_columns(0, triton.next_power_of_2(RANK), 0)
-        normed = _await_normed(start + QUERY, stride, latent_gains, eps, latent, RANK, PARTS, PDL)
+        normed = await_normed(start + QUERY, stride, latent_gains, eps, latent, RANK, PARTS, PDL)
         tl.store(slot + latent, normed, latent < RANK)
     elif tl.program_id(1) == 1:
         prefetch(table + position * DIM + tl.arange(0, 2) * (DIM // 2), PDL)
@@ -84,7 +85,7 @@ def mla_store(
         )
     elif query_gains is not None:
         columns = folded_columns(0, QUERY_BLOCK, GROUP)
-        query = _await_normed(start, stride, query_gains, eps, columns, QUERY, PARTS, PDL)
+        query = await_normed(start, stride, query_gains, eps, columns, QUERY, PARTS, PDL)
         store_folded(query, out, scales, token, 0, QUERY, GROUP, POWER_OF_TWO)
 
 

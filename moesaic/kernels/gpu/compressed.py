@@ -10,6 +10,7 @@ from moesaic.arithmetic import ceil_div, round_up
 from moesaic.kernels.gpu import entries as filling
 from moesaic.kernels.gpu.compressed_attention import attend_compressed, merge_compressed
 from moesaic.kernels.gpu.entries import entry_slots, load_strip, strip_of_heads
+from moesaic.kernels.gpu.hopper import compressed_attention as hopper_attention
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
 from moesaic.kernels.gpu.pieces import dot, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -95,7 +96,7 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         latents = self.empty_activations(count, rank, quant)
         keys = parts.new_empty(count, format.width, dtype=format.dtype)
         self.launch(
-            filling.latent_and_key, (count,), parts, parts.stride(0), *norms[0], *norms[1], rotary.table, positions,
+            filling.latent_and_key, (count, 2), parts, count, *norms[0], *norms[1], rotary.table, positions,
             latents.data, latents.scale, keys, PARTS=len(parts), RANK=rank, ROPE=rotary.table.shape[1],
             **_format_options(format), **quant_options(quant),
         )
@@ -156,21 +157,26 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         splits = min(power_of_two(self.launch.gpu.sm_count // programs + 1, 2) // 2, MOST_SPLITS)
         partials = queries.new_empty(count, splits, all_heads, size)
         lse = queries.new_empty(count, splits, all_heads, dtype=torch.float32)
-        listed: tuple[object, ...] = (None, None, 0, 0)
-        if entries is not None and chosen is not None and chosen.shape[1]:
-            listed = entries.cache, chosen, chosen.stride(0), chosen.shape[1]
-        # FP8 widens to fp16 in a quarter of the instructions that bfloat16 takes, and normed vectors are in its range.
-        dtype = tl.float32 if fp32 else tl.float16 if format.dtype == torch.uint8 else tl.bfloat16
-        self.launch(
-            attend_compressed, (count, ceil_div(all_heads, block), splits), queries, heads.eps, size**-0.5, *window,
-            *_placed(runs.tokens), runs.before, runs.after, *listed, rotary.table, partials, lse,
-            SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=all_heads, ROPE=rope,
-            DTYPE=dtype, BLOCK_H=block, BLOCK_N=block, **_ratio_options(entries, runs.tokens),
-            **_ring_options(window), **_strip_options(format), num_warps=8, num_stages=1,
-        )
+        if entries is None or chosen is None or not chosen.shape[1]:
+            entries = chosen = None
+        if self.hopper and hopper_attention.takes(format, rotary):
+            hopper_attention.attend(
+                self.launch, queries, heads.eps, window, span, runs, rotary, entries, chosen, partials, lse
+            )
+        else:
+            listed = (None, 0, 0) if chosen is None else (chosen, chosen.stride(0), chosen.shape[1])
+            # FP8 widens to fp16 in a quarter of the instructions that bfloat16 takes, and normed vectors fit its range.
+            dtype = tl.float32 if fp32 else tl.float16 if format.dtype == torch.uint8 else tl.bfloat16
+            self.launch(
+                attend_compressed, (count, ceil_div(all_heads, block), splits), queries, heads.eps, size**-0.5, *window,
+                *_placed(runs.tokens), runs.before, runs.after, entries and entries.cache, *listed, rotary.table,
+                partials, lse, SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=all_heads, ROPE=rope,
+                DTYPE=dtype, BLOCK_H=block, BLOCK_N=block, **_ratio_options(entries, runs.tokens),
+                **_ring_options(window), **_strip_options(format), num_warps=8, num_stages=1,
+            )
         fused = heads.quant if heads.quant is not None and size % heads.quant.group == 0 else None
         out = self.empty_activations(heads.groups * count, all_heads // heads.groups * size, fused)
-        block = max(8 // splits, 1)
+        block = 2 if splits > 2 else 8
         self.launch(
             merge_compressed, (count, ceil_div(all_heads, block)), partials, lse, heads.sinks, rotary.table,
             runs.tokens.positions, out.data, out.scale, SPLITS=splits, HEADS=all_heads,

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.entries import entry_slots, load_strip, recent, strip_of_heads, turned
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.entries import entry_slots, load_angles, load_strip, recent, strip_of_heads, turned
+from moesaic.kernels.gpu.launcher import await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import LOG2_E, dot, store_rows
 
 TO_BASE_2 = constexpr(LOG2_E)
@@ -19,8 +19,8 @@ TO_BASE_2 = constexpr(LOG2_E)
 
 @triton.jit
 def _load_queries(
-    queries: tensor, heads: tensor, eps: tensor, angles: tensor, EDGES: constexpr, HEADS: constexpr, SIZE: constexpr,
-    ROPE: constexpr, DTYPE: constexpr,
+    queries: tensor, heads: tensor, eps: tensor, table: tensor, position: tensor, EDGES: constexpr, HEADS: constexpr,
+    SIZE: constexpr, ROPE: constexpr, DTYPE: constexpr,
 ) -> list[tensor]:
     """Normed and rotated, by strip."""
     strips: tl.tuple = ()
@@ -30,7 +30,8 @@ def _load_queries(
         values = tl.load(places, inside, 0.0).to(tl.float32)
         squares += tl.sum(values * values, 1)
         if n == len(EDGES) - 2:
-            values = turned(values, angles, 1, ROPE, ROPE)
+            cos, sin = load_angles(table, position, values.shape[1], ROPE, ROPE)
+            values = turned(values, cos, sin)
         strips = strips + (values,)
     return [(strip * tl.rsqrt(squares / SIZE + eps)[:, None]).to(DTYPE) for strip in strips]
 
@@ -56,8 +57,7 @@ def attend_compressed(
     if split * BLOCK_N >= count:
         tl.store(lse + part * HEADS + heads, -float("inf"), heads < HEADS)
         return
-    angles = table + position.to(tl.int64) * ROPE
-    own = _load_queries(queries + token * (HEADS * SIZE), heads, eps, angles, EDGES, HEADS, SIZE, ROPE, DTYPE)
+    own = _load_queries(queries + token * (HEADS * SIZE), heads, eps, table, position, EDGES, HEADS, SIZE, ROPE, DTYPE)
     peak, total = tl.full((BLOCK_H,), -float("inf"), tl.float32), tl.zeros((BLOCK_H,), tl.float32)
     mixed = [tl.zeros(strip.shape, tl.float32) for strip in own]
     for first in range(split * BLOCK_N, count, splits * BLOCK_N):
@@ -96,18 +96,21 @@ def merge_compressed(
     BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     """`out` is [groups, tokens, PER_GROUP heads, size]. A sink is one more key, with a value of zeros."""
+    let_pass(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     lanes, present = tl.arange(0, BLOCK), heads < HEADS
-    parts = (token * SPLITS + tl.arange(0, SPLITS))[:, None] * HEADS + heads[None, :]
-    sink = tl.load(sinks + heads, present, 0.0) * TO_BASE_2
+    sink = tl.load(sinks + heads, present, 0.0)[:, None] * TO_BASE_2
+    cos, sin = load_angles(table, tl.load(positions + token), BLOCK, SIZE, ROPE)
     await_inputs(PDL)
-    sums = tl.load(lse + parts, present[None, :], -float("inf"))
-    peak = tl.maximum(tl.max(sums, 0), sink)
-    shares = tl.exp2(sums - peak[None, :])
-    shares /= (tl.sum(shares, 0) + tl.exp2(sink - peak))[None, :]
-    written = (sums != -float("inf"))[:, :, None] & (lanes < SIZE)[None, None, :]
-    values = tl.load(partials + parts[:, :, None] * SIZE + lanes[None, None, :], written, 0.0).to(tl.float32)
-    angles = table + tl.load(positions + token).to(tl.int64) * ROPE
-    values = turned(tl.sum(values * shares[:, :, None], 0), angles, -1, SIZE, ROPE)
+    peak, total, values = sink, tl.full(sink.shape, 1.0, tl.float32), tl.zeros((BLOCK_H, BLOCK), tl.float32)
+    for split in tl.static_range(SPLITS):  # unrolled, so that all these loads are in flight at once
+        parts = ((token * SPLITS + split) * HEADS + heads)[:, None]
+        score = tl.load(lse + parts, present[:, None], -float("inf"))
+        partial = tl.load(partials + parts * SIZE + lanes[None, :], present[:, None] & (lanes < SIZE)[None, :], 0.0)
+        higher = tl.maximum(peak, score)
+        kept, share = tl.exp2(peak - higher), tl.exp2(score - higher)
+        values = values * kept + tl.where(score == -float("inf"), 0.0, partial.to(tl.float32) * share)
+        peak, total = higher, total * kept + share
+    values = turned(values * (1.0 / total), cos, -sin)
     targets = (heads // PER_GROUP * tl.num_programs(0) + token) * PER_GROUP + heads % PER_GROUP
     store_rows(values, out, scales, targets, present, 0, SIZE, SIZE, GROUP, POWER_OF_TWO)

@@ -9,31 +9,34 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import await_inputs
-from moesaic.kernels.gpu.pieces import folded_columns, fp8_scale, inverse_rms, load_parts, store_folded
+from moesaic.kernels.gpu.cache_io import await_normed
+from moesaic.kernels.gpu.launcher import await_inputs, let_pass
+from moesaic.kernels.gpu.pieces import folded_columns, fp8_scale, load_parts, store_folded, widened
 from moesaic.kernels.reference.compressed import ENTRY_QUANT
 
 ENTRY_GROUP = constexpr(ENTRY_QUANT.group)
 
 
 @triton.jit
-def turned(values: tensor, angles: tensor, sign: constexpr, SIZE: constexpr, ROPE: constexpr) -> tensor:
-    """Rotate the last ROPE columns of [rows, BLOCK]. `angles` is one position's row of the rotary table."""
-    ROWS: constexpr = values.shape[0]
-    BLOCK: constexpr = values.shape[1]
-    pairs = tl.arange(0, BLOCK // 2) - (SIZE - ROPE) // 2
-    turns = (pairs >= 0) & (pairs < ROPE // 2)
-    cos, sin = tl.load(angles + pairs, turns, 1.0), sign * tl.load(angles + ROPE // 2 + pairs, turns, 0.0)
-    even, odd = tl.split(tl.reshape(values, (ROWS, BLOCK // 2, 2)))
-    joined = tl.join(even * cos[None, :] - odd * sin[None, :], odd * cos[None, :] + even * sin[None, :])
-    return tl.reshape(joined, (ROWS, BLOCK))
+def load_angles(
+    table: tensor, position: tensor, BLOCK: constexpr, SIZE: constexpr, ROPE: constexpr
+) -> tuple[tensor, tensor]:
+    """The cosine and sine for each pair of lanes, such that only the last ROPE columns turn."""
+    pairs = tl.arange(0, BLOCK // 2)[None, :] - (SIZE - ROPE) // 2
+    angles, turns = table + position.to(tl.int64) * ROPE + pairs, (pairs >= 0) & (pairs < ROPE // 2)
+    return tl.load(angles, turns, 1.0), tl.load(angles + ROPE // 2, turns, 0.0)
+
+
+@triton.jit
+def turned(values: tensor, cos: tensor, sin: tensor) -> tensor:
+    even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), values.shape)
 
 
 @triton.jit
 def _normed(values: tensor, gains: tensor, eps: tensor, SIZE: constexpr) -> tensor:
-    lanes = tl.arange(0, values.shape[0])
-    gain = tl.load(gains + lanes, lanes < SIZE, 0.0).to(tl.float32)
-    return values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gain
+    """[1, BLOCK]"""
+    return (values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gains.to(tl.float32))[None, :]
 
 
 @triton.jit
@@ -82,7 +85,7 @@ def load_strip(
     else:
         powers = tl.load(entries[:, None] + (SIZE + EXACT + FIRST // ENTRY_GROUP), present[:, None], 0)
         scales = (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True).to(DTYPE)
-        return tl.load(starts + lanes, inside, 0).to(tl.float8e4nv, bitcast=True).to(DTYPE) * scales
+        return widened(tl.load(starts + lanes, inside, 0).to(tl.float8e4nv, bitcast=True), DTYPE) * scales
 
 
 @triton.jit
@@ -101,23 +104,28 @@ def recent(
     return tl.where(back <= before, fresh + (end - back).to(tl.int64) * STRIDE, earlier)
 
 
-@triton.jit(do_not_specialize=["stride"])
+@triton.jit(do_not_specialize=["tokens"])
 def latent_and_key(
-    parts: tensor, stride: tensor, latent_gains: tensor, latent_eps: tensor, key_gains: tensor, key_eps: tensor,
+    parts: tensor, tokens: tensor, latent_gains: tensor, latent_eps: tensor, key_gains: tensor, key_eps: tensor,
     table: tensor, positions: tensor, latents: tensor, latent_scales: tensor, keys: tensor, PARTS: constexpr,
     RANK: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, ROPE: constexpr, BLOCK: constexpr,
     GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    columns, lanes = folded_columns(0, max(triton.next_power_of_2(RANK), GROUP), GROUP), tl.arange(0, BLOCK)
-    await_inputs(PDL)
+    """A token has a program each for its latent and its key, so their waits overlap."""
+    let_pass(PDL)
+    token, stride = tl.program_id(0).to(tl.int64), tokens.to(tl.int64) * (RANK + SIZE)
     parts += token * (RANK + SIZE)
-    latent = load_parts(parts + columns, columns < RANK, stride, PARTS)
-    latent *= inverse_rms(latent, RANK, latent_eps) * tl.load(latent_gains + columns, columns < RANK, 0.0)
-    store_folded(latent, latents, latent_scales, token, 0, RANK, GROUP, POWER_OF_TWO)
-    key = _normed(load_parts(parts + RANK + lanes, lanes < SIZE, stride, PARTS), key_gains, key_eps, SIZE)
-    key = turned(key[None, :], table + tl.load(positions + token).to(tl.int64) * ROPE, 1, SIZE, ROPE)
-    _store_entry(keys + token * WIDTH, key, SIZE, EXACT)
+    if tl.program_id(1) == 0:
+        columns = folded_columns(0, max(triton.next_power_of_2(RANK), GROUP), GROUP)
+        latent = await_normed(parts, stride, latent_gains, latent_eps, columns, RANK, PARTS, PDL)
+        store_folded(latent, latents, latent_scales, token, 0, RANK, GROUP, POWER_OF_TWO)
+    else:
+        lanes = tl.arange(0, BLOCK)
+        gains = tl.load(key_gains + lanes, lanes < SIZE, 0.0)
+        cos, sin = load_angles(table, tl.load(positions + token), BLOCK, SIZE, ROPE)
+        await_inputs(PDL)
+        key = _normed(load_parts(parts + RANK + lanes, lanes < SIZE, stride, PARTS), gains, key_eps, SIZE)
+        _store_entry(keys + token * WIDTH, turned(key, cos, sin), SIZE, EXACT)
 
 
 @triton.jit
@@ -125,13 +133,13 @@ def turn_queries(
     queries: tensor, table: tensor, positions: tensor, out: tensor, HEADS: constexpr, SIZE: constexpr, ROPE: constexpr,
     BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:
+    let_pass(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     lanes = tl.arange(0, BLOCK)[None, :]
     places, inside = (token * HEADS + heads) * SIZE + lanes, (heads < HEADS) & (lanes < SIZE)
+    cos, sin = load_angles(table, tl.load(positions + token), BLOCK, SIZE, ROPE)
     await_inputs(PDL)
-    values = tl.load(queries + places, inside, 0.0).to(tl.float32)
-    angles = table + tl.load(positions + token).to(tl.int64) * ROPE
-    tl.store(out + places, turned(values, angles, 1, SIZE, ROPE), inside)
+    tl.store(out + places, turned(tl.load(queries + places, inside, 0.0).to(tl.float32), cos, sin), inside)
 
 
 @triton.jit
@@ -139,10 +147,12 @@ def write_ring(
     ring: tensor, fresh: tensor, rows: tensor, positions: tensor, after: tensor, LENGTH: constexpr, WIDTH: constexpr,
     STRIDE: constexpr, PDL: constexpr,
 ) -> None:
+    let_pass(PDL)
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    place = tl.load(rows + token).to(tl.int64) * LENGTH + tl.load(positions + token) % LENGTH
+    stays = tl.load(after + token) < LENGTH
     await_inputs(PDL)
-    if tl.load(after + token) < LENGTH:
-        place = tl.load(rows + token).to(tl.int64) * LENGTH + tl.load(positions + token) % LENGTH
+    if stays:
         tl.store(ring + place * WIDTH + lanes, tl.load(fresh + token * STRIDE + lanes, lanes < WIDTH), lanes < WIDTH)
 
 
@@ -156,24 +166,28 @@ def compress(
 ) -> None:
     """HALVES is 2 where groups overlap. The softmax runs over STEP tokens at a time, from the group's end backwards."""
     STEP: constexpr = min(RATIO, 8)
-    await_inputs(PDL)
+    let_pass(PDL)
     lead, lanes = tl.load(leads + tl.program_id(0)), tl.arange(0, BLOCK)
     ahead = RATIO - 1 - tl.load(positions + lead) % RATIO
     position, row = tl.load(positions + lead) + ahead, tl.load(rows + lead)
-    if (ahead <= tl.load(after + lead)) & (position >= tl.load(shared + lead)):
+    if (ahead > tl.load(after + lead)) | (position < tl.load(shared + lead)):
+        await_inputs(PDL)
+    else:
         peak, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
         pooled, own = tl.zeros((BLOCK,), tl.float32), tl.load(before + lead) + ahead
+        gain = tl.load(gains + lanes, lanes < SIZE, 0.0)
+        cos, sin = load_angles(table, position + 1 - RATIO, BLOCK, SIZE, ROPE)
+        slot = entry_slots(page_table + row.to(tl.int64) * table_stride, position // RATIO, position >= 0, PER_PAGE)
+        await_inputs(PDL)
         for first in range(0, tl.minimum(HALVES * RATIO, position + 1), STEP):
             back, columns = first + tl.arange(0, STEP), (HALVES - 1 - first // RATIO) * SIZE + lanes[None, :]
             starts = recent(ring, fresh, row, lead + ahead, position, own, back, LENGTH, 2 * HALVES * SIZE, STRIDE)
             starts, inside = starts[:, None], lanes[None, :] < SIZE
             biases = position_bias + (RATIO - 1 - back % RATIO)[:, None] * (HALVES * SIZE)
+            values = tl.load(starts + columns, inside, 0.0)
             logits = tl.load(starts + HALVES * SIZE + columns, inside, 0.0) + tl.load(biases + columns, inside, 0.0)
             higher = tl.maximum(peak, tl.max(logits, 0))
             shares, kept = tl.exp(logits - higher[None, :]), tl.exp(peak - higher)
-            pooled = pooled * kept + tl.sum(shares * tl.load(starts + columns, inside, 0.0), 0)
+            pooled = pooled * kept + tl.sum(shares * values, 0)
             total, peak = total * kept + tl.sum(shares, 0), higher
-        entry = _normed(pooled / total, gains, eps, SIZE)[None, :]
-        entry = turned(entry, table + (position + 1 - RATIO).to(tl.int64) * ROPE, 1, SIZE, ROPE)
-        slot = entry_slots(page_table + row.to(tl.int64) * table_stride, position // RATIO, position >= 0, PER_PAGE)
-        _store_entry(cache + slot * WIDTH, entry, SIZE, EXACT)
+        _store_entry(cache + slot * WIDTH, turned(_normed(pooled / total, gain, eps, SIZE), cos, sin), SIZE, EXACT)

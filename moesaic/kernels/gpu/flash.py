@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
-from moesaic.kernels.gpu.launcher import await_inputs, await_inputs_alone, prefetch
+from moesaic.kernels.gpu.launcher import await_inputs, await_inputs_alone, let_pass, prefetch
 from moesaic.kernels.gpu.pieces import (
     SPAN_BEGIN,
     SPAN_END,
@@ -101,6 +101,7 @@ def merge_splits(
     POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     """Merge a token's splits into `out`, or with none into its first split. Bound by latency."""
+    let_pass(PDL)
     token, first = tl.program_id(0), tl.program_id(2) * BLOCK_C
     heads, columns = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), first + tl.arange(0, BLOCK_C)[None, :]
     begin, end = tl.load(of_token + token), tl.load(of_token + token + 1)
@@ -134,6 +135,7 @@ def merge_many_splits(
     PDL: constexpr,
 ) -> None:
     """As `merge_splits`, for a few tokens that are spread over the whole GPU. A program has one head."""
+    let_pass(PDL)
     token, head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK_C
     columns = first + tl.arange(0, BLOCK_C)[None, :]
     begin, end = tl.load(of_token + token), tl.load(of_token + token + 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.activation import activate
-from moesaic.kernels.gpu.hopper import skinny_gemm
+from moesaic.kernels.gpu.hopper import medium_gemm, skinny_gemm
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
 from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import quant_options
@@ -20,8 +20,10 @@ from moesaic.kernels.gpu.tuning import (
     GemmConfig,
     GemmShape,
     Kind,
+    MediumConfig,
     SkinnyConfig,
     large_config,
+    medium_config,
     skinny_config,
     stream_config,
 )
@@ -75,6 +77,11 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         takes = config and skinny_gemm.takes(weight, gemm.gated) and (down is None or skinny_gemm.takes(down, False))
         return config if takes else None
 
+    def medium(self, gemm: GemmShape, weight: Weight, matrices: int = 1) -> MediumConfig | None:
+        """Likewise."""
+        takes = self.hopper and not self.invariant and skinny_gemm.takes(weight, False)
+        return medium_config(gemm, self.launch.gpu, matrices) if takes else None
+
     def splits_gate(self, gemm: GemmShape) -> bool:
         """Whether a dense MLP is so narrow that only a split depth fills the GPU. Its activation then comes apart."""
         programs = ceil_div(gemm.outputs, 32) * ceil_div(gemm.tokens, 64)
@@ -110,6 +117,9 @@ class GpuGemmOps(GpuRowOps, GemmOps):
     def linear_by_group(self, x: Activations, weight: Weight, buckets: Buckets, quant: Quant | None) -> Activations:
         x, (groups, tokens) = self.fitted(x, weight), buckets.pairs.shape
         gemm = self.gemm_shape("dense", weight, tokens)
+        if medium := self.medium(gemm._replace(kind="parts"), weight, groups):
+            parts = medium_gemm.multiply(self.launch, x, weight, self.dtype, medium)
+            return self.reduce_and_quantize(PartialSum(parts), quant)
         # It has as many tiles as a dense GEMM with all groups' outputs, and so wants the same kernel.
         config = self.choose_config(gemm._replace(outputs=groups * gemm.outputs), self.large_takes(weight))
         if config.large:
@@ -131,6 +141,8 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             parts = self._parts(skinny.splits, count, gemm.outputs, dtype)
             skinny_gemm.multiply(self.launch, x, weight, False, parts, skinny)
             return parts
+        if medium := self.medium(gemm, weight):
+            return medium_gemm.multiply(self.launch, x, weight, dtype, medium)
         config = self.choose_config(gemm, weight.scale is None or (dtype == self.dtype and self.large_takes(weight)))
         if not config.large:
             parts = self._parts(config.splits, count, gemm.outputs, dtype)
@@ -147,7 +159,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
     def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         x = self.fitted(x, gate_up)
         gemm = self.gemm_shape("gated", gate_up, len(x.data))
-        if self.splits_gate(gemm):
+        if self.splits_gate(gemm) or self.medium(self.gemm_shape("parts", gate_up, len(x.data)), gate_up):
             parts = self._linear("parts", x, gate_up, torch.float32)
             return activate(self, parts, quant, limit=gate_up.format.swiglu_limit)
         if skinny := self.skinny(gemm, gate_up):

@@ -40,10 +40,20 @@ def await_inputs(PDL: constexpr) -> None:
     """Wait for the kernel before this one, then let the next one start.
 
     Every kernel calls this before it writes, or reads what its predecessor wrote. Since the next one starts only now,
-    whatever is two kernels old is complete, and may be read before the call.
+    whatever came before this kernel is complete for it, and may be read before its own call.
     """
     if PDL:
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def let_pass(PDL: constexpr) -> None:
+    """Let the next kernel start at once. For a short one between two GEMMs, so that memory never stands idle.
+
+    It comes first, and `await_inputs` follows as ever. The next kernel may then start before the previous one ends.
+    """
+    if PDL:
         gdc_launch_dependents()
 
 

@@ -122,6 +122,15 @@ def dot(a: tensor, b: tensor, total: tensor) -> tensor:
 
 
 @triton.jit
+def widened(values: tensor, DTYPE: constexpr) -> tensor:
+    # The direct cast from FP8 to bfloat16 runs on the slow conversion unit, and the way through fp32 does not.
+    if values.dtype == DTYPE or tl.float16 == DTYPE:
+        return values.to(DTYPE)
+    else:
+        return values.to(tl.float32).to(DTYPE)
+
+
+@triton.jit
 def mask_place(positions: tensor) -> tuple[tensor, tensor]:
     """As `operands.mask_place`."""
     return (positions >> 7 << 2) + (positions >> 1 & 3), (positions >> 2 & 30) + (positions & 1)

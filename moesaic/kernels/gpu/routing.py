@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.launcher import await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import Buckets, Replicas, RouterRule, Routing
@@ -52,6 +52,7 @@ def _route(
 ) -> None:
     SIZE: constexpr = EXPERTS // GROUPS
     CHOICES: constexpr = TOP_K + ALWAYS
+    let_pass(PDL)
     token = tl.program_id(0)
     groups, within = tl.arange(0, triton.next_power_of_2(GROUPS)), tl.arange(0, triton.next_power_of_2(SIZE))
     experts = groups[:, None] * SIZE + within[None, :]
@@ -118,6 +119,7 @@ def _route_softplus(
     ROUTED: constexpr, TOP_K: constexpr, ALWAYS: constexpr, NORMALIZE: constexpr, PDL: constexpr,
 ) -> None:
     CHOICES: constexpr = TOP_K + ALWAYS
+    let_pass(PDL)
     token, lanes = tl.program_id(0), tl.arange(0, triton.next_power_of_2(CHOICES))
     routed, own = lanes < TOP_K, logits + token * EXPERTS
     await_inputs(PDL)
@@ -151,6 +153,7 @@ def _sort_pairs(
     slots: tensor, counts: tensor, pairs: tensor, places: tensor, tokens: tensor, CHOICES: constexpr, BLOCK: constexpr,
     PDL: constexpr,
 ) -> None:
+    let_pass(PDL)
     ids = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
     chosen = tl.load(slots + ids, ids < tokens * CHOICES, -1)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, power_of_two
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs, let_pass, power_of_two
 from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Tokens
 from moesaic.kernels.reference.rows import RowOps
@@ -43,6 +43,7 @@ def _reduce(
     scales: tensor, WIDTH: constexpr, TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
     PDL: constexpr,
 ) -> None:
+    let_pass(PDL)
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     await_inputs(PDL)
     total = load_sum(
@@ -57,6 +58,7 @@ def _fused_add_rms_norm(
     update_scale: tensor, gains: tensor, eps: tensor, plain: tensor, out: tensor, scales: tensor, WIDTH: constexpr,
     TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
+    let_pass(PDL)
     token, columns = tl.program_id(0).to(tl.int64), folded_columns(0, BLOCK, GROUP)
     inside = columns < WIDTH
     gain = tl.load(gains + columns, inside, 0.0)
@@ -78,6 +80,7 @@ def _side_by_side(
     parts: tensor, out: tensor, scales: tensor, PARTS: constexpr, SIZE: constexpr, BLOCK: constexpr, GROUP: constexpr,
     POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
+    let_pass(PDL)
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     columns = folded_columns(first, BLOCK, GROUP)
     await_inputs(PDL)

@@ -15,6 +15,7 @@ from moesaic.kernels.gpu.stream_gemm import find_tile
 TILE_ROWS, TILE_COLUMNS, CODE_BYTES, FACTOR_ROWS = map(
     constexpr, (four_bit.TILE_ROWS, four_bit.TILE_COLUMNS, four_bit.CODE_BYTES, four_bit.FACTOR_ROWS)
 )
+E2M1_MOVES, E2M1_STAYING = constexpr(four_bit.E2M1_MOVES), constexpr(four_bit.E2M1_STAYING)
 
 
 @triton.jit
@@ -28,6 +29,11 @@ def _from_float16_bits(bits: tensor) -> tensor:
 
 
 @triton.jit
+def _moved_back(words: tensor, UP: constexpr) -> tensor:
+    return words >> UP if UP > 0 else words << -UP
+
+
+@triton.jit
 def _unpacked(
     tiles: tensor, rows: tensor, GROUP: constexpr, SCALE: constexpr, NVFP4: constexpr, ZERO_POINTS: constexpr
 ) -> tensor:
@@ -37,6 +43,10 @@ def _unpacked(
     four, two = tl.arange(0, 4), tl.arange(0, 2)
     words = _as(tiles, tl.int32) + rows * 16
     words = tl.load(words[:, None, None] + four[None, :, None] + 4 * four[None, None, :])
+    if SCALE.primitive_bitwidth == 8:
+        spread, words = words, words & E2M1_STAYING
+        for move in tl.static_range(len(E2M1_MOVES.value)):
+            words |= _moved_back(spread, E2M1_MOVES.value[move][1]) & E2M1_MOVES.value[move][0]
     shifts = 4 * four[None, None, :, None, None] + 16 * two[None, None, None, None, :]
     codes = tl.reshape(words[:, :, None, :, None] >> shifts & 15, (COUNT, GROUPS, GROUP))
     groups = rows[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.hopper import streams as hopper_streams
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
 from moesaic.kernels.gpu.pieces import dot, folded_columns, inverse_rms, quant_options, store_folded
 from moesaic.kernels.gpu.rows import GpuRowOps, load_sum, sum_arguments
@@ -114,11 +115,19 @@ def _read_streams(
 
 
 class GpuStreamOps(GpuRowOps, StreamOps):
+    hopper: bool
+
     def mix_streams(
         self, streams: Tensor, update: PartialSum | None, gates: Tensor | None, mixer: Mixer, norm: Norm,
         quant: Quant | None,
     ) -> tuple[Tensor, Activations, Tensor | None]:
         count, each, width = streams.shape
+        plain, block = streams.new_empty(count, width), power_of_two(width, quant.group if quant else 1)
+        out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
+        following = None if len(mixer.bias) == each else streams.new_empty(count, 1 + each, each, dtype=torch.float32)
+        if self.hopper and hopper_streams.takes(streams, norm, quant):
+            hopper_streams.mix(self.launch, streams, update, gates, mixer, norm, plain, out, following)
+            return plain, out, following
         tokens, warps = (16, 4) if count <= FEW_TOKENS else (64, 8)
         tiles, lanes = ceil_div(width, COLUMNS), power_of_two(len(mixer.bias) + 1, 16)
         sums = streams.new_empty(count, tiles, lanes, dtype=torch.float32)
@@ -127,9 +136,6 @@ class GpuStreamOps(GpuRowOps, StreamOps):
             mixer.weight, sums, WIDTH=width, TERMS=0 if update is None else update.terms, STREAMS=each,
             GATES=len(mixer.bias), LANES=lanes, TOKENS=tokens, COLUMNS=COLUMNS, num_warps=warps,
         )
-        plain, block = streams.new_empty(count, width), power_of_two(width, quant.group if quant else 1)
-        out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
-        following = None if len(mixer.bias) == each else sums.new_empty(count, 1 + each, each)
         self.launch(
             _read_streams, (count,), streams, sums, mixer.bias, mixer.scales, float(mixer.eps), *norm, following, plain,
             out.data, out.scale, WIDTH=width, STREAMS=each, ROUNDS=mixer.sinkhorn_rounds, TILES=tiles, LANES=lanes,

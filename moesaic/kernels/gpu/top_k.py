@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from moesaic.kernels.gpu.cache_io import cache_slots
-from moesaic.kernels.gpu.launcher import await_inputs
+from moesaic.kernels.gpu.launcher import await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, SPAN_END, mask_place, ordered
 
 UNROLLED = constexpr(4)  # lines of the fold in flight
@@ -155,6 +155,7 @@ def select_numbers(
     TOP_K: constexpr, COLUMNS: constexpr, PDL: constexpr,
 ) -> None:
     """Among the compressed entries that are finished."""
+    let_pass(PDL)
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     await_inputs(PDL)
     length = (tl.load(positions + token) + 1) // RATIO

@@ -4,7 +4,8 @@ import codecs
 import functools
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -21,6 +22,8 @@ MOST_TUNED_TOKENS = 4096  # from here up a GEMM is bound by arithmetic, and one 
 NARROW_BYTES = 1024  # in a row of an expert's down projection
 SKINNY_STEP_BYTES = 256  # of depth
 SKINNY_BYTES = 32 << 20  # a larger dense weight gains nothing by starting in shared memory
+MEDIUM_TOKENS, MEDIUM_BYTES = 128, 48 << 20
+MEDIUM_STEPS = 64  # of 128 bytes in one part of the depth, so that their scales leave room for the operands
 
 
 Kind: TypeAlias = Literal["dense", "parts", "gated", "experts_up", "experts_down"]  # "parts" is dense, with split-K
@@ -87,6 +90,16 @@ class SkinnyConfig(NamedTuple):
     rows: int
     most_stages: int
     splits: int = 1
+
+
+class MediumConfig(NamedTuple):
+    """Settings of `medium_gemm.cu`."""
+
+    rows: int
+    row_tiles: int
+    outputs: int
+    splits: int
+    most_stages: int = 12
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -193,3 +206,28 @@ def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None
     # Each part takes the kernel that adds them about half a step.
     splits = min(range(1, 17), key=lambda each: 2 * steps(each) + each) if gemm.kind == "parts" else 1
     return SkinnyConfig(max(gemm.tokens, 8), steps(splits), splits)
+
+
+def medium_configs(gemm: GemmShape, gpu: DeviceProperties, matrices: int = 1) -> Iterator[MediumConfig]:
+    steps = ceil_div(gemm.depth * gemm.weight_bytes, 128)
+    for rows, outputs, splits in product((128, 64), (128, 64, 32, 16), range(1, 17) if gemm.kind == "parts" else (1,)):
+        row_tiles, share = ceil_div(gemm.tokens, rows), ceil_div(steps, splits)
+        no_empty_part = (splits - 1) * share < steps
+        fits = share <= MEDIUM_STEPS and splits * row_tiles * matrices <= gpu.sm_count
+        if rows <= max(gemm.tokens, 64) and no_empty_part and fits:
+            yield MediumConfig(rows, row_tiles, outputs, splits)
+
+
+@functools.lru_cache(4096)
+def medium_config(gemm: GemmShape, gpu: DeviceProperties, matrices: int = 1) -> MediumConfig | None:
+    if gemm.tokens > MEDIUM_TOKENS or matrices * gemm.outputs * gemm.depth * gemm.weight_bytes > MEDIUM_BYTES:
+        return None
+
+    def cost(config: MediumConfig) -> float:
+        """In the lines of 128 bytes that one SM moves."""
+        workers = gpu.sm_count // (config.splits * config.row_tiles * matrices)
+        rounds = ceil_div(ceil_div(gemm.outputs, config.outputs), workers)
+        rows, share = min(config.rows, gemm.tokens), ceil_div(gemm.depth * gemm.weight_bytes, 128 * config.splits)
+        return rounds * (share * (rows + config.outputs + 32) + rows * config.outputs / 16) + 40 * config.splits
+
+    return min(medium_configs(gemm, gpu, matrices), key=cost, default=None)

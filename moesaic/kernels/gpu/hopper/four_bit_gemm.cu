@@ -9,7 +9,8 @@
 // weight rows. A thread has neighbouring outputs, or an output's gate and up, so results go straight to memory.
 // Where tiles are too few for every team, those of a block work TOGETHER on one, each on a part of its depth.
 //
-// The compiler is also given GATED, SLOTS (at least), and the packing: GROUP, SCALES, ZERO_POINTS and TILE_BYTES.
+// The compiler is also given GATED, SLOTS (at least), a token's CHOICES, and the packing: GROUP, SCALES, ZERO_POINTS
+// and TILE_BYTES.
 
 struct Problem {
   const char *x, *w;
@@ -18,7 +19,7 @@ struct Problem {
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
   int rows;  // of a dense GEMM, or the most that a slot can have
-  int slots, choices, outputs, row_bytes;
+  int slots, outputs, row_bytes;
   int splits;  // of a dense GEMM's depth; the parts lie one below the other
   int stacked;  // every slot has room for `rows`; otherwise one follows the other
   int read_once;  // whether the weights should be the first to leave L2
@@ -118,7 +119,7 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
         if (GATED && p.pairs) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
           if (sources[i] < 0) continue;
           if (column == 0 && chunk == 0) p.places[sources[i]] = first_row + first + APART * i;
-          sources[i] = (unsigned)sources[i] / p.choices;
+          sources[i] = (unsigned)sources[i] / CHOICES;
         }
       }
       const int byte = (first_step + step) * SPAN * 256 + chunk * 16;
@@ -188,9 +189,9 @@ struct Quarter {
     const int nibble = eighth % 4, group = eighth * 8 / GROUP;
     const unsigned word = words[eighth / 4];
     const Pair scale = twice(scales[group / 2], group % 2);
-    if (E2M1) {  // the product is the code at two places at once: that of the sign, and that of the rest
-      const unsigned codes = (word >> nibble / 2 * 8) & (0x000F000Fu << nibble % 2 * 4);
-      return times(codes * (0x1040u >> nibble % 2 * 4) & 0x81C081C0, scale);
+    if (E2M1) {  // see E2M1_MOVES
+      const unsigned placed[] = {word << 6, word << 2, __funnelshift_r(word, word, 4), word};
+      return times(nibble < 3 ? placed[nibble] & 0x81C081C0 : masked_into(word, 0x81808180, word >> 8 & 0x00400040), scale);
     }
     const Pair biased = masked_into(word >> 4 * nibble, 0x000F000F, two_to_the(7));  // 128 + code
     const Pair value = minus(biased, ZERO_POINTS ? twice(zero_points[group / 2], group % 2) : zero_points[0]);

@@ -22,7 +22,7 @@ MOST_SLOTS = 1024
 class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "w", "out", "counts", "pairs", "places")),
-        *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes")),
+        *((name, ctypes.c_int) for name in ("rows", "slots", "outputs", "row_bytes")),
         *((name, ctypes.c_int) for name in ("splits", "stacked", "read_once")),
     )
 
@@ -99,7 +99,7 @@ def _splits(packing: Packing, tiling: Tiling, rows: int, sms: int) -> int:
 
 
 @functools.cache
-def _source(packing: Packing, tiling: Tiling, gated: bool, slots: int) -> tuple[Source, int]:
+def _source(packing: Packing, tiling: Tiling, gated: bool, slots: int, choices: int = 1) -> tuple[Source, int]:
     """With the shared memory that it needs."""
     tile_bytes, span, slots = packing.data_shape[2], tiling.span_for(packing), ceil_div(slots, 32) * 32
     stage = tiling.teams * (span * (tiling.tokens * 256 + tiling.weight_rows // TILE_ROWS * tile_bytes) + 32)
@@ -110,6 +110,7 @@ def _source(packing: Packing, tiling: Tiling, gated: bool, slots: int) -> tuple[
         "four_bit_gemm", GATED=gated, SLOTS=slots, GROUP=packing.group, ZERO_POINTS=packing.zero_points,
         SCALES=SCALE_DTYPES.index(packing.scale_dtype), TILE_BYTES=tile_bytes, TEAMS=tiling.teams, GROUPS=tiling.groups,
         HEIGHT=tiling.height, TOKENS=tiling.tokens, SPAN=span, STAGES=stages, TOGETHER=tiling.together,
+        CHOICES=choices,
     )
     *headers, kernel = source.files
     return source._replace(files=(*headers, kernel.with_name("four_bit.cuh"), kernel)), stages * stage + tables
@@ -124,16 +125,15 @@ def multiply(
     assert packing is not None and x.is_contiguous()
     tiling = tiling or choose_tiling(weight, rows, sms, invariant or may_split)
     slots, may_split = 1 if rows.counts is None else len(rows.counts), may_split and not invariant
-    source, shared_bytes = _source(packing, tiling, gated, slots)
+    source, shared_bytes = _source(packing, tiling, gated, slots, 1 if rows.places is None else rows.places.shape[1])
     outputs, splits = packing.rows // (1 + gated), _splits(packing, tiling, int(rows.expected), sms) if may_split else 1
     out = x.new_empty(splits, rows.height, outputs)
 
     def arguments() -> tuple[_Problem]:
         problem = _Problem(
             *addresses(x, weight.data, out, rows.counts, rows.pairs, rows.places),
-            rows.pairs.shape[1] if rows.pairs is not None else rows.height // slots, slots,
-            1 if rows.places is None else rows.places.shape[1], outputs, packing.columns * x.itemsize, splits,
-            rows.stacked, rows.expected <= tiling.tokens,
+            rows.pairs.shape[1] if rows.pairs is not None else rows.height // slots, slots, outputs,
+            packing.columns * x.itemsize, splits, rows.stacked, rows.expected <= tiling.tokens,
         )
         return (problem,)
 

@@ -41,26 +41,12 @@ DEVICE unsigned fp16_of_fp8(unsigned narrow) {
   return narrow;
 }
 
-// 16 deep and 8 columns wide. A thread's sums are two neighbouring columns of its upper row, and then of its lower.
-DEVICE void add_warp_product(float (&sums)[4], const uint4& left, unsigned first, unsigned second) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
-}
-
 // Adds 16 columns of FP8 values, loaded transposed for 8 tokens and the next 8. Transposing moves two bytes as one, so
 // the even and the odd columns are a product each.
 DEVICE void mix_fp8(float (*mixed)[4], const uint4& weights, unsigned early, unsigned late) {
   early = __byte_perm(early, 0, 0x3120), late = __byte_perm(late, 0, 0x3120);
-  add_warp_product(mixed[0], weights, fp16_of_fp8(early), fp16_of_fp8(late));
-  add_warp_product(mixed[1], weights, fp16_of_fp8(early >> 16), fp16_of_fp8(late >> 16));
-}
-
-// Four lanes share a row.
-DEVICE float sum_of_row(float own) {
-  own += __shfl_xor_sync(~0u, own, 1);
-  return own + __shfl_xor_sync(~0u, own, 2);
+  add_warp_product<true>(mixed[0], weights, fp16_of_fp8(early), fp16_of_fp8(late));
+  add_warp_product<true>(mixed[1], weights, fp16_of_fp8(early >> 16), fp16_of_fp8(late >> 16));
 }
 
 // The online softmax's rescaling, for one of a thread's rows.

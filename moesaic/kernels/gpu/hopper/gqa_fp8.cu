@@ -77,7 +77,7 @@ struct Softmax {
       load_fragment(keys, place(entries, chunk));
       UNROLLED for (int i = 0; i < 4; ++i) {
         const unsigned first = fp16_of_fp8(keys[i]), second = fp16_of_fp8(keys[i] >> 16);
-        add_warp_product(scores[i % 2], queries[chunk + i / 2], first, second);
+        add_warp_product<true>(scores[i % 2], queries[chunk + i / 2], first, second);
       }
     }
 

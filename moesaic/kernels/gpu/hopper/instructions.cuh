@@ -15,7 +15,7 @@ DEVICE unsigned swizzled(int row, int chunk) { return row * 128 + ((chunk ^ row 
 
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Its two halves, for a kernel that lets the next one start later.
+// Its two halves, for a kernel that lets the next one start later or sooner. launcher.py has the rules.
 DEVICE void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
@@ -188,6 +188,11 @@ DEVICE uint4 packed_bf16(const float* values) {
   return {two_bf16(values), two_bf16(values + 2), two_bf16(values + 4), two_bf16(values + 6)};
 }
 
+DEVICE void eight_floats(float* values, uint4 bf16) {
+  const unsigned words[] = {bf16.x, bf16.y, bf16.z, bf16.w};
+  UNROLLED for (int i = 0; i < 8; ++i) values[i] = __uint_as_float(i % 2 ? words[i / 2] & ~0xFFFF : words[i / 2] << 16);
+}
+
 // From the FP8 values in the low 16 bits.
 DEVICE unsigned widened_pair(unsigned narrow) {
   float values[2];
@@ -213,10 +218,22 @@ DEVICE unsigned short two_fp8(float first, float second) {
   return both;
 }
 
+DEVICE uint2 packed_fp8(const float* values, float factor) {
+  unsigned pairs[4];
+  UNROLLED for (int i = 0; i < 4; ++i) pairs[i] = two_fp8(values[2 * i] * factor, values[2 * i + 1] * factor);
+  return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+}
+
 DEVICE void store_two_fp8(unsigned target, float first, float second) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(target), "h"(two_fp8(first, second)) : "memory");
 }
 
+DEVICE float sum_of_warp(float own) {
+  UNROLLED for (int apart = 1; apart < 32; apart *= 2) own += __shfl_xor_sync(~0u, own, apart);
+  return own;
+}
+
+DEVICE float reciprocal(float a) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }
 DEVICE float power_of_two(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }
 
 // These two round as Triton's do, so that a row's result does not depend on which kernel made it.

@@ -54,23 +54,6 @@ DEVICE int first_head() { return blockIdx.x * 64; }
 
 DEVICE void sync_mixers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
 
-#define MIXED_SUMS THIRTY_TWO_SUMS(0), THIRTY_TWO_SUMS(32), THIRTY_TWO_SUMS(64), THIRTY_TWO_SUMS(96)
-
-// Adds 16 tokens' weights times their four strips of latents, which are read transposed.
-DEVICE void add_latents(float (&sums)[128], unsigned weights, unsigned latents) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
-      "%23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, "
-      "%44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, "
-      "%65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, "
-      "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, "
-      "%106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, "
-      "%124, %125, %126, %127"
-      "}, %128, %129, 1, 1, 1, 0, 1;"
-      : MIXED_SUMS : "l"(operand(weights)), "l"(operand(latents | STRIP_CHUNKS << 16)));
-}
-
 struct Sources { const TensorMap &cache, &queries; };
 
 DEVICE int next_load(Cursor& cursor, const Problem& p, int last_split) {
@@ -287,11 +270,11 @@ DEVICE void mix(
         UNROLLED for (int i = 0; i < 128; ++i) sums[i] *= i & 2 ? lower : upper;
       const unsigned weights = uniform(chunk_number(shared.rotary[turn.rotary_stage()]));
       const unsigned latents = uniform(chunk_number(shared.latents[turn.stage()][4 * half]));
-      asm volatile("" : MIXED_SUMS :: "memory");
+      asm volatile("" : SUMS_256 :: "memory");
       begin_products();
-      UNROLLED for (int k = 0; k < 4; ++k) add_latents(sums, weights + 2 * k, latents + 128 * k);
+      UNROLLED for (int k = 0; k < 4; ++k) add_strips<false>(sums, weights + 2 * k, latents + 128 * k);
       end_products();
-      asm volatile("wgmma.wait_group.sync.aligned 0;" : MIXED_SUMS :: "memory");
+      asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_256 :: "memory");
     }
     const float upper = shared.inverse_masses[turn.stage()][own_row];
     const float lower = shared.inverse_masses[turn.stage()][own_row + 8];

@@ -64,11 +64,9 @@ struct Merge {
       return;
     }
     largest = __uint_as_float(__reduce_max_sync(0xFFFFu << (threadIdx.x & 16), __float_as_uint(largest)));
-    const float scale = fp8_scale(largest, p.power_of_two), inverse = divided(1, scale);
+    const float scale = fp8_scale(largest, p.power_of_two);
     if (threadIdx.x % 16 == 0) p.out_scales[group] = scale;
-    unsigned pairs[4];
-    UNROLLED for (int i = 0; i < 4; ++i) pairs[i] = two_fp8(mixed[2 * i] * inverse, mixed[2 * i + 1] * inverse);
-    ((uint2*)p.out)[place] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+    ((uint2*)p.out)[place] = packed_fp8(mixed, divided(1, scale));
   }
 };
 
@@ -78,6 +76,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void project(
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES && MOST_TOKENS <= 256);
   Shared& shared = *(Shared*)memory;
+  release_successor();
   const int head = blockIdx.y, first_token = blockIdx.x * p.tile, tokens = min(p.tile, p.tokens - first_token);
   const auto start_of = [&](int token) { return p.of_token ? p.of_token[first_token + token] : first_token + token; };
   if (p.roomy && start_of(0) == start_of(tokens)) return await_inputs();

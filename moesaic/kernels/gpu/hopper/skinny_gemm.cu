@@ -107,19 +107,14 @@ struct PlainRows {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int i = 0; i < 8; ++i) {
       if (i && i % 2 == 0 && first + i >= rows) break;
-      const unsigned words[] = {held[i].x, held[i].y, held[i].z, held[i].w};
       float values[8], largest = SMALLEST_AMAX;
-      UNROLLED for (int j = 0; j < 8; ++j) {
-        values[j] = __uint_as_float(j % 2 ? words[j / 2] & ~0xFFFF : words[j / 2] << 16);
-        largest = fmaxf(largest, fabsf(values[j]));
-      }
+      eight_floats(values, held[i]);
+      UNROLLED for (float value : values) largest = fmaxf(largest, fabsf(value));
       UNROLLED for (int apart = 1; apart < 16; apart *= 2)
         largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-      const float scale = fp8_scale(largest, p.power_of_two), inverse = divided(1, scale);
-      unsigned pairs[4];
-      UNROLLED for (int j = 0; j < 4; ++j) pairs[j] = two_fp8(values[2 * j] * inverse, values[2 * j + 1] * inverse);
+      const float scale = fp8_scale(largest, p.power_of_two);
       char* place = shared.x[stage][lane / 16] + swizzled(first + i, lane / 2 % 8) + lane % 2 * 8;
-      *(uint2*)place = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+      *(uint2*)place = packed_fp8(values, divided(1, scale));
       if (lane % 16 == 0) shared.x_scales[stage][lane / 16][first + i] = scale;
     }
   }

@@ -14,11 +14,16 @@
 #define LIST_64 LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LIST_128 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
                          "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LIST_256 LIST_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
+                          "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
+                          "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+                          "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_8 FOUR_SUMS(0)
 #define SUMS_16 EIGHT_SUMS(0)
 #define SUMS_32 SUMS_16, EIGHT_SUMS(8)
 #define SUMS_64 THIRTY_TWO_SUMS(0)
 #define SUMS_128 SUMS_64, THIRTY_TWO_SUMS(32)
+#define SUMS_256 SUMS_128, THIRTY_TWO_SUMS(64), THIRTY_TWO_SUMS(96)
 
 // Keeps the compiler from moving arithmetic on `sums` past this point.
 template <int COUNT> DEVICE void pin(float (&sums)[COUNT]) {
@@ -61,6 +66,17 @@ DEVICE void add_product(float (&sums)[COUNT], unsigned left, unsigned right, boo
   WGMMA_FOR(128, 64, 65, 66)
 }
 
+DEVICE void add_fp16_product(float (&sums)[32], unsigned left, unsigned right, bool add) {
+  WGMMA(64, "k16.f32.f16.f16", ", 0, 0", 32, 33, 34);
+}
+
+// Adds 16 tokens' weights times their values: four strips of 64 tokens by 64 columns, which are read transposed.
+template <bool IN_FP16> DEVICE void add_strips(float (&sums)[128], unsigned left, unsigned strips) {
+  const unsigned right = strips | 64 * 128 / 16 << 16, add = true;  // with the chunks from one strip to the next
+  if (IN_FP16) WGMMA(256, "k16.f32.f16.f16", ", 0, 1", 128, 129, 130);
+  else WGMMA(256, "k16.f32.bf16.bf16", ", 0, 1", 128, 129, 130);
+}
+
 // 128 bytes deep.
 template <bool IN_FP8, int COUNT>
 DEVICE void start_product(float (&sums)[COUNT], unsigned left, unsigned right, bool add) {
@@ -84,4 +100,36 @@ DEVICE void multiply_held(float (&sums)[32], uint4 (&left)[8], unsigned right, i
   UNROLLED for (int k = 0; k < 8; ++k) add_held(sums, &left[k].x, right + k / 4 * apart + k % 4 * 2, k);
   end_products();
   finish_products(sums);
+}
+
+#define WARP_PRODUCT(TYPES) asm( \
+    "mma.sync.aligned.m16n8k16.row.col.f32" TYPES ".f32 {" LIST_8 "}, {%4, %5, %6, %7}, {%8, %9}, {" LIST_8 "};" \
+    : SUMS_8 : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second))
+
+// A warp alone multiplies 16 rows by 8 columns, 16 deep, in fp16 or BF16.
+template <bool IN_FP16>
+DEVICE void add_warp_product(float (&sums)[4], const uint4& left, unsigned first, unsigned second) {
+  if (IN_FP16) WARP_PRODUCT(".f16.f16");
+  else WARP_PRODUCT(".bf16.bf16");
+}
+
+// Four lanes share a row.
+DEVICE float sum_of_row(float own) {
+  own += __shfl_xor_sync(~0u, own, 1);
+  return own + __shfl_xor_sync(~0u, own, 2);
+}
+
+// Writes the first `columns` of a thread's upper or lower row, times `factor`. Neighbouring lanes first trade values,
+// so that the row's four lanes fill a 32-byte sector at a time.
+template <int COUNT>
+DEVICE void store_bf16_row(const float (&sums)[COUNT], int lower, float factor, unsigned short* row, int columns) {
+  const bool odd = threadIdx.x % 2;
+  const int own = odd * 8 + (threadIdx.x & 2) * 2;
+  UNROLLED for (int j = 0; j < COUNT / 8; ++j) {
+    float values[4];
+    UNROLLED for (int i = 0; i < 4; ++i) values[i] = sums[8 * j + i / 2 * 4 + 2 * lower + i % 2] * factor;
+    const unsigned early = two_bf16(values), late = two_bf16(values + 2);
+    const unsigned traded = __shfl_xor_sync(~0u, odd ? early : late, 1);
+    if (16 * j + own < columns) *(uint2*)(row + 16 * j + own) = {odd ? traded : early, odd ? late : traded};
+  }
 }

@@ -1,0 +1,128 @@
+// The dense GEMM for some tens of rows, in block-scaled FP8 or BF16. It lasts a few microseconds, so it is bound by
+// latency and by the L2 cache, from which every tile reads the input again.
+//
+// A tile is ROWS rows by WIDTH outputs, with a warp group for each 64 rows. A block has one of the parts that the depth
+// is split into, SHARE steps of 128 bytes, and takes up to ROUNDS tiles. Its weights are on their way to shared memory,
+// or else to L2, before the kernel's input is there.
+//
+// The compiler is also given FP8, FP32_OUT, STAGES and ASKED_BYTES of shared memory.
+
+struct Problem {
+  const float *x_scales, *w_scales;
+  char* out;  // [splits, rows, matrices * outputs]
+  int matrices;  // each multiplies `rows` of its own
+  int rows, outputs, steps, splits;
+};
+
+constexpr int THREADS = 2 * ROWS;  // that multiply. One more warp fetches
+constexpr int EARLY_STEPS = (160 << 10) / (WIDTH * 128);  // with more from every SM, L2 would drop the first again
+
+struct Shared {
+  char x[STAGES][ROWS * 128], w[STAGES][WIDTH * 128];
+  float x_scales[FP8 ? ROWS : 1][SHARE | 1], w_scales[ROUNDS][SHARE];  // padded to spread over the banks
+  unsigned long long filled[STAGES], emptied[STAGES];
+};
+
+struct Work {
+  int part, matrix, first_row, first_step, rounds;
+
+  DEVICE Work(const Problem& p) {
+    const unsigned row_tile = blockIdx.y / p.splits;
+    part = blockIdx.y % p.splits, matrix = row_tile % p.matrices, first_row = row_tile / p.matrices * ROWS;
+    first_step = part * SHARE, rounds = ceil_div(ceil_div(p.outputs, WIDTH) - blockIdx.x, gridDim.x);
+  }
+
+  DEVICE int column(int round) const { return (blockIdx.x + round * gridDim.x) * WIDTH; }
+};
+
+// One lane does this. Past the depth and the last row, TMA gives zeros.
+DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p, const Work& work) {
+  const unsigned steps = work.rounds * SHARE;
+  const auto byte = [&](unsigned step) { return (work.first_step + step % SHARE) * 128; };
+  const auto weight_row = [&](unsigned step) { return work.matrix * p.outputs + work.column(step / SHARE); };
+  const auto filled = [&](unsigned step) { return shared_address(shared.filled + step % STAGES); };
+  const auto fetch_weights = [&](unsigned step) {
+    arrive_expecting(filled(step), (ROWS + WIDTH) * 128);
+    copy_tile(shared_address(shared.w[step % STAGES]), w, byte(step), weight_row(step), filled(step),
+              cache_policy(p.rows <= ROWS));
+  };
+  prefetch_map(x);
+  ROLLED for (unsigned step = 0; step < min(steps, max(STAGES, EARLY_STEPS)); ++step) {
+    if (step < STAGES) fetch_weights(step);
+    else prefetch_tile(w, byte(step), weight_row(step));
+  }
+  await_inputs();
+  ROLLED for (unsigned step = 0; step < steps; ++step) {
+    if (step >= STAGES) {
+      await_phase(shared_address(shared.emptied + step % STAGES), ~(step / STAGES) & 1);
+      fetch_weights(step);
+    }
+    copy_stacked_tile(shared_address(shared.x[step % STAGES]), x, byte(step), work.first_row, work.matrix, filled(step));
+  }
+}
+
+DEVICE void await_scales(Shared& shared, const Problem& p, const Work& work) {
+  const auto scaled = [&](int step) { return min(work.first_step + step, p.steps - 1); };
+  if (FP8) ROLLED for (int i = threadIdx.x; i < work.rounds * SHARE; i += THREADS) {
+    const int block = work.matrix * ceil_div(p.outputs, 128) + work.column(i / SHARE) / 128;
+    copy_float(&shared.w_scales[0][i], p.w_scales + block * p.steps + scaled(i % SHARE));
+  }
+  await_predecessor();
+  if (!FP8) return;
+  ROLLED for (unsigned i = threadIdx.x; i < ROWS * SHARE; i += THREADS) {
+    const int row = work.matrix * p.rows + min(work.first_row + i / SHARE, p.rows - 1);
+    copy_float(&shared.x_scales[i / SHARE][i % SHARE], p.x_scales + row * p.steps + scaled(i % SHARE));
+  }
+  asm volatile("cp.async.wait_all; bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+DEVICE void write(const float (&sums)[WIDTH / 2], const Problem& p, const Work& work, int upper_row, int column) {
+  UNROLLED for (int lower = 0; lower < 2; ++lower) {
+    const int row = work.first_row + upper_row + 8 * lower, columns = row < p.rows ? p.outputs - column : 0;
+    const size_t place = ((size_t)(work.part * p.rows + row) * p.matrices + work.matrix) * p.outputs + column;
+    if (!FP32_OUT) store_bf16_row(sums, lower, 1, (unsigned short*)p.out + place, columns);
+    else UNROLLED for (int j = 0; j < WIDTH / 8; ++j)
+      if (8 * j < columns)
+        ((float2*)p.out)[place / 2 + 4 * j + threadIdx.x % 4] = {sums[4 * j + 2 * lower], sums[4 * j + 2 * lower + 1]};
+  }
+}
+
+DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
+  const int upper_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, group = uniform(threadIdx.x / 128);
+  int stage = 0, parity = 0;
+  await_scales(shared, p, work);
+  ROLLED for (int round = 0; round < work.rounds; ++round) {
+    float total[WIDTH / 2] = {}, block[WIDTH / 2];
+    ROLLED for (int step = 0; step < SHARE; ++step) {
+      await_phase(shared_address(shared.filled + stage), parity);
+      pin(total);
+      start_product<FP8>(FP8 ? block : total, chunk_number(shared.x[stage]) + group * 64 * 8,
+                         chunk_number(shared.w[stage]), !FP8);
+      float scales[2];
+      if (FP8) UNROLLED for (int lower = 0; lower < 2; ++lower)
+        scales[lower] = shared.x_scales[upper_row + 8 * lower][step] * shared.w_scales[round][step];
+      finish_products(FP8 ? block : total);
+      if (threadIdx.x % 32 == 0) arrive(shared_address(shared.emptied + stage));
+      if (FP8) UNROLLED for (int i = 0; i < WIDTH / 2; ++i) total[i] = fmaf(block[i], scales[i / 2 % 2], total[i]);
+      if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+    write(total, p, work, upper_row, work.column(round));
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void medium_gemm(
+    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ Problem p) {
+  extern __shared__ __align__(1024) char memory[];
+  static_assert(sizeof(Shared) <= ASKED_BYTES);
+  Shared& shared = *(Shared*)memory;
+  if (threadIdx.x < STAGES) {
+    make_barrier(shared_address(shared.filled + threadIdx.x), 1);
+    make_barrier(shared_address(shared.emptied + threadIdx.x), THREADS / 32);
+    fence_shared();
+  }
+  if (threadIdx.x == THREADS) prefetch_map(w);
+  __syncthreads();
+  const Work work(p);
+  if (uniform(threadIdx.x) < THREADS) multiply(shared, p, work);
+  else if (elected()) feed(shared, x, w, p, work);
+}

@@ -1,0 +1,33 @@
+"""Hopper's GEMM for some tens of rows, at sizes that between them have every ragged edge."""
+
+import pytest
+import torch
+
+from moesaic.kernels.operands import Activations
+from tests.kernels.rig import REFERENCE, for_reference, mapped
+from tests.kernels.test_gemm import FULL
+
+
+@pytest.mark.parametrize("block", [None, FULL])
+@pytest.mark.parametrize(
+    ("matrices", "count", "outputs", "depth", "config", "dtype"),
+    [
+        (1, 128, 2112, 7168, (128, 1, 128, 7), torch.bfloat16),
+        (1, 100, 40008, 656, (128, 1, 128, 1), torch.bfloat16),  # each block takes several tiles
+        (1, 70, 200, 1424, (64, 2, 32, 4), torch.float32),
+        (1, 17, 24, 16, (64, 1, 16, 1), torch.bfloat16),
+        (3, 5, 328, 1168, (64, 1, 64, 2), torch.bfloat16),
+        (8, 77, 1024, 1024, (64, 2, 64, 1, 2), torch.float32),
+    ],
+)
+def test_it_matches_the_reference(gpu_rig, matrices, count, outputs, depth, config, dtype, block):
+    from moesaic.kernels.gpu.hopper import medium_gemm
+    from moesaic.kernels.gpu.tuning import MediumConfig
+
+    weight = gpu_rig.weight(matrices, outputs, depth, block=block)
+    x = gpu_rig.rows(matrices * count, weight)
+    parts = medium_gemm.multiply(gpu_rig.kernels.launch, x, weight, dtype, MediumConfig(*config))
+    for matrix, actual in enumerate(parts.float().sum(0).split(outputs, 1)):
+        own = mapped(lambda rows, first=matrix * count: rows[first : first + count], x)
+        expected = REFERENCE.linear(*for_reference((Activations(*own), mapped(lambda t, n=matrix: t[n], weight))))
+        gpu_rig.check(actual, expected)
