@@ -134,16 +134,18 @@ def test_select_entries(rig, sizes, runs):
 
 
 @pytest.mark.parametrize(
-    ("kind", "packed", "quant", "sms"),
+    ("kind", "packed", "quant", "sms", "share_of_heads"),
     [
-        ("block", False, None, 4),
-        ("block", False, Quant(128), 4),
-        ("all", False, None, 4096),
-        ("chosen", True, None, 4),
-        ("chosen", True, Quant(32, True), 512),
+        ("block", False, None, 4, 1),
+        ("block", False, Quant(128), 4, 1),
+        ("all", False, None, 4096, 1),
+        ("chosen", True, None, 4, 1),
+        ("chosen", True, Quant(32, True), 512, 1),
+        ("block", True, Quant(128), 4096, 2),
+        ("all", True, Quant(128, True), 4096, 0.375),
     ],
 )
-def test_attend_compressed(rig, sizes, runs, rotary, kind, packed, quant, sms):
+def test_attend_compressed(rig, sizes, runs, rotary, kind, packed, quant, sms, share_of_heads):
     """With SMs to spare, programs share a token's keys, and some get none."""
     rig.kernels.launch.gpu = rig.kernels.launch.gpu._replace(sm_count=sms if sizes is FLASH else sms // 32)
     format, count = format_of(rig, sizes.size, sizes.rope, packed), len(runs.before)
@@ -156,7 +158,8 @@ def test_attend_compressed(rig, sizes, runs, rotary, kind, packed, quant, sms):
     if kind == "chosen":
         unfinished = chosen >= (runs.tokens.positions[:, None] + 1) // 4
         chosen = (rig.put(torch.rand(chosen.shape)) + unfinished).argsort(1)[:, : sizes.top_k].int()
-    queries, sinks = rig.random(count, sizes.heads, sizes.size), 2 + rig.random(sizes.heads, dtype=torch.float32)
+    all_heads = int(share_of_heads * sizes.heads)
+    queries, sinks = rig.random(count, all_heads, sizes.size), 2 + rig.random(all_heads, dtype=torch.float32)
     heads, span = Heads(0.5, sinks, sizes.groups, quant), Span(sizes.window, kind == "block")
     rig.check(*rig.both("attend_compressed", queries, heads, window, span, format, runs, rotary, entries, chosen)[:2])
 

@@ -10,7 +10,7 @@ from moesaic.arithmetic import ceil_div, round_up
 from moesaic.kernels.gpu import entries as filling
 from moesaic.kernels.gpu.compressed_attention import attend_compressed, merge_compressed
 from moesaic.kernels.gpu.entries import entry_slots, load_strip, strip_of_heads
-from moesaic.kernels.gpu.hopper import compressed_attention as hopper_attention
+from moesaic.kernels.gpu.hopper import compressed as hopper
 from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
 from moesaic.kernels.gpu.pieces import dot, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -30,7 +30,7 @@ from moesaic.kernels.reference.compressed import (
 )
 
 SCORED_KEYS = 64  # at a time, by one program
-MOST_SPLITS = 16  # of a token's keys
+MOST_SPLITS = 8  # of a token's keys
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["rows", "positions"])
@@ -134,12 +134,15 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         for slab in (slice(first, first + step) for first in range(0, len(queries), step)):
             own = tokens._replace(rows=tokens.rows[slab], positions=tokens.positions[slab])
             scores = weights.new_empty(len(own.rows), stride)
-            splits = min(ceil_div(4 * self.launch.free_sms, len(scores)), ceil_div(columns, SCORED_KEYS))
-            self.launch(
-                _score_entries, (len(scores), splits), queries[slab], weights[slab], keys.cache, *_placed(own), scores,
-                stride, TOP_K=top_k, HEADS=queries.shape[1], BLOCK_N=SCORED_KEYS, **_ratio_options(keys, tokens),
-                **_strip_options(keys.format), WEIGHTS_STRIDE=weights.stride(0),
-            )
+            if self.hopper and hopper.scores(queries, weights, keys):
+                hopper.score(self.launch, queries[slab], weights[slab], keys, own, top_k, scores)
+            else:
+                splits = min(ceil_div(4 * self.launch.free_sms, len(scores)), ceil_div(columns, SCORED_KEYS))
+                self.launch(
+                    _score_entries, (len(scores), splits), queries[slab], weights[slab], keys.cache, *_placed(own),
+                    scores, stride, TOP_K=top_k, HEADS=queries.shape[1], BLOCK_N=SCORED_KEYS,
+                    **_ratio_options(keys, tokens), **_strip_options(keys.format), WEIGHTS_STRIDE=weights.stride(0),
+                )
             self.launch(
                 select_numbers, (len(scores),), scores, torch.empty_like(scores, dtype=torch.int32), stride,
                 own.positions, chosen[slab], RATIO=keys.ratio, TOP_K=top_k, COLUMNS=lanes,
@@ -151,36 +154,41 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         self, queries: Tensor, heads: Heads, window: Recent, span: Span, format: EntryFormat, runs: RunTokens,
         rotary: Rotary, entries: Entries | None, chosen: Tensor | None,
     ) -> Activations:
+        count, all_heads, size = queries.shape
+        fused = heads.quant if heads.quant is not None and size % heads.quant.group == 0 else None
+        out = self.empty_activations(heads.groups * count, all_heads // heads.groups * size, fused)
+        if entries is None or chosen is None or not chosen.shape[1]:
+            entries = chosen = None
+        if self.hopper and hopper.attends(format, rotary, out):
+            hopper.attend(self.launch, queries, heads, window, span, runs, rotary, entries, chosen, out)
+        else:
+            self._attend(queries, heads, window, span, format, runs, rotary, entries, chosen, out)
+        return out if fused == heads.quant else self.quantize(out.data, heads.quant)
+
+    def _attend(
+        self, queries: Tensor, heads: Heads, window: Recent, span: Span, format: EntryFormat, runs: RunTokens,
+        rotary: Rotary, entries: Entries | None, chosen: Tensor | None, out: Activations,
+    ) -> None:
         (count, all_heads, size), rope, fp32 = queries.shape, rotary.table.shape[1], queries.itemsize == 4
         block = 64 if self.hopper else 16  # of heads and of keys. Hopper's takes fewer instructions even when padded
         programs = power_of_two(count) * ceil_div(all_heads, block)
         splits = min(power_of_two(self.launch.gpu.sm_count // programs + 1, 2) // 2, MOST_SPLITS)
         partials = queries.new_empty(count, splits, all_heads, size)
         lse = queries.new_empty(count, splits, all_heads, dtype=torch.float32)
-        if entries is None or chosen is None or not chosen.shape[1]:
-            entries = chosen = None
-        if self.hopper and hopper_attention.takes(format, rotary):
-            hopper_attention.attend(
-                self.launch, queries, heads.eps, window, span, runs, rotary, entries, chosen, partials, lse
-            )
-        else:
-            listed = (None, 0, 0) if chosen is None else (chosen, chosen.stride(0), chosen.shape[1])
-            # FP8 widens to fp16 in a quarter of the instructions that bfloat16 takes, and normed vectors fit its range.
-            dtype = tl.float32 if fp32 else tl.float16 if format.dtype == torch.uint8 else tl.bfloat16
-            self.launch(
-                attend_compressed, (count, ceil_div(all_heads, block), splits), queries, heads.eps, size**-0.5, *window,
-                *_placed(runs.tokens), runs.before, runs.after, entries and entries.cache, *listed, rotary.table,
-                partials, lse, SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=all_heads, ROPE=rope,
-                DTYPE=dtype, BLOCK_H=block, BLOCK_N=block, **_ratio_options(entries, runs.tokens),
-                **_ring_options(window), **_strip_options(format), num_warps=8, num_stages=1,
-            )
-        fused = heads.quant if heads.quant is not None and size % heads.quant.group == 0 else None
-        out = self.empty_activations(heads.groups * count, all_heads // heads.groups * size, fused)
+        listed = (None, 0, 0) if chosen is None else (chosen, chosen.stride(0), chosen.shape[1])
+        # FP8 widens to fp16 in a quarter of the instructions that bfloat16 takes, and normed vectors are in its range.
+        dtype = tl.float32 if fp32 else tl.float16 if format.dtype == torch.uint8 else tl.bfloat16
+        self.launch(
+            attend_compressed, (count, ceil_div(all_heads, block), splits), queries, heads.eps, size**-0.5, *window,
+            *_placed(runs.tokens), runs.before, runs.after, entries and entries.cache, *listed, rotary.table, partials,
+            lse, SPAN=span.positions, TO_RUN_END=span.to_run_end, HEADS=all_heads, ROPE=rope, DTYPE=dtype,
+            BLOCK_H=block, BLOCK_N=block, **_ratio_options(entries, runs.tokens), **_ring_options(window),
+            **_strip_options(format), num_warps=8, num_stages=1,
+        )
         block = 2 if splits > 2 else 8
         self.launch(
             merge_compressed, (count, ceil_div(all_heads, block)), partials, lse, heads.sinks, rotary.table,
             runs.tokens.positions, out.data, out.scale, SPLITS=splits, HEADS=all_heads,
             PER_GROUP=all_heads // heads.groups, SIZE=size, ROPE=rope, BLOCK_H=block, BLOCK=power_of_two(size),
-            **quant_options(fused),
+            **quant_options(out.quant),
         )
-        return out if fused == heads.quant else self.quantize(out.data, heads.quant)

@@ -82,7 +82,7 @@ def _route(
     )
     lanes = tl.arange(0, keys.shape[0])
     choice = tl.full(keys.shape, -1, tl.int32)
-    for turn in tl.static_range(TOP_K):
+    for turn in range(TOP_K):
         won = lanes == tl.min(tl.where(keys == tl.max(keys), lanes, keys.shape[0]))
         choice, keys = tl.where(won, turn, choice), tl.where(won, LOWEST_KEY, keys)
     chosen = choice >= 0

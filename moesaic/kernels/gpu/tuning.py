@@ -205,7 +205,7 @@ def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None
 
     # Each part takes the kernel that adds them about half a step.
     splits = min(range(1, 17), key=lambda each: 2 * steps(each) + each) if gemm.kind == "parts" else 1
-    return SkinnyConfig(max(gemm.tokens, 8), steps(splits), splits)
+    return SkinnyConfig(max(gemm.tokens, 8), min(steps(splits), 5), splits)  # half an SM, so that the next can start
 
 
 def medium_configs(gemm: GemmShape, gpu: DeviceProperties, matrices: int = 1) -> Iterator[MediumConfig]:
@@ -228,6 +228,6 @@ def medium_config(gemm: GemmShape, gpu: DeviceProperties, matrices: int = 1) -> 
         workers = gpu.sm_count // (config.splits * config.row_tiles * matrices)
         rounds = ceil_div(ceil_div(gemm.outputs, config.outputs), workers)
         rows, share = min(config.rows, gemm.tokens), ceil_div(gemm.depth * gemm.weight_bytes, 128 * config.splits)
-        return rounds * (share * (rows + config.outputs + 32) + rows * config.outputs / 16) + 40 * config.splits
+        return rounds * (share * (rows + config.outputs + 32) + rows * config.outputs / 4) + 40 * config.splits
 
     return min(medium_configs(gemm, gpu, matrices), key=cost, default=None)

@@ -1,27 +1,30 @@
-// Attention of up to 64 heads over a window and compressed entries: compressed_attention.py's first kernel, for packed
+// Attention of up to 64 heads over a window and compressed entries: both kernels of compressed_attention.py, for packed
 // vectors of 448 FP8 and 64 BF16 values. Bound by arithmetic.
 //
-// A turn takes 64 keys. One warp group gathers them and widens them to fp16, a turn ahead. Another scores them and
-// mixes the first half of their columns, and a third mixes the second half.
+// A turn takes 64 keys. One warp group gathers them and widens them to fp16, a turn ahead. Two more each mix half of
+// their columns, once the first of those has scored them. The SPLITS blocks of a cluster share a token's keys, and then
+// merge their results through shared memory. The compiler is also given the GROUP to quantise those by, or 0.
 
 struct Problem {
   const uint4* queries;
   const char *ring, *fresh, *cache;
   const int *rows, *positions, *before, *after, *page_table, *chosen;
-  const float* angles;
-  unsigned short* partials;
-  float* lse;
+  const float *angles, *sinks;
+  char* out;  // [groups of heads, tokens, `per_group` heads, 512]
+  float* out_scales;
   float eps, scale;  // for powers of two
-  int ring_length, fresh_stride, span, to_run_end, table_stride, chosen_stride, most_chosen, ratio, per_page;
-  int heads, splits;
+  int ring_length, fresh_stride, span, to_run_end, table_stride, chosen_stride, most_chosen, ratio;
+  int heads, per_group, power_of_two;
 };
 
 constexpr int STAGES = 2, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;  // a strip is 64 by 64 values
+constexpr int APART = 64 * SPLITS;  // a block's turns, in keys
 constexpr int EXACT_AT = 448, SCALES_AT = 576;  // in an entry of ENTRY_BYTES
 
+// The result takes the place of the queries.
 struct Shared {
   char queries[8][STRIP_BYTES], keys[STAGES][8][STRIP_BYTES], weights[STAGES][STRIP_BYTES];
-  float decays[STAGES][64], inverse_masses[STAGES][64];
+  float decays[STAGES][64], peaks[64], masses[64], sinks[64];
   unsigned long long filled[STAGES], scored[STAGES], emptied[STAGES];
 };
 
@@ -29,7 +32,7 @@ struct Shared {
 struct Token {
   int number, row, position, ahead, in_window, in_run, count, first_key;
 
-  DEVICE Token(const Problem& p) : number(blockIdx.x / p.splits), first_key(blockIdx.x % p.splits * 64) {
+  DEVICE Token(const Problem& p) : number(blockIdx.x / SPLITS), first_key(blockIdx.x % SPLITS * 64) {
     row = p.rows[number], position = p.positions[number], ahead = p.to_run_end ? p.after[number] : 0;
     in_window = min(position + ahead + 1, p.span), in_run = p.before[number] + ahead;
     count = in_window + min((position + 1) / p.ratio, p.most_chosen);
@@ -53,12 +56,12 @@ struct Lookup {
 
   // Null past the last key.
   DEVICE const char* advance(const Problem& p, const Token& token) {
-    const int apart = 64 * p.splits, back = key;
-    const char* start = p.cache + ((size_t)page * p.per_page + (unsigned)entry % p.per_page) * ENTRY_BYTES;
-    key += apart, entry = next_entry;
-    if (listed(token, key)) page = __ldcg(p.page_table + (size_t)token.row * p.table_stride + entry / p.per_page);
-    if (listed(token, key + apart))
-      next_entry = __ldcg(p.chosen + (size_t)token.number * p.chosen_stride + (key + apart - token.in_window));
+    const int back = key;
+    const char* start = p.cache + ((size_t)page * PER_PAGE + (unsigned)entry % PER_PAGE) * ENTRY_BYTES;
+    key += APART, entry = next_entry;
+    if (listed(token, key)) page = __ldcg(p.page_table + (size_t)token.row * p.table_stride + entry / PER_PAGE);
+    if (listed(token, key + APART))
+      next_entry = __ldcg(p.chosen + (size_t)token.number * p.chosen_stride + (key + APART - token.in_window));
     if (back >= token.in_window) return back < token.count ? start : nullptr;
     if (back <= token.in_run) return p.fresh + (long long)(token.number + token.ahead - back) * p.fresh_stride;
     const unsigned position = token.position + token.ahead - back;
@@ -82,70 +85,83 @@ struct Packed {
 
   DEVICE void widen(char* target) const {
     UNROLLED for (int strip = 0; strip < 7; ++strip) {
-      const float power = __uint_as_float(((strip < 4 ? scales.x : scales.y) >> strip % 4 * 8 & 255) << 23);
-      const float both[] = {power, power};
-      const auto scaled = [scale = two_fp16(both)](unsigned narrow) {
-        unsigned wide = fp16_of_fp8(narrow);
-        asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(wide) : "r"(scale));
-        return wide;
-      };
+      const unsigned scale = fp16_of_e8m0((strip < 4 ? scales.x : scales.y) >> strip % 4 * 8);
       const auto [x, y] = rounded[strip];
-      *(uint4*)(target + strip * STRIP_BYTES) = {scaled(x), scaled(x >> 16), scaled(y), scaled(y >> 16)};
+      *(uint4*)(target + strip * STRIP_BYTES) = {
+          scaled_fp16(x, scale), scaled_fp16(x >> 16, scale), scaled_fp16(y, scale), scaled_fp16(y >> 16, scale)};
     }
     *(uint4*)(target + 7 * STRIP_BYTES) = {
         fp16_of_bf16(exact.x), fp16_of_bf16(exact.y), fp16_of_bf16(exact.z), fp16_of_bf16(exact.w)};
   }
 };
 
-// A warp has 16 keys. They and the choice among them are at least two kernels old, so this does not wait.
+// A warp has 16 keys, which go to L2 in one turn, to registers in the next, and then to shared memory. They and the
+// choice among them are older than the queries' GEMM, so this does not wait.
 DEVICE void gather(Shared& shared, const Problem& p, const Token& token) {
-  const int lane = threadIdx.x % 32, first = threadIdx.x % 128 / 32 * 16, apart = 64 * p.splits;
-  Lookup lookup{token.first_key + first + lane % 16 - 2 * apart};
-  ROLLED for (int early = 0; early < 2; ++early) lookup.advance(p, token);
+  const int lane = threadIdx.x % 32, first = threadIdx.x % 128 / 32 * 16;
+  Lookup lookup{token.first_key + first + lane % 16 - 2 * APART};
+  const char* entries;
   Packed held[4];
-  const auto load = [&](int i, const char* entries) {
-    held[i].load((const char*)__shfl_sync(~0u, (size_t)entries, 4 * i + lane / 8));
-  };
-  const char* entries = lookup.advance(p, token);
-  UNROLLED for (int i = 0; i < 4; ++i) load(i, entries);
-  ROLLED for (int key = token.first_key, turn = 0; key < token.count; key += apart, ++turn) {
-    entries = lookup.advance(p, token);
-    await_turn(shared.emptied, turn + STAGES);
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      held[i].widen(shared.keys[turn % STAGES][0] + swizzled(first + 4 * i + lane / 8, lane % 8));
-      load(i, entries);
+  ROLLED for (int turn = -4; token.first_key + turn * APART < token.count; ++turn) {
+    if (turn >= 0) {
+      await_turn(shared.emptied, turn + STAGES);
+      UNROLLED for (int i = 0; i < 4; ++i)
+        held[i].widen(shared.keys[turn % STAGES][0] + swizzled(first + 4 * i + lane / 8, lane % 8));
+      fence_shared();  // waits for loads too, so none is under way here
+      end_turn(shared.filled, turn);
     }
-    fence_shared();
-    end_turn(shared.filled, turn);
+    const char* coming = lookup.advance(p, token);
+    if (turn >= -1)
+      UNROLLED for (int i = 0; i < 4; ++i) held[i].load((const char*)__shfl_sync(~0u, (size_t)entries, 4 * i + lane / 8));
+    entries = coming;
+    if (turn >= -1 && entries) UNROLLED for (int line = 0; line < 3; ++line)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(entries + min(128 * (line + lane / 16 * 3), SCALES_AT)));
   }
 }
 
-// A warp norms and rotates eight heads. The last eight lanes have the rotary columns.
+// A warp takes one head at a time, and a lane has eight columns of each half. The last eight lanes' second ones turn.
+struct Columns {
+  float4 cos = {1, 1, 1, 1}, sin = {};
+
+  DEVICE Columns(const Problem& p, const Token& token) {
+    const float4* angles = (const float4*)(p.angles + (size_t)token.position * 64) + threadIdx.x % 8;
+    if (threadIdx.x % 32 >= 24) cos = angles[0], sin = angles[8];
+  }
+
+  DEVICE static uint4* of(Shared& shared, int row, int half) {
+    return (uint4*)(shared.queries[4 * half + threadIdx.x % 32 / 8] + swizzled(row, threadIdx.x % 8));
+  }
+
+  DEVICE void turn(float (&values)[8], float sign) const {
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const float even = values[2 * i], odd = values[2 * i + 1], c = (&cos.x)[i], s = sign * (&sin.x)[i];
+      values[2 * i] = even * c - odd * s, values[2 * i + 1] = odd * c + even * s;
+    }
+  }
+};
+
+// Norms and rotates them.
 DEVICE void await_queries(Shared& shared, const Problem& p, const Token& token) {
-  const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 8;
-  const float4* angles = (const float4*)(p.angles + (size_t)token.position * 64) + lane % 8;
-  const float4 turns[] = {lane < 24 ? float4{1, 1, 1, 1} : angles[0], lane < 24 ? float4{} : angles[8]};
+  const Columns columns(p, token);
+  const auto head = [&](int row) { return min(blockIdx.y * 64 + row, p.heads - 1); };
+  if (threadIdx.x < 64) copy_float(shared.sinks + threadIdx.x, p.sinks + head(threadIdx.x));
   await_inputs();
-  uint4 loaded[8][2] = {};
-  UNROLLED for (int row = 0; row < 8; ++row) UNROLLED for (int half = 0; half < 2; ++half)
-    if (const int head = blockIdx.y * 64 + first + row; head < p.heads)
-      loaded[row][half] = __ldcg(p.queries + ((size_t)token.number * p.heads + head) * 64 + 32 * half + lane);
-  UNROLLED for (int row = 0; row < 8; ++row) {
+  ROLLED for (int row = threadIdx.x / 32; row < 64; row += 8) UNROLLED for (int half = 0; half < 2; ++half)
+    copy_chunk(shared_address(Columns::of(shared, row, half)), (const char*)(p.queries + 32 * half + threadIdx.x % 32),
+               token.number * p.heads + head(row), 1024, 16);
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  _Pragma("unroll 2") for (int row = threadIdx.x / 32; row < 64; row += 8) {
     float values[2][8], squares = 0;
     UNROLLED for (int half = 0; half < 2; ++half) {
-      eight_floats(values[half], loaded[row][half]);
+      eight_floats(values[half], *Columns::of(shared, row, half));
       UNROLLED for (float value : values[half]) squares += value * value;
     }
     const float factor = rsqrtf(sum_of_warp(squares) / 512 + p.eps) * p.scale;
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      const float cos = (&turns[0].x)[i], sin = (&turns[1].x)[i], even = values[1][2 * i], odd = values[1][2 * i + 1];
-      values[1][2 * i] = even * cos - odd * sin, values[1][2 * i + 1] = odd * cos + even * sin;
-    }
+    columns.turn(values[1], 1);
     UNROLLED for (int half = 0; half < 2; ++half) {
       float* own = values[half];
       UNROLLED for (float& value : values[half]) value *= factor;
-      *(uint4*)(shared.queries[4 * half + lane / 8] + swizzled(first + row, lane % 8)) = {
-          two_fp16(own), two_fp16(own + 2), two_fp16(own + 4), two_fp16(own + 6)};
+      *Columns::of(shared, row, half) = {two_fp16(own), two_fp16(own + 2), two_fp16(own + 4), two_fp16(own + 6)};
     }
   }
   fence_shared();
@@ -182,38 +198,76 @@ struct Softmax {
       const int row = upper_row() + 8 * lower;
       UNROLLED for (int j = 0; j < 8; ++j)
         ((unsigned*)(shared.weights[stage] + swizzled(row, j)))[lane % 4] = two_fp16(&own(2 * j));
-      shared.decays[stage][row] = decay, shared.inverse_masses[stage][row] = __frcp_rn(mass[lower]);
+      shared.decays[stage][row] = decay;
     }
     fence_shared();
     end_turn(shared.scored, turn);
   }
 };
 
-template <int HALF> DEVICE void attend(Shared& shared, const Problem& p, const Token& token) {
+DEVICE void attend(Shared& shared, const Token& token, int half) {
   Softmax softmax;
   float mixed[128] = {};
   unsigned turn = 0;
-  ROLLED for (int key = token.first_key; key < token.count; key += 64 * p.splits, ++turn) {
+  ROLLED for (int key = token.first_key; key < token.count; key += APART, ++turn) {
     const int stage = turn % STAGES;
-    if (HALF == 0) softmax.score(shared, turn, token.count - key);
+    if (half == 0) softmax.score(shared, turn, token.count - key);
     await_turn(shared.scored, turn);
     const float decays[] = {shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]};
     UNROLLED for (int i = 0; i < 128; ++i) mixed[i] *= decays[i / 2 % 2];
     pin(mixed), begin_products();
     UNROLLED for (int k = 0; k < 4; ++k)
       add_strips<true>(mixed, chunk_number(shared.weights[stage]) + 2 * k,
-                       chunk_number(shared.keys[stage][4 * HALF]) + 128 * k);
+                       chunk_number(shared.keys[stage][4 * half]) + 128 * k);
     end_products();
     finish_products(mixed);
     end_turn(shared.emptied, turn);
   }
-  UNROLLED for (int lower = 0; lower < 2; ++lower) {
-    const int row = upper_row() + 8 * lower, head = blockIdx.y * 64 + row;
-    const size_t place = (size_t)blockIdx.x * p.heads + head;
-    store_bf16_row(mixed, lower, shared.inverse_masses[(turn - 1) % STAGES][row], p.partials + place * 512 + 256 * HALF,
-                   head < p.heads ? 256 : 0);
-    if (HALF == 0 && head < p.heads) p.lse[place] = softmax.peak[lower] + __log2f(softmax.mass[lower]);
+  const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
+  UNROLLED for (int k = 0; k < 16; ++k)
+    store_bf16_fragment(shared_address(shared.queries[4 * half + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
+                        mixed + 8 * k);
+  if (half == 0) UNROLLED for (int lower = 0; lower < 2; ++lower)
+    shared.peaks[upper_row() + 8 * lower] = softmax.peak[lower], shared.masses[upper_row() + 8 * lower] = softmax.mass[lower];
+}
+
+DEVICE void sync_splits() {
+  if (SPLITS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  else asm volatile("bar.sync 1, 256;" ::: "memory");
+}
+
+// Each block takes a share of the heads. A sink is one more key, with a value of zeros.
+DEVICE void merge(Shared& shared, const Problem& p, const Token& token) {
+  const Columns columns(p, token);
+  Shared* splits[SPLITS];
+  UNROLLED for (int rank = 0; rank < SPLITS; ++rank)
+    if (SPLITS == 1) splits[rank] = &shared;
+    else asm("mapa.u64 %0, %1, %2;" : "=l"(splits[rank]) : "l"(&shared), "r"(rank));
+  sync_splits();
+  const int rows = min(p.heads - blockIdx.y * 64, 64);
+  _Pragma("unroll 2") for (int row = blockIdx.x % SPLITS * 8 + uniform(threadIdx.x / 32); row < rows; row += 8 * SPLITS) {
+    const float sink = shared.sinks[row] * LOG2_E;
+    float peak = sink, values[2][8] = {};
+    UNROLLED for (Shared* split : splits) peak = fmaxf(peak, split->peaks[row]);
+    float mass = power_of_two(sink - peak);
+    UNROLLED for (Shared* split : splits) {
+      const float share = power_of_two(split->peaks[row] - peak);
+      mass += share * split->masses[row];
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        float own[8];
+        eight_floats(own, *Columns::of(*split, row, half));
+        UNROLLED for (int i = 0; i < 8; ++i) values[half][i] += share * own[i];
+      }
+    }
+    columns.turn(values[1], -1);
+    const unsigned head = blockIdx.y * 64 + row, group = head / p.per_group;
+    const size_t place = (size_t)(group * (gridDim.x / SPLITS - 1) + token.number) * p.per_group + head;
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      UNROLLED for (float& value : values[half]) value *= reciprocal(mass);
+      store_eight<GROUP>(values[half], p.out, p.out_scales, 64 * place + 32 * half + threadIdx.x % 32, p.power_of_two);
+    }
   }
+  if (SPLITS > 1) sync_splits();  // the others may still be reading
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void compressed_attention(const __grid_constant__ Problem p) {
@@ -221,12 +275,6 @@ extern "C" __global__ __launch_bounds__(384, 1) void compressed_attention(const 
   static_assert(sizeof(Shared) <= ASKED_BYTES);
   Shared& shared = *(Shared*)memory;
   const Token token(p);
-  if (token.first_key >= token.count) {
-    await_inputs();
-    const int head = blockIdx.y * 64 + threadIdx.x;
-    if (threadIdx.x < 64 && head < p.heads) p.lse[(size_t)blockIdx.x * p.heads + head] = -__int_as_float(0x7F800000);
-    return;
-  }
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(shared.filled + threadIdx.x), 4);
     make_barrier(shared_address(shared.scored + threadIdx.x), 4);
@@ -235,11 +283,11 @@ extern "C" __global__ __launch_bounds__(384, 1) void compressed_attention(const 
   __syncthreads();
   const int group = uniform(threadIdx.x / 128);
   if (group == 2) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 136;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
     return gather(shared, p, token);
   }
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
   await_queries(shared, p, token);
-  if (group == 1) return attend<1>(shared, p, token);
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
-  attend<0>(shared, p, token);
+  attend(shared, token, group);
+  merge(shared, p, token);
 }

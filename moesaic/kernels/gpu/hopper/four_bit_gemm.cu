@@ -169,9 +169,9 @@ struct Quarter {
     UNROLLED for (int i = 0; i < PAIRS; ++i) {
       zero_points[i] = two_to_the(7) | (ZERO_POINTS ? spread_bytes(raw_zeros[i / 2], i % 2) : 0x00080008);
       if constexpr (SCALES == BF16) scales[i] = raw[i];
-      if constexpr (SCALES == E8M0) scales[i] = spread_bytes(raw[i / 2], i % 2) << 7;
+      if constexpr (SCALES == E8M0) scales[i] = (spread_bytes(raw[i / 2], i % 2) << 7) + two_to_the(-1 - OWED);
       if constexpr (SCALES == E4M3) scales[i] = times(spread_bytes(raw[i / 2], i % 2) << 4, two_to_the(120));
-      if constexpr (E2M1) scales[i] = times(scales[i], two_to_the(126 - OWED));
+      if constexpr (SCALES == E4M3) scales[i] = times(scales[i], two_to_the(126 - OWED));
       if constexpr (WIDE_SCALES) {
         float exact[2];
         UNROLLED for (int half = 0; half < 2; ++half)
@@ -278,8 +278,9 @@ DEVICE void work_through(Shared& shared, const Problem& p, int team) {
     Work work = shared.work[team][ring.stage];
     work.steps = uniform(work.steps);
     if (!work.steps) return;
-    const int rows = TOKENS > 16 ? uniform(work.rows) : TOKENS;  // a slot's last tile takes narrower products
-    if (TOKENS > 16 && TOKENS <= 64 && rows <= 16) multiply<16>(shared, ring, p, work, own_output);
+    const int rows = uniform(work.rows);  // a slot's last tile takes narrower products
+    if (TOKENS > 8 && TOKENS <= 32 && rows <= 8) multiply<8>(shared, ring, p, work, own_output);
+    else if (TOKENS > 16 && TOKENS <= 64 && rows <= 16) multiply<16>(shared, ring, p, work, own_output);
     else if (TOKENS > 32 && rows <= 32) multiply<32>(shared, ring, p, work, own_output);
     else if (TOKENS > 64 && rows <= 64) multiply<64>(shared, ring, p, work, own_output);
     else if (TOKENS > 96 && rows <= 96) multiply<96>(shared, ring, p, work, own_output);

@@ -48,7 +48,8 @@ class Tiling(NamedTuple):
 
 DECODE = Tiling(teams=4, groups=1, height=1, tokens=16, span=2)
 LATENCY = DECODE._replace(together=True)
-MIXED = Tiling(teams=1, groups=4, height=1, tokens=64, span=1)
+BATCH = Tiling(teams=1, groups=4, height=1, tokens=32, span=2)
+MIXED = BATCH._replace(tokens=64)
 PREFILL = Tiling(teams=1, groups=2, height=2, tokens=128, span=1)
 FEW_TILES = Tiling(teams=2, groups=1, height=1, tokens=64, span=1)
 
@@ -84,7 +85,7 @@ def choose_tiling(weight: Weight, rows: Rows, sms: int, invariant: bool) -> Tili
     if few_tiles and not invariant and _has_parts(packing, LATENCY, LATENCY.teams):
         return LATENCY
     if rows.counts is not None:  # with room for an expert's luck
-        return DECODE if rows.expected <= 8 else MIXED if rows.expected <= 48 else PREFILL
+        return DECODE if rows.expected <= 8 else BATCH if rows.expected <= 16 else MIXED if rows.expected <= 48 else PREFILL
     if rows.expected <= DECODE.tokens:
         return DECODE
     tiles = ceil_div(int(rows.expected), PREFILL.tokens) * ceil_div(weight.shape[0], PREFILL.weight_rows)

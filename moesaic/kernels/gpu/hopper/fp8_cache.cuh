@@ -41,6 +41,17 @@ DEVICE unsigned fp16_of_fp8(unsigned narrow) {
   return narrow;
 }
 
+// Twice, from the low byte.
+DEVICE unsigned fp16_of_e8m0(unsigned byte) {
+  const float power = __uint_as_float((byte & 255) << 23), both[] = {power, power};
+  return two_fp16(both);
+}
+
+DEVICE unsigned scaled_fp16(unsigned narrow, unsigned scale) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(scale) : "r"(fp16_of_fp8(narrow)));
+  return scale;
+}
+
 // Adds 16 columns of FP8 values, loaded transposed for 8 tokens and the next 8. Transposing moves two bytes as one, so
 // the even and the odd columns are a product each.
 DEVICE void mix_fp8(float (*mixed)[4], const uint4& weights, unsigned early, unsigned late) {

@@ -4,6 +4,8 @@
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+constexpr float LOG2_E = 1.4426950408889634f;
+
 struct alignas(64) TensorMap { unsigned long long opaque[16]; };
 
 DEVICE int ceil_div(int count, int size) { return (unsigned)(count + size - 1) / size; }
@@ -238,11 +240,25 @@ DEVICE float power_of_two(float a) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a))
 
 // These two round as Triton's do, so that a row's result does not depend on which kernel made it.
 DEVICE float divided(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
-DEVICE float exponential(float a) { a *= 1.4426950408889634f; asm("ex2.approx.f32 %0, %0;" : "+f"(a)); return a; }
+DEVICE float exponential(float a) { a *= LOG2_E; asm("ex2.approx.f32 %0, %0;" : "+f"(a)); return a; }
 
 DEVICE float fp8_scale(float largest, bool rounded_up) {
   const float scale = divided(largest, FP8_MAX);
   return rounded_up ? __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000) : scale;
+}
+
+// Writes the `place`-th eight values of some `Activations`, in BF16 if IN_GROUP is 0. Neighbouring lanes have a group.
+template <int IN_GROUP>
+DEVICE void store_eight(const float (&values)[8], char* out, float* scales, size_t place, bool rounded_up) {
+  if constexpr (IN_GROUP == 0) ((uint4*)out)[place] = packed_bf16(values);
+  else {
+    float largest = SMALLEST_AMAX;
+    UNROLLED for (float value : values) largest = fmaxf(largest, fabsf(value));
+    UNROLLED for (int apart = 1; apart < IN_GROUP / 8; apart *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
+    const float scale = scales[place / (IN_GROUP / 8)] = fp8_scale(largest, rounded_up);
+    ((uint2*)out)[place] = packed_fp8(values, divided(1, scale));
+  }
 }
 
 // silu(gate) * up. The compiler may be given a SWIGLU_LIMIT, which leaves a NaN as it is.

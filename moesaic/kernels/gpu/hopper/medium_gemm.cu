@@ -76,11 +76,23 @@ DEVICE void await_scales(Shared& shared, const Problem& p, const Work& work) {
   asm volatile("cp.async.wait_all; bar.sync 1, %0;" ::"n"(THREADS) : "memory");
 }
 
+// The first `columns` of a thread's upper or lower row. Neighbouring lanes first trade values, so that the row's four
+// lanes fill a 32-byte sector at a time.
+DEVICE void write_bf16(const float (&sums)[WIDTH / 2], int lower, unsigned short* row, int columns) {
+  const bool odd = threadIdx.x % 2;
+  const int own = odd * 8 + (threadIdx.x & 2) * 2;
+  UNROLLED for (int j = 0; j < WIDTH / 16; ++j) {
+    const unsigned early = two_bf16(sums + 8 * j + 2 * lower), late = two_bf16(sums + 8 * j + 2 * lower + 4);
+    const unsigned traded = __shfl_xor_sync(~0u, odd ? early : late, 1);
+    if (16 * j + own < columns) *(uint2*)(row + 16 * j + own) = {odd ? traded : early, odd ? late : traded};
+  }
+}
+
 DEVICE void write(const float (&sums)[WIDTH / 2], const Problem& p, const Work& work, int upper_row, int column) {
   UNROLLED for (int lower = 0; lower < 2; ++lower) {
     const int row = work.first_row + upper_row + 8 * lower, columns = row < p.rows ? p.outputs - column : 0;
     const size_t place = ((size_t)(work.part * p.rows + row) * p.matrices + work.matrix) * p.outputs + column;
-    if (!FP32_OUT) store_bf16_row(sums, lower, 1, (unsigned short*)p.out + place, columns);
+    if (!FP32_OUT) write_bf16(sums, lower, (unsigned short*)p.out + place, columns);
     else UNROLLED for (int j = 0; j < WIDTH / 8; ++j)
       if (8 * j < columns)
         ((float2*)p.out)[place / 2 + 4 * j + threadIdx.x % 4] = {sums[4 * j + 2 * lower], sums[4 * j + 2 * lower + 1]};

@@ -8,7 +8,7 @@ struct Problem {
   const float *sums, *bias, *scales;
   float* gates;  // null where no update follows
   uint4* plain;
-  uint2* out;
+  char* out;
   float* out_scales;
   float eps, norm_eps;
   int power_of_two;
@@ -80,18 +80,11 @@ DEVICE void read(float* warp_squares, const Problem& p) {
 
   UNROLLED for (int half = 0; half < 2; ++half) {
     const size_t place = ((size_t)blockIdx.x * 2 + half) * THREADS + threadIdx.x;
-    float normed[8], largest = SMALLEST_AMAX;
+    float normed[8];
     eight_floats(normed, gains[half]);
-    UNROLLED for (int i = 0; i < 8; ++i)
-      largest = fmaxf(largest, fabsf(normed[i] *= values[half][i] * inverse_rms(squares, WIDTH, p)));
+    UNROLLED for (int i = 0; i < 8; ++i) normed[i] *= values[half][i] * inverse_rms(squares, WIDTH, p);
     p.plain[place] = packed_bf16(normed);
-#if GROUP
-    UNROLLED for (int apart = 1; apart < GROUP / 8; apart *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-    const float group_scale = fp8_scale(largest, p.power_of_two);
-    p.out_scales[place / (GROUP / 8)] = group_scale;
-    p.out[place] = packed_fp8(normed, divided(1, group_scale));
-#endif
+    if (GROUP) store_eight<GROUP>(normed, p.out, p.out_scales, place, p.power_of_two);
   }
 }
 

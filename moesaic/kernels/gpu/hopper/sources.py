@@ -6,6 +6,7 @@ from pathlib import Path
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Source
 from moesaic.kernels.operands import FP8_MAX, SMALLEST_AMAX
 
+QUANT_GROUPS = (32, 64, 128, 256)  # that `store_eight` takes
 _CONSTANTS = ("FP8_MAX", f"{FP8_MAX}f"), ("SMALLEST_AMAX", f"{SMALLEST_AMAX}f"), ("SHARED_BYTES", SHARED_BYTES)
 
 

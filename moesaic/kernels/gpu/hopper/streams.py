@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
-from moesaic.kernels.gpu.hopper.sources import cuda_source
+from moesaic.kernels.gpu.hopper.sources import QUANT_GROUPS, cuda_source
 from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import Shape, addresses
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant
@@ -33,7 +33,7 @@ class _Reading(ctypes.Structure):
 
 
 def takes(streams: Tensor, norm: Norm, quant: Quant | None) -> bool:
-    (_, each, width), whole_groups = streams.shape, quant is None or quant.group in (32, 64, 128, 256)
+    (_, each, width), whole_groups = streams.shape, quant is None or quant.group in QUANT_GROUPS
     return each == 4 and width % 512 == 0 and width <= 8192 and norm.weight.dtype == streams.dtype and whole_groups
 
 

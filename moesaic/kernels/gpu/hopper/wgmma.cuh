@@ -85,19 +85,23 @@ DEVICE void start_product(float (&sums)[COUNT], unsigned left, unsigned right, b
   end_products();
 }
 
-// With the left side in registers, and 16 BF16 values deep.
-DEVICE void add_held(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LIST_64
-      "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }"
-      : SUMS_64 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(operand(right)), "r"((int)add));
+#define HELD_WGMMA(TYPES) asm volatile( \
+    "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32" TYPES " {" LIST_64 \
+    "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }" \
+    : SUMS_64 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(operand(right)), "r"((int)add))
+
+// With the left side in registers, and 16 values deep.
+template <bool IN_FP16 = false> DEVICE void add_held(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
+  if (IN_FP16) HELD_WGMMA(".f16.f16");
+  else HELD_WGMMA(".bf16.bf16");
 }
 
 // The same, 128 deep and to the end. The right side's second 64 values are `apart` chunks after its first.
+template <bool IN_FP16 = false>
 DEVICE void multiply_held(float (&sums)[32], uint4 (&left)[8], unsigned right, int apart) {
   UNROLLED for (uint4& each : left) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));
   begin_products();
-  UNROLLED for (int k = 0; k < 8; ++k) add_held(sums, &left[k].x, right + k / 4 * apart + k % 4 * 2, k);
+  UNROLLED for (int k = 0; k < 8; ++k) add_held<IN_FP16>(sums, &left[k].x, right + k / 4 * apart + k % 4 * 2, k);
   end_products();
   finish_products(sums);
 }
@@ -117,19 +121,4 @@ DEVICE void add_warp_product(float (&sums)[4], const uint4& left, unsigned first
 DEVICE float sum_of_row(float own) {
   own += __shfl_xor_sync(~0u, own, 1);
   return own + __shfl_xor_sync(~0u, own, 2);
-}
-
-// Writes the first `columns` of a thread's upper or lower row, times `factor`. Neighbouring lanes first trade values,
-// so that the row's four lanes fill a 32-byte sector at a time.
-template <int COUNT>
-DEVICE void store_bf16_row(const float (&sums)[COUNT], int lower, float factor, unsigned short* row, int columns) {
-  const bool odd = threadIdx.x % 2;
-  const int own = odd * 8 + (threadIdx.x & 2) * 2;
-  UNROLLED for (int j = 0; j < COUNT / 8; ++j) {
-    float values[4];
-    UNROLLED for (int i = 0; i < 4; ++i) values[i] = sums[8 * j + i / 2 * 4 + 2 * lower + i % 2] * factor;
-    const unsigned early = two_bf16(values), late = two_bf16(values + 2);
-    const unsigned traded = __shfl_xor_sync(~0u, odd ? early : late, 1);
-    if (16 * j + own < columns) *(uint2*)(row + 16 * j + own) = {odd ? traded : early, odd ? late : traded};
-  }
 }

@@ -1,0 +1,95 @@
+// The indexer's scores of compressed entries, for up to 64 heads and packed keys of 128 FP8 values. Bound by memory.
+//
+// A block is a warp group with one token. Keys go from memory straight to the registers that the tensor cores read, 64
+// at a time. A thread gets neighbouring columns of a key, so the queries' columns are dealt out likewise.
+
+struct Problem {
+  const uint4* queries;
+  const float* weights;
+  const char* cache;
+  const int *rows, *positions, *page_table;
+  float* scores;
+  int heads, weights_stride, table_stride, stride, top_k, ratio;
+};
+
+// A thread's quarter of each of two keys' two groups.
+struct Keys {
+  uint4 values[2][2];
+  unsigned short scales[2];
+
+  DEVICE void load(const Problem& p, const int (&slots)[2]) {
+    UNROLLED for (int lower = 0; lower < 2; ++lower) {
+      const char* entry = p.cache + (size_t)slots[lower] * ENTRY_BYTES;
+      UNROLLED for (int group = 0; group < 2; ++group)
+        values[lower][group] = __ldcg((const uint4*)entry + 4 * group + threadIdx.x % 4);
+      scales[lower] = __ldcg((const unsigned short*)(entry + 128));
+    }
+  }
+
+  DEVICE void widen(uint4 (&left)[8]) const {
+    UNROLLED for (int group = 0; group < 2; ++group) {
+      const unsigned upper_scale = fp16_of_e8m0(scales[0] >> 8 * group), lower_scale = fp16_of_e8m0(scales[1] >> 8 * group);
+      UNROLLED for (int k = 0; k < 4; ++k) {
+        const unsigned upper = (&values[0][group].x)[k], lower = (&values[1][group].x)[k];
+        left[4 * group + k] = {scaled_fp16(upper, upper_scale), scaled_fp16(lower, lower_scale),
+                               scaled_fp16(upper >> 16, upper_scale), scaled_fp16(lower >> 16, lower_scale)};
+      }
+    }
+  }
+};
+
+// Each 8 columns that a thread loads are a pair in each of four chunks.
+DEVICE void load_queries(char* queries, const Problem& p) {
+  uint4 loaded[8] = {};
+  UNROLLED for (int i = 0; i < 8; ++i)
+    if (8 * i + threadIdx.x / 16 < p.heads) loaded[i] = __ldcg(p.queries + (size_t)blockIdx.x * p.heads * 16 + 128 * i + threadIdx.x);
+  const int eighth = threadIdx.x % 16;
+  UNROLLED for (int i = 0; i < 8; ++i) UNROLLED for (int pair = 0; pair < 4; ++pair) {
+    char* chunk = queries + eighth / 8 * 64 * 128 + swizzled(8 * i + threadIdx.x / 16, eighth % 2 * 4 + pair);
+    ((unsigned*)chunk)[eighth / 2 % 4] = fp16_of_bf16((&loaded[i].x)[pair]);
+  }
+  fence_shared();
+  __syncthreads();
+}
+
+extern "C" __global__ __launch_bounds__(128, 4) void score_entries(const __grid_constant__ Problem p) {
+  extern __shared__ __align__(1024) char queries[];
+  const int token = blockIdx.x, finished = (p.positions[token] + 1) / p.ratio, apart = 64 * gridDim.y;
+  if (finished <= p.top_k || 64 * blockIdx.y >= finished) return await_inputs();
+  const int* pages = p.page_table + (size_t)p.rows[token] * p.table_stride;
+  const int upper_key = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const auto entry = [&](int first, int lower) -> unsigned { return min(first + upper_key + 8 * lower, finished - 1); };
+  int next_pages[2];
+  Keys keys;
+  const auto look_up = [&](int first) {
+    UNROLLED for (int lower = 0; lower < 2; ++lower) next_pages[lower] = __ldcg(pages + entry(first, lower) / PER_PAGE);
+  };
+  const auto fetch = [&](int first) {
+    const auto slot = [&](int lower) -> int { return next_pages[lower] * PER_PAGE + entry(first, lower) % PER_PAGE; };
+    keys.load(p, {slot(0), slot(1)});
+    look_up(first + apart);
+  };
+  look_up(64 * blockIdx.y);
+  await_inputs();
+  fetch(64 * blockIdx.y);
+  float gains[16];
+  UNROLLED for (int i = 0; i < 16; ++i) {
+    const int head = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    gains[i] = head < p.heads ? p.weights[(size_t)token * p.weights_stride + head] : 0;
+  }
+  load_queries(queries, p);
+
+  ROLLED for (int first = 64 * blockIdx.y; first < finished; first += apart) {
+    uint4 left[8];
+    float products[32];
+    keys.widen(left);
+    if (first + apart < finished) fetch(first + apart);
+    multiply_held<true>(products, left, chunk_number(queries), 64 * 128 / 16);
+    UNROLLED for (int lower = 0; lower < 2; ++lower) {
+      float score = 0;
+      UNROLLED for (int i = 0; i < 16; ++i) score += fmaxf(products[i / 2 * 4 + 2 * lower + i % 2], 0) * gains[i];
+      score = sum_of_row(score);
+      if (const int key = first + upper_key + 8 * lower; key < finished) p.scores[(size_t)token * p.stride + key] = score;
+    }
+  }
+}
