@@ -32,10 +32,12 @@ SHAPES = {
     "v4-rank": (64, 4096, 2048, 6),
 }
 # Humming's names for the weights, and for the inputs.
+FP8_INPUTS = dict(dtype="float8e4m3", group_size=128)
 FORMATS = {
-    "fp8": (dict(dtype="float8e4m3", group_size=128, group_size_n=128), dict(dtype="float8e4m3", group_size=128)),
+    "fp8": (dict(dtype="float8e4m3", group_size=128, group_size_n=128), FP8_INPUTS),
     "int4": (dict(dtype="int4", group_size=32), {}),
     "mxfp4": (dict(dtype="float4e2m1", group_size=32, scale_dtype="float8e8m0"), {}),
+    "mxfp4-for-fp8": (dict(dtype="float4e2m1", group_size=32, scale_dtype="float8e8m0"), FP8_INPUTS),
 }
 COPIES = 2
 

@@ -18,12 +18,14 @@ from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import DeviceProperties
 from moesaic.kernels.gpu.timing import Stopwatch
 from moesaic.kernels.operands import FP8, Routing, Weight, WeightFormat
+from moesaic.weights.four_bit import FP8_INPUTS
 
 SHAPES = {"k2-tp8": (384, 7168, 256), "k2-ep8": (48, 7168, 2048)}  # a rank's experts, the hidden size and the width
 EXPERTS, TOP_K, COPIES = 384, 8, 4
 FORMATS = {
     "int4": (32, torch.bfloat16),
     "mxfp4": (32, E8M0),
+    "mxfp4-for-fp8": (32, E8M0, False, True),
     "nvfp4": (16, FP8),
     "awq": (128, torch.float16, True),
 }
@@ -42,7 +44,7 @@ def random_weight(slots, packing):
     data = codes.new_empty(slots, *packing.data_shape)
     packing.pack(Codes(codes, scales, codes[:, ::group] if zero_points else None, factors), data[0])
     data[1:] = data[0]
-    return Weight(data, None, WeightFormat(packing=packing))
+    return Weight(data, None, WeightFormat(input_quant=FP8_INPUTS if packing.for_fp8 else None, packing=packing))
 
 
 def measure_limits(stopwatch):
@@ -68,9 +70,9 @@ def cases(kernels, arguments):
             rows = Rows(int(counts.sum()), tokens * TOP_K / EXPERTS, counts)
             if gated:
                 rows = rows._replace(pairs=pairs, places=torch.empty_like(routing.topk_ids))
-            inputs = x if gated else random(rows.height, width)
+            inputs = kernels.quantize(x if gated else random(rows.height, width), weights[0].format.input_quant)
             results = rows.height * packing.rows * (1 if gated else 2)
-            nbytes = int((counts > 0).sum()) * weights[0].data[0].nbytes + inputs.nbytes + results
+            nbytes = int((counts > 0).sum()) * weights[0].data[0].nbytes + inputs.data.nbytes + results
             others = [tiling for tiling in arguments.tiling if tiling.tokens / 4 <= max(rows.expected, 4)]
             others = [tiling for tiling in others if gated or width > 1024 or not tiling.together]
             for tiling in (choose_tiling(weights[0], rows, kernels.launch.free_sms, False), *others):

@@ -4,6 +4,8 @@ A matrix is cut into tiles of 32 rows by 128 columns, padded with zeros. A tile 
 all that is needed to multiply by it: the codes, the scales, then any zero points, then any factors. A row's codes are
 16 words, ordered so that each GPU thread finds its operands for the tensor cores in four of them: column
 32c + 8j + 2t + e is nibble j + 4e of word 4t + c. E2M1's bits then move within their word.
+
+MXFP4 for FP8 activations has another order within each 32 columns, and its signs apart from their magnitudes.
 """
 
 from typing import NamedTuple
@@ -24,6 +26,19 @@ E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # and mantissa; see four_bit_gemm.cu.
 E2M1_MOVES = ((0x00880088, 6), (0x17001700, 2), (0x60006000, -6), (0x00000800, 8), (0x08000000, -24))
 E2M1_STAYING = ~sum(bits for bits, _ in E2M1_MOVES)
+# Of each of 32 places in the usual order, the column whose magnitude it holds for FP8, and the column whose sign.
+# Nibble n has the magnitude of a thread's n-th column. Byte i has the signs of its i-th, above, and of its (i + 4)-th.
+_PLACES = tuple((place // 8 + 4 * (place % 2), place % 8 // 2) for place in range(32))  # as nibbles and threads
+FP8_MAGNITUDES = tuple(16 * (nibble // 4) + 4 * thread + nibble % 4 for nibble, thread in _PLACES)
+FP8_SIGNS = tuple(16 * (1 - nibble % 2) + 4 * thread + nibble // 2 for nibble, thread in _PLACES)
+
+
+def _reordered(codes: Tensor, back: bool) -> Tensor:
+    """To the order for FP8, or back from it."""
+    runs = codes.unflatten(-1, (-1, 32))
+    magnitudes, signs = (torch.tensor(order) for order in (FP8_MAGNITUDES, FP8_SIGNS))
+    magnitudes, signs = (magnitudes.argsort(), signs.argsort()) if back else (magnitudes, signs)
+    return (runs[..., magnitudes] & 7 | runs[..., signs] & 8).flatten(-2)
 
 
 def _shifted(words: Tensor, up: int) -> Tensor:
@@ -53,6 +68,7 @@ class Packing(NamedTuple):
     group: int  # the columns that share a scale: a power of two from SMALLEST_GROUP to TILE_COLUMNS
     scale_dtype: torch.dtype  # E8M0 for MXFP4, e4m3 for NVFP4, and any wider float for INT4
     zero_points: bool = False
+    for_fp8: bool = False  # whether it is MXFP4 that multiplies FP8 activations
 
     @property
     def e2m1(self) -> bool:
@@ -83,10 +99,12 @@ class Packing(NamedTuple):
             padded = functional.pad(values, spare) if any(spare) else values
             return padded.reshape(bands, TILE_ROWS, depth, width).transpose(1, 2)
 
-        nibbles = tiled(matrix.codes, TILE_COLUMNS).unflatten(3, (4, 2, 2, 4, 2))  # c, j // 2, j % 2, t, e
+        nibbles = tiled(matrix.codes, TILE_COLUMNS)
+        nibbles = _reordered(nibbles, back=False) if self.for_fp8 else nibbles
+        nibbles = nibbles.unflatten(3, (4, 2, 2, 4, 2))  # c, j // 2, j % 2, t, e
         pairs = torch.add(nibbles.select(5, 0), nibbles.select(5, 1), alpha=16)
         codes.unflatten(2, (TILE_ROWS, 4, 4, 2, 2)).copy_(pairs.permute(0, 1, 2, 5, 3, 6, 4))
-        if self.e2m1:
+        if self.e2m1 and not self.for_fp8:
             codes.view(torch.int32).copy_(_spread(codes.view(torch.int32)))
         for target, values in ((scales, matrix.scales), (zero_points, matrix.zero_points)):
             if values is not None:
@@ -99,10 +117,11 @@ class Packing(NamedTuple):
     def dequantized(self, data: Tensor) -> Tensor:
         """[rows, columns] fp32."""
         codes, scales, zero_points, factors = data.split(self.section_bytes, 2)
-        if self.e2m1:
+        if self.e2m1 and not self.for_fp8:
             codes = _gathered(codes.view(torch.int32)).view(torch.uint8)
         pairs = codes.unflatten(2, (TILE_ROWS, 4, 4, 2, 2)).permute(0, 2, 1, 4, 6, 3, 5)
-        nibbles = torch.stack([pairs & 15, pairs >> 4], 5).flatten(3).unflatten(3, (-1, self.group))
+        nibbles = torch.stack([pairs & 15, pairs >> 4], 5).flatten(3)
+        nibbles = (_reordered(nibbles, back=True) if self.for_fp8 else nibbles).unflatten(3, (-1, self.group))
 
         def by_group(section: Tensor) -> Tensor:
             return section.unflatten(2, (TILE_ROWS, -1, 1)).transpose(1, 2).float()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moesaic.config.model import GqaSpec, MlaSpec, ModelSpec, MoeNames, Rope
+from moesaic.config.quantization import FP8_BLOCK
 from moesaic.verify.decoding import decode
 from moesaic.weights.moe_names import moe_names
 from moesaic.weights.source import Piece, Source
@@ -45,7 +46,7 @@ class Reference:
     visible: Tensor  # [tokens, tokens] which tokens each attends to
     dtype: torch.dtype
     cache_dtype: torch.dtype
-    quantizes: bool  # whether the inputs of FP8 weights are FP8 too
+    quantizes: bool  # whether the weights that are meant for FP8 inputs get them
 
     def embedding(self, token_ids: Tensor) -> Tensor:
         table = self._read(f"{self.spec.names.embedding}.weight", (self.spec.vocab_size, self.spec.hidden_size))
@@ -220,8 +221,8 @@ class Reference:
         inputs, stacked = x.shape[-1], () if expert is None else (self.spec.moe.experts,)
         piece = Piece(module, (*stacked, outputs, inputs), range(outputs), range(inputs), expert, bare)
         (scheme, weight), x = decode(self.source, piece, self.positions.device), self._round(x)
-        if scheme is not None and scheme.fp8 is not None and self.quantizes:
-            width = scheme.fp8.block[1]
+        if self.quantizes and scheme is not None and (scheme.fp8 or scheme.storage == "deepseek_mxfp4"):
+            width = scheme.fp8.block[1] if scheme.fp8 else FP8_BLOCK
             groups = functional.pad(x[1], (0, -inputs % width)).unflatten(-1, (-1, width))
             step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max
             x = torch.stack([x[0], ((groups / step).to(FP8).float() * step).flatten(-2)[..., :inputs]])

@@ -112,4 +112,4 @@ class Formats:
             return self.unquantized
         if (fp8 := scheme.fp8) is not None:
             return BlockFp8(fp8, self._quantizes_inputs)
-        return FourBit(scheme, tensors["scales"].dtype)
+        return FourBit(scheme, tensors["scales"].dtype, self._quantizes_inputs)

@@ -11,10 +11,11 @@ from moesaic.arithmetic import ceil_div
 from moesaic.config.errors import ConfigError
 from moesaic.config.quantization import Scheme
 from moesaic.kernels.four_bit import E8M0, FACTOR_ROWS, SMALLEST_GROUP, TILE_COLUMNS, Codes, Packing
-from moesaic.kernels.operands import Weight, WeightFormat
+from moesaic.kernels.operands import Quant, Weight, WeightFormat
 from moesaic.weights.source import Piece, Source
 from moesaic.weights.stored import Role, StoredModule, block_of
 
+FP8_INPUTS = Quant(TILE_COLUMNS, power_of_two=True)  # as DeepSeek's own code has them
 AWQ_NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # where a word has each of its eight rows
 
 
@@ -24,6 +25,7 @@ class FourBit:
 
     scheme: Scheme
     scale_dtype: torch.dtype
+    quantizes_inputs: bool  # where the format is meant for that
 
     @property
     def name(self) -> str:
@@ -37,13 +39,15 @@ class FourBit:
     ) -> Weight:
         group = math.gcd(TILE_COLUMNS, self.scheme.block[1], *(each.columns.start for row in matrices for each in row))
         scale_dtype = E8M0 if self.name == "MXFP4" else self.scale_dtype
-        packing = Packing(shape[-2], shape[-1], group, scale_dtype, self.scheme.zero_points)
+        for_fp8 = self.quantizes_inputs and self.scheme.storage == "deepseek_mxfp4"
+        packing = Packing(shape[-2], shape[-1], group, scale_dtype, self.scheme.zero_points, for_fp8)
         if group < SMALLEST_GROUP or (packing.factors and any(len(p.rows) % FACTOR_ROWS for p in matrices[0][:-1])):
             raise ConfigError(
                 f"This layout cuts {matrices[0][0].module} off the grid of {FACTOR_ROWS} rows and {SMALLEST_GROUP} "
                 "columns that 4-bit weights need. Raise --attn-dp-size."
             )
-        return Weight(allocate((*shape[:-2], *packing.data_shape), torch.uint8), None, WeightFormat(packing=packing))
+        format = WeightFormat(input_quant=FP8_INPUTS if for_fp8 else None, packing=packing)
+        return Weight(allocate((*shape[:-2], *packing.data_shape), torch.uint8), None, format)
 
     def fill(self, source: Source, pieces: Sequence[Piece], matrix: Weight) -> None:
         packing = matrix.format.packing

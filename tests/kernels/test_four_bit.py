@@ -5,13 +5,16 @@ import torch
 
 from moesaic.kernels.four_bit import E8M0, Codes, Packing
 from moesaic.kernels.operands import FP8, Activations, Routing, RoutingEstimate, Weight, WeightFormat
-from tests.kernels.rig import REFERENCE
+from moesaic.kernels.reference.rows import quantized
+from moesaic.weights.four_bit import FP8_INPUTS
+from tests.kernels.rig import REFERENCE, TOLERANCES, for_reference, mapped
 
 PACKINGS = {
     "int4": (32, torch.bfloat16),
     "awq": (128, torch.float16, True),
     "fp32-scales": (64, torch.float32),
     "mxfp4": (32, E8M0),
+    "mxfp4-for-fp8": (32, E8M0, False, True),
     "nvfp4": (16, FP8),
 }
 each_packing = pytest.mark.parametrize("kind", PACKINGS)
@@ -32,6 +35,7 @@ def random_codes(packing):
     values = torch.where(exponent > 0, 2 ** (exponent - 1) * (1 + mantissa), mantissa) * torch.where(codes > 7, -1, 1)
     if not packing.factors:
         powers = (spread * size).log2().round()
+        powers[1::4] -= torch.randint(15, powers[1::4].shape)  # rows whose groups differ widely
         return Codes(codes, (powers + 127).to(E8M0)), values * powers.exp2()[:, group_of]
     scales, factors = (spread * 40).clamp(max=448).to(FP8), (0.5 + torch.rand(-(-rows // 8))) * size / 40
     scales[0, 0] = 2**-8  # subnormal
@@ -47,43 +51,60 @@ def random_weight(rig, kind, *shape):
         codes, values = random_codes(packing)
         packing.pack(rig.put(codes), matrix)
         plain.append(values)
-    weight = Weight(data.view(*shape[:-2], *packing.data_shape), None, WeightFormat(packing=packing))
-    return weight, Weight(torch.stack(plain).view(shape))
+    format = WeightFormat(input_quant=FP8_INPUTS if packing.for_fp8 else None)
+    weight = Weight(data.view(*shape[:-2], *packing.data_shape), None, format._replace(packing=packing))
+    return weight, Weight(torch.stack(plain).view(shape), None, format)
 
 
 def plain(x):
     return Activations(x.cpu().float())
 
 
+def rows_for(rig, weight, *shape):
+    """In the form that the weight wants, with groups of unlike sizes."""
+    values = rig.random(*shape).flatten(0, -2) * (1 + torch.arange(shape[-1], device=rig.kernels.device) // 128 % 3) / 2
+    quant = weight.format.input_quant
+    x = Activations(values) if quant is None else quantized(values, quant)
+    return mapped(lambda tensor: tensor.unflatten(0, shape[:-1]), x)
+
+
+class QuantizingKernels(type(REFERENCE)):
+    quantizes = True
+
+
+EXACT = QuantizingKernels(REFERENCE.dtype, REFERENCE.device)
+
+
 def check_dense(rig, kind, counts, outputs, depth):
     weight, exact = random_weight(rig, kind, outputs, depth)
-    for x in (rig.random(count, depth) for count in counts):
-        expected = REFERENCE.linear(plain(x), exact)
-        rig.check(rig.kernels.linear(Activations(x), weight), expected)
-        rig.check(rig.kernels.linear_split_k(Activations(x), weight).float().sum(0), expected)
-        rig.check(rig.kernels.gated(Activations(x), weight, None), REFERENCE.gated(plain(x), exact, None))
+    for x in (rows_for(rig, weight, count, depth) for count in counts):
+        expected = EXACT.linear(for_reference(x), exact)
+        rig.check(rig.kernels.linear(x, weight), expected)
+        rig.check(rig.kernels.linear_split_k(x, weight).float().sum(0), expected)
+        rig.check(rig.kernels.gated(x, weight, None), EXACT.gated(for_reference(x), exact, None))
 
 
 def check_experts(rig, kind, counts, slots, hidden, width):
     """In the contiguous form and in the masked one."""
     gate_up, down = random_weight(rig, kind, slots, 2 * width, hidden), random_weight(rig, kind, slots, hidden, width)
     packed, exact = zip(gate_up, down, strict=True)
+    at_least = TOLERANCES[FP8] if packed[1].format.input_quant else 0  # the activation is rounded on either side
     for tokens in counts:
         scores = torch.rand(tokens, slots)
         scores[:, 1] = -1  # an expert with no tokens
         scores[:, 2] += 0.7  # and a crowded one
         chosen = scores.topk(3).indices.masked_fill(torch.rand(tokens, 3) < 0.1, -1)
-        routing, x = Routing(chosen.int(), torch.rand(tokens, 3) * (chosen >= 0)), rig.random(tokens, hidden)
-        load = RoutingEstimate(int((chosen >= 0).sum()), tokens, 3 / slots)
+        routing = Routing(chosen.int(), torch.rand(tokens, 3) * (chosen >= 0))
+        x, load = rows_for(rig, packed[0], tokens, hidden), RoutingEstimate(int((chosen >= 0).sum()), tokens, 3 / slots)
         sorted_routing = rig.kernels.sort_pairs(rig.put(routing), rig.integers([0] * slots))
-        actual = rig.kernels.reduce(rig.kernels.experts(Activations(x), sorted_routing, *packed, load))
-        rig.check(actual, REFERENCE.reduce(REFERENCE.experts(plain(x), routing, *exact, load)))
+        actual = rig.kernels.reduce(rig.kernels.experts(x, sorted_routing, *packed, load))
+        rig.check(actual, EXACT.reduce(EXACT.experts(for_reference(x), routing, *exact, load)), at_least)
 
-        sizes, x = sorted_routing.buckets.counts, rig.random(slots, tokens, hidden)
+        sizes, x = sorted_routing.buckets.counts, rows_for(rig, packed[0], slots, tokens, hidden)
         used = torch.arange(tokens) < sizes.cpu()[:, None]
-        x[~used] = torch.nan
-        actual = rig.kernels.masked_experts(Activations(x), sizes, *packed, load)
-        rig.check(actual[used], REFERENCE.masked_experts(plain(x), sizes.cpu(), *exact, load)[used])
+        x.data.view(torch.uint8)[~used] = 255  # NaNs
+        actual = rig.kernels.masked_experts(x, sizes, *packed, load)
+        rig.check(actual[used], EXACT.masked_experts(for_reference(x), sizes.cpu(), *exact, load)[used], at_least)
 
 
 @each_packing
@@ -100,26 +121,29 @@ def test_the_general_kernel_on_a_dense_weight(rig, kind):
     check_dense(rig, kind, [20], 44, 176)
 
 
-def test_the_general_kernel_on_experts(rig):
-    check_experts(rig, "nvfp4", [20], 5, 48, 16)
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4-for-fp8"])
+def test_the_general_kernel_on_experts(rig, kind):
+    check_experts(rig, kind, [20], 5, 48, 16)
 
 
 @each_packing
 def test_hoppers_kernel_on_experts(gpu_rig, kind):
-    check_experts(gpu_rig, kind, [1, 50, 400, 1500], 40, 768, 256)
+    check_experts(gpu_rig, kind, [1, 50, 120, 400, 1500], 40, 768, 256)
 
 
-@pytest.mark.parametrize("kind", ["int4", "nvfp4"])
+@pytest.mark.parametrize("kind", ["int4", "nvfp4", "mxfp4-for-fp8"])
 def test_hoppers_kernel_on_sizes_that_fill_no_tile(gpu_rig, kind):
     check_experts(gpu_rig, kind, [30, 1100], 40, 352, 96)
 
 
-def test_hoppers_kernel_on_a_few_deep_experts(gpu_rig):
-    check_experts(gpu_rig, "int4", [1, 20], 12, 4096, 128)
+@pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8"])
+def test_hoppers_kernel_on_a_few_deep_experts(gpu_rig, kind):
+    check_experts(gpu_rig, kind, [1, 20], 12, 4096, 128)
 
 
-def test_hoppers_kernel_on_a_dense_weight(gpu_rig):
-    check_dense(gpu_rig, "int4", [1, 16, 100, 2500], 2112, 2304)
+@pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8"])
+def test_hoppers_kernel_on_a_dense_weight(gpu_rig, kind):
+    check_dense(gpu_rig, kind, [1, 16, 100, 2500], 2112, 2304)
 
 
 def test_hoppers_kernel_gives_a_row_the_same_bits_in_any_batch(gpu_rig):

@@ -43,3 +43,31 @@ def activate(
         **quant_options(quant),
     )
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantize_in_use(
+    values: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
+) -> None:
+    let_pass(PDL)
+    slot, first = tl.program_id(2), tl.program_id(1) * BLOCK
+    columns = folded_columns(first, BLOCK, GROUP)
+    await_inputs(PDL)
+    for place in range(tl.program_id(0), tl.load(counts + slot), tl.num_programs(0)):
+        row = slot.to(tl.int64) * rows + place
+        own = tl.load(values + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        store_folded(own, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
+
+
+def quantize_in_use(ops: GpuRowOps, values: Tensor, quant: Quant | None, counts: Tensor) -> Activations:
+    """For rows that are laid out as in `activate` with `counts`."""
+    if quant is None:
+        return Activations(values)
+    count, width = values.shape
+    out = ops.empty_activations(count, width, quant)
+    ops.launch(
+        _quantize_in_use, (min(count // len(counts), 16), ceil_div(width, CHUNK), len(counts)), values, counts,
+        count // len(counts), out.data, out.scale, WIDTH=width, BLOCK=CHUNK, **quant_options(quant),
+    )
+    return out

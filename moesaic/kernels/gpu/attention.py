@@ -9,8 +9,8 @@ from torch import Tensor
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu import absorbed, cache_io, flash
 from moesaic.kernels.gpu.hopper import latents as hopper_latents
-from moesaic.kernels.gpu.hopper.fp8_cache import decode_fp8_cache
 from moesaic.kernels.gpu.hopper.mla_wide import decode_wide_mla
+from moesaic.kernels.gpu.hopper.paged import NARROW_HEADS, decode_fp8_cache, decode_narrow_mla
 from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -161,7 +161,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         elif size == 512 and self._hopper_decodes(head_size, kv_cache, tokens.page_size):
             from moesaic.kernels.gpu.hopper.mla_decode import decode_mla
 
-            decode = decode_wide_mla if heads > 64 or kv_cache.itemsize == 1 else decode_mla
+            wide = heads > 64 or kv_cache.itemsize == 1
+            decode = decode_wide_mla if wide else decode_mla if heads > NARROW_HEADS else decode_narrow_mla
             decode(self.launch, queries, kv_cache, tokens, kv_splits, partials, lse, scale * LOG2_E)
         else:
             kv_heads = kv_cache.shape[1] // (2 * size) if kv_b_proj is None else 1

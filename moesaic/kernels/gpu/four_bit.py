@@ -1,4 +1,4 @@
-"""GEMMs with 4-bit weights: choosing a kernel, and launching it. Activations are never quantised for them."""
+"""GEMMs with 4-bit weights: choosing a kernel, and launching it."""
 
 from types import MappingProxyType
 
@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.activation import quantize_in_use
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.hopper import four_bit_gemm
 from moesaic.kernels.gpu.hopper.four_bit_gemm import Rows
@@ -57,13 +58,13 @@ class GpuFourBitOps(GpuExpertOps):
         if gate_up.format.packing is None or not (estimate.pairs and down.data.numel()):
             return super().experts(x, routing, gate_up, down, estimate)
         assert routing.buckets is not None
-        tokens, (counts, pairs, _) = self.fitted(x, gate_up).data, routing.buckets
+        tokens, (counts, pairs, _) = self.fitted(x, gate_up), routing.buckets
         if not self._hopper_takes(gate_up, down):
             results = self._general_experts(tokens, routing.buckets, gate_up, down, estimate)
             return PartialSum(results, routing.topk_weights)
         rows, places = Rows(estimate.pairs, _expected_rows(estimate), counts), torch.empty_like(routing.topk_ids)
         hidden = self._hopper(tokens, gate_up, True, rows._replace(pairs=pairs, places=places))
-        results = self._hopper(hidden, down, False, rows)[0]
+        results = self._hopper(self.quantize(hidden[0], down.format.input_quant), down, False, rows)[0]
         return PartialSum(results, routing.topk_weights, places)
 
     def masked_experts(
@@ -71,18 +72,18 @@ class GpuFourBitOps(GpuExpertOps):
     ) -> Tensor:
         if gate_up.format.packing is None:
             return super().masked_experts(x, counts, gate_up, down, estimate)
-        tokens = self.fitted(flattened(x), gate_up).data
+        tokens = self.fitted(flattened(x), gate_up)
         if not down.data.numel():
-            return torch.zeros_like(x.data)
+            return torch.zeros_like(x.data, dtype=self.dtype)
         if not self._hopper_takes(gate_up, down):
-            numbers = torch.arange(len(tokens), dtype=torch.int32, device=self.device)
+            numbers = torch.arange(len(tokens.data), dtype=torch.int32, device=self.device)
             buckets = Buckets(counts, numbers.view(len(counts), -1), numbers[:, None])
             return self._general_experts(tokens, buckets, gate_up, down, estimate).view(x.data.shape)
-        rows = Rows(len(tokens), _expected_rows(estimate), counts, stacked=True)
-        hidden = self._hopper(tokens, gate_up, True, rows)
+        rows = Rows(len(tokens.data), _expected_rows(estimate), counts, stacked=True)
+        hidden = quantize_in_use(self, self._hopper(tokens, gate_up, True, rows)[0], down.format.input_quant, counts)
         return self._hopper(hidden, down, False, rows).view(x.data.shape)
 
-    def _hopper(self, x: Tensor, weight: Weight, gated: bool, rows: Rows, may_split: bool = False) -> Tensor:
+    def _hopper(self, x: Activations, weight: Weight, gated: bool, rows: Rows, may_split: bool = False) -> Tensor:
         return four_bit_gemm.multiply(self.launch, x, weight, gated, rows, self.invariant, may_split)
 
     def _hopper_takes(self, gate_up: Weight, down: Weight) -> bool:
@@ -91,37 +92,37 @@ class GpuFourBitOps(GpuExpertOps):
     def _dense(
         self, x: Activations, weight: Weight, dtype: torch.dtype, gated: bool = False, may_split: bool = False
     ) -> Tensor:
-        tokens = self.fitted(x, weight).data
-        rows = Rows(len(tokens), power_of_two(len(tokens)))
+        tokens, rows = self.fitted(x, weight), Rows(len(x.data), power_of_two(len(x.data)))
         if self.hopper and dtype == self.dtype and four_bit_gemm.takes(weight, gated):
             return self._hopper(tokens, weight, gated, rows, may_split)
         return self._general(tokens, weight, gated, rows.expected, dtype)[None]
 
     def _general_experts(
-        self, x: Tensor, buckets: Buckets, gate_up: Weight, down: Weight, estimate: RoutingEstimate
+        self, x: Activations, buckets: Buckets, gate_up: Weight, down: Weight, estimate: RoutingEstimate
     ) -> Tensor:
         """A row for each pair."""
         room = 2 * _expected_rows(estimate)  # for an expert's luck
-        hidden = self._general(x, gate_up, True, room, self.dtype, buckets)
+        hidden = self.quantize(self._general(x, gate_up, True, room, self.dtype, buckets), down.format.input_quant)
         return self._general(hidden, down, False, room, self.dtype, buckets)
 
     def _general(
-        self, x: Tensor, weight: Weight, gated: bool, expected: float, dtype: torch.dtype,
+        self, x: Activations, weight: Weight, gated: bool, expected: float, dtype: torch.dtype,
         buckets: Buckets | None = None,
     ) -> Tensor:
         packing = weight.format.packing
         assert packing is not None
-        outputs, block_m, block_n = packing.rows // (1 + gated), 16 if expected <= 16 or self.invariant else 64, 32
+        small = expected <= 16 or self.invariant or self.dtype == torch.float32  # whose larger tile would spill
+        outputs, block_m, block_n, height = packing.rows // (1 + gated), 16 if small else 64, 32, len(x.data)
         if buckets is None:
-            slots, rows, count, tiles = 0, len(x), len(x), ceil_div(len(x), block_m)
+            slots, rows, count, tiles = 0, height, height, ceil_div(height, block_m)
         else:
             (slots, rows), count = buckets.pairs.shape, buckets.places.numel()
             tiles = min(count, slots + count // block_m)
         out = torch.empty(count, outputs, dtype=dtype, device=self.device)
         self.launch(
-            stream_four_bit, (tiles, ceil_div(outputs, block_n)), x, weight.data, out,
+            stream_four_bit, (tiles, ceil_div(outputs, block_n)), x.data, x.scale, weight.data, out,
             *((None, None) if buckets is None else buckets[:2]), rows, outputs, packing.columns, SLOTS=slots,
-            PAIRS_PER_ROW=count // max(len(x), 1), GATED=gated, GROUP=packing.group,
+            PAIRS_PER_ROW=count // max(height, 1), GATED=gated, GROUP=packing.group,
             SCALE=SCALE_TYPES.get(packing.scale_dtype, tl.uint8), NVFP4=packing.factors,
             ZERO_POINTS=packing.zero_points, TILE_BYTES=packing.data_shape[2], BLOCK_M=block_m, BLOCK_N=block_n,
             LIMIT=weight.format.swiglu_limit, num_warps=4, num_stages=2,

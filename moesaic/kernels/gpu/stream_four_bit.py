@@ -35,7 +35,8 @@ def _moved_back(words: tensor, UP: constexpr) -> tensor:
 
 @triton.jit
 def _unpacked(
-    tiles: tensor, rows: tensor, GROUP: constexpr, SCALE: constexpr, NVFP4: constexpr, ZERO_POINTS: constexpr
+    tiles: tensor, rows: tensor, GROUP: constexpr, SCALE: constexpr, NVFP4: constexpr, ZERO_POINTS: constexpr,
+    FOR_FP8: constexpr,
 ) -> tensor:
     """[rows, TILE_COLUMNS] fp32. Each row has a tile of its own, and a place in it."""
     COUNT: constexpr = rows.shape[0]
@@ -43,12 +44,17 @@ def _unpacked(
     four, two = tl.arange(0, 4), tl.arange(0, 2)
     words = _as(tiles, tl.int32) + rows * 16
     words = tl.load(words[:, None, None] + four[None, :, None] + 4 * four[None, None, :])
-    if SCALE.primitive_bitwidth == 8:
+    if SCALE.primitive_bitwidth == 8 and not FOR_FP8:
         spread, words = words, words & E2M1_STAYING
         for move in tl.static_range(len(E2M1_MOVES.value)):
             words |= _moved_back(spread, E2M1_MOVES.value[move][1]) & E2M1_MOVES.value[move][0]
-    shifts = 4 * four[None, None, :, None, None] + 16 * two[None, None, None, None, :]
-    codes = tl.reshape(words[:, :, None, :, None] >> shifts & 15, (COUNT, GROUPS, GROUP))
+    words = words[:, :, None, :, None]
+    if FOR_FP8:
+        half, within = two[None, None, :, None, None], four[None, None, None, None, :]
+        codes = words >> 16 * half + 4 * within & 7 | words >> 8 * within + 4 - 4 * half & 8
+    else:
+        codes = words >> 4 * four[None, None, :, None, None] + 16 * two[None, None, None, None, :] & 15
+    codes = tl.reshape(codes, (COUNT, GROUPS, GROUP))
     groups = rows[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
     extras = tiles + (CODE_BYTES + TILE_ROWS * GROUPS * SCALE.primitive_bitwidth // 8)
     scales = tl.load(_as(tiles + CODE_BYTES, SCALE)[:, None] + groups)
@@ -67,11 +73,12 @@ def _unpacked(
 
 @triton.jit(do_not_specialize=["rows"])
 def stream_four_bit(
-    x: tensor, w: tensor, out: tensor, counts: tensor, pairs: tensor, rows: tensor, outputs: tensor, depth: tensor,
-    SLOTS: constexpr, PAIRS_PER_ROW: constexpr, GATED: constexpr, GROUP: constexpr, SCALE: constexpr, NVFP4: constexpr,
-    ZERO_POINTS: constexpr, TILE_BYTES: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr, LIMIT: constexpr,
-    PDL: constexpr,
+    x: tensor, x_scales: tensor, w: tensor, out: tensor, counts: tensor, pairs: tensor, rows: tensor, outputs: tensor,
+    depth: tensor, SLOTS: constexpr, PAIRS_PER_ROW: constexpr, GATED: constexpr, GROUP: constexpr, SCALE: constexpr,
+    NVFP4: constexpr, ZERO_POINTS: constexpr, TILE_BYTES: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
+    LIMIT: constexpr, PDL: constexpr,
 ) -> None:
+    FP8: constexpr = x_scales is not None
     await_inputs(PDL)
     if pairs is None:
         slot, targets = 0, tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -97,10 +104,14 @@ def stream_four_bit(
     for step in range(steps):
         k = (tl.arange(0, TILE_COLUMNS) + step * TILE_COLUMNS)[:, None]
         block = tl.load(x_rows + k, present[None, :] & (k < depth), 0.0)
-        weights = _unpacked(gate_tiles + step * TILE_BYTES, gate_rows % TILE_ROWS, GROUP, SCALE, NVFP4, ZERO_POINTS)
+        if FP8:
+            scales = tl.load(x_scales + sources * steps + step, present, 0.0)[None, :]
+            block = (block.to(tl.float32) * scales).to(out.dtype.element_ty)
+        start = step * TILE_BYTES
+        weights = _unpacked(gate_tiles + start, gate_rows % TILE_ROWS, GROUP, SCALE, NVFP4, ZERO_POINTS, FP8)
         gate = dot(weights.to(block.dtype), block, gate)
         if GATED:
-            weights = _unpacked(up_tiles + step * TILE_BYTES, up_rows % TILE_ROWS, GROUP, SCALE, NVFP4, ZERO_POINTS)
+            weights = _unpacked(up_tiles + start, up_rows % TILE_ROWS, GROUP, SCALE, NVFP4, ZERO_POINTS, FP8)
             up = dot(weights.to(block.dtype), block, up)
     results = out + targets.to(tl.int64)[None, :] * outputs + columns[:, None]
     tl.store(results, swiglu(gate, up, LIMIT) if GATED else gate, present[None, :] & (columns < outputs)[:, None])

@@ -228,6 +228,6 @@ def medium_config(gemm: GemmShape, gpu: DeviceProperties, matrices: int = 1) -> 
         workers = gpu.sm_count // (config.splits * config.row_tiles * matrices)
         rounds = ceil_div(ceil_div(gemm.outputs, config.outputs), workers)
         rows, share = min(config.rows, gemm.tokens), ceil_div(gemm.depth * gemm.weight_bytes, 128 * config.splits)
-        return rounds * (share * (rows + config.outputs + 32) + rows * config.outputs / 4) + 40 * config.splits
+        return rounds * (share * (rows + config.outputs + 32) + rows * config.outputs / 8) + 40 * config.splits
 
     return min(medium_configs(gemm, gpu, matrices), key=cost, default=None)

@@ -91,7 +91,7 @@ def _fp8(config: _Fp8, method: str, expert_dtype: Any) -> Quantization:
     notes = [GROUPED_FP8] if WHOLE in block or config.activation_scheme == "static" else []
     if method == "w4afp8" or expert_dtype == "fp4":
         rules.append(Rule(ROUTED_EXPERTS, W4AFP8 if method == "w4afp8" else Scheme("deepseek_mxfp4", (1, 32))))
-        notes.append(NOT_QUANTIZED)
+        notes += [NOT_QUANTIZED] * (method == "w4afp8")
     rules.append(Rule(EVERY_MODULE, Scheme("fp8", block, power_of_two_scales=config.scale_fmt == "ue8m0")))
     return Quantization(tuple(rules), (method,), tuple(notes))
 

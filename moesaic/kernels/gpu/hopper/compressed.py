@@ -64,7 +64,7 @@ def attend(
         return (problem,)
 
     source = cuda_source(
-        "compressed_attention", "fp8_cache.cuh", ENTRY_BYTES=VECTORS.width, PER_PAGE=tokens.page_size // ratio,
+        "compressed_attention", "attention.cuh", ENTRY_BYTES=VECTORS.width, PER_PAGE=tokens.page_size // ratio,
         SPLITS=splits, GROUP=quant.group if quant else 0, ASKED_BYTES=ATTENTION_BYTES,
     )
     launch.cuda(source, Shape((count * splits, ceil_div(all_heads, 64)), splits, 384, ATTENTION_BYTES), arguments)
@@ -84,7 +84,7 @@ def score(
         return (_Scoring(*places, heads, weights.stride(0), tokens.page_table.stride(0), stride, top_k, keys.ratio),)
 
     source = cuda_source(
-        "score_entries", "fp8_cache.cuh", ENTRY_BYTES=INDEX_KEYS.width, PER_PAGE=tokens.page_size // keys.ratio
+        "score_entries", "attention.cuh", ENTRY_BYTES=INDEX_KEYS.width, PER_PAGE=tokens.page_size // keys.ratio
     )
     splits = min(max(4 * launch.free_sms // count, 1), ceil_div(stride, 64))
     launch.cuda(source, Shape((count, splits), 1, 128, SCORING_BYTES), arguments)

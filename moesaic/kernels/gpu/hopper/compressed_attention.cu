@@ -115,7 +115,7 @@ DEVICE void gather(Shared& shared, const Problem& p, const Token& token) {
       UNROLLED for (int i = 0; i < 4; ++i) held[i].load((const char*)__shfl_sync(~0u, (size_t)entries, 4 * i + lane / 8));
     entries = coming;
     if (turn >= -1 && entries) UNROLLED for (int line = 0; line < 3; ++line)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(entries + min(128 * (line + lane / 16 * 3), SCALES_AT)));
+      prefetch(entries + min(128 * (line + lane / 16 * 3), SCALES_AT));
   }
 }
 

@@ -1,4 +1,9 @@
-// The instructions that only the 4-bit GEMM needs. A `Pair` is two BF16 values.
+// Unpacking 4-bit weights, and the instructions that only their GEMM needs. A `Pair` is two BF16 values.
+
+enum Scales { BF16, FP16, FP32, E8M0, E4M3 };
+constexpr bool E2M1 = SCALES >= E8M0, WIDE_SCALES = SCALES == FP16 || SCALES == FP32;
+constexpr int SCALE_BYTES = E2M1 ? 1 : SCALES == FP32 ? 4 : 2, ROW_GROUPS = 128 / GROUP;
+constexpr int SCALES_AT = 2048, EXTRAS_AT = SCALES_AT + 32 * ROW_GROUPS * SCALE_BYTES;  // in a tile
 
 using Pair = unsigned;
 
@@ -36,28 +41,132 @@ DEVICE void copy_bytes(unsigned target, const char* source, int bytes, unsigned 
 
 template <int COUNT> DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 72;"); }
-DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 216;"); }
+template <int LEFT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
+template <int ALL> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(ALL)); }
 
 template <int STILL_RUNNING> DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
 }
 
-DEVICE void pin_one(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
-DEVICE void pin_one(unsigned& value) { asm volatile("" : "+r"(value) :: "memory"); }
+DEVICE void pin(uint4& words) { asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) :: "memory"); }
 
 #define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)
-#define HELD_WGMMA_FOR(COLUMNS, OPERANDS) if constexpr (2 * COUNT == COLUMNS) asm volatile( \
-    "wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" LIST_##COLUMNS "}, " OPERANDS ", 1, 1, 1, 0;" \
-    : SUMS_##COLUMNS : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(operand(right)));
+#define UNPACKED_WGMMA(COLUMNS, TYPES, TAIL, OPERANDS, ADD) asm volatile( \
+    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS TYPES \
+    " {" LIST_##COLUMNS "}, " OPERANDS ", add, 1, 1" TAIL "; }" \
+    : SUMS_##COLUMNS : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(operand(right)), "r"((int)add))
+#define UNPACKED_WGMMA_FOR(COLUMNS, ...) \
+  if constexpr (2 * COUNT == COLUMNS) { \
+    if (FP8) UNPACKED_WGMMA(COLUMNS, "k32.f32.e4m3.e4m3", "", __VA_ARGS__); \
+    else UNPACKED_WGMMA(COLUMNS, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__); \
+  }
 
-// As `add_held`, for any of these numbers of columns.
-template <int COUNT> DEVICE void add_unpacked(float (&sums)[COUNT], const Pair (&left)[4], unsigned right) {
-  HELD_WGMMA_FOR(8, "{%4, %5, %6, %7}, %8")
-  HELD_WGMMA_FOR(16, "{%8, %9, %10, %11}, %12")
-  HELD_WGMMA_FOR(32, "{%16, %17, %18, %19}, %20")
-  HELD_WGMMA_FOR(64, "{%32, %33, %34, %35}, %36")
-  HELD_WGMMA_FOR(96, "{%48, %49, %50, %51}, %52")
-  HELD_WGMMA_FOR(128, "{%64, %65, %66, %67}, %68")
+// As `add_held`, for any of these numbers of columns, and 32 bytes deep.
+template <int COUNT> DEVICE void add_unpacked(float (&sums)[COUNT], const uint4& left, unsigned right, bool add) {
+  UNPACKED_WGMMA_FOR(8, "{%4, %5, %6, %7}, %8", 9)
+  UNPACKED_WGMMA_FOR(16, "{%8, %9, %10, %11}, %12", 13)
+  UNPACKED_WGMMA_FOR(32, "{%16, %17, %18, %19}, %20", 21)
+  UNPACKED_WGMMA_FOR(64, "{%32, %33, %34, %35}, %36", 37)
+  UNPACKED_WGMMA_FOR(96, "{%48, %49, %50, %51}, %52", 53)
+  UNPACKED_WGMMA_FOR(128, "{%64, %65, %66, %67}, %68", 69)
 }
+
+// BYTES from shared memory, in as few loads as can be.
+template <int BYTES> DEVICE void load_words(unsigned (&words)[(BYTES + 3) / 4], const char* source) {
+  if constexpr (BYTES == 1) words[0] = *(const unsigned char*)source;
+  else if constexpr (BYTES == 2) words[0] = *(const unsigned short*)source;
+  else {
+    struct alignas(BYTES < 16 ? BYTES : 16) Words { unsigned at[BYTES / 4]; };
+    const Words loaded = *(const Words*)source;
+    UNROLLED for (int i = 0; i < BYTES / 4; ++i) words[i] = loaded.at[i];
+  }
+}
+
+DEVICE constexpr Pair two_to_the(int power) { return (127 + power) * 0x00800080u; }
+DEVICE Pair spread_bytes(unsigned word, bool high) { return __byte_perm(word, 0, high ? 0x4342 : 0x4140); }
+
+// A thread's quarter of one row of a tile.
+struct Quarter {
+  static constexpr int PAIRS = (ROW_GROUPS + 1) / 2;
+  // E2M1's bits, put in their places in a BF16, give 2^-126 times its value. Scales make up for all but this power.
+  static constexpr int OWED = E2M1 ? 32 : 0;
+  unsigned words[4];
+  Pair scales[PAIRS], residues[PAIRS], zero_points[PAIRS];  // a residue is what BF16 lacks of a wider scale
+
+  DEVICE void load(const char* tile, int row) {
+    load_words<16>(words, tile + row * 64 + threadIdx.x % 4 * 16);
+    unsigned raw[(ROW_GROUPS * SCALE_BYTES + 3) / 4], raw_zeros[(ROW_GROUPS + 3) / 4];
+    load_words<ROW_GROUPS * SCALE_BYTES>(raw, tile + SCALES_AT + row * ROW_GROUPS * SCALE_BYTES);
+    if (ZERO_POINTS) load_words<ROW_GROUPS>(raw_zeros, tile + EXTRAS_AT + row * ROW_GROUPS);
+    UNROLLED for (int i = 0; i < PAIRS; ++i) {
+      zero_points[i] = two_to_the(7) | (ZERO_POINTS ? spread_bytes(raw_zeros[i / 2], i % 2) : 0x00080008);
+      if constexpr (SCALES == BF16) scales[i] = raw[i];
+      if constexpr (SCALES == E8M0) scales[i] = (spread_bytes(raw[i / 2], i % 2) << 7) + two_to_the(-1 - OWED);
+      if constexpr (SCALES == E4M3) scales[i] = times(spread_bytes(raw[i / 2], i % 2) << 4, two_to_the(120));
+      if constexpr (SCALES == E4M3) scales[i] = times(scales[i], two_to_the(126 - OWED));
+      if constexpr (WIDE_SCALES) {
+        float exact[2];
+        UNROLLED for (int half = 0; half < 2; ++half)
+          if constexpr (SCALES == FP16) exact[half] = from_fp16(raw[i] >> 16 * half);
+          else exact[half] = __uint_as_float(raw[min(2 * i + half, ROW_GROUPS - 1)]);
+        scales[i] = two_bf16(exact);
+        exact[0] -= __uint_as_float(scales[i] << 16), exact[1] -= __uint_as_float(scales[i] & 0xFFFF0000);
+        residues[i] = two_bf16(exact);
+      }
+    }
+  }
+
+  // The thread's two of the columns from 8 * `eighth`.
+  DEVICE Pair unpacked(int eighth) const {
+    const int nibble = eighth % 4, group = eighth * 8 / GROUP;
+    const unsigned word = words[eighth / 4];
+    const Pair scale = twice(scales[group / 2], group % 2);
+    if (E2M1) {  // see E2M1_MOVES
+      const unsigned placed[] = {word << 6, word << 2, __funnelshift_r(word, word, 4), word};
+      return times(nibble < 3 ? placed[nibble] & 0x81C081C0 : masked_into(word, 0x81808180, word >> 8 & 0x00400040), scale);
+    }
+    const Pair biased = masked_into(word >> 4 * nibble, 0x000F000F, two_to_the(7));  // 128 + code
+    const Pair value = minus(biased, ZERO_POINTS ? twice(zero_points[group / 2], group % 2) : zero_points[0]);
+    if (WIDE_SCALES) return times_plus(value, scale, times(value, twice(residues[group / 2], group % 2)));
+    return times(value, scale);
+  }
+};
+
+// The eight magnitudes of E2M1 in FP8, for a group whose scale is `halvings` below the largest of its row in the tile.
+// They are exact up to 14 halvings. What is smaller than that, the tensor cores' FP8 sums would drop anyway.
+constexpr int TABLE_POWER = 6;
+DEVICE uint2 make_table(int halvings) {
+  constexpr float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+  return packed_fp8(MAGNITUDES, __int_as_float(max(127 + TABLE_POWER - halvings, 0) << 23));
+}
+
+// As `Quarter`, for MXFP4 that is unpacked to FP8. A word has eight columns of one group.
+struct Fp8Quarter {
+  unsigned words[4], powers, largest_table;
+  float scale;
+
+  DEVICE void load(const char* tile, int row, unsigned tables) {
+    load_words<16>(words, tile + row * 64 + threadIdx.x % 4 * 16);
+    powers = ((const unsigned*)(tile + SCALES_AT))[row];
+    unsigned largest;  // in the top byte
+    asm("max.u16x2 %0, %1, %2;" : "=r"(largest) : "r"(powers), "r"(powers << 8));
+    largest = max(largest, largest << 16);
+    scale = __uint_as_float(largest >> 1 & 0x7F800000);
+    asm("dp4a.u32.u32 %0, %1, 0x08000000, %2;" : "=r"(largest_table) : "r"(largest), "r"(tables));
+  }
+
+  // The first four columns, and the second. Magnitudes pick bytes of the table, and the signs already stand by byte.
+  DEVICE void unpack(int group, unsigned& first, unsigned& second) const {
+    unsigned table, low, high;
+    asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(table) : "r"(powers), "r"(0xF8u << 8 * group), "r"(largest_table));
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(low), "=r"(high) : "r"(table));
+    const auto picked = [&](unsigned magnitudes) {
+      asm("prmt.b32 %0, %1, %2, %0;" : "+r"(magnitudes) : "r"(low), "r"(high));
+      return magnitudes;
+    };
+    const unsigned word = words[group], magnitudes = word & 0x77777777;
+    first = masked_into(word, 0x80808080, picked(magnitudes));
+    second = masked_into(word << 4, 0x80808080, picked(magnitudes >> 16));
+  }
+};

@@ -1,4 +1,4 @@
-// The GEMM of BF16 rows and 4-bit weights: dense or grouped, plain or gated. kernels/four_bit.py has their layout.
+// The GEMM of BF16 or FP8 rows and 4-bit weights: dense or grouped, plain or gated. kernels/four_bit.py has the layout.
 //
 // Weights are unpacked in registers, and are the left side of the tensor cores' products. Tokens are the right side,
 // which may be as narrow as they are few. So one kernel is bound by memory in decode and by arithmetic in prefill, and
@@ -10,10 +10,12 @@
 // Where tiles are too few for every team, those of a block work TOGETHER on one, each on a part of its depth.
 //
 // The compiler is also given GATED, SLOTS (at least), a token's CHOICES, and the packing: GROUP, SCALES, ZERO_POINTS
-// and TILE_BYTES.
+// and TILE_BYTES. With FP8 the rows have a scale for each tile's depth. BY_WARP lets each warp multiply up to eight rows
+// on its own, which is faster but may round otherwise.
 
 struct Problem {
   const char *x, *w;
+  const float* x_scales;
   unsigned short* out;
   const int* counts;  // of each slot's rows; null for a dense GEMM
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
@@ -25,19 +27,18 @@ struct Problem {
   int read_once;  // whether the weights should be the first to leave L2
 };
 
-enum Scales { BF16, FP16, FP32, E8M0, E4M3 };
-constexpr bool E2M1 = SCALES >= E8M0, WIDE_SCALES = SCALES == FP16 || SCALES == FP32;
-constexpr int SCALE_BYTES = E2M1 ? 1 : SCALES == FP32 ? 4 : 2, ROW_GROUPS = 128 / GROUP;
-constexpr int SCALES_AT = 2048, EXTRAS_AT = SCALES_AT + 32 * ROW_GROUPS * SCALE_BYTES;  // in a tile
 constexpr int BANDS = 2 * GROUPS * HEIGHT, WIDTH = BANDS * (GATED ? 16 : 32);  // a team's bands of 32 rows, and outputs
 constexpr int OWN_OUTPUTS = HEIGHT * (GATED ? 1 : 2);  // of a thread
 constexpr int FEEDERS = 4 / TEAMS * 32, THREADS = 128 * (1 + TEAMS * GROUPS);
+constexpr int STRIPS = FP8 ? SPAN : 2 * SPAN;  // of 128 bytes in a step's rows
 constexpr int BATCH = TOKENS < 64 ? 4 / HEIGHT : 2;  // products, 16 deep each, that run while the next are unpacked
 
 struct alignas(16) Work { int steps, rows, column, out_row; };  // no steps ends the kernel
 
 struct Shared {
-  char x[TEAMS][STAGES][2 * SPAN][TOKENS * 128], w[TEAMS][STAGES][BANDS][SPAN * TILE_BYTES];
+  char x[TEAMS][STAGES][STRIPS][TOKENS * 128], w[TEAMS][STAGES][BANDS][SPAN * TILE_BYTES];
+  float x_scales[FP8 ? TEAMS : 1][FP8 ? STAGES : 1][SPAN][TOKENS];
+  uint2 tables[FP8 ? 256 : 1];
   Work work[TEAMS][STAGES];  // comes with its first step
   unsigned long long filled[TEAMS][STAGES], emptied[TEAMS][STAGES];
   float handed[TOGETHER ? (TEAMS - 1) * HEIGHT * TOKENS / 2 : 1][TOGETHER ? 128 * GROUPS : 1];
@@ -73,9 +74,9 @@ DEVICE void count_slots(Shared& shared, const Problem& p) {
 
 // Teams take the work in turns, so those that run together share their operands in L2.
 DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
-  constexpr int CHUNKS = 16 * SPAN, APART = FEEDERS / CHUNKS, OWN_ROWS = (TOKENS + APART - 1) / APART;
+  constexpr int CHUNKS = 8 * STRIPS, APART = FEEDERS / CHUNKS, OWN_ROWS = (TOKENS + APART - 1) / APART;
   const int feeder = threadIdx.x % FEEDERS, first = feeder / CHUNKS, chunk = feeder % CHUNKS;
-  const int depth = ceil_div(p.row_bytes, 256), all_steps = depth / SPAN;
+  const int depth = ceil_div(p.row_bytes, FP8 ? 128 : 256), all_steps = depth / SPAN;
   const int share = ceil_div(all_steps, TOGETHER ? TEAMS : p.splits);
   const int columns = ceil_div(p.outputs, WIDTH), per_tile = columns * p.splits, bands = p.outputs / 32;
   const int total = shared.tiles_before[SLOTS] * per_tile;
@@ -98,7 +99,7 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
     const int own_band = min(column / 32 + feeder % (WIDTH / 32), bands - 1);
     const int band = GATED ? (2 * slot + feeder / (WIDTH / 32)) * bands + own_band : slot * bands + own_band;
     const char* w = p.w + ((size_t)band * depth + first_step * SPAN) * TILE_BYTES;
-    int sources[OWN_ROWS];
+    int sources[OWN_ROWS], scaled[(OWN_ROWS + 7) / 8] = {};  // the eight feeders of a strip each bring some rows' scales
     ROLLED for (int step = 0; step < steps; ++step, ring.advance()) {
       await_phase(ring.emptied(shared), ring.parity);
       if (feeder == 0) {
@@ -121,14 +122,19 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
           if (column == 0 && chunk == 0) p.places[sources[i]] = first_row + first + APART * i;
           sources[i] = (unsigned)sources[i] / CHOICES;
         }
+        if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) if (i % 8 == chunk % 8) scaled[i / 8] = 1 + sources[i];
       }
-      const int byte = (first_step + step) * SPAN * 256 + chunk * 16;
+      const int byte = (first_step + step) * STRIPS * 128 + chunk * 16;
       const unsigned x = shared_address(shared.x[team][ring.stage][chunk / 8]);
       UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
         if (i % 4 == 0 && APART * i >= rows) break;
         copy_chunk(x + swizzled(first + APART * i % 8, chunk % 8) + APART * i / 8 * 1024,
                    p.x + min(byte, p.row_bytes - 16), sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
       }
+      if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; i += 8)
+        if (scaled[i / 8])
+          copy_float(shared.x_scales[team][ring.stage][chunk / 8] + first + APART * (i + chunk % 8),
+                     p.x_scales + (size_t)(scaled[i / 8] - 1) * depth + byte / 128);
       arrive_after_copies(ring.filled(shared));
     }
   }
@@ -138,67 +144,6 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
   arrive_after_copies(ring.filled(shared));
   finish_copies();
 }
-
-// BYTES from shared memory, in as few loads as can be.
-template <int BYTES> DEVICE void load_words(unsigned (&words)[(BYTES + 3) / 4], const char* source) {
-  if constexpr (BYTES == 1) words[0] = *(const unsigned char*)source;
-  else if constexpr (BYTES == 2) words[0] = *(const unsigned short*)source;
-  else {
-    struct alignas(BYTES < 16 ? BYTES : 16) Words { unsigned at[BYTES / 4]; };
-    const Words loaded = *(const Words*)source;
-    UNROLLED for (int i = 0; i < BYTES / 4; ++i) words[i] = loaded.at[i];
-  }
-}
-
-DEVICE constexpr Pair two_to_the(int power) { return (127 + power) * 0x00800080u; }
-DEVICE Pair spread_bytes(unsigned word, bool high) { return __byte_perm(word, 0, high ? 0x4342 : 0x4140); }
-
-// A thread's quarter of one row of a tile.
-struct Quarter {
-  static constexpr int PAIRS = (ROW_GROUPS + 1) / 2;
-  // E2M1's bits, put in their places in a BF16, give 2^-126 times its value. Scales make up for all but this power.
-  static constexpr int OWED = E2M1 ? 32 : 0;
-  unsigned words[4];
-  Pair scales[PAIRS], residues[PAIRS], zero_points[PAIRS];  // a residue is what BF16 lacks of a wider scale
-
-  DEVICE void load(const char* tile, int row) {
-    load_words<16>(words, tile + row * 64 + threadIdx.x % 4 * 16);
-    unsigned raw[(ROW_GROUPS * SCALE_BYTES + 3) / 4], raw_zeros[(ROW_GROUPS + 3) / 4];
-    load_words<ROW_GROUPS * SCALE_BYTES>(raw, tile + SCALES_AT + row * ROW_GROUPS * SCALE_BYTES);
-    if (ZERO_POINTS) load_words<ROW_GROUPS>(raw_zeros, tile + EXTRAS_AT + row * ROW_GROUPS);
-    UNROLLED for (int i = 0; i < PAIRS; ++i) {
-      zero_points[i] = two_to_the(7) | (ZERO_POINTS ? spread_bytes(raw_zeros[i / 2], i % 2) : 0x00080008);
-      if constexpr (SCALES == BF16) scales[i] = raw[i];
-      if constexpr (SCALES == E8M0) scales[i] = (spread_bytes(raw[i / 2], i % 2) << 7) + two_to_the(-1 - OWED);
-      if constexpr (SCALES == E4M3) scales[i] = times(spread_bytes(raw[i / 2], i % 2) << 4, two_to_the(120));
-      if constexpr (SCALES == E4M3) scales[i] = times(scales[i], two_to_the(126 - OWED));
-      if constexpr (WIDE_SCALES) {
-        float exact[2];
-        UNROLLED for (int half = 0; half < 2; ++half)
-          if constexpr (SCALES == FP16) exact[half] = from_fp16(raw[i] >> 16 * half);
-          else exact[half] = __uint_as_float(raw[min(2 * i + half, ROW_GROUPS - 1)]);
-        scales[i] = two_bf16(exact);
-        exact[0] -= __uint_as_float(scales[i] << 16), exact[1] -= __uint_as_float(scales[i] & 0xFFFF0000);
-        residues[i] = two_bf16(exact);
-      }
-    }
-  }
-
-  // The thread's two of the columns from 8 * `eighth`.
-  DEVICE Pair unpacked(int eighth) const {
-    const int nibble = eighth % 4, group = eighth * 8 / GROUP;
-    const unsigned word = words[eighth / 4];
-    const Pair scale = twice(scales[group / 2], group % 2);
-    if (E2M1) {  // see E2M1_MOVES
-      const unsigned placed[] = {word << 6, word << 2, __funnelshift_r(word, word, 4), word};
-      return times(nibble < 3 ? placed[nibble] & 0x81C081C0 : masked_into(word, 0x81808180, word >> 8 & 0x00400040), scale);
-    }
-    const Pair biased = masked_into(word >> 4 * nibble, 0x000F000F, two_to_the(7));  // 128 + code
-    const Pair value = minus(biased, ZERO_POINTS ? twice(zero_points[group / 2], group % 2) : zero_points[0]);
-    if (WIDE_SCALES) return times_plus(value, scale, times(value, twice(residues[group / 2], group % 2)));
-    return times(value, scale);
-  }
-};
 
 // Leaves the sums of all teams with the first.
 template <int COUNT> DEVICE void add_up(Shared& shared, float (&sums)[HEIGHT][COUNT], int team) {
@@ -211,50 +156,101 @@ template <int COUNT> DEVICE void add_up(Shared& shared, float (&sums)[HEIGHT][CO
     UNROLLED for (int i = 0; i < HEIGHT * COUNT; ++i) sums[i / COUNT][i % COUNT] += handed(from, i);
 }
 
-// Product h has the thread's quarters 2h, as its upper row, and 2h + 1.
-template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Problem& p, Work work, int own_output) {
-  const auto band = [&](int quarter) { return own_output / 32 + (GATED ? quarter % 2 * BANDS / 2 : 0); };
-  const auto row = [&](int quarter) { return own_output % 32 + (GATED ? quarter / 2 : quarter); };
-  float sums[HEIGHT][COLUMNS / 2] = {}, factors[2];
-  UNROLLED for (int side = 0; side < 2; ++side) {
-    factors[side] = 1ull << Quarter::OWED;
-    if (SCALES == E4M3)
-      factors[side] *= ((const float*)(shared.w[ring.team][ring.stage][band(side)] + EXTRAS_AT))[row(side) / 8];
+// Where a thread's weights are in a stage. Product h has its quarters 2h, as the upper row, and 2h + 1.
+struct Own {
+  int output;
+  DEVICE int row(int quarter) const { return output % 32 + (GATED ? quarter / 2 : quarter); }
+  DEVICE const char* tile(Shared& shared, const Ring& ring, int quarter, int span) const {
+    return shared.w[ring.team][ring.stage][output / 32 + (GATED ? quarter % 2 * BANDS / 2 : 0)] + span * TILE_BYTES;
   }
+};
 
-  ROLLED for (int step = 0; step < work.steps; ++step, ring.advance()) {
-    if (step) await_phase(ring.filled(shared), ring.parity);
-    fence_shared();
-    const unsigned x = chunk_number(shared.x[ring.team][ring.stage]);
-    UNROLLED for (int span = 0; span < SPAN; ++span) {
-      Quarter quarters[2 * HEIGHT];
-      UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i)
-        quarters[i].load(shared.w[ring.team][ring.stage][band(i)] + span * TILE_BYTES, row(i));
-      UNROLLED for (int first = 0; first < 8; first += BATCH) {
-        Pair left[BATCH][HEIGHT][4];
-        UNROLLED for (int k = 0; k < BATCH; ++k)
-          UNROLLED for (int h = 0; h < HEIGHT; ++h)
-            UNROLLED for (int i = 0; i < 4; ++i)
-              left[k][h][i] = quarters[2 * h + i % 2].unpacked(2 * (first + k) + i / 2), pin_one(left[k][h][i]);
-        if (span == 0 && first == 0) UNROLLED for (auto& each : sums) UNROLLED for (float& sum : each) pin_one(sum);
+template <int COUNT> DEVICE void pin_all(float (&sums)[HEIGHT][COUNT]) { UNROLLED for (auto& each : sums) pin(each); }
+
+template <int COUNT> DEVICE void add_in_bf16(float (&sums)[HEIGHT][COUNT], Shared& shared, const Ring& ring, Own own) {
+  constexpr bool ALONE = BY_WARP && COUNT == 4;
+  constexpr int DEEP = ALONE ? 2 : BATCH;
+  const auto& x = shared.x[ring.team][ring.stage];
+  if (!ALONE) fence_shared();
+  UNROLLED for (int span = 0; span < SPAN; ++span) {
+    Quarter quarters[2 * HEIGHT];
+    UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i) quarters[i].load(own.tile(shared, ring, i, span), own.row(i));
+    UNROLLED for (int first = 0; first < 8; first += DEEP) {
+      uint4 left[DEEP][HEIGHT];
+      UNROLLED for (int k = 0; k < DEEP; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h) {
+        UNROLLED for (int i = 0; i < 4; ++i) (&left[k][h].x)[i] = quarters[2 * h + i % 2].unpacked(2 * (first + k) + i / 2);
+        if (!ALONE) pin(left[k][h]);
+      }
+      if constexpr (ALONE) {
+        unsigned right[4];
+        const int lane = threadIdx.x % 32;
+        load_fragment(right, shared_address(x[2 * span + first / 4]) + swizzled(lane % 8, first % 4 * 2 + lane / 8));
+        UNROLLED for (int k = 0; k < 2; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
+          add_warp_product<false>(sums[h], left[k][h], right[2 * k], right[2 * k + 1]);
+      } else {
+        if (span == 0 && first == 0) pin_all(sums);
         begin_products();
-        UNROLLED for (int k = first; k < first + BATCH; ++k)
-          UNROLLED for (int h = 0; h < HEIGHT; ++h)
-            add_unpacked(sums[h], left[k - first][h], x + (2 * span + k / 4) * TOKENS * 8 + k % 4 * 2);
+        UNROLLED for (int k = first; k < first + DEEP; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
+          add_unpacked(sums[h], left[k - first][h], chunk_number(x) + (2 * span + k / 4) * TOKENS * 8 + k % 4 * 2, true);
         end_products();
         await_products<1>();
       }
     }
-    await_products<0>();
-    UNROLLED for (auto& each : sums) UNROLLED for (float& sum : each) pin_one(sum);
+  }
+  if (!ALONE) await_products<0>(), pin_all(sums);
+}
+
+// One tile's products run while the next is unpacked.
+template <int COUNT> DEVICE void add_in_fp8(float (&sums)[HEIGHT][COUNT], Shared& shared, const Ring& ring, Own own) {
+  const unsigned x = chunk_number(shared.x[ring.team][ring.stage]);
+  float block[HEIGHT][COUNT], scales[2 * HEIGHT];
+  const auto add_block = [&](int span) {
+    const float2* of_tokens = (const float2*)shared.x_scales[ring.team][ring.stage][span] + threadIdx.x % 4;
+    await_products<0>(), pin_all(block);
+    UNROLLED for (int j = 0; j < COUNT; j += 4) {
+      const float2 both = of_tokens[j];
+      UNROLLED for (int h = 0; h < HEIGHT; ++h) UNROLLED for (int i = 0; i < 4; ++i)
+        sums[h][j + i] = fmaf(block[h][j + i], scales[2 * h + i / 2] * (i % 2 ? both.y : both.x), sums[h][j + i]);
+    }
+    pin_all(sums);
+  };
+  fence_shared();
+  UNROLLED for (int span = 0; span < SPAN; ++span) {
+    Fp8Quarter quarters[2 * HEIGHT];
+    uint4 left[4][HEIGHT];
+    UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i)
+      quarters[i].load(own.tile(shared, ring, i, span), own.row(i), shared_address(shared.tables));
+    UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
+      quarters[2 * h].unpack(k, left[k][h].x, left[k][h].z), quarters[2 * h + 1].unpack(k, left[k][h].y, left[k][h].w);
+    UNROLLED for (auto& each : left) UNROLLED for (uint4& words : each) pin(words);
+    if (span) add_block(span - 1);
+    UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i) scales[i] = quarters[i].scale;
+    begin_products();
+    UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
+      add_unpacked(block[h], left[k][h], x + span * TOKENS * 8 + 2 * k, k);
+    end_products();
+  }
+  add_block(SPAN - 1);
+}
+
+template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Problem& p, Work work, Own own) {
+  float sums[HEIGHT][COLUMNS / 2] = {}, factors[2];
+  UNROLLED for (int side = 0; side < 2; ++side) {
+    factors[side] = FP8 ? 1.f / (1 << TABLE_POWER) : 1ull << Quarter::OWED;
+    if (SCALES == E4M3) factors[side] *= ((const float*)(own.tile(shared, ring, side, 0) + EXTRAS_AT))[own.row(side) / 8];
+  }
+  ROLLED for (int step = 0; step < work.steps; ++step, ring.advance()) {
+    if (step) await_phase(ring.filled(shared), ring.parity);
+    if constexpr (FP8) add_in_fp8(sums, shared, ring, own);
+    else add_in_bf16(sums, shared, ring, own);
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive(ring.emptied(shared));
   }
 
   if (TOGETHER) add_up(shared, sums, ring.team);
-  if ((TOGETHER && ring.team) || work.column + own_output >= p.outputs) return;
+  if ((TOGETHER && ring.team) || work.column + own.output >= p.outputs) return;
   const int first_token = threadIdx.x % 4 * 2;
-  unsigned short* out = p.out + (size_t)(work.out_row + first_token) * p.outputs + work.column + own_output;
+  unsigned short* out = p.out + (size_t)(work.out_row + first_token) * p.outputs + work.column + own.output;
   UNROLLED for (int i = 0; i < COLUMNS / 4; ++i) {
     const int token = i / 2 * 8 + i % 2;
     float results[4] = {};
@@ -272,19 +268,20 @@ template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Pr
 }
 
 DEVICE void work_through(Shared& shared, const Problem& p, int team) {
-  const int own_output = (threadIdx.x - 128) % (128 * GROUPS) / 4 * OWN_OUTPUTS;
+  const Own own{(int)(threadIdx.x - 128) % (128 * GROUPS) / 4 * OWN_OUTPUTS};
   for (Ring ring{team, 0, 0};;) {
     await_phase(ring.filled(shared), ring.parity);
     Work work = shared.work[team][ring.stage];
     work.steps = uniform(work.steps);
     if (!work.steps) return;
     const int rows = uniform(work.rows);  // a slot's last tile takes narrower products
-    if (TOKENS > 8 && TOKENS <= 32 && rows <= 8) multiply<8>(shared, ring, p, work, own_output);
-    else if (TOKENS > 16 && TOKENS <= 64 && rows <= 16) multiply<16>(shared, ring, p, work, own_output);
-    else if (TOKENS > 32 && rows <= 32) multiply<32>(shared, ring, p, work, own_output);
-    else if (TOKENS > 64 && rows <= 64) multiply<64>(shared, ring, p, work, own_output);
-    else if (TOKENS > 96 && rows <= 96) multiply<96>(shared, ring, p, work, own_output);
-    else multiply<TOKENS>(shared, ring, p, work, own_output);
+    if (TOKENS > 8 && TOKENS <= 32 && rows <= 8) multiply<8>(shared, ring, p, work, own);
+    else if (TOKENS > 16 && TOKENS <= 64 && rows <= 16) multiply<16>(shared, ring, p, work, own);
+    else if (TOKENS > 32 && rows <= 32) multiply<32>(shared, ring, p, work, own);
+    else if (TOKENS > 64 && rows <= 64) multiply<64>(shared, ring, p, work, own);
+    else if (TOKENS > 96 && rows <= 96) multiply<96>(shared, ring, p, work, own);
+    else multiply<TOKENS>(shared, ring, p, work, own);
+    __syncwarp();  // or the compiler keeps the ring's place in every lane, at a tenth more instructions
   }
 }
 
@@ -301,14 +298,15 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void four_bit_gemm(const __g
   // A gated grouped GEMM follows the routing that it reads. Any other can fetch weights before its input is there.
   const bool awaited = GATED && p.counts;
   if (awaited && warp < 4) await_inputs();
+  if (FP8 && warp >= 4) for (int i = threadIdx.x - 128; i < 256; i += THREADS - 128) shared.tables[i] = make_table(i);
   if (warp == 0) count_slots(shared, p);
   __syncthreads();
-  constexpr bool NEEDS_REGISTERS = THREADS == 384 && HEIGHT * TOKENS > 128;
+  constexpr bool NEEDS_REGISTERS = THREADS <= 512 && HEIGHT * TOKENS * (1 + FP8) > 128;
   if (warp < 4) {
-    if (NEEDS_REGISTERS) give_up_registers();
+    if (NEEDS_REGISTERS) give_up_registers<THREADS == 384 ? 72 : 56>();
     if (warp * 32 / FEEDERS < TEAMS) feed(shared, p, warp * 32 / FEEDERS, awaited);
   } else {
-    if (NEEDS_REGISTERS) take_registers();
+    if (NEEDS_REGISTERS) take_registers<THREADS == 384 ? 216 : 152>();
     work_through(shared, p, (warp - 4) / (4 * GROUPS));
   }
 }

@@ -13,7 +13,7 @@ from moesaic.kernels.four_bit import E8M0, TILE_ROWS, Packing
 from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
 from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, addresses
-from moesaic.kernels.operands import FP8, Weight
+from moesaic.kernels.operands import FP8, Activations, Weight
 
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, E8M0, FP8)  # in the order of `Scales`
 MOST_SLOTS = 1024
@@ -21,7 +21,7 @@ MOST_SLOTS = 1024
 
 class _Problem(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("x", "w", "out", "counts", "pairs", "places")),
+        *((name, ctypes.c_void_p) for name in ("x", "w", "x_scales", "out", "counts", "pairs", "places")),
         *((name, ctypes.c_int) for name in ("rows", "slots", "outputs", "row_bytes")),
         *((name, ctypes.c_int) for name in ("splits", "stacked", "read_once")),
     )
@@ -47,10 +47,12 @@ class Tiling(NamedTuple):
 
 
 DECODE = Tiling(teams=4, groups=1, height=1, tokens=16, span=2)
+SHALLOW = Tiling(teams=2, groups=2, height=2, tokens=16, span=2)  # fewer tiles, each a step or two deep
 LATENCY = DECODE._replace(together=True)
 BATCH = Tiling(teams=1, groups=4, height=1, tokens=32, span=2)
 MIXED = BATCH._replace(tokens=64)
 PREFILL = Tiling(teams=1, groups=2, height=2, tokens=128, span=1)
+FP8_PREFILL = Tiling(teams=1, groups=2, height=2, tokens=64, span=2)  # it holds every sum twice
 FEW_TILES = Tiling(teams=2, groups=1, height=1, tokens=64, span=1)
 
 
@@ -66,9 +68,10 @@ class Rows(NamedTuple):
 
 
 def takes(weight: Weight, gated: bool) -> bool:
-    *slots, height, depth = weight.shape
-    aligned = height % (TILE_ROWS * (1 + gated)) == 0 and depth % 8 == 0
-    return weight.format.packing is not None and aligned and max(slots, default=1) <= MOST_SLOTS
+    (*slots, height, depth), packing = weight.shape, weight.format.packing
+    assert packing is not None
+    aligned = height % (TILE_ROWS * (1 + gated)) == 0 and depth % (16 if packing.for_fp8 else 8) == 0
+    return aligned and max(slots, default=1) <= MOST_SLOTS and (packing.group == 32 or not packing.for_fp8)
 
 
 def _has_parts(packing: Packing, tiling: Tiling, parts: int) -> bool:
@@ -84,12 +87,15 @@ def choose_tiling(weight: Weight, rows: Rows, sms: int, invariant: bool) -> Tili
     few_tiles = rows.expected <= 8 and matrices * packing.rows <= 2 * sms * LATENCY.weight_rows
     if few_tiles and not invariant and _has_parts(packing, LATENCY, LATENCY.teams):
         return LATENCY
+    mixed, prefill = (FP8_PREFILL, FP8_PREFILL) if packing.for_fp8 else (MIXED, PREFILL)
     if rows.counts is not None:  # with room for an expert's luck
-        return DECODE if rows.expected <= 8 else BATCH if rows.expected <= 16 else MIXED if rows.expected <= 48 else PREFILL
+        if rows.expected <= 8:
+            return SHALLOW if packing.data_shape[1] <= 2 and not packing.for_fp8 else DECODE
+        return BATCH if rows.expected <= 16 else mixed if rows.expected <= 48 else prefill
     if rows.expected <= DECODE.tokens:
         return DECODE
-    tiles = ceil_div(int(rows.expected), PREFILL.tokens) * ceil_div(weight.shape[0], PREFILL.weight_rows)
-    return PREFILL if tiles >= sms // 2 else FEW_TILES
+    tiles = ceil_div(int(rows.expected), prefill.tokens) * ceil_div(weight.shape[0], prefill.weight_rows)
+    return prefill if tiles >= sms // 2 else FEW_TILES
 
 
 def _splits(packing: Packing, tiling: Tiling, rows: int, sms: int) -> int:
@@ -100,41 +106,45 @@ def _splits(packing: Packing, tiling: Tiling, rows: int, sms: int) -> int:
 
 
 @functools.cache
-def _source(packing: Packing, tiling: Tiling, gated: bool, slots: int, choices: int = 1) -> tuple[Source, int]:
+def _source(
+    packing: Packing, tiling: Tiling, gated: bool, slots: int, choices: int, invariant: bool
+) -> tuple[Source, int]:
     """With the shared memory that it needs."""
     tile_bytes, span, slots = packing.data_shape[2], tiling.span_for(packing), ceil_div(slots, 32) * 32
-    stage = tiling.teams * (span * (tiling.tokens * 256 + tiling.weight_rows // TILE_ROWS * tile_bytes) + 32)
+    row_bytes, unpacking_bytes = (128 + 4, 2048) if packing.for_fp8 else (256, 4 * span * tiling.tokens + 16)
+    stage = tiling.teams * (span * (tiling.tokens * row_bytes + tiling.weight_rows // TILE_ROWS * tile_bytes) + 32)
     handed = tiling.together * (tiling.teams - 1) * tiling.weight_rows * tiling.tokens * 4
-    tables = handed + 8 * slots + 160
+    tables = handed + unpacking_bytes + 8 * slots + 160
     stages = min((SHARED_BYTES - tables) // stage, tiling.stages)
     source = cuda_source(
         "four_bit_gemm", GATED=gated, SLOTS=slots, GROUP=packing.group, ZERO_POINTS=packing.zero_points,
         SCALES=SCALE_DTYPES.index(packing.scale_dtype), TILE_BYTES=tile_bytes, TEAMS=tiling.teams, GROUPS=tiling.groups,
         HEIGHT=tiling.height, TOKENS=tiling.tokens, SPAN=span, STAGES=stages, TOGETHER=tiling.together,
-        CHOICES=choices,
+        CHOICES=choices, FP8=packing.for_fp8, BY_WARP=not invariant,
     )
     *headers, kernel = source.files
     return source._replace(files=(*headers, kernel.with_name("four_bit.cuh"), kernel)), stages * stage + tables
 
 
 def multiply(
-    launch: Launcher, x: Tensor, weight: Weight, gated: bool, rows: Rows, invariant: bool, may_split: bool = False,
-    tiling: Tiling | None = None,
+    launch: Launcher, x: Activations, weight: Weight, gated: bool, rows: Rows, invariant: bool,
+    may_split: bool = False, tiling: Tiling | None = None,
 ) -> Tensor:
     """[parts, rows.height, outputs]"""
     packing, sms = weight.format.packing, launch.free_sms
-    assert packing is not None and x.is_contiguous()
+    assert packing is not None and x.data.is_contiguous() and packing.for_fp8 == (x.scale is not None)
     tiling = tiling or choose_tiling(weight, rows, sms, invariant or may_split)
     slots, may_split = 1 if rows.counts is None else len(rows.counts), may_split and not invariant
-    source, shared_bytes = _source(packing, tiling, gated, slots, 1 if rows.places is None else rows.places.shape[1])
+    choices = 1 if rows.places is None else rows.places.shape[1]
+    source, shared_bytes = _source(packing, tiling, gated, slots, choices, invariant)
     outputs, splits = packing.rows // (1 + gated), _splits(packing, tiling, int(rows.expected), sms) if may_split else 1
-    out = x.new_empty(splits, rows.height, outputs)
+    out = x.data.new_empty(splits, rows.height, outputs, dtype=torch.bfloat16)
 
     def arguments() -> tuple[_Problem]:
         problem = _Problem(
-            *addresses(x, weight.data, out, rows.counts, rows.pairs, rows.places),
+            *addresses(x.data, weight.data, x.scale, out, rows.counts, rows.pairs, rows.places),
             rows.pairs.shape[1] if rows.pairs is not None else rows.height // slots, slots, outputs,
-            packing.columns * x.itemsize, splits, rows.stacked, rows.expected <= tiling.tokens,
+            packing.columns * x.data.itemsize, splits, rows.stacked, rows.expected <= tiling.tokens,
         )
         return (problem,)
 

@@ -140,6 +140,8 @@ DEVICE void copy_tile_to_pair(
       ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((short)3), "l"(policy) : "memory");
 }
 
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 DEVICE void prefetch_tile(const TensorMap& map, int byte, int row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
 }

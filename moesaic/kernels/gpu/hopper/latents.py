@@ -40,9 +40,9 @@ def takes(kv_b_proj: Weight, heads: int, size: int) -> bool:
     )
 
 
-def _tile(launch: Launcher, tokens: int, heads: int, most: int) -> int:
+def _tile(launch: Launcher, tokens: int, heads: int, unit: int, most: int) -> int:
     """Tokens for each block, so that few heads still fill the GPU."""
-    return min(16 * max(ceil_div(tokens, 16 * max(launch.free_sms // heads, 1)), 1), most)
+    return min(unit * max(ceil_div(tokens, unit * max(launch.free_sms // heads, 1)), 1), most)
 
 
 def absorb(
@@ -50,7 +50,7 @@ def absorb(
     out: Tensor,
 ) -> None:
     count, heads, _ = out.shape
-    tile = _tile(launch, count, heads, ABSORBED_TOKENS)
+    tile = _tile(launch, count, heads, 16, ABSORBED_TOKENS)
 
     def arguments() -> tuple[Any, ...]:
         problem = _Absorption(
@@ -69,7 +69,7 @@ def project(
     out: Activations,
 ) -> None:
     heads = latents.shape[1]
-    tile = _tile(launch, count, heads, PROJECTED_TOKENS)
+    tile = _tile(launch, count, heads, 1, PROJECTED_TOKENS)
 
     def arguments() -> tuple[Any, ...]:
         of_token, roomy = (None, False) if kv_splits is None else (kv_splits.of_token, kv_splits.roomy)

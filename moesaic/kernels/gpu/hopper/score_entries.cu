@@ -12,17 +12,18 @@ struct Problem {
   int heads, weights_stride, table_stride, stride, top_k, ratio;
 };
 
+constexpr int AHEAD = 3;  // the turns by which keys are asked into L2
+
 // A thread's quarter of each of two keys' two groups.
 struct Keys {
   uint4 values[2][2];
   unsigned short scales[2];
 
-  DEVICE void load(const Problem& p, const int (&slots)[2]) {
+  DEVICE void load(const char* const (&entries)[2]) {
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
-      const char* entry = p.cache + (size_t)slots[lower] * ENTRY_BYTES;
       UNROLLED for (int group = 0; group < 2; ++group)
-        values[lower][group] = __ldcg((const uint4*)entry + 4 * group + threadIdx.x % 4);
-      scales[lower] = __ldcg((const unsigned short*)(entry + 128));
+        values[lower][group] = __ldcg((const uint4*)entries[lower] + 4 * group + threadIdx.x % 4);
+      scales[lower] = __ldcg((const unsigned short*)(entries[lower] + 128));
     }
   }
 
@@ -59,27 +60,33 @@ extern "C" __global__ __launch_bounds__(128, 4) void score_entries(const __grid_
   const int* pages = p.page_table + (size_t)p.rows[token] * p.table_stride;
   const int upper_key = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   const auto entry = [&](int first, int lower) -> unsigned { return min(first + upper_key + 8 * lower, finished - 1); };
-  int next_pages[2];
+  const auto page = [&](int first, int lower) { return __ldcg(pages + entry(first, lower) / PER_PAGE); };
+  const auto start = [&](int page, int first, int lower) {
+    return p.cache + ((size_t)page * PER_PAGE + entry(first, lower) % PER_PAGE) * ENTRY_BYTES;
+  };
+  // The four lanes that share two keys each ask for one end of one.
+  const int own = threadIdx.x % 2, first_key = 64 * blockIdx.y;
+  const auto ask_early = [&](int page, int first) { prefetch(start(page, first, own) + threadIdx.x / 2 % 2 * 128); };
+  int next_pages[] = {page(first_key, 0), page(first_key, 1), page(first_key + AHEAD * apart, own)}, early[AHEAD];
+  UNROLLED for (int turn = 0; turn < AHEAD; ++turn) early[turn] = page(first_key + turn * apart, own);
+  UNROLLED for (int turn = 0; turn < AHEAD; ++turn) ask_early(early[turn], first_key + turn * apart);
   Keys keys;
-  const auto look_up = [&](int first) {
-    UNROLLED for (int lower = 0; lower < 2; ++lower) next_pages[lower] = __ldcg(pages + entry(first, lower) / PER_PAGE);
-  };
   const auto fetch = [&](int first) {
-    const auto slot = [&](int lower) -> int { return next_pages[lower] * PER_PAGE + entry(first, lower) % PER_PAGE; };
-    keys.load(p, {slot(0), slot(1)});
-    look_up(first + apart);
+    keys.load({start(next_pages[0], first, 0), start(next_pages[1], first, 1)});
+    ask_early(next_pages[2], first + AHEAD * apart);
+    UNROLLED for (int lower = 0; lower < 2; ++lower) next_pages[lower] = page(first + apart, lower);
+    next_pages[2] = page(first + (AHEAD + 1) * apart, own);
   };
-  look_up(64 * blockIdx.y);
   await_inputs();
-  fetch(64 * blockIdx.y);
   float gains[16];
   UNROLLED for (int i = 0; i < 16; ++i) {
     const int head = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
     gains[i] = head < p.heads ? p.weights[(size_t)token * p.weights_stride + head] : 0;
   }
   load_queries(queries, p);
+  fetch(first_key);
 
-  ROLLED for (int first = 64 * blockIdx.y; first < finished; first += apart) {
+  ROLLED for (int first = first_key; first < finished; first += apart) {
     uint4 left[8];
     float products[32];
     keys.widen(left);

@@ -66,6 +66,14 @@ DEVICE void add_product(float (&sums)[COUNT], unsigned left, unsigned right, boo
   WGMMA_FOR(128, 64, 65, 66)
 }
 
+// In BF16, with a left side that is read transposed: 16 tokens of a strip of 64 columns.
+template <int COUNT> DEVICE void add_transposed(float (&sums)[COUNT], unsigned left, unsigned right) {
+  constexpr bool add = true;
+  if constexpr (COUNT == 4) WGMMA(8, "k16.f32.bf16.bf16", ", 1, 0", 4, 5, 6);
+  if constexpr (COUNT == 8) WGMMA(16, "k16.f32.bf16.bf16", ", 1, 0", 8, 9, 10);
+  if constexpr (COUNT == 16) WGMMA(32, "k16.f32.bf16.bf16", ", 1, 0", 16, 17, 18);
+}
+
 DEVICE void add_fp16_product(float (&sums)[32], unsigned left, unsigned right, bool add) {
   WGMMA(64, "k16.f32.f16.f16", ", 0, 0", 32, 33, 34);
 }

@@ -1,5 +1,4 @@
-// What the kernels that decode over an FP8 KV cache share. A warp multiplies alone, with 16 heads as its rows, and
-// widens the cache to fp16 in its registers.
+// What the attention kernels share. Those that read an FP8 KV cache widen it to fp16.
 
 struct alignas(16) Span { int token, row, begin, end; };
 
