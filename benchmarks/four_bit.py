@@ -36,7 +36,7 @@ def random(*shape):
 
 
 def random_weight(slots, packing):
-    rows, columns, group, dtype, zero_points = packing
+    rows, columns, group, dtype, zero_points, _ = packing
     codes = torch.randint(16, (rows, columns), dtype=torch.uint8, device="cuda")
     scales = (1 + torch.rand(rows, columns // group, device="cuda")) * (1 if packing.factors else columns**-0.5 / 6)
     scales = (scales.log2() + 127 if dtype == E8M0 else scales).to(dtype)

@@ -95,8 +95,10 @@ def compiles():
         runner.run(offline._plan(runner, runs))
     launcher = runner.decoder.kernels.launch
     names = {kernel.name for kernel in launcher.kernels.values()}
-    assert names >= {"attend_compressed", "_score_entries", "select_numbers", "compress", "_write_streams"}
-    clamping = {"gemm", "skinny_gemm", "four_bit_gemm"}
+    assert names >= {"latent_and_key", "select_numbers", "compress"}
+    in_cuda = {"compressed_attention", "score_entries", "write_streams", "read_streams"}
+    assert in_cuda <= {source.name for source in launcher.sources}
+    clamping = {"gemm", "four_bit_gemm"}
     assert {each.name for each in launcher.sources if "SWIGLU_LIMIT" in dict(each.macros)} == clamping
     assert max(kernel.metadata.shared for kernel in launcher.kernels.values()) <= offline.HOPPER.shared_memory
     assert not [kernel.name for kernel in launcher.kernels.values() if _spills(kernel)]
@@ -117,6 +119,7 @@ def warm_up():
     wanted, rng = set(), random.Random(0)
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
     runner, context = _flash()
+    runner.decoder.kernels.launch.cuda = lambda source, *_: wanted.add((source.name, source))
     dummy_run(runner, context)
     warmed = set(wanted)
     for _ in range(100):

@@ -87,10 +87,12 @@ def offline_kernels(dtype=torch.bfloat16, device="meta", invariant=False):
     return kernels
 
 
-def _runner(model, sparse=False, mla_library=None, always_mla_library=False, layers=3, **settings):
+def _runner(model, sparse=False, mla_library=None, always_mla_library=False, layers=3, heads=None, **settings):
     sampler.download = verifier.download = lambda tensor: tensor  # a meta tensor has nothing to copy
     with tempfile.TemporaryDirectory() as folder:
         edit_config(write_config(model, Path(folder)), num_hidden_layers=layers)
+        if heads:
+            edit_config(folder, num_attention_heads=heads)
         if sparse:
             edit_config(folder, model_type="deepseek_v32")
         job = prepare_job(Settings(model=folder, load_format="dummy", skip_tokenizer_init=True, **settings))
@@ -130,16 +132,17 @@ def compiles():
     runner.run(_plan(runner, [(5000, 1), (100, 8000)]))
     runner.run(_plan(runner, [(5000, 1)] * 128))
     fp8_cache = (_runner(model, kv_cache_dtype="fp8_e4m3") for model in ("v3-tp8", "qwen3-30b"))
-    for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"), *fp8_cache:
+    for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"), _runner("v3-rank", heads=64), *fp8_cache:
         other.decoder.kernels.launch = runner.decoder.kernels.launch
         other.run(_plan(other, [(5000, 1)] * 32))
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
     in_triton = {"_attend", "_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
     assert in_triton <= {kernel.name for kernel in kernels}
-    in_cuda = {"gemm", "skinny_gemm", "mla_wide", "mla_fp8", "gqa_fp8", "absorb", "project"}
+    in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project"}
+    in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "gqa_fp8"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
-    assert switches >= {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW"}
+    assert switches >= {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW", "PAIRED"}
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 

@@ -74,7 +74,8 @@ def test_gated(rig, rows, outputs, block):
 @pytest.mark.parametrize(("rows", "block"), [(2, None), (20, FULL)])
 def test_a_narrow_mlp_splits_its_gate(rig, rows, block):
     rig.kernels.launch.gpu = rig.kernels.launch.gpu._replace(sm_count=132)
-    assert rig.kernels.splits_gate(rig.kernels.gemm_shape("gated", rig.weight(256, 1152, block=block), rows))
+    weight = rig.weight(256, 1152, block=block)
+    assert rig.kernels.gate_parts(rig.kernels.gemm_shape("gated", weight, rows), weight)
     check_gated(rig, rows, 128, 1152, block)
 
 

@@ -29,7 +29,7 @@ def test_agrees_with_the_reference(gpu_rig, name, config):
 
     kernels.choose_config = choose_config
     # These would take over, as the weights are cut down here.
-    kernels.is_narrow = kernels.splits_gate = kernels.skinny = lambda *_: None
+    kernels.is_narrow = kernels.gate_parts = kernels.skinny = kernels.medium = lambda *_: None
     if kind == "experts_up":
         check_experts(gpu_rig, tokens, 6, depth, outputs, block)
     elif kind == "experts_down":

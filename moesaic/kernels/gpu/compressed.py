@@ -146,7 +146,7 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
             self.launch(
                 select_numbers, (len(scores),), scores, torch.empty_like(scores, dtype=torch.int32), stride,
                 own.positions, chosen[slab], RATIO=keys.ratio, TOP_K=top_k, COLUMNS=lanes,
-                num_warps=min(max(lanes // 256, 1), 16),
+                num_warps=min(max(lanes // 128, 1), 16),
             )
         return chosen[:, :columns]
 

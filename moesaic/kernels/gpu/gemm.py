@@ -77,15 +77,21 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         takes = config and skinny_gemm.takes(weight, gemm.gated) and (down is None or skinny_gemm.takes(down, False))
         return config if takes else None
 
-    def medium(self, gemm: GemmShape, weight: Weight, matrices: int = 1) -> MediumConfig | None:
+    def medium(self, gemm: GemmShape, weight: Weight, dtype: torch.dtype, matrices: int = 1) -> MediumConfig | None:
         """Likewise."""
         takes = self.hopper and not self.invariant and skinny_gemm.takes(weight, False)
-        return medium_config(gemm, self.launch.gpu, matrices) if takes else None
+        return medium_config(gemm, self.launch.gpu, dtype.itemsize, matrices) if takes else None
 
-    def splits_gate(self, gemm: GemmShape) -> bool:
-        """Whether a dense MLP is so narrow that only a split depth fills the GPU. Its activation then comes apart."""
+    def gate_parts(self, gemm: GemmShape, gate_up: Weight) -> torch.dtype | None:
+        """The type of its parts, if a dense MLP's gate fills the GPU only with a split depth.
+
+        Its activation then comes apart.
+        """
+        if self.medium(gemm._replace(kind="parts", outputs=2 * gemm.outputs), gate_up, self.dtype):
+            return self.dtype
         programs = ceil_div(gemm.outputs, 32) * ceil_div(gemm.tokens, 64)
-        return 3 * programs <= self.launch.gpu.sm_count and gemm.depth >= 1024 and not self.invariant
+        narrow = 3 * programs <= self.launch.gpu.sm_count and gemm.depth >= 1024 and not self.invariant
+        return torch.float32 if narrow else None
 
     def large_takes(self, *weights: Weight) -> bool:
         return self.large is not None and all(map(self.large.takes, weights))
@@ -117,7 +123,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
     def linear_by_group(self, x: Activations, weight: Weight, buckets: Buckets, quant: Quant | None) -> Activations:
         x, (groups, tokens) = self.fitted(x, weight), buckets.pairs.shape
         gemm = self.gemm_shape("dense", weight, tokens)
-        if medium := self.medium(gemm._replace(kind="parts"), weight, groups):
+        if medium := self.medium(gemm._replace(kind="parts"), weight, self.dtype, groups):
             parts = medium_gemm.multiply(self.launch, x, weight, self.dtype, medium)
             return self.reduce_and_quantize(PartialSum(parts), quant)
         # It has as many tiles as a dense GEMM with all groups' outputs, and so wants the same kernel.
@@ -141,7 +147,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             parts = self._parts(skinny.splits, count, gemm.outputs, dtype)
             skinny_gemm.multiply(self.launch, x, weight, False, parts, skinny)
             return parts
-        if medium := self.medium(gemm, weight):
+        if medium := self.medium(gemm, weight, dtype):
             return medium_gemm.multiply(self.launch, x, weight, dtype, medium)
         config = self.choose_config(gemm, weight.scale is None or (dtype == self.dtype and self.large_takes(weight)))
         if not config.large:
@@ -159,9 +165,8 @@ class GpuGemmOps(GpuRowOps, GemmOps):
     def gated(self, x: Activations, gate_up: Weight, quant: Quant | None) -> Activations:
         x = self.fitted(x, gate_up)
         gemm = self.gemm_shape("gated", gate_up, len(x.data))
-        if self.splits_gate(gemm) or self.medium(self.gemm_shape("parts", gate_up, len(x.data)), gate_up):
-            parts = self._linear("parts", x, gate_up, torch.float32)
-            return activate(self, parts, quant, limit=gate_up.format.swiglu_limit)
+        if dtype := self.gate_parts(gemm, gate_up):
+            return activate(self, self._linear("parts", x, gate_up, dtype), quant, limit=gate_up.format.swiglu_limit)
         if skinny := self.skinny(gemm, gate_up):
             out = self.empty_activations(len(x.data), gemm.outputs).data
             skinny_gemm.multiply(self.launch, x, gate_up, True, out[None], skinny)

@@ -61,13 +61,14 @@ class _Bench:
         self.weights = [[random_weight(shape, site.block, kernels) for shape in shapes] for _ in range(copies)]
 
     def gemms(self, tokens: int) -> list[GemmShape]:
-        """Without those that follow a rule of their own: the skinny ones, and those of narrow experts."""
+        """Without those that follow a rule of their own: the skinny and medium ones, and narrow experts'."""
         kernels, site, weights = self.kernels, self.site, self.weights[0]
         if site.kind != "experts":
             gemm = kernels.gemm_shape(site.kind, weights[0], tokens)
-            if gemm.gated and kernels.splits_gate(gemm):
+            if gemm.gated and kernels.gate_parts(gemm, weights[0]):
                 gemm = kernels.gemm_shape("parts", weights[0], tokens)
-            return [] if kernels.skinny(gemm, weights[0]) else [gemm]
+            medium = not gemm.gated and kernels.medium(gemm, weights[0], site.result or kernels.dtype)
+            return [] if medium or kernels.skinny(gemm, weights[0]) else [gemm]
         up = kernels.gemm_shape("experts_up", weights[0], tokens, site.share)
         if kernels.skinny(up, *weights):
             return []

@@ -23,23 +23,6 @@ DEVICE int slot_in(const PagedAttention& p, int page, int position) {
   return page << p.page_bits | position & (1 << p.page_bits) - 1;
 }
 
-DEVICE unsigned two_fp16(const float* values) {
-  unsigned packed;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(values[1]), "f"(values[0]));
-  return packed;
-}
-
-DEVICE unsigned fp16_of_bf16(unsigned both) {
-  const float values[] = {__uint_as_float(both << 16), __uint_as_float(both & ~0xFFFF)};
-  return two_fp16(values);
-}
-
-// Of the two values in the low 16 bits. It is one instruction, where BF16 would take four.
-DEVICE unsigned fp16_of_fp8(unsigned narrow) {
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(narrow) : "h"((unsigned short)narrow));
-  return narrow;
-}
-
 // Twice, from the low byte.
 DEVICE unsigned fp16_of_e8m0(unsigned byte) {
   const float power = __uint_as_float((byte & 255) << 23), both[] = {power, power};

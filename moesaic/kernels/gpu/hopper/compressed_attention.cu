@@ -111,8 +111,8 @@ DEVICE void gather(Shared& shared, const Problem& p, const Token& token) {
       end_turn(shared.filled, turn);
     }
     const char* coming = lookup.advance(p, token);
-    if (turn >= -1)
-      UNROLLED for (int i = 0; i < 4; ++i) held[i].load((const char*)__shfl_sync(~0u, (size_t)entries, 4 * i + lane / 8));
+    if (turn >= -1) UNROLLED for (int i = 0; i < 4; ++i)
+      held[i].load((const char*)__shfl_sync(~0u, (size_t)entries, 4 * i + lane / 8));
     entries = coming;
     if (turn >= -1 && entries) UNROLLED for (int line = 0; line < 3; ++line)
       prefetch(entries + min(128 * (line + lane / 16 * 3), SCALES_AT));
@@ -225,10 +225,12 @@ DEVICE void attend(Shared& shared, const Token& token, int half) {
   }
   const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
   UNROLLED for (int k = 0; k < 16; ++k)
-    store_bf16_fragment(shared_address(shared.queries[4 * half + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
+    store_fragment(shared_address(shared.queries[4 * half + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
                         mixed + 8 * k);
-  if (half == 0) UNROLLED for (int lower = 0; lower < 2; ++lower)
-    shared.peaks[upper_row() + 8 * lower] = softmax.peak[lower], shared.masses[upper_row() + 8 * lower] = softmax.mass[lower];
+  if (half == 0) UNROLLED for (int lower = 0; lower < 2; ++lower) {
+    shared.peaks[upper_row() + 8 * lower] = softmax.peak[lower];
+    shared.masses[upper_row() + 8 * lower] = softmax.mass[lower];
+  }
 }
 
 DEVICE void sync_splits() {
@@ -244,8 +246,8 @@ DEVICE void merge(Shared& shared, const Problem& p, const Token& token) {
     if (SPLITS == 1) splits[rank] = &shared;
     else asm("mapa.u64 %0, %1, %2;" : "=l"(splits[rank]) : "l"(&shared), "r"(rank));
   sync_splits();
-  const int rows = min(p.heads - blockIdx.y * 64, 64);
-  _Pragma("unroll 2") for (int row = blockIdx.x % SPLITS * 8 + uniform(threadIdx.x / 32); row < rows; row += 8 * SPLITS) {
+  const int rows = min(p.heads - blockIdx.y * 64, 64), first = blockIdx.x % SPLITS * 8 + uniform(threadIdx.x / 32);
+  _Pragma("unroll 2") for (int row = first; row < rows; row += 8 * SPLITS) {
     const float sink = shared.sinks[row] * LOG2_E;
     float peak = sink, values[2][8] = {};
     UNROLLED for (Shared* split : splits) peak = fmaxf(peak, split->peaks[row]);

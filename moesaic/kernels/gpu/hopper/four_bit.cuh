@@ -48,8 +48,6 @@ template <int STILL_RUNNING> DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
 }
 
-DEVICE void pin(uint4& words) { asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) :: "memory"); }
-
 #define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)
 #define UNPACKED_WGMMA(COLUMNS, TYPES, TAIL, OPERANDS, ADD) asm volatile( \
@@ -123,8 +121,9 @@ struct Quarter {
     const unsigned word = words[eighth / 4];
     const Pair scale = twice(scales[group / 2], group % 2);
     if (E2M1) {  // see E2M1_MOVES
-      const unsigned placed[] = {word << 6, word << 2, __funnelshift_r(word, word, 4), word};
-      return times(nibble < 3 ? placed[nibble] & 0x81C081C0 : masked_into(word, 0x81808180, word >> 8 & 0x00400040), scale);
+      const unsigned placed[] = {word << 6, word << 2, __funnelshift_r(word, word, 4)};
+      if (nibble < 3) return times(placed[nibble] & 0x81C081C0, scale);
+      return times(masked_into(word, 0x81808180, word >> 8 & 0x00400040), scale);
     }
     const Pair biased = masked_into(word >> 4 * nibble, 0x000F000F, two_to_the(7));  // 128 + code
     const Pair value = minus(biased, ZERO_POINTS ? twice(zero_points[group / 2], group % 2) : zero_points[0]);

@@ -10,8 +10,8 @@
 // Where tiles are too few for every team, those of a block work TOGETHER on one, each on a part of its depth.
 //
 // The compiler is also given GATED, SLOTS (at least), a token's CHOICES, and the packing: GROUP, SCALES, ZERO_POINTS
-// and TILE_BYTES. With FP8 the rows have a scale for each tile's depth. BY_WARP lets each warp multiply up to eight rows
-// on its own, which is faster but may round otherwise.
+// and TILE_BYTES. With FP8 the rows have a scale for each tile's depth. BY_WARP lets each warp multiply up to eight
+// rows on its own, which is faster but may round otherwise.
 
 struct Problem {
   const char *x, *w;
@@ -99,7 +99,8 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
     const int own_band = min(column / 32 + feeder % (WIDTH / 32), bands - 1);
     const int band = GATED ? (2 * slot + feeder / (WIDTH / 32)) * bands + own_band : slot * bands + own_band;
     const char* w = p.w + ((size_t)band * depth + first_step * SPAN) * TILE_BYTES;
-    int sources[OWN_ROWS], scaled[(OWN_ROWS + 7) / 8] = {};  // the eight feeders of a strip each bring some rows' scales
+    // The eight feeders of a strip each bring some rows' scales. `scaled` is those rows plus one, or zero for none.
+    int sources[OWN_ROWS], scaled[(OWN_ROWS + 7) / 8] = {};
     ROLLED for (int step = 0; step < steps; ++step, ring.advance()) {
       await_phase(ring.emptied(shared), ring.parity);
       if (feeder == 0) {
@@ -178,7 +179,8 @@ template <int COUNT> DEVICE void add_in_bf16(float (&sums)[HEIGHT][COUNT], Share
     UNROLLED for (int first = 0; first < 8; first += DEEP) {
       uint4 left[DEEP][HEIGHT];
       UNROLLED for (int k = 0; k < DEEP; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h) {
-        UNROLLED for (int i = 0; i < 4; ++i) (&left[k][h].x)[i] = quarters[2 * h + i % 2].unpacked(2 * (first + k) + i / 2);
+        UNROLLED for (int i = 0; i < 4; ++i)
+          (&left[k][h].x)[i] = quarters[2 * h + i % 2].unpacked(2 * (first + k) + i / 2);
         if (!ALONE) pin(left[k][h]);
       }
       if constexpr (ALONE) {
@@ -191,7 +193,8 @@ template <int COUNT> DEVICE void add_in_bf16(float (&sums)[HEIGHT][COUNT], Share
         if (span == 0 && first == 0) pin_all(sums);
         begin_products();
         UNROLLED for (int k = first; k < first + DEEP; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
-          add_unpacked(sums[h], left[k - first][h], chunk_number(x) + (2 * span + k / 4) * TOKENS * 8 + k % 4 * 2, true);
+          add_unpacked(sums[h], left[k - first][h], chunk_number(x) + 8 * TOKENS * (2 * span + k / 4) + k % 4 * 2,
+                       true);
         end_products();
         await_products<1>();
       }
@@ -237,7 +240,8 @@ template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Pr
   float sums[HEIGHT][COLUMNS / 2] = {}, factors[2];
   UNROLLED for (int side = 0; side < 2; ++side) {
     factors[side] = FP8 ? 1.f / (1 << TABLE_POWER) : 1ull << Quarter::OWED;
-    if (SCALES == E4M3) factors[side] *= ((const float*)(own.tile(shared, ring, side, 0) + EXTRAS_AT))[own.row(side) / 8];
+    if (SCALES == E4M3)
+      factors[side] *= ((const float*)(own.tile(shared, ring, side, 0) + EXTRAS_AT))[own.row(side) / 8];
   }
   ROLLED for (int step = 0; step < work.steps; ++step, ring.advance()) {
     if (step) await_phase(ring.filled(shared), ring.parity);

@@ -257,7 +257,7 @@ DEVICE void write_bf16(const float (&sums)[COUNT], const TensorMap& out, const T
   UNROLLED for (int box = 0; box < COUNT / 32; ++box) {
     await_sent_tiles<1>();
     UNROLLED for (int k = 0; k < 4; ++k)
-      store_bf16_fragment(boxes + box * BOX_BYTES + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * box + 8 * k);
+      store_fragment(boxes + box * BOX_BYTES + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * box + 8 * k);
     send_tile(out, 2 * column + 128 * box, tile.out_row, tile.out_matrix, boxes + box * BOX_BYTES);
   }
 }

@@ -116,10 +116,15 @@ DEVICE void copy_tile(
       ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "l"(policy) : "memory");
 }
 
+// With TO_PAIR, to the same place in both blocks of a cluster.
+template <bool TO_PAIR = false>
 DEVICE void copy_stacked_tile(unsigned target, const TensorMap& map, int byte, int row, int matrix, unsigned barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4}], [%5];"
-               ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier) : "memory");
+#define COPY_STACKED_TILE(HOW, TO) asm volatile( \
+    "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" HOW \
+    " [%0], [%1, {%2, %3, %4}], [%5]" TO ";" \
+    ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier), "h"((short)3) : "memory")
+  if (TO_PAIR) COPY_STACKED_TILE(".multicast::cluster", ", %6");
+  else COPY_STACKED_TILE("", "");
 }
 
 // Through a `gated_tensor_map`.
@@ -206,14 +211,27 @@ DEVICE unsigned widened_pair(unsigned narrow) {
   return two_bf16(values);
 }
 
-DEVICE uint4 eight_bf16(unsigned first, unsigned second) {
-  return {widened_pair(first), widened_pair(first >> 16), widened_pair(second), widened_pair(second >> 16)};
+DEVICE unsigned two_fp16(const float* values) {
+  unsigned packed;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(values[1]), "f"(values[0]));
+  return packed;
 }
 
-DEVICE void store_bf16_fragment(unsigned target, const float* values) {
+DEVICE unsigned fp16_of_bf16(unsigned both) {
+  const float values[] = {__uint_as_float(both << 16), __uint_as_float(both & ~0xFFFF)};
+  return two_fp16(values);
+}
+
+// Of the two values in the low 16 bits. It is one instruction, where BF16 would take four.
+DEVICE unsigned fp16_of_fp8(unsigned narrow) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(narrow) : "h"((unsigned short)narrow));
+  return narrow;
+}
+
+template <bool IN_FP16 = false> DEVICE void store_fragment(unsigned target, const float* values) {
+  const auto two = [&](int first) { return IN_FP16 ? two_fp16(values + first) : two_bf16(values + first); };
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(target), "r"(two_bf16(values)), "r"(two_bf16(values + 2)), "r"(two_bf16(values + 4)),
-               "r"(two_bf16(values + 6)) : "memory");
+               ::"r"(target), "r"(two(0)), "r"(two(2)), "r"(two(4)), "r"(two(6)) : "memory");
 }
 
 DEVICE unsigned short two_fp8(float first, float second) {

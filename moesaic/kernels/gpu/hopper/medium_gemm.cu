@@ -2,9 +2,10 @@
 // latency and by the L2 cache, from which every tile reads the input again.
 //
 // A tile is ROWS rows by WIDTH outputs, with a warp group for each 64 rows. A block has one of the parts that the depth
-// is split into, SHARE steps of 128 bytes, and takes up to ROUNDS tiles. Its weights are on their way to shared memory,
+// is split into, SHARE steps of 128 bytes, and takes ROUNDS tiles. Its weights are on their way to shared memory,
 // or else to L2, before the kernel's input is there.
 //
+// If PAIRED, the two blocks of a cluster have neighbouring tiles, and each fetches half of the rows for both.
 // The compiler is also given FP8, FP32_OUT, STAGES and ASKED_BYTES of shared memory.
 
 struct Problem {
@@ -14,6 +15,7 @@ struct Problem {
   int rows, outputs, steps, splits;
 };
 
+constexpr unsigned STEPS = ROUNDS * SHARE;
 constexpr int THREADS = 2 * ROWS;  // that multiply. One more warp fetches
 constexpr int EARLY_STEPS = (160 << 10) / (WIDTH * 128);  // with more from every SM, L2 would drop the first again
 
@@ -24,12 +26,12 @@ struct Shared {
 };
 
 struct Work {
-  int part, matrix, first_row, first_step, rounds;
+  int part, matrix, first_row, first_step;
 
   DEVICE Work(const Problem& p) {
     const unsigned row_tile = blockIdx.y / p.splits;
     part = blockIdx.y % p.splits, matrix = row_tile % p.matrices, first_row = row_tile / p.matrices * ROWS;
-    first_step = part * SHARE, rounds = ceil_div(ceil_div(p.outputs, WIDTH) - blockIdx.x, gridDim.x);
+    first_step = part * SHARE;
   }
 
   DEVICE int column(int round) const { return (blockIdx.x + round * gridDim.x) * WIDTH; }
@@ -37,7 +39,6 @@ struct Work {
 
 // One lane does this. Past the depth and the last row, TMA gives zeros.
 DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p, const Work& work) {
-  const unsigned steps = work.rounds * SHARE;
   const auto byte = [&](unsigned step) { return (work.first_step + step % SHARE) * 128; };
   const auto weight_row = [&](unsigned step) { return work.matrix * p.outputs + work.column(step / SHARE); };
   const auto filled = [&](unsigned step) { return shared_address(shared.filled + step % STAGES); };
@@ -47,24 +48,26 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
               cache_policy(p.rows <= ROWS));
   };
   prefetch_map(x);
-  ROLLED for (unsigned step = 0; step < min(steps, max(STAGES, EARLY_STEPS)); ++step) {
+  ROLLED for (unsigned step = 0; step < min(STEPS, max(STAGES, EARLY_STEPS)); ++step) {
     if (step < STAGES) fetch_weights(step);
     else prefetch_tile(w, byte(step), weight_row(step));
   }
   await_inputs();
-  ROLLED for (unsigned step = 0; step < steps; ++step) {
+  ROLLED for (unsigned step = 0; step < STEPS; ++step) {
     if (step >= STAGES) {
       await_phase(shared_address(shared.emptied + step % STAGES), ~(step / STAGES) & 1);
       fetch_weights(step);
     }
-    copy_stacked_tile(shared_address(shared.x[step % STAGES]), x, byte(step), work.first_row, work.matrix, filled(step));
+    const int first = PAIRED ? blockIdx.x % 2 * ROWS / 2 : 0;
+    copy_stacked_tile<PAIRED>(shared_address(shared.x[step % STAGES]) + first * 128, x, byte(step),
+                              work.first_row + first, work.matrix, filled(step));
   }
 }
 
 DEVICE void await_scales(Shared& shared, const Problem& p, const Work& work) {
   const auto scaled = [&](int step) { return min(work.first_step + step, p.steps - 1); };
-  if (FP8) ROLLED for (int i = threadIdx.x; i < work.rounds * SHARE; i += THREADS) {
-    const int block = work.matrix * ceil_div(p.outputs, 128) + work.column(i / SHARE) / 128;
+  if (FP8) ROLLED for (int i = threadIdx.x; i < STEPS; i += THREADS) {
+    const int block = work.matrix * ceil_div(p.outputs, 128) + min(work.column(i / SHARE), p.outputs - 1) / 128;
     copy_float(&shared.w_scales[0][i], p.w_scales + block * p.steps + scaled(i % SHARE));
   }
   await_predecessor();
@@ -103,7 +106,7 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
   const int upper_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, group = uniform(threadIdx.x / 128);
   int stage = 0, parity = 0;
   await_scales(shared, p, work);
-  ROLLED for (int round = 0; round < work.rounds; ++round) {
+  ROLLED for (int round = 0; round < ROUNDS; ++round) {
     float total[WIDTH / 2] = {}, block[WIDTH / 2];
     ROLLED for (int step = 0; step < SHARE; ++step) {
       await_phase(shared_address(shared.filled + stage), parity);
@@ -114,7 +117,9 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
       if (FP8) UNROLLED for (int lower = 0; lower < 2; ++lower)
         scales[lower] = shared.x_scales[upper_row + 8 * lower][step] * shared.w_scales[round][step];
       finish_products(FP8 ? block : total);
-      if (threadIdx.x % 32 == 0) arrive(shared_address(shared.emptied + stage));
+      // Only for a stage that is filled again, since the other block may be gone otherwise.
+      if (round * SHARE + step + STAGES < STEPS && threadIdx.x % 32 <= PAIRED)
+        arrive_in_cluster(in_block(threadIdx.x % 32, shared_address(shared.emptied + stage)));
       if (FP8) UNROLLED for (int i = 0; i < WIDTH / 2; ++i) total[i] = fmaf(block[i], scales[i / 2 % 2], total[i]);
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
@@ -129,11 +134,12 @@ extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void medium_gemm(
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(shared.filled + threadIdx.x), 1);
-    make_barrier(shared_address(shared.emptied + threadIdx.x), THREADS / 32);
+    make_barrier(shared_address(shared.emptied + threadIdx.x), THREADS / 32 * (1 + PAIRED));
     fence_shared();
   }
   if (threadIdx.x == THREADS) prefetch_map(w);
   __syncthreads();
+  if (PAIRED) publish_barriers();
   const Work work(p);
   if (uniform(threadIdx.x) < THREADS) multiply(shared, p, work);
   else if (elected()) feed(shared, x, w, p, work);

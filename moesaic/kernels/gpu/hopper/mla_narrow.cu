@@ -1,4 +1,4 @@
-// MLA decoding of up to 32 heads over a BF16 KV cache, with a latent of 512 and a rotary key of 64. Bound by reading it.
+// MLA decoding of up to 32 heads over a BF16 KV cache, with a latent of 512 and a rotary key of 64. Bound by memory.
 //
 // The cache is the tensor cores' long side and the HEADS are the short one, so one warp group does all the arithmetic.
 // A turn takes 64 tokens, in nine strips of 64 columns. One more warp fills a ring of STAGES with three strips each,
@@ -26,7 +26,8 @@ DEVICE void fetch_cache(Shared& shared, const TensorMap& cache, const PagedAtten
         if (elected()) {
           arrive_expecting(filled, 3 * STRIP_BYTES);
           UNROLLED for (int i = 0; i < 3; ++i)
-            copy_tile(shared_address(shared.strips[stage][i]), cache, 128 * (3 * third + i), slot, filled, cache_policy(true));
+            copy_tile(shared_address(shared.strips[stage][i]), cache, 128 * (3 * third + i), slot, filled,
+                      cache_policy(true));
         }
         if (++stage == STAGES) stage = 0, parity ^= 1;
       }
@@ -126,7 +127,8 @@ DEVICE void attend(Shared& shared, const PagedAttention& p, int first_split, int
       float scores[HEADS / 2];
       begin_products();
       UNROLLED for (int k = 0; k < 36; ++k)
-        add_product<false>(scores, chunk_number(strip(k / 4)) + k % 4 * 2, chunk_number(shared.queries[k / 4]) + k % 4 * 2, k);
+        add_product<false>(scores, chunk_number(strip(k / 4)) + k % 4 * 2,
+                           chunk_number(shared.queries[k / 4]) + k % 4 * 2, k);
       end_products();
       finish_products(scores);
       softmax.weigh(shared, scores, tokens, p.scale);
@@ -139,7 +141,8 @@ DEVICE void attend(Shared& shared, const PagedAttention& p, int first_split, int
       UNROLLED for (auto& sums : softmax.mixed) pin(sums);
       begin_products();
       UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int number = 0; number < 8; ++number)
-        add_transposed(softmax.mixed[number], chunk_number(strip(number)) + 128 * k, chunk_number(shared.weights) + 2 * k);
+        add_transposed(softmax.mixed[number], chunk_number(strip(number)) + 128 * k,
+                       chunk_number(shared.weights) + 2 * k);
       end_products();
       finish_products(softmax.mixed[0]);
       UNROLLED for (auto& sums : softmax.mixed) pin(sums);
@@ -160,7 +163,8 @@ extern "C" __global__ __launch_bounds__(192, 1) void mla_narrow(
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(shared.filled + threadIdx.x), 1);
     make_barrier(shared_address(shared.emptied + threadIdx.x), 4);
-    if (threadIdx.x < 2) make_barrier(shared_address(threadIdx.x ? &shared.queries_filled : &shared.queries_emptied), 1);
+    if (threadIdx.x < 2)
+      make_barrier(shared_address(threadIdx.x ? &shared.queries_filled : &shared.queries_emptied), 1);
     fence_shared();
   }
   __syncthreads();

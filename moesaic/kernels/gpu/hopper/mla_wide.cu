@@ -9,6 +9,7 @@
 // spent rotary keys, and the result in place of the last latents.
 //
 // With FP8 the KV cache lands in some of its stage's strips, and the mixing groups widen it in place two turns ahead.
+// All products are then in fp16, which FP8 widens to the fastest.
 
 struct Span { int token, row, begin, end; };
 
@@ -82,13 +83,22 @@ DEVICE void fetch_narrow(Shared& shared, const Sources& sources, Turn turn, int 
   else if (part % 2 == cluster_rank()) copy_tile_to_pair(target, sources.cache, 128 * part, load, landed, policy);
 }
 
+DEVICE uint4 widened(unsigned first, unsigned second) {
+  return {fp16_of_fp8(first), fp16_of_fp8(first >> 16), fp16_of_fp8(second), fp16_of_fp8(second >> 16)};
+}
+
+DEVICE uint4 as_operand(uint4 queries) {
+  if (!FP8) return queries;
+  return {fp16_of_bf16(queries.x), fp16_of_bf16(queries.y), fp16_of_bf16(queries.z), fp16_of_bf16(queries.w)};
+}
+
 // A mixing warp has eight tokens. This takes the first or second 64 columns of a narrow strip to a whole wide one.
 DEVICE void widen_strip(char* target, const char* source, int second) {
   const int row = threadIdx.x / 32 % 8 * 8 + threadIdx.x % 8, chunk = threadIdx.x % 32 / 8;
   const uint4 narrow = *(const uint4*)(source + swizzled(row, 4 * second + chunk));
   __syncwarp();
-  *(uint4*)(target + swizzled(row, 2 * chunk)) = eight_bf16(narrow.x, narrow.y);
-  *(uint4*)(target + swizzled(row, 2 * chunk + 1)) = eight_bf16(narrow.z, narrow.w);
+  *(uint4*)(target + swizzled(row, 2 * chunk)) = widened(narrow.x, narrow.y);
+  *(uint4*)(target + swizzled(row, 2 * chunk + 1)) = widened(narrow.z, narrow.w);
 }
 
 // The second half includes the rotary keys, so their buffer must be free by then.
@@ -182,13 +192,14 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
     const int tokens = uniform(p.spans[split].end - p.spans[split].begin);
     turn.await(shared.filled[turn.stage()]), turn.await_rotary(shared);
     UNROLLED for (int i = 0, chunk = threadIdx.x; i < STRIP_CHUNKS / 128; ++i, chunk += 128) {
-      ((uint4*)shared.last_queries[0])[chunk] = ((uint4*)shared.latents[turn.stage()][7])[chunk];
-      ((uint4*)shared.last_queries[1])[chunk] = ((uint4*)shared.rotary[turn.rotary_stage()])[chunk];
+      ((uint4*)shared.last_queries[0])[chunk] = as_operand(((uint4*)shared.latents[turn.stage()][7])[chunk]);
+      ((uint4*)shared.last_queries[1])[chunk] = as_operand(((uint4*)shared.rotary[turn.rotary_stage()])[chunk]);
     }
     fence_shared();
     unsigned queries[28][4];
     UNROLLED for (int k = 0; k < 28; ++k)
       load_fragment(queries[k], shared_address(shared.latents[turn.stage()][k / 4]) + (fragments ^ k % 4 * 32));
+    if (FP8) UNROLLED for (auto& four : queries) UNROLLED for (unsigned& pair : four) pair = fp16_of_bf16(pair);
     sync_group(0);
     announce(turn.number++);
 
@@ -202,9 +213,10 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
         if (k == 0) turn.await(shared.filled[stage]), begin_products();
         if (k == 32) turn.await_rotary(shared), begin_products();
         const unsigned keys = (k < 32 ? latents + k / 4 * STRIP_CHUNKS : rotary) + k % 4 * 2;
-        if (k < 28) add_held(sums, queries[k % 28], keys, k);
-        else
-          add_product<false>(sums, chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2, keys, true);
+        const unsigned last_queries = chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2;
+        if (k < 28) add_held<FP8>(sums, queries[k % 28], keys, k);
+        else if (FP8) add_fp16_product(sums, last_queries, keys, true);
+        else add_product<false>(sums, last_queries, keys, true);
       }
       end_products();
       // The turn before is announced only now, so that its mixing has the tensor cores during this softmax.
@@ -229,7 +241,7 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
       }
       sync_group(0);  // all four warps have read the rotary keys
       UNROLLED for (int k = 0; k < 4; ++k)
-        store_bf16_fragment(shared_address(shared.rotary[turn.rotary_stage()]) + (fragments ^ k * 32), sums + 8 * k);
+        store_fragment<FP8>(shared_address(shared.rotary[turn.rotary_stage()]) + (fragments ^ k * 32), sums + 8 * k);
 
       if (left <= 64) {
         UNROLLED for (int lower = 0; lower < 2; ++lower) {
@@ -272,7 +284,7 @@ DEVICE void mix(
       const unsigned latents = uniform(chunk_number(shared.latents[turn.stage()][4 * half]));
       asm volatile("" : SUMS_256 :: "memory");
       begin_products();
-      UNROLLED for (int k = 0; k < 4; ++k) add_strips<false>(sums, weights + 2 * k, latents + 128 * k);
+      UNROLLED for (int k = 0; k < 4; ++k) add_strips<FP8>(sums, weights + 2 * k, latents + 128 * k);
       end_products();
       asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_256 :: "memory");
     }
@@ -283,7 +295,7 @@ DEVICE void mix(
     UNROLLED for (int strip = 0; strip < 4; ++strip) {
       const unsigned box = shared_address(shared.latents[turn.stage()][4 * half + strip]) + 16 * warp * 128;
       UNROLLED for (int k = 0; k < 4; ++k)
-        store_bf16_fragment(box + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * strip + 8 * k);
+        store_fragment(box + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * strip + 8 * k);
       send_tile(partials, 128 * (4 * half + strip), first_head() + 16 * warp, split, box);
     }
     await_sent_tiles<0>();

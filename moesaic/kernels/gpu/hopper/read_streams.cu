@@ -25,7 +25,8 @@ DEVICE void make_gates(const Problem& p) {
   const float bias = p.bias[min(lane, 23)], scale = p.scales[lane < 8 ? 1 : 2];
   await_predecessor();
   float sum = 0;
-  UNROLLED for (int tile = 0; tile < TILES; ++tile) sum += __ldcg(p.sums + ((size_t)blockIdx.x * TILES + tile) * 32 + lane);
+  UNROLLED for (int tile = 0; tile < TILES; ++tile)
+    sum += __ldcg(p.sums + ((size_t)blockIdx.x * TILES + tile) * 32 + lane);
   const float logit = sum * inverse_rms(__shfl_sync(~0u, sum, 31), 4 * WIDTH, p) * scale + bias;
   float peak = logit;
   UNROLLED for (int apart = 1; apart < 4; apart *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, apart));
@@ -42,7 +43,8 @@ DEVICE void make_gates(const Problem& p) {
   balance(of_columns, of_rows, 1);
   ROLLED for (int round = 1; round < ROUNDS; ++round) balance(of_rows, of_columns, 4), balance(of_columns, of_rows, 1);
   float gate = own;
-  UNROLLED for (int i = 0; i < 4; ++i) gate *= (lane / 4 == 2 + i ? of_rows[i] : 1) * (lane % 4 == i ? of_columns[i] : 1);
+  UNROLLED for (int i = 0; i < 4; ++i)
+    gate *= (lane / 4 == 2 + i ? of_rows[i] : 1) * (lane % 4 == i ? of_columns[i] : 1);
   if (lane >= 4 && lane < 24) p.gates[(size_t)blockIdx.x * 20 + lane - 4] = lane < 8 ? 2 * sigmoid(logit) : gate;
 }
 

@@ -29,7 +29,8 @@ struct Keys {
 
   DEVICE void widen(uint4 (&left)[8]) const {
     UNROLLED for (int group = 0; group < 2; ++group) {
-      const unsigned upper_scale = fp16_of_e8m0(scales[0] >> 8 * group), lower_scale = fp16_of_e8m0(scales[1] >> 8 * group);
+      const unsigned upper_scale = fp16_of_e8m0(scales[0] >> 8 * group);
+      const unsigned lower_scale = fp16_of_e8m0(scales[1] >> 8 * group);
       UNROLLED for (int k = 0; k < 4; ++k) {
         const unsigned upper = (&values[0][group].x)[k], lower = (&values[1][group].x)[k];
         left[4 * group + k] = {scaled_fp16(upper, upper_scale), scaled_fp16(lower, lower_scale),
@@ -43,7 +44,8 @@ struct Keys {
 DEVICE void load_queries(char* queries, const Problem& p) {
   uint4 loaded[8] = {};
   UNROLLED for (int i = 0; i < 8; ++i)
-    if (8 * i + threadIdx.x / 16 < p.heads) loaded[i] = __ldcg(p.queries + (size_t)blockIdx.x * p.heads * 16 + 128 * i + threadIdx.x);
+    if (8 * i + threadIdx.x / 16 < p.heads)
+      loaded[i] = __ldcg(p.queries + (size_t)blockIdx.x * p.heads * 16 + 128 * i + threadIdx.x);
   const int eighth = threadIdx.x % 16;
   UNROLLED for (int i = 0; i < 8; ++i) UNROLLED for (int pair = 0; pair < 4; ++pair) {
     char* chunk = queries + eighth / 8 * 64 * 128 + swizzled(8 * i + threadIdx.x / 16, eighth % 2 * 4 + pair);
@@ -67,15 +69,19 @@ extern "C" __global__ __launch_bounds__(128, 4) void score_entries(const __grid_
   // The four lanes that share two keys each ask for one end of one.
   const int own = threadIdx.x % 2, first_key = 64 * blockIdx.y;
   const auto ask_early = [&](int page, int first) { prefetch(start(page, first, own) + threadIdx.x / 2 % 2 * 128); };
-  int next_pages[] = {page(first_key, 0), page(first_key, 1), page(first_key + AHEAD * apart, own)}, early[AHEAD];
-  UNROLLED for (int turn = 0; turn < AHEAD; ++turn) early[turn] = page(first_key + turn * apart, own);
-  UNROLLED for (int turn = 0; turn < AHEAD; ++turn) ask_early(early[turn], first_key + turn * apart);
+  const bool asks = gridDim.y > 1;  // the many tokens of a prompt share their keys, and find them in L2
+  int next_pages[] = {page(first_key, 0), page(first_key, 1), 0};
+  if (asks) {
+    int early[AHEAD];
+    UNROLLED for (int turn = 0; turn < AHEAD; ++turn) early[turn] = page(first_key + turn * apart, own);
+    next_pages[2] = page(first_key + AHEAD * apart, own);
+    UNROLLED for (int turn = 0; turn < AHEAD; ++turn) ask_early(early[turn], first_key + turn * apart);
+  }
   Keys keys;
   const auto fetch = [&](int first) {
     keys.load({start(next_pages[0], first, 0), start(next_pages[1], first, 1)});
-    ask_early(next_pages[2], first + AHEAD * apart);
     UNROLLED for (int lower = 0; lower < 2; ++lower) next_pages[lower] = page(first + apart, lower);
-    next_pages[2] = page(first + (AHEAD + 1) * apart, own);
+    if (asks) ask_early(next_pages[2], first + AHEAD * apart), next_pages[2] = page(first + (AHEAD + 1) * apart, own);
   };
   await_inputs();
   float gains[16];
@@ -96,7 +102,8 @@ extern "C" __global__ __launch_bounds__(128, 4) void score_entries(const __grid_
       float score = 0;
       UNROLLED for (int i = 0; i < 16; ++i) score += fmaxf(products[i / 2 * 4 + 2 * lower + i % 2], 0) * gains[i];
       score = sum_of_row(score);
-      if (const int key = first + upper_key + 8 * lower; key < finished) p.scores[(size_t)token * p.stride + key] = score;
+      if (const int key = first + upper_key + 8 * lower; key < finished)
+        p.scores[(size_t)token * p.stride + key] = score;
     }
   }
 }

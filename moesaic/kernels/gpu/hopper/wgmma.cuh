@@ -30,6 +30,10 @@ template <int COUNT> DEVICE void pin(float (&sums)[COUNT]) {
   UNROLLED for (int i = 0; i < COUNT; i += 4) asm volatile("" : FOUR_SUMS(i) :: "memory");
 }
 
+DEVICE void pin(uint4& words) {
+  asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) :: "memory");
+}
+
 DEVICE unsigned chunk_number(const void* place) { return (shared_address(place) & 0x3FFFF) >> 4; }
 
 DEVICE unsigned long long operand(unsigned chunk) {
@@ -99,7 +103,8 @@ DEVICE void start_product(float (&sums)[COUNT], unsigned left, unsigned right, b
     : SUMS_64 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(operand(right)), "r"((int)add))
 
 // With the left side in registers, and 16 values deep.
-template <bool IN_FP16 = false> DEVICE void add_held(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
+template <bool IN_FP16 = false>
+DEVICE void add_held(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
   if (IN_FP16) HELD_WGMMA(".f16.f16");
   else HELD_WGMMA(".bf16.bf16");
 }

@@ -29,8 +29,10 @@ struct Mixer {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const float* first = p.mixer + warp / 2 * p.width + blockIdx.y * 128 + warp % 2 * 64 + lane % 4 * 8;
     alignas(16) float values[2][3][8];
-    UNROLLED for (int k = 0; k < 2; ++k) UNROLLED for (int j = 0; j < 3; ++j) UNROLLED for (int i = 0; i < 2; ++i)
-      ((float4*)values[k][j])[i] = ((const float4*)(first + min(8 * j + lane / 4, p.gate_count - 1) * 4 * p.width))[8 * k + i];
+    UNROLLED for (int k = 0; k < 2; ++k) UNROLLED for (int j = 0; j < 3; ++j) UNROLLED for (int i = 0; i < 2; ++i) {
+      const float* of_gate = first + min(8 * j + lane / 4, p.gate_count - 1) * 4 * p.width;
+      ((float4*)values[k][j])[i] = ((const float4*)of_gate)[8 * k + i];
+    }
     UNROLLED for (int k = 0; k < 2; ++k) UNROLLED for (int j = 0; j < 3; ++j) {
       float rounded[8];
       eight_floats(rounded, terms[k][j][0] = packed_bf16(values[k][j]));
@@ -123,7 +125,8 @@ extern "C" __global__ __launch_bounds__(256, 2) void write_streams(const __grid_
     mixer.multiply(shared);
     __syncthreads();
     float2 total = {0, pair == 15 ? squares : 0};
-    if (pair < 12) UNROLLED for (const auto& part : shared.logits) total.x += part[row][pair].x, total.y += part[row][pair].y;
+    if (pair < 12) UNROLLED for (const auto& part : shared.logits)
+      total.x += part[row][pair].x, total.y += part[row][pair].y;
     if (token < p.tokens) ((float2*)p.sums)[((size_t)token * gridDim.y + blockIdx.y) * 16 + pair] = total;
   }
 }
