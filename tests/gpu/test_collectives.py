@@ -18,7 +18,7 @@ from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
 from tests.gpu.models import as_flags, small_settings, small_v3
 from tests.gpu.test_wide import PROMPTS, TOLERANCE, _ask, _on_one_rank
-from tests.launch.jobs import SERVE, Jobs
+from tests.launch.jobs import PATIENCE, SERVE, Jobs
 from tests.models.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
@@ -64,7 +64,7 @@ def run_trials(this_rank, store, folder, step_tokens):
 @pytest.mark.parametrize(("ranks", "step_tokens"), [(2, 256), (4, 2), (8, 1)])
 def test_the_trial_passes(tmp_path, ranks, step_tokens):
     edit_config(write_config("v3-rank", tmp_path), n_routed_experts=256)
-    on_ranks(ranks, run_trials, tmp_path, step_tokens, seconds=90, method="spawn")
+    on_ranks(ranks, run_trials, tmp_path, step_tokens, seconds=PATIENCE, method="spawn")
 
 
 def test_ranks_as_streams_with_random_delays_get_no_wrong_value():

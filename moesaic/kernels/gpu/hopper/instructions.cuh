@@ -211,6 +211,10 @@ DEVICE unsigned widened_pair(unsigned narrow) {
   return two_bf16(values);
 }
 
+DEVICE uint4 eight_bf16(unsigned first, unsigned second) {
+  return {widened_pair(first), widened_pair(first >> 16), widened_pair(second), widened_pair(second >> 16)};
+}
+
 DEVICE unsigned two_fp16(const float* values) {
   unsigned packed;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(values[1]), "f"(values[0]));
