@@ -20,18 +20,20 @@ from moesaic.parallel.groups import Groups
 from moesaic.weights.dummy import RandomWeights
 
 RESIDUAL_COPIES = 6  # the stream, its norms, and the updates on their way to it
+STREAM_COPIES = 4  # of each further stream, which is updated in place: itself, and what a drafter makes of it
 
 
 class MemoryNeeds(NamedTuple):
     weight_bytes: int
     layers: Sequence[Layer]  # on any device, the meta device too
-    hidden_size: int  # of all residual streams
+    residual_values: int  # held for a token
     dtype: torch.dtype
     pool_bytes: int = 0  # see `WeightStore`
 
     @classmethod
     def of(cls, decoder: Decoder) -> Self:
-        width = decoder.spec.hidden_size * (decoder.spec.streams.count if decoder.spec.streams else 1)
+        streams = decoder.spec.streams.count if decoder.spec.streams else 1
+        width = decoder.spec.hidden_size * (RESIDUAL_COPIES + STREAM_COPIES * (streams - 1))
         return cls(decoder.weights.nbytes, decoder.all_layers, width, decoder.kernels.dtype, decoder.weights.pool_bytes)
 
     @classmethod
@@ -75,5 +77,5 @@ class MemoryNeeds(NamedTuple):
         blocks = [layer.mlp for layer in self.layers if routed_experts or not isinstance(layer.mlp, Moe)]
         mlp = [Workspace(0), *(block.workspace(step) for block in blocks)]
         held = max(each.held for each in attention) + max(each.held for each in mlp)
-        residual = RESIDUAL_COPIES * step.tokens * self.hidden_size * self.dtype.itemsize
+        residual = step.tokens * self.residual_values * self.dtype.itemsize
         return max(each.scratch for each in attention + mlp) + held + residual

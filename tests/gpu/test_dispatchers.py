@@ -14,6 +14,7 @@ from moesaic.worker.startup.device import choose_kernels, claim_device
 from moesaic.worker.startup.dispatch_suite import Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
+from tests.launch.jobs import PATIENCE
 from tests.models.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
@@ -59,4 +60,4 @@ def test_the_suite_passes(tmp_path, ranks, backends):
     write_config("v3-rank", tmp_path / "fp8")
     edit_config(write_config("v3-rank", tmp_path / "bf16"), quantization_config=None)
     modes = ["auto", "normal"] if backends == "deepep" else [backends]
-    on_ranks(ranks, run_suites, tmp_path, modes, seconds=150, method="spawn")
+    on_ranks(ranks, run_suites, tmp_path, modes, seconds=PATIENCE, method="spawn")

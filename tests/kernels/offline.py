@@ -135,6 +135,8 @@ def compiles():
     for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"), _runner("v3-rank", heads=64), *fp8_cache:
         other.decoder.kernels.launch = runner.decoder.kernels.launch
         other.run(_plan(other, [(5000, 1)] * 32))
+    ops = runner.decoder.kernels
+    ops.linear(ops.empty_activations(128, 4096), random_weight((24576, 4096), (128, 128), ops))  # in narrow tiles
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
     in_triton = {"_attend", "_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
     assert in_triton <= {kernel.name for kernel in kernels}
@@ -142,7 +144,7 @@ def compiles():
     in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "gqa_fp8"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
-    assert switches >= {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW", "PAIRED"}
+    assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW", "PAIRED"} - switches, switches
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 
@@ -259,7 +261,7 @@ def steps_fit_their_memory():
         # Each graph keeps its result, and they share the rest.
         graphs = list(_graph_plans(runner))
         kept = sum(plan.header.graph_bucket for plan in graphs) * runner.decoder.embedding[0].nbytes
-        needed = max(served, warm_up) + _peak_bytes(runner, graphs) + kept
+        needed = max(served, warm_up) + _peak_bytes(runner, graphs) + kept + runner.state.token_table.nbytes
         allowed = working_bytes(runner.job, limits, MemoryNeeds.of(runner.decoder), on_gpu=False)
         assert allowed / 4 < needed < allowed / 1.25, (model, settings, needed, allowed)
         if not (runner.job.model.indexer or runner.decoder.kernels.invariant):  # whose runs attend in further ways
