@@ -39,7 +39,7 @@ class Router:
 
 @dataclass(frozen=True)
 class SoftplusRouter(Router):
-    """DeepSeek-V4's. It leaves the pairs unsorted."""
+    """DeepSeek-V4's."""
 
     table: Tensor | None  # [vocabulary, top-k] each token id's experts, in a layer with hash routing
 
@@ -47,5 +47,5 @@ class SoftplusRouter(Router):
         logits = self.kernels.linear_split_k(Activations(plain), self.weight, torch.float32)
         chosen = None if self.table is None else self.table[token_ids]
         return self.kernels.route_softplus(
-            logits, self.bias, chosen, self.rule, present, self.expert_load, self.replicas
+            logits, self.bias, chosen, self.rule, present, counts, self.expert_load, self.replicas
         )

@@ -45,8 +45,11 @@ def test_softplus_routing(rig, hashed, replicated):
     logits[:, 1] += 50  # and where exp(logit) overflows
     chosen = rig.integers(torch.rand(6, 12).topk(3).indices) if hashed else None
     given = logits, None if hashed else bias, chosen, rule, rig.integers([1, 1, 1, 0, 1, 1])
-    expert_load = rig.put(torch.zeros(12, dtype=torch.int64))
-    actual, expected, copies = rig.both("route_softplus", *given, expert_load, replicas)
+    expert_load, counts = rig.put(torch.zeros(12, dtype=torch.int64)), rig.integers([0] * 17)
+    actual, expected, copies = rig.both("route_softplus", *given, counts, expert_load, replicas)
+    slots = expected.topk_ids.flatten()
+    for slot, (count, pairs) in enumerate(zip(counts.tolist(), actual.buckets.pairs.tolist(), strict=True)):
+        assert sorted(pairs[:count]) == (slots == slot).nonzero()[:, 0].tolist()
     assert torch.equal(actual.topk_ids.cpu(), expected.topk_ids)
     torch.testing.assert_close(actual.topk_weights.cpu(), expected.topk_weights, rtol=1e-4, atol=0)
-    assert expert_load.tolist() == copies[5].tolist() and int(expert_load.sum()) == 15
+    assert expert_load.tolist() == copies[6].tolist() and int(expert_load.sum()) == 15

@@ -114,21 +114,23 @@ def _sqrt_softplus(logits: tensor) -> tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route_softplus(
-    logits: tensor, bias: tensor, given: tensor, present: tensor, slots: tensor, weights: tensor, expert_load: tensor,
-    starts: tensor, turns: tensor, near: tensor, tokens: tensor, scale: tensor, PARTS: constexpr, EXPERTS: constexpr,
-    ROUTED: constexpr, TOP_K: constexpr, ALWAYS: constexpr, NORMALIZE: constexpr, PDL: constexpr,
+    logits: tensor, bias: tensor, given: tensor, present: tensor, slots: tensor, weights: tensor, counts: tensor,
+    pairs: tensor, places: tensor, expert_load: tensor, starts: tensor, turns: tensor, near: tensor, tokens: tensor,
+    scale: tensor, PARTS: constexpr, EXPERTS: constexpr, ROUTED: constexpr, TOP_K: constexpr, ALWAYS: constexpr,
+    NORMALIZE: constexpr, PDL: constexpr,
 ) -> None:
     CHOICES: constexpr = TOP_K + ALWAYS
     let_pass(PDL)
     token, lanes = tl.program_id(0), tl.arange(0, triton.next_power_of_2(CHOICES))
     routed, own = lanes < TOP_K, logits + token * EXPERTS
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    real = experts < EXPERTS
+    lift = 0.0 if bias is None else tl.load(bias + experts, real, 0.0)
     await_inputs(PDL)
     live = tl.load(present + token) != 0
     if given is None:
-        experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-        real = experts < EXPERTS
         every = _sqrt_softplus(load_parts(own + experts, real, tokens * EXPERTS, PARTS))
-        keys = tl.where(real, ordered(every + tl.load(bias + experts, real, 0.0)), LOWEST_KEY)
+        keys = tl.where(real, ordered(every + lift), LOWEST_KEY)
         chosen = tl.zeros_like(lanes)
         for turn in tl.static_range(TOP_K):
             best = tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS - 1))
@@ -143,9 +145,10 @@ def _route_softplus(
     if starts is not None:
         first = tl.load(starts + chosen)
         chosen = tl.load(turns + tl.load(near) * ROUTED + first + token % (tl.load(starts + chosen + 1) - first))
-    ids = token * CHOICES + lanes
-    tl.store(slots + ids, tl.where(live, tl.where(routed, chosen, ROUTED + lanes - TOP_K), -1), lanes < CHOICES)
+    ids, homes = token * CHOICES + lanes, tl.where(routed, chosen, ROUTED + lanes - TOP_K)
+    tl.store(slots + ids, tl.where(live, homes, -1), lanes < CHOICES)
     tl.store(weights + ids, tl.where(live, tl.where(routed, scores * scale, 1.0), 0.0), lanes < CHOICES)
+    _enter(homes, ids, (lanes < CHOICES) & live, counts, pairs, places, tokens)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -186,18 +189,19 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
 
     def route_softplus(
         self, logit_parts: Tensor, bias: Tensor | None, chosen: Tensor | None, rule: RouterRule, present: Tensor,
-        expert_load: Tensor | None = None, replicas: Replicas | None = None,
+        counts: Tensor | None, expert_load: Tensor | None = None, replicas: Replicas | None = None,
     ) -> Routing:
         parts, tokens, experts = logit_parts.shape
         slots = self._integers(tokens, rule.top_k + rule.always)
         weights = torch.empty_like(slots, dtype=torch.float32)
+        buckets = None if counts is None else self._buckets(counts, slots)
         self.launch(
-            _route_softplus, (tokens,), logit_parts, bias, chosen, present, slots, weights, expert_load,
-            *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
-            ROUTED=experts if replicas is None else replicas.slots.shape[1], TOP_K=rule.top_k, ALWAYS=rule.always,
-            NORMALIZE=rule.normalize, num_warps=1,
+            _route_softplus, (tokens,), logit_parts, bias, chosen, present, slots, weights,
+            *(buckets or (None, None, None)), expert_load, *(replicas or (None, None, None)), tokens, float(rule.scale),
+            PARTS=parts, EXPERTS=experts, ROUTED=experts if replicas is None else replicas.slots.shape[1],
+            TOP_K=rule.top_k, ALWAYS=rule.always, NORMALIZE=rule.normalize, num_warps=1,
         )
-        return Routing(slots, weights)
+        return Routing(slots, weights, buckets)
 
     def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:
         buckets, (tokens, choices) = self._buckets(counts, routing.topk_ids), routing.topk_ids.shape

@@ -23,7 +23,7 @@ NARROW_BYTES = 1024  # in a row of an expert's down projection
 SKINNY_STEP_BYTES = 256  # of depth
 SKINNY_BYTES = 32 << 20  # a larger dense weight gains nothing by starting in shared memory
 MEDIUM_TOKENS, MEDIUM_BYTES = 128, 48 << 20
-PAIRING_LINES = 400  # starting a cluster takes as long as reading so many
+PAIRING_LINES = 4e9  # starting a cluster takes as long as reading so many
 MEDIUM_STEPS = 64  # of 128 bytes in one part of the depth, so that their scales leave room for the operands
 
 

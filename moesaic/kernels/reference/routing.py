@@ -47,6 +47,7 @@ class RoutingOps(RowOps):
         chosen: Tensor | None,
         rule: RouterRule,
         present: Tensor,
+        counts: Tensor | None,
         expert_load: Tensor | None = None,
         replicas: Replicas | None = None,
     ) -> Routing:

@@ -42,7 +42,7 @@ def attends(format: EntryFormat, rotary: Rotary, out: Activations) -> bool:
 
 def _splits(blocks: int, sms: int) -> int:
     """Large clusters cannot use all of the SMs, since each must lie within one of the GPU's parts."""
-    return 8 if 16 * blocks <= sms else 4 if 8 * blocks <= sms else 2 if 2 * blocks <= sms else 1
+    return 4 if 8 * blocks <= sms else 2 if 2 * blocks <= sms else 1
 
 
 def attend(
@@ -67,7 +67,7 @@ def attend(
         "compressed_attention", "attention.cuh", ENTRY_BYTES=VECTORS.width, PER_PAGE=tokens.page_size // ratio,
         SPLITS=splits, GROUP=quant.group if quant else 0, ASKED_BYTES=ATTENTION_BYTES,
     )
-    launch.cuda(source, Shape((count * splits, ceil_div(all_heads, 64)), splits, 384, ATTENTION_BYTES), arguments)
+    launch.cuda(source, Shape((count * splits, ceil_div(all_heads, 64)), splits, 512, ATTENTION_BYTES), arguments)
 
 
 def scores(queries: Tensor, weights: Tensor, keys: Entries) -> bool:

@@ -1,9 +1,9 @@
 // Attention of up to 64 heads over a window and compressed entries: both kernels of compressed_attention.py, for packed
 // vectors of 448 FP8 and 64 BF16 values. Bound by arithmetic.
 //
-// A turn takes 64 keys. One warp group gathers them and widens them to fp16, a turn ahead. Two more each mix half of
-// their columns, once the first of those has scored them. The SPLITS blocks of a cluster share a token's keys, and then
-// merge their results through shared memory. The compiler is also given the GROUP to quantise those by, or 0.
+// A turn takes 64 keys. One warp group gathers them and widens them to fp16, a turn ahead. Another scores them, and two
+// more each mix half of their columns. The SPLITS blocks of a cluster share a token's keys, and then merge their
+// results through shared memory. The compiler is also given the GROUP to quantise those by, or 0.
 
 struct Problem {
   const uint4* queries;
@@ -18,6 +18,7 @@ struct Problem {
 };
 
 constexpr int STAGES = 2, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;  // a strip is 64 by 64 values
+constexpr int WARPS = 12;  // all but the gatherers, which share the work on queries and results
 constexpr int APART = 64 * SPLITS;  // a block's turns, in keys
 constexpr int EXACT_AT = 448, SCALES_AT = 576;  // in an entry of ENTRY_BYTES
 
@@ -140,17 +141,19 @@ struct Columns {
   }
 };
 
+DEVICE void sync_warps() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
+
 // Norms and rotates them.
 DEVICE void await_queries(Shared& shared, const Problem& p, const Token& token) {
   const Columns columns(p, token);
   const auto head = [&](int row) { return min(blockIdx.y * 64 + row, p.heads - 1); };
   if (threadIdx.x < 64) copy_float(shared.sinks + threadIdx.x, p.sinks + head(threadIdx.x));
   await_inputs();
-  ROLLED for (int row = threadIdx.x / 32; row < 64; row += 8) UNROLLED for (int half = 0; half < 2; ++half)
+  ROLLED for (int row = threadIdx.x / 32; row < 64; row += WARPS) UNROLLED for (int half = 0; half < 2; ++half)
     copy_chunk(shared_address(Columns::of(shared, row, half)), (const char*)(p.queries + 32 * half + threadIdx.x % 32),
                token.number * p.heads + head(row), 1024, 16);
   asm volatile("cp.async.wait_all;" ::: "memory");
-  _Pragma("unroll 2") for (int row = threadIdx.x / 32; row < 64; row += 8) {
+  _Pragma("unroll 2") for (int row = threadIdx.x / 32; row < 64; row += WARPS) {
     float values[2][8], squares = 0;
     UNROLLED for (int half = 0; half < 2; ++half) {
       eight_floats(values[half], *Columns::of(shared, row, half));
@@ -165,7 +168,7 @@ DEVICE void await_queries(Shared& shared, const Problem& p, const Token& token) 
     }
   }
   fence_shared();
-  asm volatile("bar.sync 1, 256;" ::: "memory");
+  sync_warps();
 }
 
 DEVICE int upper_row() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
@@ -205,37 +208,44 @@ struct Softmax {
   }
 };
 
-DEVICE void attend(Shared& shared, const Token& token, int half) {
+DEVICE void score(Shared& shared, const Token& token) {
   Softmax softmax;
-  float mixed[128] = {};
-  unsigned turn = 0;
-  ROLLED for (int key = token.first_key; key < token.count; key += APART, ++turn) {
-    const int stage = turn % STAGES;
-    if (half == 0) softmax.score(shared, turn, token.count - key);
-    await_turn(shared.scored, turn);
-    const float decays[] = {shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]};
-    UNROLLED for (int i = 0; i < 128; ++i) mixed[i] *= decays[i / 2 % 2];
-    pin(mixed), begin_products();
-    UNROLLED for (int k = 0; k < 4; ++k)
-      add_strips<true>(mixed, chunk_number(shared.weights[stage]) + 2 * k,
-                       chunk_number(shared.keys[stage][4 * half]) + 128 * k);
-    end_products();
-    finish_products(mixed);
-    end_turn(shared.emptied, turn);
-  }
-  const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
-  UNROLLED for (int k = 0; k < 16; ++k)
-    store_fragment(shared_address(shared.queries[4 * half + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
-                        mixed + 8 * k);
-  if (half == 0) UNROLLED for (int lower = 0; lower < 2; ++lower) {
+  ROLLED for (int key = token.first_key, turn = 0; key < token.count; key += APART)
+    softmax.score(shared, turn++, token.count - key);
+  UNROLLED for (int lower = 0; lower < 2; ++lower) {
     shared.peaks[upper_row() + 8 * lower] = softmax.peak[lower];
     shared.masses[upper_row() + 8 * lower] = softmax.mass[lower];
   }
 }
 
+DEVICE void mix(Shared& shared, const Token& token, int half) {
+  float mixed[2][64] = {};  // one product as wide as both would need more registers than the block starts with
+  unsigned turn = 0;
+  ROLLED for (int key = token.first_key; key < token.count; key += APART, ++turn) {
+    const int stage = turn % STAGES;
+    await_turn(shared.scored, turn);
+    const float decays[] = {shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]};
+    UNROLLED for (auto& sums : mixed) {
+      UNROLLED for (int i = 0; i < 64; ++i) sums[i] *= decays[i / 2 % 2];
+      pin(sums);
+    }
+    begin_products();
+    UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int quarter = 0; quarter < 2; ++quarter)
+      add_strips<true>(mixed[quarter], chunk_number(shared.weights[stage]) + 2 * k,
+                       chunk_number(shared.keys[stage][4 * half + 2 * quarter]) + 128 * k);
+    end_products();
+    finish_products(mixed[0]), pin(mixed[1]);
+    end_turn(shared.emptied, turn);
+  }
+  const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
+  UNROLLED for (int k = 0; k < 16; ++k)
+    store_fragment(shared_address(shared.queries[4 * half + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
+                   mixed[k / 8] + k % 8 * 8);
+}
+
 DEVICE void sync_splits() {
   if (SPLITS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  else asm volatile("bar.sync 1, 256;" ::: "memory");
+  else sync_warps();
 }
 
 // Each block takes a share of the heads. A sink is one more key, with a value of zeros.
@@ -246,8 +256,8 @@ DEVICE void merge(Shared& shared, const Problem& p, const Token& token) {
     if (SPLITS == 1) splits[rank] = &shared;
     else asm("mapa.u64 %0, %1, %2;" : "=l"(splits[rank]) : "l"(&shared), "r"(rank));
   sync_splits();
-  const int rows = min(p.heads - blockIdx.y * 64, 64), first = blockIdx.x % SPLITS * 8 + uniform(threadIdx.x / 32);
-  _Pragma("unroll 2") for (int row = first; row < rows; row += 8 * SPLITS) {
+  const int rows = min(p.heads - blockIdx.y * 64, 64), first = uniform(threadIdx.x / 32) * SPLITS + blockIdx.x % SPLITS;
+  ROLLED for (int row = first; row < rows; row += WARPS * SPLITS) {
     const float sink = shared.sinks[row] * LOG2_E;
     float peak = sink, values[2][8] = {};
     UNROLLED for (Shared* split : splits) peak = fmaxf(peak, split->peaks[row]);
@@ -272,7 +282,7 @@ DEVICE void merge(Shared& shared, const Problem& p, const Token& token) {
   if (SPLITS > 1) sync_splits();  // the others may still be reading
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) void compressed_attention(const __grid_constant__ Problem p) {
+extern "C" __global__ __launch_bounds__(512, 1) void compressed_attention(const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Shared) <= ASKED_BYTES);
   Shared& shared = *(Shared*)memory;
@@ -284,12 +294,17 @@ extern "C" __global__ __launch_bounds__(384, 1) void compressed_attention(const 
   }
   __syncthreads();
   const int group = uniform(threadIdx.x / 128);
-  if (group == 2) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
+  if (group == 3) {
+    give_up_registers<120>();
     return gather(shared, p, token);
   }
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
   await_queries(shared, p, token);
-  attend(shared, token, group);
+  if (group == 2) {
+    give_up_registers<72>();
+    score(shared, token);
+  } else {
+    take_registers<160>();
+    mix(shared, token, group);
+  }
   merge(shared, p, token);
 }

@@ -41,12 +41,6 @@ DEVICE void copy_bytes(unsigned target, const char* source, int bytes, unsigned 
 
 template <int COUNT> DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-template <int LEFT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
-template <int ALL> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(ALL)); }
-
-template <int STILL_RUNNING> DEVICE void await_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
-}
 
 #define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)

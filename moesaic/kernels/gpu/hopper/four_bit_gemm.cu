@@ -305,12 +305,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void four_bit_gemm(const __g
   if (FP8 && warp >= 4) for (int i = threadIdx.x - 128; i < 256; i += THREADS - 128) shared.tables[i] = make_table(i);
   if (warp == 0) count_slots(shared, p);
   __syncthreads();
-  constexpr bool NEEDS_REGISTERS = THREADS <= 512 && HEIGHT * TOKENS * (1 + FP8) > 128;
+  constexpr bool NEEDS_REGISTERS = THREADS == 384 && HEIGHT * TOKENS * (1 + FP8) > 128;
   if (warp < 4) {
-    if (NEEDS_REGISTERS) give_up_registers<THREADS == 384 ? 72 : 56>();
+    if (NEEDS_REGISTERS) give_up_registers<72>();
     if (warp * 32 / FEEDERS < TEAMS) feed(shared, p, warp * 32 / FEEDERS, awaited);
   } else {
-    if (NEEDS_REGISTERS) take_registers<THREADS == 384 ? 216 : 152>();
+    if (NEEDS_REGISTERS) take_registers<216>();
     work_through(shared, p, (warp - 4) / (4 * GROUPS));
   }
 }

@@ -52,7 +52,9 @@ LATENCY = DECODE._replace(together=True)
 BATCH = Tiling(teams=1, groups=4, height=1, tokens=32, span=2)
 MIXED = BATCH._replace(tokens=64)
 PREFILL = Tiling(teams=1, groups=2, height=2, tokens=128, span=1)
-FP8_PREFILL = Tiling(teams=1, groups=2, height=2, tokens=64, span=2)  # it holds every sum twice
+# With FP8 the rows take half the room, and every sum is held twice.
+FP8_BATCH = BATCH._replace(span=4)
+FP8_PREFILL = Tiling(teams=1, groups=2, height=1, tokens=128, span=2)
 FEW_TILES = Tiling(teams=2, groups=1, height=1, tokens=64, span=1)
 
 
@@ -87,11 +89,13 @@ def choose_tiling(weight: Weight, rows: Rows, sms: int, invariant: bool) -> Tili
     few_tiles = rows.expected <= 8 and matrices * packing.rows <= 2 * sms * LATENCY.weight_rows
     if few_tiles and not invariant and _has_parts(packing, LATENCY, LATENCY.teams):
         return LATENCY
-    mixed, prefill = (FP8_PREFILL, FP8_PREFILL) if packing.for_fp8 else (MIXED, PREFILL)
+    prefill = FP8_PREFILL if packing.for_fp8 else PREFILL
     if rows.counts is not None:  # with room for an expert's luck
         if rows.expected <= 8:
             return SHALLOW if packing.data_shape[1] <= 2 and not packing.for_fp8 else DECODE
-        return BATCH if rows.expected <= 16 else mixed if rows.expected <= 48 else prefill
+        if packing.for_fp8:
+            return FP8_BATCH if rows.expected <= 24 else prefill
+        return BATCH if rows.expected <= 16 else MIXED if rows.expected <= 48 else prefill
     if rows.expected <= DECODE.tokens:
         return DECODE
     tiles = ceil_div(int(rows.expected), prefill.tokens) * ceil_div(weight.shape[0], prefill.weight_rows)

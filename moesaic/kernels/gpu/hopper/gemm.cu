@@ -372,10 +372,10 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(
   __syncthreads();
   publish_barriers();
   if (uniform(threadIdx.x / 128) == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    give_up_registers<56>();
     feed(shared, x, w, p);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    take_registers<224>();
     multiply(shared, out, p);
   }
 }

@@ -33,6 +33,10 @@ DEVICE bool elected() {
 
 DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); }
 
+// Whole warp groups trade registers.
+template <int LEFT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
+template <int ALL> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(ALL)); }
+
 DEVICE int cluster_size() { int size; asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size)); return size; }
 DEVICE int cluster_rank() { int rank; asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank)); return rank; }
 

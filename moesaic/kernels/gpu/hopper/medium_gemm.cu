@@ -102,17 +102,24 @@ DEVICE void write(const float (&sums)[WIDTH / 2], const Problem& p, const Work& 
   }
 }
 
+// Two warp groups start their products in turns, so that one has the tensor cores while the other applies its scales.
+DEVICE void await_turn(int group) { if (ROWS > 64) asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory"); }
+DEVICE void pass_turn(int group) { if (ROWS > 64) asm volatile("bar.arrive %0, 256;" ::"r"(3 - group) : "memory"); }
+
 DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
   const int upper_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, group = uniform(threadIdx.x / 128);
   int stage = 0, parity = 0;
   await_scales(shared, p, work);
+  if (group == 1) pass_turn(group);
   ROLLED for (int round = 0; round < ROUNDS; ++round) {
     float total[WIDTH / 2] = {}, block[WIDTH / 2];
     ROLLED for (int step = 0; step < SHARE; ++step) {
       await_phase(shared_address(shared.filled + stage), parity);
+      await_turn(group);
       pin(total);
       start_product<FP8>(FP8 ? block : total, chunk_number(shared.x[stage]) + group * 64 * 8,
                          chunk_number(shared.w[stage]), !FP8);
+      pass_turn(group);
       float scales[2];
       if (FP8) UNROLLED for (int lower = 0; lower < 2; ++lower)
         scales[lower] = shared.x_scales[upper_row + 8 * lower][step] * shared.w_scales[round][step];
@@ -125,6 +132,7 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
     }
     write(total, p, work, upper_row, work.column(round));
   }
+  if (group == 0) await_turn(group);  // the one that is left over
 }
 
 extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void medium_gemm(

@@ -166,10 +166,10 @@ extern "C" __global__ __launch_bounds__(32 * WARPS + 128, 1) void mla_fp8(const 
   __syncthreads();
   // Registers are traded by whole warp groups, so three idle warps come with the one that gathers.
   if (uniform(threadIdx.x / 32) >= WARPS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    give_up_registers<56>();
     if (threadIdx.x / 32 == WARPS) gather(shared, p, first_split, last_split);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    take_registers<224>();
     attend(shared, p, first_split, last_split);
   }
 }

@@ -323,10 +323,10 @@ extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
   const Sources sources{cache, queries};
   const int group = uniform(threadIdx.x / 128);
   if (group == 0) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+    take_registers<184>();
     score(shared, p, uniform(first), uniform(last));
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 160;");
+    give_up_registers<160>();
     mix(shared, sources, partials, p, uniform(first), uniform(last), group - 1);
   }
 }

@@ -44,8 +44,12 @@ DEVICE unsigned long long operand(unsigned chunk) {
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+template <int STILL_RUNNING> DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
 template <int COUNT> DEVICE void finish_products(float (&sums)[COUNT]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  await_products<0>();
   pin(sums);
 }
 
@@ -82,10 +86,12 @@ DEVICE void add_fp16_product(float (&sums)[32], unsigned left, unsigned right, b
   WGMMA(64, "k16.f32.f16.f16", ", 0, 0", 32, 33, 34);
 }
 
-// Adds 16 tokens' weights times their values: four strips of 64 tokens by 64 columns, which are read transposed.
-template <bool IN_FP16> DEVICE void add_strips(float (&sums)[128], unsigned left, unsigned strips) {
+// Adds 16 tokens' weights times their values: two or four strips of 64 tokens by 64 columns, which are read transposed.
+template <bool IN_FP16, int COUNT> DEVICE void add_strips(float (&sums)[COUNT], unsigned left, unsigned strips) {
   const unsigned right = strips | 64 * 128 / 16 << 16, add = true;  // with the chunks from one strip to the next
-  if (IN_FP16) WGMMA(256, "k16.f32.f16.f16", ", 0, 1", 128, 129, 130);
+  static_assert(COUNT == 128 || (COUNT == 64 && IN_FP16));
+  if constexpr (COUNT == 64) WGMMA(128, "k16.f32.f16.f16", ", 0, 1", 64, 65, 66);
+  else if (IN_FP16) WGMMA(256, "k16.f32.f16.f16", ", 0, 1", 128, 129, 130);
   else WGMMA(256, "k16.f32.bf16.bf16", ", 0, 1", 128, 129, 130);
 }
 
