@@ -5,6 +5,7 @@ all that is needed to multiply by it: the codes, the scales, then any zero point
 16 words, ordered so that each GPU thread finds its operands for the tensor cores in four of them: column
 32c + 8j + 2t + e is nibble j + 4e of word 4t + c. E2M1's bits then move within their word.
 
+NVFP4's scales are held as E5M3, without a sign or subnormal values, so that one multiply-add makes them BF16.
 MXFP4 for FP8 activations has another order within each 32 columns, and its signs apart from their magnitudes.
 """
 
@@ -21,6 +22,7 @@ CODE_BYTES = TILE_ROWS * TILE_COLUMNS // 2
 SMALLEST_GROUP = 16  # the depth of one tensor-core instruction
 FACTOR_ROWS = 8  # share a factor
 E8M0 = torch.uint8  # 2 ** (byte - 127)
+E5M3_BIAS = 15
 E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # Which bits of a word move, and how far up. A shift and a mask then put two codes where BF16 has their sign, exponent
 # and mantissa; see four_bit_gemm.cu.
@@ -62,6 +64,14 @@ class Codes(NamedTuple):
     factors: Tensor | None = None  # [rows / FACTOR_ROWS] fp32
 
 
+def _with_e5m3_scales(matrix: Codes, group: int) -> Codes:
+    """E5M3 has no zero, so a group whose scale is zero gets codes of zero."""
+    scales = matrix.scales.view(torch.float8_e4m3fn).float()
+    codes = matrix.codes * (scales != 0).repeat_interleave(group, 1)[:, : matrix.codes.shape[1]]
+    widened = (scales.view(torch.int32) >> 20) - (127 - E5M3_BIAS << 3)
+    return matrix._replace(codes=codes, scales=widened.clamp(0, 255).to(torch.uint8))
+
+
 class Packing(NamedTuple):
     rows: int
     columns: int
@@ -91,6 +101,7 @@ class Packing(NamedTuple):
 
     def pack(self, matrix: Codes, data: Tensor) -> None:
         bands, depth, _ = data.shape
+        matrix = _with_e5m3_scales(matrix, self.group) if self.factors else matrix
         codes, scales, zero_points, factors = data.split(self.section_bytes, 2)
 
         def tiled(values: Tensor, width: int) -> Tensor:
@@ -126,7 +137,10 @@ class Packing(NamedTuple):
         def by_group(section: Tensor) -> Tensor:
             return section.unflatten(2, (TILE_ROWS, -1, 1)).transpose(1, 2).float()
 
-        scale = by_group(scales.view(self.scale_dtype))
+        if self.factors:
+            scale = by_group((scales.int() + (127 - E5M3_BIAS << 3) << 20).view(torch.float32))
+        else:
+            scale = by_group(scales.view(self.scale_dtype))
         if self.e2m1:
             values = scale.new_tensor(E2M1_VALUES)[nibbles.int()]
         else:

@@ -38,7 +38,7 @@ def random_codes(packing):
         powers[1::4] -= torch.randint(15, powers[1::4].shape)  # rows whose groups differ widely
         return Codes(codes, (powers + 127).to(E8M0)), values * powers.exp2()[:, group_of]
     scales, factors = (spread * 40).clamp(max=448).to(FP8), (0.5 + torch.rand(-(-rows // 8))) * size / 40
-    scales[0, 0] = 2**-8  # subnormal
+    scales[0, 0], scales[1, 0] = 3 * 2**-9, 0  # subnormal, and none
     values = values * scales.float()[:, group_of] * factors[torch.arange(rows) // 8, None]
     return Codes(codes, scales, factors=factors), values
 

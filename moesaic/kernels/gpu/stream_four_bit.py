@@ -64,7 +64,7 @@ def _unpacked(
     else:  # a small float's bits, put in their places in a float16, give its value times a power of two
         values = _from_float16_bits((codes & 8) << 12 | (codes & 7) << 9) * 2**14
         if NVFP4:
-            scales = _from_float16_bits(scales.to(tl.int32) << 7) * 2**8
+            scales = _from_float16_bits(scales.to(tl.int32) << 7)  # which has E5M3's exponent
             scales *= tl.load(_as(extras, tl.float32) + rows // FACTOR_ROWS)[:, None]
         else:
             scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)

@@ -1,6 +1,6 @@
 // Unpacking 4-bit weights, and the instructions that only their GEMM needs. A `Pair` is two BF16 values.
 
-enum Scales { BF16, FP16, FP32, E8M0, E4M3 };
+enum Scales { BF16, FP16, FP32, E8M0, E5M3 };
 constexpr bool E2M1 = SCALES >= E8M0, WIDE_SCALES = SCALES == FP16 || SCALES == FP32;
 constexpr int SCALE_BYTES = E2M1 ? 1 : SCALES == FP32 ? 4 : 2, ROW_GROUPS = 128 / GROUP;
 constexpr int SCALES_AT = 2048, EXTRAS_AT = SCALES_AT + 32 * ROW_GROUPS * SCALE_BYTES;  // in a tile
@@ -95,8 +95,7 @@ struct Quarter {
       zero_points[i] = two_to_the(7) | (ZERO_POINTS ? spread_bytes(raw_zeros[i / 2], i % 2) : 0x00080008);
       if constexpr (SCALES == BF16) scales[i] = raw[i];
       if constexpr (SCALES == E8M0) scales[i] = (spread_bytes(raw[i / 2], i % 2) << 7) + two_to_the(-1 - OWED);
-      if constexpr (SCALES == E4M3) scales[i] = times(spread_bytes(raw[i / 2], i % 2) << 4, two_to_the(120));
-      if constexpr (SCALES == E4M3) scales[i] = times(scales[i], two_to_the(126 - OWED));
+      if constexpr (SCALES == E5M3) scales[i] = (spread_bytes(raw[i / 2], i % 2) << 4) + two_to_the(111 - OWED);
       if constexpr (WIDE_SCALES) {
         float exact[2];
         UNROLLED for (int half = 0; half < 2; ++half)

@@ -240,7 +240,7 @@ template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Pr
   float sums[HEIGHT][COLUMNS / 2] = {}, factors[2];
   UNROLLED for (int side = 0; side < 2; ++side) {
     factors[side] = FP8 ? 1.f / (1 << TABLE_POWER) : 1ull << Quarter::OWED;
-    if (SCALES == E4M3)
+    if (SCALES == E5M3)
       factors[side] *= ((const float*)(own.tile(shared, ring, side, 0) + EXTRAS_AT))[own.row(side) / 8];
   }
   ROLLED for (int step = 0; step < work.steps; ++step, ring.advance()) {
