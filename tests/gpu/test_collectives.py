@@ -95,7 +95,7 @@ def test_a_server_agrees_with_one_rank_and_outlives_one(tmp_path, ranks, dp_size
         job.start(*SERVE, small_v3(tmp_path / "m", **layers), "--load-format=dummy", "--port=0", *as_flags(settings))
         try:
             job.wait_until_ready()
-            answers, stream = [_ask(job, PROMPTS[3])], job.stream(PROMPTS[2], 100)
+            answers, stream = [_ask(job, PROMPTS[3])], job.stream(PROMPTS[2], 200 // ranks)
             stream.read(1)
             job.worker(1).kill()
             tokens = stream.read()
@@ -104,7 +104,7 @@ def test_a_server_agrees_with_one_rank_and_outlives_one(tmp_path, ranks, dp_size
             backends = job.ask("/server_info")["backends"]
         finally:
             print(job.log)
-    assert stream.error is None and len(tokens) == 100 and backends["collectives"].startswith(operation)
+    assert stream.error is None and len(tokens) == 200 // ranks and backends["collectives"].startswith(operation)
     sequences, ours = zip(*answers, strict=True)
     expected = _on_one_rank(tmp_path / "m", sequences, **layers)
     means = [float((a - b).abs().mean()) for a, b in zip(ours, expected, strict=True)]

@@ -144,7 +144,7 @@ def compiles():
     in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "gqa_fp8"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
-    assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW", "PAIRED"} - switches, switches
+    assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW"} - switches, switches
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 

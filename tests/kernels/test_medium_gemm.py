@@ -18,8 +18,7 @@ from tests.kernels.test_gemm import FULL
         (1, 17, 24, 16, (64, 1, 16, 1), torch.bfloat16),
         (3, 5, 328, 1168, (64, 1, 64, 2), torch.bfloat16),
         (8, 77, 1024, 1024, (64, 2, 64, 1), torch.float32),
-        (2, 90, 2112, 7168, (128, 1, 128, 2, True), torch.bfloat16),  # the last cluster has one tile
-        (1, 40, 40008, 400, (64, 1, 128, 1, True), torch.float32),
+        (2, 90, 2112, 7168, (128, 1, 128, 4), torch.bfloat16),  # a tile lies wholly past the last output
     ],
 )
 def test_it_matches_the_reference(gpu_rig, matrices, count, outputs, depth, config, dtype, block):

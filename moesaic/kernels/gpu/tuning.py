@@ -23,7 +23,6 @@ NARROW_BYTES = 1024  # in a row of an expert's down projection
 SKINNY_STEP_BYTES = 256  # of depth
 SKINNY_BYTES = 32 << 20  # a larger dense weight gains nothing by starting in shared memory
 MEDIUM_TOKENS, MEDIUM_BYTES = 128, 48 << 20
-PAIRING_LINES = 4e9  # starting a cluster takes as long as reading so many
 MEDIUM_STEPS = 64  # of 128 bytes in one part of the depth, so that their scales leave room for the operands
 
 
@@ -100,12 +99,10 @@ class MediumConfig(NamedTuple):
     row_tiles: int
     outputs: int
     splits: int
-    paired: bool = False
 
     def workers(self, sms: int, matrices: int) -> int:
         """The blocks that share the tiles of one part."""
-        cluster = 1 + self.paired
-        return max(sms // (self.splits * self.row_tiles * matrices * cluster), 1) * cluster
+        return max(sms // (self.splits * self.row_tiles * matrices), 1)
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -217,12 +214,12 @@ def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None
 def _medium_configs(gemm: GemmShape, sms: int, matrices: int) -> Iterator[MediumConfig]:
     steps = ceil_div(gemm.depth * gemm.weight_bytes, 128)
     every_split = range(1, 17) if gemm.kind == "parts" else (1,)
-    for rows, outputs, splits, paired in product((128, 64), (128, 64, 32, 16), every_split, (False, True)):
+    for rows, outputs, splits in product((128, 64), (128, 64, 32, 16), every_split):
         row_tiles, share = ceil_div(gemm.tokens, rows), ceil_div(steps, splits)
         no_empty_part = (splits - 1) * share < steps
-        fits = share <= MEDIUM_STEPS and splits * row_tiles * matrices * (1 + paired) <= sms
+        fits = share <= MEDIUM_STEPS and splits * row_tiles * matrices <= sms
         if rows <= max(gemm.tokens, 64) and no_empty_part and fits:
-            yield MediumConfig(rows, row_tiles, outputs, splits, paired)
+            yield MediumConfig(rows, row_tiles, outputs, splits)
 
 
 @functools.lru_cache(4096)
@@ -234,7 +231,7 @@ def medium_config(gemm: GemmShape, gpu: DeviceProperties, out_bytes: int, matric
         """As lines of 128 bytes that one SM reads. The weights of the other terms are fitted to measurements."""
         rounds = ceil_div(ceil_div(gemm.outputs, config.outputs), config.workers(gpu.sm_count, matrices))
         rows, share = min(config.rows, gemm.tokens), ceil_div(gemm.depth * gemm.weight_bytes, 128 * config.splits)
-        tile = share * (rows / (1 + config.paired) + config.outputs + 32) + rows * config.outputs * out_bytes / 16
-        return rounds * tile + 40 * config.splits + PAIRING_LINES * config.paired
+        tile = share * (rows + config.outputs + 32) + rows * config.outputs * out_bytes / 16
+        return rounds * tile + 40 * config.splits
 
     return min(_medium_configs(gemm, gpu.sm_count, matrices), key=cost, default=None)

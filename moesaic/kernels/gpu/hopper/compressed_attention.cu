@@ -1,9 +1,9 @@
 // Attention of up to 64 heads over a window and compressed entries: both kernels of compressed_attention.py, for packed
 // vectors of 448 FP8 and 64 BF16 values. Bound by arithmetic.
 //
-// A turn takes 64 keys. One warp group gathers them and widens them to fp16, a turn ahead. Another scores them, and two
-// more each mix half of their columns. The SPLITS blocks of a cluster share a token's keys, and then merge their
-// results through shared memory. The compiler is also given the GROUP to quantise those by, or 0.
+// A turn takes 64 keys. Two warp groups gather them and widen them to fp16, a turn ahead. Two more each mix half of
+// their columns, once the first of those has scored them. The SPLITS blocks of a cluster share a token's keys, and then
+// merge their results through shared memory. The compiler is also given the GROUP to quantise those by, or 0.
 
 struct Problem {
   const uint4* queries;
@@ -18,7 +18,7 @@ struct Problem {
 };
 
 constexpr int STAGES = 2, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;  // a strip is 64 by 64 values
-constexpr int WARPS = 12;  // all but the gatherers, which share the work on queries and results
+constexpr int WARPS = 8;  // that mix, and as many that gather
 constexpr int APART = 64 * SPLITS;  // a block's turns, in keys
 constexpr int EXACT_AT = 448, SCALES_AT = 576;  // in an entry of ENTRY_BYTES
 
@@ -96,27 +96,27 @@ struct Packed {
   }
 };
 
-// A warp has 16 keys, which go to L2 in one turn, to registers in the next, and then to shared memory. They and the
+// A warp has eight keys, which go to L2 in one turn, to registers in the next, and then to shared memory. They and the
 // choice among them are older than the queries' GEMM, so this does not wait.
 DEVICE void gather(Shared& shared, const Problem& p, const Token& token) {
-  const int lane = threadIdx.x % 32, first = threadIdx.x % 128 / 32 * 16;
-  Lookup lookup{token.first_key + first + lane % 16 - 2 * APART};
+  const int lane = threadIdx.x % 32, first = threadIdx.x / 32 % WARPS * 8;
+  Lookup lookup{token.first_key + first + lane % 8 - 2 * APART};
   const char* entries;
-  Packed held[4];
+  Packed held[2];
   ROLLED for (int turn = -4; token.first_key + turn * APART < token.count; ++turn) {
     if (turn >= 0) {
       await_turn(shared.emptied, turn + STAGES);
-      UNROLLED for (int i = 0; i < 4; ++i)
+      UNROLLED for (int i = 0; i < 2; ++i)
         held[i].widen(shared.keys[turn % STAGES][0] + swizzled(first + 4 * i + lane / 8, lane % 8));
       fence_shared();  // waits for loads too, so none is under way here
       end_turn(shared.filled, turn);
     }
     const char* coming = lookup.advance(p, token);
-    if (turn >= -1) UNROLLED for (int i = 0; i < 4; ++i)
+    if (turn >= -1) UNROLLED for (int i = 0; i < 2; ++i)
       held[i].load((const char*)__shfl_sync(~0u, (size_t)entries, 4 * i + lane / 8));
     entries = coming;
-    if (turn >= -1 && entries) UNROLLED for (int line = 0; line < 3; ++line)
-      prefetch(entries + min(128 * (line + lane / 16 * 3), SCALES_AT));
+    if (turn >= -1 && entries) UNROLLED for (int line = 0; line < 2; ++line)
+      prefetch(entries + min(128 * (lane / 8 + 4 * line), SCALES_AT));
   }
 }
 
@@ -208,21 +208,14 @@ struct Softmax {
   }
 };
 
-DEVICE void score(Shared& shared, const Token& token) {
+template <bool SCORES> DEVICE void mix(Shared& shared, const Token& token) {
+  constexpr int HALF = !SCORES;
   Softmax softmax;
-  ROLLED for (int key = token.first_key, turn = 0; key < token.count; key += APART)
-    softmax.score(shared, turn++, token.count - key);
-  UNROLLED for (int lower = 0; lower < 2; ++lower) {
-    shared.peaks[upper_row() + 8 * lower] = softmax.peak[lower];
-    shared.masses[upper_row() + 8 * lower] = softmax.mass[lower];
-  }
-}
-
-DEVICE void mix(Shared& shared, const Token& token, int half) {
   float mixed[2][64] = {};  // one product as wide as both would need more registers than the block starts with
   unsigned turn = 0;
   ROLLED for (int key = token.first_key; key < token.count; key += APART, ++turn) {
     const int stage = turn % STAGES;
+    if (SCORES) softmax.score(shared, turn, token.count - key);
     await_turn(shared.scored, turn);
     const float decays[] = {shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]};
     UNROLLED for (auto& sums : mixed) {
@@ -232,15 +225,19 @@ DEVICE void mix(Shared& shared, const Token& token, int half) {
     begin_products();
     UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int quarter = 0; quarter < 2; ++quarter)
       add_strips<true>(mixed[quarter], chunk_number(shared.weights[stage]) + 2 * k,
-                       chunk_number(shared.keys[stage][4 * half + 2 * quarter]) + 128 * k);
+                       chunk_number(shared.keys[stage][4 * HALF + 2 * quarter]) + 128 * k);
     end_products();
     finish_products(mixed[0]), pin(mixed[1]);
     end_turn(shared.emptied, turn);
   }
   const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
   UNROLLED for (int k = 0; k < 16; ++k)
-    store_fragment(shared_address(shared.queries[4 * half + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
+    store_fragment(shared_address(shared.queries[4 * HALF + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
                    mixed[k / 8] + k % 8 * 8);
+  if (SCORES) UNROLLED for (int lower = 0; lower < 2; ++lower) {
+    shared.peaks[upper_row() + 8 * lower] = softmax.peak[lower];
+    shared.masses[upper_row() + 8 * lower] = softmax.mass[lower];
+  }
 }
 
 DEVICE void sync_splits() {
@@ -257,7 +254,7 @@ DEVICE void merge(Shared& shared, const Problem& p, const Token& token) {
     else asm("mapa.u64 %0, %1, %2;" : "=l"(splits[rank]) : "l"(&shared), "r"(rank));
   sync_splits();
   const int rows = min(p.heads - blockIdx.y * 64, 64), first = uniform(threadIdx.x / 32) * SPLITS + blockIdx.x % SPLITS;
-  ROLLED for (int row = first; row < rows; row += WARPS * SPLITS) {
+  _Pragma("unroll 2") for (int row = first; row < rows; row += WARPS * SPLITS) {
     const float sink = shared.sinks[row] * LOG2_E;
     float peak = sink, values[2][8] = {};
     UNROLLED for (Shared* split : splits) peak = fmaxf(peak, split->peaks[row]);
@@ -288,23 +285,18 @@ extern "C" __global__ __launch_bounds__(512, 1) void compressed_attention(const 
   Shared& shared = *(Shared*)memory;
   const Token token(p);
   if (threadIdx.x < STAGES) {
-    make_barrier(shared_address(shared.filled + threadIdx.x), 4);
+    make_barrier(shared_address(shared.filled + threadIdx.x), WARPS);
     make_barrier(shared_address(shared.scored + threadIdx.x), 4);
-    make_barrier(shared_address(shared.emptied + threadIdx.x), 8);
+    make_barrier(shared_address(shared.emptied + threadIdx.x), WARPS);
   }
   __syncthreads();
   const int group = uniform(threadIdx.x / 128);
-  if (group == 3) {
-    give_up_registers<120>();
+  if (group >= 2) {
+    give_up_registers<80>();
     return gather(shared, p, token);
   }
   await_queries(shared, p, token);
-  if (group == 2) {
-    give_up_registers<72>();
-    score(shared, token);
-  } else {
-    take_registers<160>();
-    mix(shared, token, group);
-  }
+  if (group == 0) take_registers<192>(), mix<true>(shared, token);
+  else take_registers<160>(), mix<false>(shared, token);
   merge(shared, p, token);
 }

@@ -120,15 +120,10 @@ DEVICE void copy_tile(
       ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "l"(policy) : "memory");
 }
 
-// With TO_PAIR, to the same place in both blocks of a cluster.
-template <bool TO_PAIR = false>
 DEVICE void copy_stacked_tile(unsigned target, const TensorMap& map, int byte, int row, int matrix, unsigned barrier) {
-#define COPY_STACKED_TILE(HOW, TO) asm volatile( \
-    "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" HOW \
-    " [%0], [%1, {%2, %3, %4}], [%5]" TO ";" \
-    ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier), "h"((short)3) : "memory")
-  if (TO_PAIR) COPY_STACKED_TILE(".multicast::cluster", ", %6");
-  else COPY_STACKED_TILE("", "");
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];"
+               ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier) : "memory");
 }
 
 // Through a `gated_tensor_map`.

@@ -5,7 +5,6 @@
 // is split into, SHARE steps of 128 bytes, and takes ROUNDS tiles. Its weights are on their way to shared memory,
 // or else to L2, before the kernel's input is there.
 //
-// If PAIRED, the two blocks of a cluster have neighbouring tiles, and each fetches half of the rows for both.
 // The compiler is also given FP8, FP32_OUT, STAGES and ASKED_BYTES of shared memory.
 
 struct Problem {
@@ -58,9 +57,8 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
       await_phase(shared_address(shared.emptied + step % STAGES), ~(step / STAGES) & 1);
       fetch_weights(step);
     }
-    const int first = PAIRED ? blockIdx.x % 2 * ROWS / 2 : 0;
-    copy_stacked_tile<PAIRED>(shared_address(shared.x[step % STAGES]) + first * 128, x, byte(step),
-                              work.first_row + first, work.matrix, filled(step));
+    copy_stacked_tile(shared_address(shared.x[step % STAGES]), x, byte(step), work.first_row, work.matrix,
+                      filled(step));
   }
 }
 
@@ -102,37 +100,27 @@ DEVICE void write(const float (&sums)[WIDTH / 2], const Problem& p, const Work& 
   }
 }
 
-// Two warp groups start their products in turns, so that one has the tensor cores while the other applies its scales.
-DEVICE void await_turn(int group) { if (ROWS > 64) asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory"); }
-DEVICE void pass_turn(int group) { if (ROWS > 64) asm volatile("bar.arrive %0, 256;" ::"r"(3 - group) : "memory"); }
-
 DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
   const int upper_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, group = uniform(threadIdx.x / 128);
   int stage = 0, parity = 0;
   await_scales(shared, p, work);
-  if (group == 1) pass_turn(group);
   ROLLED for (int round = 0; round < ROUNDS; ++round) {
     float total[WIDTH / 2] = {}, block[WIDTH / 2];
     ROLLED for (int step = 0; step < SHARE; ++step) {
       await_phase(shared_address(shared.filled + stage), parity);
-      await_turn(group);
       pin(total);
       start_product<FP8>(FP8 ? block : total, chunk_number(shared.x[stage]) + group * 64 * 8,
                          chunk_number(shared.w[stage]), !FP8);
-      pass_turn(group);
       float scales[2];
       if (FP8) UNROLLED for (int lower = 0; lower < 2; ++lower)
         scales[lower] = shared.x_scales[upper_row + 8 * lower][step] * shared.w_scales[round][step];
       finish_products(FP8 ? block : total);
-      // Only for a stage that is filled again, since the other block may be gone otherwise.
-      if (round * SHARE + step + STAGES < STEPS && threadIdx.x % 32 <= PAIRED)
-        arrive_in_cluster(in_block(threadIdx.x % 32, shared_address(shared.emptied + stage)));
+      if (threadIdx.x % 32 == 0) arrive(shared_address(shared.emptied + stage));
       if (FP8) UNROLLED for (int i = 0; i < WIDTH / 2; ++i) total[i] = fmaf(block[i], scales[i / 2 % 2], total[i]);
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
     write(total, p, work, upper_row, work.column(round));
   }
-  if (group == 0) await_turn(group);  // the one that is left over
 }
 
 extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void medium_gemm(
@@ -142,12 +130,11 @@ extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void medium_gemm(
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(shared.filled + threadIdx.x), 1);
-    make_barrier(shared_address(shared.emptied + threadIdx.x), THREADS / 32 * (1 + PAIRED));
+    make_barrier(shared_address(shared.emptied + threadIdx.x), THREADS / 32);
     fence_shared();
   }
   if (threadIdx.x == THREADS) prefetch_map(w);
   __syncthreads();
-  if (PAIRED) publish_barriers();
   const Work work(p);
   if (uniform(threadIdx.x) < THREADS) multiply(shared, p, work);
   else if (elected()) feed(shared, x, w, p, work);

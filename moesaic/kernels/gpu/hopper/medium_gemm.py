@@ -30,20 +30,20 @@ def multiply(launch: Launcher, x: Activations, weight: Weight, dtype: torch.dtyp
     rows, share, tiles = len(x.data) // matrices, ceil_div(steps, config.splits), ceil_div(outputs, config.outputs)
     out = torch.empty(config.splits, rows, matrices * outputs, dtype=dtype, device=x.data.device)
     # By the config's sizes and not by the rows, so that a warm-up meets every kernel.
-    rounds, cluster = ceil_div(tiles, config.workers(launch.free_sms, matrices)), 1 + config.paired
+    rounds = ceil_div(tiles, config.workers(launch.free_sms, matrices))
     stage_bytes, scale_bytes = (config.rows + config.outputs) * 128 + 16, 4 * (share + 1) * (config.rows**fp8 + rounds)
     stages = min((SHARED_BYTES - scale_bytes - 8) // stage_bytes, rounds * share, MOST_STAGES)
     shared_bytes = stages * stage_bytes + scale_bytes + 8
 
     def arguments() -> tuple[Any, ...]:
         problem = _Problem(*addresses(x.scale, weight.scale, out), matrices, rows, outputs, steps, config.splits)
-        inputs = tensor_map(x.data.unflatten(0, (matrices, rows)), config.rows // cluster)
+        inputs = tensor_map(x.data.unflatten(0, (matrices, rows)), config.rows)
         return inputs, tensor_map(weight.data.flatten(0, -2), config.outputs), problem
 
     source = cuda_source(
         "medium_gemm", FP8=fp8, FP32_OUT=dtype == torch.float32, ROWS=config.rows, WIDTH=config.outputs, SHARE=share,
-        ROUNDS=rounds, PAIRED=config.paired, STAGES=stages, ASKED_BYTES=shared_bytes,
+        ROUNDS=rounds, STAGES=stages, ASKED_BYTES=shared_bytes,
     )
-    grid = ceil_div(tiles, rounds * cluster) * cluster, config.splits * matrices * ceil_div(rows, config.rows)
-    launch.cuda(source, Shape(grid, cluster, 2 * config.rows + 32, shared_bytes), arguments)
+    grid = ceil_div(tiles, rounds), config.splits * matrices * ceil_div(rows, config.rows)
+    launch.cuda(source, Shape(grid, 1, 2 * config.rows + 32, shared_bytes), arguments)
     return out
