@@ -17,10 +17,8 @@ import numpy as np
 from moesaic import LLM, SamplingParams
 from moesaic.cli.bench.models import BUILT_IN, write_config
 
-TURNS = 4
 
-
-def measure(llm, prompt_tokens, context, repeats):
+def measure(llm, prompt_tokens, context, turns, repeats, only):
     random, vocabulary = np.random.default_rng(0), llm.server_info()["vocab_size"]
 
     def tokens(count):
@@ -37,10 +35,10 @@ def measure(llm, prompt_tokens, context, repeats):
             timed([each], 1)
         return timed([prompt], 1)[0]
 
-    def turns():
+    def conversations():
         histories, seconds, outputs = [tokens(context) for _ in range(users)], 0, context // 64
         timed(histories, 1)
-        for _ in range(TURNS):
+        for _ in range(turns):
             histories = [history + tokens(context // 16 - outputs) for history in histories]
             took, completions = timed(histories, outputs)
             histories, seconds = [one.prompt_token_ids + one.token_ids for one in completions], seconds + took
@@ -50,8 +48,12 @@ def measure(llm, prompt_tokens, context, repeats):
         return timed([tokens(context) for _ in range(users)], context // 64)[0]
 
     users = 8 * prompt_tokens // context
-    workloads = {"first token of an evicted prompt": evicted_prompt, "conversations": turns, "no reuse": no_reuse}
-    return {name: statistics.median(run() for _ in range(repeats)) for name, run in workloads.items()}
+    workloads = {
+        "first token of an evicted prompt": evicted_prompt,
+        "conversations": conversations,
+        "no reuse": no_reuse,
+    }
+    return {name: statistics.median(run() for _ in range(repeats)) for name, run in workloads.items() if only in name}
 
 
 def main():
@@ -60,7 +62,9 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--prompt", type=int, default=32768, help="the long prompt's tokens")
     parser.add_argument("--context", type=int, default=8192, help="a conversation's tokens before its first turn")
+    parser.add_argument("--turns", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", default="", metavar="TEXT", help="the workloads whose names hold this")
     args, results = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         model = write_config(args.model, Path(folder)) if args.model in BUILT_IN else args.model
@@ -68,7 +72,7 @@ def main():
         common |= dict(max_total_tokens=2 * args.prompt, context_length=args.prompt + 1)
         for tier in ({}, dict(enable_hierarchical_cache=True, hicache_ratio=6)):
             with LLM(model, **common, **tier) as llm:
-                results.append(measure(llm, args.prompt, args.context, args.repeats))
+                results.append(measure(llm, args.prompt, args.context, args.turns, args.repeats, args.only))
     print(f"{'median seconds':34}{'without':>9}{'with':>9}{'speed-up':>10}")
     for name, without in results[0].items():
         print(f"{name:34}{without:9.3f}{results[1][name]:9.3f}{without / results[1][name]:10.2f}")

@@ -57,7 +57,7 @@ def label_and_limit(name, arguments, prompts, length):
         _, routing, gate_up, down, _ = arguments
         counts, size = routing.buckets.counts, (gate_up.nbytes + down.nbytes) / gate_up.shape[0]
         operations = 2 * int(counts.sum()) * (gate_up.shape[1:].numel() + down.shape[1:].numel())
-        return "experts", limit(size * int((counts > 0).sum()), operations, gate_up.scale is not None)
+        return "experts", limit(size * int((counts > 0).sum()), operations, gate_up.format.input_quant is not None)
     if name == "attend_paged":
         queries, kv_cache, *_, kv_b_proj, _ = arguments
         sizes = queries.shape[2] + (queries.shape[2] if kv_b_proj is None else kv_b_proj.shape[1])

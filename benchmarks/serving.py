@@ -35,6 +35,12 @@ def seconds(job, prompts, tokens):
     return time.perf_counter() - began
 
 
+def decode_rate(job, prompts):
+    """They are in the prefix cache."""
+    short, long = (seconds(job, prompts, FIRST_TOKENS + more) for more in (0, DECODE_TOKENS))
+    return len(prompts) * DECODE_TOKENS / (long - short)
+
+
 def rates(job, workload, vocabulary, repeats):
     random = np.random.default_rng()
 
@@ -45,8 +51,7 @@ def rates(job, workload, vocabulary, repeats):
     seconds(job, prompts, FIRST_TOKENS if workload.decode else 1)
     for _ in range(repeats):
         if workload.decode:
-            short, long = (seconds(job, prompts, FIRST_TOKENS + more) for more in (0, DECODE_TOKENS))
-            yield workload.prompts * DECODE_TOKENS / (long - short)
+            yield decode_rate(job, prompts)
         else:
             yield workload.prompts * workload.length / seconds(job, new_prompts(), 1)
 

@@ -16,7 +16,7 @@ import torch
 from benchmarks.kernel_walk import limit
 from benchmarks.serving import DECODE_TOKENS
 from moesaic.cli.bench.engine import FIRST_TOKENS
-from moesaic.cli.bench.models import standard_workloads, write_config
+from moesaic.cli.bench.models import Workload, standard_workloads, write_config
 from moesaic.config.settings import Settings
 from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
@@ -40,8 +40,8 @@ def layer_microseconds(layer, contexts, decode):
     for mixer in layer.mixers:
         yield "dense", limit(mixer.weight.nbytes, 2 * tokens * mixer.weight.numel())
     busy, share = 1 - (1 - moe.router.share) ** tokens, moe.router.share
-    for weight in (moe.gate_up, moe.down):  # Hopper multiplies 4-bit weights in BF16
-        yield "experts", limit(busy * weight.nbytes, 2 * tokens * share * weight.shape.numel())
+    for weight in (moe.gate_up, moe.down):
+        yield "experts", limit(busy * weight.nbytes, 2 * tokens * share * weight.shape.numel(), fp8=True)
     entries = contexts // spec.ratio if spec.ratio else 0 * contexts
     if (index := attention.indexer) is not None:
         scored, keys = entries[entries > index.spec.top_k].sum(), index.compressor.format
@@ -58,7 +58,7 @@ def main():
     layers = MemoryNeeds.from_config(job, Kernels(torch.bfloat16, torch.device("meta")), 0).layers
     head, parts = job.model.vocab_size * job.model.hidden_size, ("dense", "experts", "attention", "indexer", "LM head")
     print("| workload |", " | ".join(f"{part}, ms" for part in parts), "| limit, tokens/s |\n" + "|---" * 7 + "|")
-    for workload in standard_workloads("v4-rank"):
+    for workload in (*standard_workloads("v4-rank"), Workload(True, 1, 131072)):
         decode, prompts, length = workload
         if decode:
             contexts = np.full(prompts, length + FIRST_TOKENS + DECODE_TOKENS // 2)
