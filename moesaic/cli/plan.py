@@ -10,7 +10,6 @@ import torch
 from msgspec.structs import replace
 
 from moesaic.cli.flags import add_settings_flags, settings_from_args
-from moesaic.config.compressed import UNTUNED_ON_GPU
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.config.layout import Layout
@@ -99,8 +98,6 @@ def run(args: argparse.Namespace) -> int:
     )
     for note in model.quantization.notes:
         print(note)
-    if model.ratios and device.on_gpu:
-        print(UNTUNED_ON_GPU)
     print(f"{ranks} x {device.name}, each with {device.memory.free / GIB:.1f} GiB free\n")
     if args.gpus:
         _list_layouts(job, device, ranks)

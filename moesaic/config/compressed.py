@@ -4,8 +4,6 @@ from moesaic.config.errors import ConfigError
 from moesaic.config.model import ModelSpec
 from moesaic.config.settings import Settings
 
-UNTUNED_ON_GPU = "DeepSeek-V4's GPU kernels are not tuned, and have not run on a GPU. Run `moesaic verify` first."
-
 
 def check_compressed(model: ModelSpec, settings: Settings) -> None:
     if not model.ratios:

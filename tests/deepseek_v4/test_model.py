@@ -16,7 +16,6 @@ from moesaic.launch.prepare import prepare_job
 from moesaic.models.families import read_model_spec
 from moesaic.models.memory import MemoryNeeds
 from moesaic.worker import main as worker
-from moesaic.worker.startup.device import choose_kernels
 from tests.checkpoints import copy_with_tensors, edit_config, read_tensors, reference_logprobs
 from tests.deepseek_v4.checkpoints import FLASH, PAGE, RELEASED, SMALL, as_released, random_model, save
 from tests.deepseek_v4.drafters import DSPARK
@@ -147,13 +146,6 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, config, settings, words):
     (tmp_path / "config.json").write_text(json.dumps(RELEASED | dict(model_type="deepseek_v4") | config))
     with pytest.raises(ConfigError, match=words):
         prepare_job(Settings(model=str(tmp_path), **settings), weights=False)
-
-
-def test_a_gpu_job_is_warned(small, monkeypatch, caplog):
-    pytest.importorskip("triton")
-    monkeypatch.setattr("moesaic.worker.startup.gpu_kernels.gpu_kernels", lambda *_: None)
-    choose_kernels(prepare_job(Settings(model=str(small))), torch.device("cuda"))
-    assert "kernels are not tuned" in caplog.text
 
 
 def test_both_spellings_of_config_json_and_an_override_mean_the_same(real_ratios, released):

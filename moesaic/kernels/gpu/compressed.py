@@ -1,4 +1,4 @@
-"""Launching the kernels of compressed attention, and its indexer's scores, which are bound by unpacking the keys."""
+"""Launching the kernels of compressed attention, and the general kernel for its indexer's scores."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Attention over a window and compressed entries. It is bound by unpacking the keys, and by arithmetic.
+"""The general kernels for attention over a window and compressed entries. Hopper has `compressed_attention.cu`.
 
 A token's heads share their keys, so a program takes one token and up to 64 heads. With few tokens, several programs
 share each one's keys (split-KV). A second kernel merges their results, and readies them for the output projection.

@@ -51,7 +51,8 @@ def await_inputs(PDL: constexpr) -> None:
 def let_pass(PDL: constexpr) -> None:
     """Let the next kernel start at once. For a short one between two GEMMs, so that memory never stands idle.
 
-    It comes first, and `await_inputs` follows as ever. The next kernel may then start before the previous one ends.
+    It comes first, and `await_inputs` follows as ever. The next kernel may then start before the previous one ends,
+    so it must read nothing of that one's before its own wait.
     """
     if PDL:
         gdc_launch_dependents()

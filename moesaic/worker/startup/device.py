@@ -7,7 +7,6 @@ import torch
 from msgspec.structs import replace
 from torch.distributed import Store
 
-from moesaic.config.compressed import UNTUNED_ON_GPU
 from moesaic.config.errors import ConfigError
 from moesaic.config.job import Job, RankPlacement
 from moesaic.kernels.reference import Kernels
@@ -80,8 +79,6 @@ def activation_dtype(job: Job, on_gpu: bool) -> torch.dtype:
 def choose_kernels(job: Job, device: torch.device) -> Kernels:
     settings, dtype = job.settings, activation_dtype(job, device.type == "cuda")
     if device.type == "cuda":
-        if job.model.ratios:
-            logger.warning(UNTUNED_ON_GPU)
         from moesaic.worker.startup.gpu_kernels import gpu_kernels, invariant_gpu_kernels  # a CPU job needs no Triton
 
         return (invariant_gpu_kernels if settings.enable_deterministic_inference else gpu_kernels)(job, dtype, device)

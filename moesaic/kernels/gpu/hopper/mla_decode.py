@@ -1,4 +1,4 @@
-"""Paged MLA decoding for up to 64 heads, a latent of 512 and a rotary key of 64. Bound by memory.
+"""Paged MLA decoding for 33 to 64 heads, a latent of 512 and a rotary key of 64. Bound by memory.
 
 A program has 64 heads. One warp group turns each block of 64 tokens into weights. It keeps 448 of the queries' 576
 columns in registers, which is all that fit, and that leaves shared memory for three blocks of latents. Two more groups
