@@ -147,9 +147,10 @@ if __name__ == "__main__":
     parser.add_argument(
         "--mixed", nargs="+", type=chunk, default=[], metavar="[CACHED+]NEW", help="prompts to add to each decode"
     )
+    parser.add_argument("--kv-cache-dtype", default="auto")
     args = parser.parse_args()
     with torch.inference_mode():
-        loaded = load(args.model)
+        loaded = load(args.model, kv_cache_dtype=args.kv_cache_dtype)
         for asked in args.decode + args.prefill:
             report(loaded, asked, asked in args.decode)
         for asked in args.decode if args.mixed else ():
