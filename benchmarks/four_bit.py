@@ -17,8 +17,8 @@ from moesaic.kernels.gpu.hopper.four_bit_gemm import Rows, Tiling, choose_tiling
 from moesaic.kernels.gpu.kernels import GpuKernels
 from moesaic.kernels.gpu.launcher import DeviceProperties
 from moesaic.kernels.gpu.timing import Stopwatch
-from moesaic.kernels.operands import FP8, Routing, Weight, WeightFormat
-from moesaic.weights.four_bit import FP8_INPUTS
+from moesaic.kernels.operands import FP8, Routing, Weight
+from moesaic.weights.four_bit import packed_format
 
 SHAPES = {"k2-tp8": (384, 7168, 256), "k2-ep8": (48, 7168, 2048)}  # a rank's experts, the hidden size and the width
 EXPERTS, TOP_K, COPIES = 384, 8, 4
@@ -26,6 +26,7 @@ FORMATS = {
     "int4": (32, torch.bfloat16),
     "mxfp4": (32, E8M0),
     "mxfp4-for-fp8": (32, E8M0, False, True),
+    "w4afp8": (128, torch.bfloat16, False, True),
     "nvfp4": (16, FP8),
     "awq": (128, torch.float16, True),
 }
@@ -44,7 +45,7 @@ def random_weight(slots, packing):
     data = codes.new_empty(slots, *packing.data_shape)
     packing.pack(Codes(codes, scales, codes[:, ::group] if zero_points else None, factors), data[0])
     data[1:] = data[0]
-    return Weight(data, None, WeightFormat(input_quant=FP8_INPUTS if packing.for_fp8 else None, packing=packing))
+    return Weight(data, None, packed_format(packing))
 
 
 def measure_limits(stopwatch):

@@ -34,6 +34,10 @@ class Scheme(msgspec.Struct, frozen=True):
         return kind.upper() if kind in ("fp8", "mxfp4", "nvfp4") else "INT4"
 
     @property
+    def wants_fp8_inputs(self) -> bool:
+        return self.storage in ("fp8", "deepseek_mxfp4", "w4afp8")
+
+    @property
     def fp8(self) -> Fp8Spec | None:
         if self.storage != "fp8":
             return None

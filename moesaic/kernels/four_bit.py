@@ -6,7 +6,7 @@ all that is needed to multiply by it: the codes, the scales, then any zero point
 32c + 8j + 2t + e is nibble j + 4e of word 4t + c. E2M1's bits then move within their word.
 
 NVFP4's scales are held as E5M3, without a sign or subnormal values, so that one multiply-add makes them BF16.
-MXFP4 for FP8 activations has another order within each 32 columns, and its signs apart from their magnitudes.
+Weights for FP8 activations have another order within each 32 columns, and each code's top bit apart from the rest.
 """
 
 from typing import NamedTuple
@@ -78,7 +78,7 @@ class Packing(NamedTuple):
     group: int  # the columns that share a scale: a power of two from SMALLEST_GROUP to TILE_COLUMNS
     scale_dtype: torch.dtype  # E8M0 for MXFP4, e4m3 for NVFP4, and any wider float for INT4
     zero_points: bool = False
-    for_fp8: bool = False  # whether it is MXFP4 that multiplies FP8 activations
+    for_fp8: bool = False  # whether it multiplies FP8 activations: MXFP4, or INT4 in groups of TILE_COLUMNS
 
     @property
     def e2m1(self) -> bool:

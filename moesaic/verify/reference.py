@@ -221,7 +221,7 @@ class Reference:
         inputs, stacked = x.shape[-1], () if expert is None else (self.spec.moe.experts,)
         piece = Piece(module, (*stacked, outputs, inputs), range(outputs), range(inputs), expert, bare)
         (scheme, weight), x = decode(self.source, piece, self.positions.device), self._round(x)
-        if self.quantizes and scheme is not None and (scheme.fp8 or scheme.storage == "deepseek_mxfp4"):
+        if self.quantizes and scheme is not None and scheme.wants_fp8_inputs:
             width = scheme.fp8.block[1] if scheme.fp8 else FP8_BLOCK
             groups = functional.pad(x[1], (0, -inputs % width)).unflatten(-1, (-1, width))
             step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / torch.finfo(FP8).max

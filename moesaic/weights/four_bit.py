@@ -15,8 +15,12 @@ from moesaic.kernels.operands import Quant, Weight, WeightFormat
 from moesaic.weights.source import Piece, Source
 from moesaic.weights.stored import Role, StoredModule, block_of
 
-FP8_INPUTS = Quant(TILE_COLUMNS, power_of_two=True)  # as DeepSeek's own code has them
 AWQ_NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # where a word has each of its eight rows
+
+
+def packed_format(packing: Packing) -> WeightFormat:
+    """With MXFP4, FP8 activations have scales that are powers of two, as in DeepSeek's own code."""
+    return WeightFormat(input_quant=Quant(TILE_COLUMNS, packing.e2m1) if packing.for_fp8 else None, packing=packing)
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,16 @@ class FourBit:
     ) -> Weight:
         group = math.gcd(TILE_COLUMNS, self.scheme.block[1], *(each.columns.start for row in matrices for each in row))
         scale_dtype = E8M0 if self.name == "MXFP4" else self.scale_dtype
-        for_fp8 = self.quantizes_inputs and self.scheme.storage == "deepseek_mxfp4"
+        # INT4's scale is applied to a tile's sum of FP8 products, so smaller groups keep the activations' dtype.
+        scalable = scale_dtype == E8M0 or group == TILE_COLUMNS
+        for_fp8 = self.quantizes_inputs and self.scheme.wants_fp8_inputs and scalable
         packing = Packing(shape[-2], shape[-1], group, scale_dtype, self.scheme.zero_points, for_fp8)
         if group < SMALLEST_GROUP or (packing.factors and any(len(p.rows) % FACTOR_ROWS for p in matrices[0][:-1])):
             raise ConfigError(
                 f"This layout cuts {matrices[0][0].module} off the grid of {FACTOR_ROWS} rows and {SMALLEST_GROUP} "
                 "columns that 4-bit weights need. Raise --attn-dp-size."
             )
-        format = WeightFormat(input_quant=FP8_INPUTS if for_fp8 else None, packing=packing)
-        return Weight(allocate((*shape[:-2], *packing.data_shape), torch.uint8), None, format)
+        return Weight(allocate((*shape[:-2], *packing.data_shape), torch.uint8), None, packed_format(packing))
 
     def fill(self, source: Source, pieces: Sequence[Piece], matrix: Weight) -> None:
         packing = matrix.format.packing

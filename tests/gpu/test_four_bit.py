@@ -13,6 +13,7 @@ CASES = {
         dict(quant_method="compressed-tensors", format="pack-quantized", config_groups=dict(all=INT4)),
         {},
     ),
+    "W4AFP8": (dict(quant_method="w4afp8"), {}),
     "NVFP4 throughout, rebalanced over two ranks": (
         dict(quant_method="modelopt", quant_algo="NVFP4"),
         dict(tp=2, dp=2, ep=2, ep_num_redundant_experts=2),

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from moesaic.kernels.four_bit import E8M0, Codes, Packing
-from moesaic.kernels.operands import FP8, Activations, Routing, RoutingEstimate, Weight, WeightFormat
+from moesaic.kernels.operands import FP8, Activations, Routing, RoutingEstimate, Weight
 from moesaic.kernels.reference.rows import quantized
-from moesaic.weights.four_bit import FP8_INPUTS
+from moesaic.weights.four_bit import packed_format
 from tests.kernels.rig import REFERENCE, TOLERANCES, for_reference, mapped
 
 PACKINGS = {
@@ -15,6 +15,8 @@ PACKINGS = {
     "fp32-scales": (64, torch.float32),
     "mxfp4": (32, E8M0),
     "mxfp4-for-fp8": (32, E8M0, False, True),
+    "w4afp8": (128, torch.bfloat16, False, True),
+    "w4afp8-fp32-scales": (128, torch.float32, False, True),
     "nvfp4": (16, FP8),
 }
 each_packing = pytest.mark.parametrize("kind", PACKINGS)
@@ -51,9 +53,8 @@ def random_weight(rig, kind, *shape):
         codes, values = random_codes(packing)
         packing.pack(rig.put(codes), matrix)
         plain.append(values)
-    format = WeightFormat(input_quant=FP8_INPUTS if packing.for_fp8 else None)
-    weight = Weight(data.view(*shape[:-2], *packing.data_shape), None, format._replace(packing=packing))
-    return weight, Weight(torch.stack(plain).view(shape), None, format)
+    weight = Weight(data.view(*shape[:-2], *packing.data_shape), None, packed_format(packing))
+    return weight, Weight(torch.stack(plain).view(shape), None, weight.format._replace(packing=None))
 
 
 def plain(x):
@@ -131,17 +132,17 @@ def test_hoppers_kernel_on_experts(gpu_rig, kind):
     check_experts(gpu_rig, kind, [1, 50, 120, 400, 1500], 40, 768, 256)
 
 
-@pytest.mark.parametrize("kind", ["int4", "nvfp4", "mxfp4-for-fp8"])
+@pytest.mark.parametrize("kind", ["int4", "nvfp4", "mxfp4-for-fp8", "w4afp8"])
 def test_hoppers_kernel_on_sizes_that_fill_no_tile(gpu_rig, kind):
     check_experts(gpu_rig, kind, [30, 1100], 40, 352, 96)
 
 
-@pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8"])
+@pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8", "w4afp8"])
 def test_hoppers_kernel_on_a_few_deep_experts(gpu_rig, kind):
     check_experts(gpu_rig, kind, [1, 20], 12, 4096, 128)
 
 
-@pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8"])
+@pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8", "w4afp8"])
 def test_hoppers_kernel_on_a_dense_weight(gpu_rig, kind):
     check_dense(gpu_rig, kind, [1, 16, 100, 2500], 2112, 2304)
 

@@ -12,7 +12,7 @@ from moesaic.cli.main import main
 from moesaic.config.errors import ConfigError
 from moesaic.config.layout import Layout
 from moesaic.config.settings import Settings
-from moesaic.kernels.operands import Weight
+from moesaic.kernels.operands import Quant, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.models.build import load_weights
@@ -116,6 +116,18 @@ def test_ranks_with_unequal_parts_of_an_expert_or_none(pair, format):
     folder, dequantized = pair(format)
     with cramped_llm(folder, *((3, 1, 1) if format == "ct-int4" else (5, 5, 1)), speculative_algorithm="NGRAM") as llm:
         assert_agrees(llm.generate([random_tokens(9, 0) * 3], greedy(6))[0], dequantized)
+
+
+def test_w4afp8_experts_get_fp8_activations_where_a_gpu_would_quantise(pair, report, monkeypatch):  # noqa: F811
+    folder, dequantized = pair("w4afp8")
+    ours, exact = (load(each, quantizes=True)[0].layers[1] for each in (folder, dequantized))
+    for name in ("gate_up", "down"):
+        weight = getattr(ours.mlp, name)
+        assert weight.format.input_quant == ours.attention.input_quant == Quant(128)
+        routed = values_of(getattr(exact.mlp, name))[:8]  # unquantised, the shared expert follows them
+        torch.testing.assert_close(values_of(weight), routed, rtol=3e-7, atol=0)
+    monkeypatch.setattr(Kernels, "quantizes", True)
+    assert "PASSED" in report(folder, dtype="bfloat16")
 
 
 def test_dummy_weights_are_the_same_in_a_shard_of_one_group(pair):

@@ -29,7 +29,7 @@ MODELOPT_SCHEMES = (
 
 NOT_QUANTIZED = "The checkpoint's 4-bit weights are meant for quantised activations. Here those stay in --dtype."
 GROUPED_FP8 = (
-    "On a GPU, FP8 weights get FP8 activations with a dynamic scale for each group of channels, "
+    "On a GPU, FP8 activations get a dynamic scale for each group of channels, "
     "which is not what the checkpoint was calibrated for."
 )
 KV_SCALES = "The checkpoint's scales for a quantised KV cache are not used: --kv-cache-dtype decides."
@@ -88,10 +88,9 @@ def _fp8(config: _Fp8, method: str, expert_dtype: Any) -> Quantization:
         raise _unsupported(f"fp8 ({config.fmt}, with {config.activation_scheme} activations)")
     block = config.weight_block_size or ((WHOLE, WHOLE) if method == "fp8" else BLOCK_FP8.block)
     rules = [_skipping(config.modules_to_not_convert + config.ignored_layers)]
-    notes = [GROUPED_FP8] if WHOLE in block or config.activation_scheme == "static" else []
+    notes = [GROUPED_FP8] if WHOLE in block or config.activation_scheme == "static" or method == "w4afp8" else []
     if method == "w4afp8" or expert_dtype == "fp4":
         rules.append(Rule(ROUTED_EXPERTS, W4AFP8 if method == "w4afp8" else Scheme("deepseek_mxfp4", (1, 32))))
-        notes += [NOT_QUANTIZED] * (method == "w4afp8")
     rules.append(Rule(EVERY_MODULE, Scheme("fp8", block, power_of_two_scales=config.scale_fmt == "ue8m0")))
     return Quantization(tuple(rules), (method,), tuple(notes))
 
@@ -243,8 +242,8 @@ def _modelopt(config: _ModelOpt) -> Quantization:
         if scheme.fp8 is None and layer.group_size not in (None, scheme.block[1]):
             raise _unsupported(f"ModelOpt's {layer.quant_algo} with groups of {layer.group_size}")
         patterns.setdefault(scheme, []).append(_glob(re.sub(r"\.experts\.\d+\..*", ".experts", name)))
-    notes = [GROUPED_FP8 for scheme in patterns if WHOLE in scheme.block]
-    notes += [NOT_QUANTIZED for layer in layers.values() if layer.quant_algo in ("NVFP4", "W4A8_AWQ")]
+    notes = [GROUPED_FP8 for scheme in patterns if WHOLE in scheme.block or scheme == W4AFP8]
+    notes += [NOT_QUANTIZED for layer in layers.values() if layer.quant_algo == "NVFP4"]
     notes += [KV_SCALES] * bool(config.kv_cache_quant_algo or config.kv_cache_scheme)
     ignored = _rule(map(_glob, config.exclude_modules + config.ignore), None)
     names = {"w4afp8" if each == W4AFP8 else "modelopt_fp8" if each.fp8 else "modelopt_fp4" for each in patterns}

@@ -134,7 +134,7 @@ DEVICE uint2 make_table(int halvings) {
 }
 
 // As `Quarter`, for MXFP4 that is unpacked to FP8. A word has eight columns of one group.
-struct Fp8Quarter {
+struct Mxfp4ToFp8 {
   unsigned words[4], powers, largest_table;
   float scale;
 
@@ -162,3 +162,32 @@ struct Fp8Quarter {
     second = masked_into(word << 4, 0x80808080, picked(magnitudes >> 16));
   }
 };
+
+// Likewise for INT4 with one scale in a row of the tile. Every value from -8 to 7 is exact in FP8.
+struct Int4ToFp8 {
+  unsigned words[4];
+  float scale;
+
+  DEVICE void load(const char* tile, int row, unsigned) {
+    load_words<16>(words, tile + row * 64 + threadIdx.x % 4 * 16);
+    unsigned raw[1];
+    load_words<SCALE_BYTES>(raw, tile + SCALES_AT + row * SCALE_BYTES);
+    scale = SCALES == FP16 ? from_fp16(raw[0]) : __uint_as_float(SCALES == BF16 ? raw[0] << 16 : raw[0]);
+  }
+
+  // A code's low bits pick a byte from 0 to 7 and one from -8 to -1. Its top bit, spread over a byte, keeps the first.
+  DEVICE void unpack(int group, unsigned& first, unsigned& second) const {
+    const auto picked = [](unsigned low_bits, unsigned top_bits) {
+      unsigned from_zero, negative;
+      asm("prmt.b32 %0, %1, %2, %3;" : "=r"(from_zero) : "r"(0x44403800), "r"(0x4E4C4A48), "r"(low_bits));
+      asm("prmt.b32 %0, %1, %2, %3;" : "=r"(negative) : "r"(0xCACCCED0), "r"(0xB8C0C4C8), "r"(low_bits));
+      asm("prmt.b32 %0, %0, 0, 0xBA98;" : "+r"(top_bits));
+      return from_zero & top_bits | negative & ~top_bits;
+    };
+    const unsigned word = words[group], low_bits = word & 0x77777777;
+    first = picked(low_bits, word), second = picked(low_bits >> 16, word << 4);
+  }
+};
+
+template <bool MXFP4> struct ToFp8 : Int4ToFp8 {};
+template <> struct ToFp8<true> : Mxfp4ToFp8 {};

@@ -219,7 +219,7 @@ template <int COUNT> DEVICE void add_in_fp8(float (&sums)[HEIGHT][COUNT], Shared
   };
   fence_shared();
   UNROLLED for (int span = 0; span < SPAN; ++span) {
-    Fp8Quarter quarters[2 * HEIGHT];
+    ToFp8<E2M1> quarters[2 * HEIGHT];
     uint4 left[4][HEIGHT];
     UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i)
       quarters[i].load(own.tile(shared, ring, i, span), own.row(i), shared_address(shared.tables));
@@ -239,7 +239,7 @@ template <int COUNT> DEVICE void add_in_fp8(float (&sums)[HEIGHT][COUNT], Shared
 template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Problem& p, Work work, Own own) {
   float sums[HEIGHT][COLUMNS / 2] = {}, factors[2];
   UNROLLED for (int side = 0; side < 2; ++side) {
-    factors[side] = FP8 ? 1.f / (1 << TABLE_POWER) : 1ull << Quarter::OWED;
+    factors[side] = FP8 && E2M1 ? 1.f / (1 << TABLE_POWER) : 1ull << Quarter::OWED;
     if (SCALES == E5M3)
       factors[side] *= ((const float*)(own.tile(shared, ring, side, 0) + EXTRAS_AT))[own.row(side) / 8];
   }
@@ -302,7 +302,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void four_bit_gemm(const __g
   // A gated grouped GEMM follows the routing that it reads. Any other can fetch weights before its input is there.
   const bool awaited = GATED && p.counts;
   if (awaited && warp < 4) await_inputs();
-  if (FP8 && warp >= 4) for (int i = threadIdx.x - 128; i < 256; i += THREADS - 128) shared.tables[i] = make_table(i);
+  if (FP8 && E2M1 && warp >= 4)
+    for (int i = threadIdx.x - 128; i < 256; i += THREADS - 128) shared.tables[i] = make_table(i);
   if (warp == 0) count_slots(shared, p);
   __syncthreads();
   constexpr bool NEEDS_REGISTERS = THREADS == 384 && HEIGHT * TOKENS * (1 + FP8) > 128;

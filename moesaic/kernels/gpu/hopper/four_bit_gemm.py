@@ -73,7 +73,8 @@ def takes(weight: Weight, gated: bool) -> bool:
     (*slots, height, depth), packing = weight.shape, weight.format.packing
     assert packing is not None
     aligned = height % (TILE_ROWS * (1 + gated)) == 0 and depth % (16 if packing.for_fp8 else 8) == 0
-    return aligned and max(slots, default=1) <= MOST_SLOTS and (packing.group == 32 or not packing.for_fp8)
+    whole_groups = not (packing.for_fp8 and packing.e2m1) or packing.group == 32
+    return aligned and max(slots, default=1) <= MOST_SLOTS and whole_groups
 
 
 def _has_parts(packing: Packing, tiling: Tiling, parts: int) -> bool:
