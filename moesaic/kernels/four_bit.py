@@ -25,7 +25,7 @@ E8M0 = torch.uint8  # 2 ** (byte - 127)
 E5M3_BIAS = 15
 E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # Which bits of a word move, and how far up. A shift and a mask then put two codes where BF16 has their sign, exponent
-# and mantissa; see four_bit_gemm.cu.
+# and mantissa; see four_bit.cuh.
 E2M1_MOVES = ((0x00880088, 6), (0x17001700, 2), (0x60006000, -6), (0x00000800, 8), (0x08000000, -24))
 E2M1_STAYING = ~sum(bits for bits, _ in E2M1_MOVES)
 # Of each of 32 places in the usual order, the column whose magnitude it holds for FP8, and the column whose sign.
