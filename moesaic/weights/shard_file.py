@@ -1,5 +1,6 @@
 """Reading parts of tensors from one safetensors file, whose header is parsed once."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -80,22 +81,27 @@ class ShardFile:
         """`target` has the shape of the part, and its dtype and device may be any."""
         try:
             # Not kept open, since a checkpoint may have more files than a process may open.
-            with self.path.open("rb", buffering=0) as file:
-                if _identity(os.fstat(file.fileno())) != self._identity:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                if _identity(os.fstat(descriptor)) != self._identity:
                     raise self._changed()
                 for offset, columns, band in _bands(stored, where, target):
-                    self._read_band(file.fileno(), stored, offset, columns, band)
+                    self._read_band(descriptor, stored, offset, columns, band)
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise ConfigError(f"Cannot read {self.path}: {error.strerror or error}.") from None
 
     def _read_band(self, descriptor: int, stored: Stored, offset: int, columns: range, band: Tensor) -> None:
+        """Threads queue for the interpreter after each call into torch, so this makes few."""
         dtype = DTYPES[stored.dtype]
         direct = band.is_cpu and band.dtype == dtype and band.is_contiguous()
         staged = band if direct else torch.empty(band.shape, dtype=dtype, pin_memory=band.is_cuda)
-        rows = staged.view(-1).view(torch.uint8).numpy().reshape(len(band), len(columns) * dtype.itemsize)
+        raw = memoryview((ctypes.c_char * staged.nbytes).from_address(staged.data_ptr())).cast("B")
         if len(columns) == stored.shape[-1]:
-            self._read_run(descriptor, offset, rows.data.cast("B"))
-        elif len(columns):
+            self._read_run(descriptor, offset, raw)
+        else:
+            rows = np.frombuffer(raw, np.uint8).reshape(-1, len(columns) * dtype.itemsize)
             self._read_columns(
                 descriptor, offset, stored.shape[-1] * dtype.itemsize, columns.start * dtype.itemsize, rows
             )
@@ -137,6 +143,11 @@ def _bands(stored: Stored, where: tuple[slice, ...], target: Tensor) -> Iterator
     height, width = (1, *stored.shape)[-2:]
     row_bytes = width * DTYPES[stored.dtype].itemsize
     step = max(BAND_BYTES // row_bytes, 1)
+    if not target.numel():
+        return
+    if len(matrices) == 1 and len(rows) <= step and target.numel() == len(rows) * len(columns):
+        yield stored.offset + (matrices[0] * height + rows[0]) * row_bytes, columns, target
+        return
     for matrix, matrix_target in zip(matrices, target.view(len(matrices), len(rows), len(columns)), strict=True):
         for top in range(0, len(rows), step):
             first_row = matrix * height + rows[top]
