@@ -5,6 +5,7 @@ of tokens: all of them, or an indexer's top k.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -15,9 +16,19 @@ from moesaic.attention.kv_cache import KV, CacheSpec, RingSpec
 from moesaic.attention.metadata import AttentionMetadata, RunMetadata
 from moesaic.config.model import CompressedSpec, IndexerSpec
 from moesaic.config.workspace import StepBounds, Workspace
-from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Rotary, Weight
+from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Rotary, Settled, Weight
 from moesaic.kernels.reference import Kernels
-from moesaic.kernels.reference.compressed import SLAB_VALUES, Entries, EntryFormat, Heads, Pooling, Recent, Span
+from moesaic.kernels.reference.compressed import (
+    SCORED_TOKENS,
+    SLAB_VALUES,
+    Compression,
+    Entries,
+    EntryFormat,
+    Heads,
+    Pooling,
+    Recent,
+    Span,
+)
 
 SLAB_COPIES = 4  # as stored, in fp32, and the scores with their order
 
@@ -50,10 +61,8 @@ class Compressor:
     def entries(self, kv: LayerKv) -> Entries:
         return Entries(kv[self.name], self.ratio, self.format)
 
-    def store(self, fresh: Tensor, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> None:
-        projected = Recent(kv[self._ring], fresh)
-        self.kernels.compress(projected, step.runs, step.leads[self.ratio], self.pooling, rotary, self.entries(kv))
-        self.kernels.write_ring(projected, step.runs)
+    def compression(self, fresh: Tensor, kv: LayerKv) -> Compression:
+        return Compression(Recent(kv[self._ring], fresh), self.pooling, self.entries(kv))
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class EntryIndexer:
     def select(self, weights: Tensor, latent: Activations, rotary: Rotary, step: RunMetadata, kv: LayerKv) -> Tensor:
         """The model scales all scores alike, which changes no choice."""
         kernels, tokens, keys = self.compressor.kernels, step.runs.tokens, self.compressor.entries(kv)
-        queries = kernels.linear(latent, self.wq_b).unflatten(1, (self.spec.heads, -1))
+        queries = kernels.linear(Settled(*latent), self.wq_b).unflatten(1, (self.spec.heads, -1))
         queries = kernels.turn_queries(queries, rotary, tokens.positions)
         return kernels.select_entries(queries, weights, keys, tokens, step.most_entries(keys.ratio), self.spec.top_k)
 
@@ -117,8 +126,8 @@ class CompressedAttention(Attention):
         queries = max(self.heads * spec.head_dim, index.heads * index.head_dim if index else 0)
         projected, itemsize = self.side_proj.shape[0] if self.side_proj else 0, self.kernels.dtype.itemsize
         held = step.tokens * (self.heads * spec.head_dim * itemsize + (4 * index.top_k if index else 0))
-        if self.kernels.quantizes:  # a GPU's kernels gather nothing, and score at least 16 tokens at a time
-            scores = 8 * max(SLAB_VALUES, 16 * entries) if index else 0
+        if self.kernels.quantizes:  # a GPU's kernels gather nothing
+            scores = 8 * max(SLAB_VALUES, SCORED_TOKENS * entries) if index else 0
             return Workspace(step.tokens * (2 * queries * itemsize + 4 * projected) + scores, held)
         one_token = entries * (index.head_dim + index.heads if index else spec.head_dim + self.heads)
         gathered = step.tokens + min(step.tokens, step.paged_tokens) * spec.ratio // 16  # whole groups, for each run
@@ -130,8 +139,9 @@ class CompressedAttention(Attention):
         """The queries are [tokens, heads, size]. The keys enter the window's ring only after attention has read it."""
         step = _step(metadata)
         latent, keys = self._project(x, metadata.tokens.positions)
-        head_weights = self._compress(x, step, kv)
+        head_weights = self._compress(Settled(*x), step, kv)
         step.keys, step.chosen = keys, None if head_weights is None else self._choose(head_weights, latent, step, kv)
+        latent = latent if self.side_proj is None else Settled(*latent)
         return self.kernels.linear(latent, self.wq_b).unflatten(1, (self.heads, -1))
 
     def store_only(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> None:
@@ -166,10 +176,12 @@ class CompressedAttention(Attention):
         if self.side_proj is None:
             return None
         parts = self.kernels.linear_split_k(x, self.side_proj, torch.float32)
-        rest = self.kernels.reduce(PartialSum(parts), torch.float32)
-        for compressor in self._compressors:
-            compressor.store(rest[:, : compressor.width], self.rotary, step, kv)
-            rest = rest[:, compressor.width :]
+        widths = [compressor.width for compressor in self._compressors]
+        *projections, rest = self.kernels.reduce(PartialSum(parts), torch.float32).tensor_split(
+            [*accumulate(widths)], 1
+        )
+        compressions = [each.compression(fresh, kv) for each, fresh in zip(self._compressors, projections, strict=True)]
+        self.kernels.compress(compressions, step.runs, step.leads[self.spec.ratio], self.rotary)
         return rest
 
     def _choose(self, head_weights: Tensor, latent: Activations, step: RunMetadata, kv: LayerKv) -> Tensor:

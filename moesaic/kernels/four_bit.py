@@ -89,6 +89,11 @@ class Packing(NamedTuple):
         return self.scale_dtype == torch.float8_e4m3fn
 
     @property
+    def has_fp8_form(self) -> bool:
+        """Whether block-scaled FP8 can hold its values, since its scales are powers of two."""
+        return self.for_fp8 and self.e2m1 and self.group == 32 and not (self.rows % 256 or self.columns % TILE_COLUMNS)
+
+    @property
     def section_bytes(self) -> tuple[int, int, int, int]:
         """Of a tile's codes, scales, zero points and factors."""
         groups = TILE_ROWS * TILE_COLUMNS // self.group

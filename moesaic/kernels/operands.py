@@ -42,6 +42,10 @@ class Activations(NamedTuple):
         return Activations(torch.empty(rows, width, dtype=FP8, device=device), scale, quant)
 
 
+class Settled(Activations):
+    """Rows that were complete before an earlier GEMM ran. A GPU may multiply them beside the previous kernel."""
+
+
 class WeightFormat(NamedTuple):
     """How a GEMM reads a weight in memory, whatever form the checkpoint had it in."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moesaic.config.model import MoeSpec
 from moesaic.config.workspace import StepBounds, Workspace, most_pairs
-from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
+from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Settled, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.moe.dispatch import Arrived, Dispatcher, LocalDispatcher, MaskedDispatchOutput
 from moesaic.moe.router import Router
@@ -82,7 +82,9 @@ class Moe:
             if self.kernels.invariant:  # every pair's result goes home, and a graph keeps room for the most
                 in_graph = 2 * step.graph_tokens * layout.attn_dp_size * min(top_k, slots)
                 computing += hidden * (pairs + own_tokens * top_k * layout.expert_tp_size + in_graph)
-        return Workspace(computing * self.kernels.dtype.itemsize, travelling * self.kernels.dtype.itemsize)
+        estimate, itemsize = RoutingEstimate(pairs, job_tokens, self.router.share), self.kernels.dtype.itemsize
+        copied = self.kernels.expert_copy_bytes(self.gate_up, self.down, estimate)
+        return Workspace(computing * itemsize + copied, travelling * itemsize)
 
     def __call__(self, plain: Tensor, x: Activations, metadata: MoeMetadata, counts: Tensor) -> Pausing[PartialSum]:
         """`x` is `plain` in the form that the routed experts want. `counts` is zeros, at least one for each slot."""
@@ -134,4 +136,4 @@ class Moe:
 
     def _run_shared(self, expert: Mlp, plain: Tensor, x: Activations) -> Tensor:
         """A checkpoint may quantise a shared expert otherwise than the routed ones."""
-        return self.kernels.reduce(expert(x if x.quant == expert.input_quant else Activations(plain)))
+        return self.kernels.reduce(expert(Settled(*x) if x.quant == expert.input_quant else Settled(plain)))

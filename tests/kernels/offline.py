@@ -131,17 +131,18 @@ def compiles():
     runner.run(_plan(runner, [(5000, 1)]))
     runner.run(_plan(runner, [(5000, 1), (100, 8000)]))
     runner.run(_plan(runner, [(5000, 1)] * 128))
-    fp8_cache = (_runner(model, kv_cache_dtype="fp8_e4m3") for model in ("v3-tp8", "qwen3-30b"))
+    fp8_cache = (_runner(model, kv_cache_dtype="fp8_e4m3") for model in ("v3-tp8", "v3-rank", "qwen3-30b"))
     for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"), _runner("v3-rank", heads=64), *fp8_cache:
         other.decoder.kernels.launch = runner.decoder.kernels.launch
         other.run(_plan(other, [(5000, 1)] * 32))
+    other.run(_plan(other, [(5000, 1)] * 256))  # narrow experts, with more rows than the skinny GEMM takes
     ops = runner.decoder.kernels
     ops.linear(ops.empty_activations(128, 4096), random_weight((24576, 4096), (128, 128), ops))  # in narrow tiles
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
     in_triton = {"_attend", "_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
     assert in_triton <= {kernel.name for kernel in kernels}
     in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project"}
-    in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "gqa_fp8"}
+    in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "mla_wide_fp8", "gqa_decode"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
     assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW"} - switches, switches

@@ -103,7 +103,8 @@ def test_paged_gqa(rig, page_size, quant, dtype):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "page_size"), [(32, 4, 128, 64), (16, 8, 64, 128), (20, 1, 128, 64)]
+    ("heads", "kv_heads", "size", "page_size"),
+    [(32, 4, 128, 64), (16, 8, 64, 128), (20, 1, 128, 64), (24, 2, 128, 256)],
 )
 @pytest.mark.parametrize("dtype", [None, FP8])
 def test_paged_gqa_at_model_sizes(gpu_rig, heads, kv_heads, size, page_size, dtype):
@@ -130,6 +131,7 @@ def test_paged_mla(rig, block, quant):
         (16, 128, None, 16, FP8),
         (20, 256, None, 16, FP8),
         (20, 256, None, 64, FP8),
+        (96, 128, None, 4, FP8),
     ],
 )
 @pytest.mark.parametrize("lengths", [[9000], [1, 63, 64, 65, 2500, *range(100, 1500, 20)]], ids=["one", "many"])
@@ -186,10 +188,10 @@ def test_paged_mla_waits_for_its_queries_in_a_graph(gpu_rig, library, count):
         assert torch.equal(actual, expected)
 
 
-@pytest.mark.parametrize("heads", [16, 96, 192])
-def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads):
+@pytest.mark.parametrize(("heads", "dtype"), [(16, None), (96, None), (192, None), (16, FP8), (96, FP8)])
+def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads, dtype):
     up = gpu_rig.weight(heads * 256, 512)
-    check_paged(gpu_rig, [1500] * 40, 64, heads, 576, 576, up, 128, sharpness=12)
+    check_paged(gpu_rig, [1500] * 40, 64, heads, 576, 576, up, 128, dtype=dtype, sharpness=12)
 
 
 def check_roomy(rig, room, heads, plain, rank, dim, page_size, block=None):

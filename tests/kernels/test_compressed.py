@@ -8,9 +8,18 @@ import torch
 
 from moesaic.kernels.gpu import streams as mixing
 from moesaic.kernels.operands import Activations, Buckets, Norm, PartialSum, Quant, Tokens
-from moesaic.kernels.reference.compressed import Entries, EntryFormat, Heads, Pooling, Recent, RunTokens, Span
+from moesaic.kernels.reference.compressed import (
+    Compression,
+    Entries,
+    EntryFormat,
+    Heads,
+    Pooling,
+    Recent,
+    RunTokens,
+    Span,
+)
 from moesaic.kernels.reference.streams import Mixer
-from tests.kernels.rig import FP8_SUM_TOLERANCE, REFERENCE, TOLERANCES, for_reference
+from tests.kernels.rig import FP8_SUM_TOLERANCE, REFERENCE, TOLERANCES, for_reference, mapped
 from tests.kernels.test_four_bit import plain, random_weight
 
 SMALL = SimpleNamespace(hidden=160, heads=6, size=96, rope=16, rank=40, window=37, index=32, top_k=5, page=16)
@@ -94,24 +103,29 @@ def test_turn_queries(rig, sizes, runs, rotary):
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_compress_and_write_ring(rig, sizes, runs, rotary, overlaps):
-    ratio, width = (4, 2 * sizes.size) if overlaps else (sizes.page, sizes.size)
-    entries = entries_of(rig, runs, ratio, format_of(rig, sizes.size, sizes.rope, packed=overlaps))
+def test_compress(rig, sizes, runs, rotary, overlaps):
+    """Where groups overlap, there is an indexer's compressor too."""
+    ratio, compressions = 4 if overlaps else sizes.page, []
     runs.shared[runs.tokens.rows == 1] = sizes.page * overlaps
-    shapes = (len(sizes.runs) + 1, ratio * (1 + overlaps) + 2, 2 * width), (len(runs.before), 2 * width), (ratio, width)
-    ring, fresh, bias = (rig.random(*shape, dtype=torch.float32) for shape in shapes)
-    fresh = among_other_columns(fresh)
-    ring[0] = torch.nan  # that request has only begun
-    leads, earlier = (runs.before % ratio == 0).nonzero()[:, 0].int(), entries.cache.clone()
-    arguments = Recent(ring, fresh), runs, leads, Pooling(bias, Norm(rig.norm(sizes.size).weight, 1e-2)), rotary
-    expected = entries._replace(cache=entries.cache.to("cpu", copy=True))
-    REFERENCE.compress(*for_reference(arguments), expected)
-    rig.kernels.compress(*arguments, entries)
-    written = slice(sizes.page // ratio, None)  # page 0 takes what the reference discards
-    assert not torch.equal(entries.cache[written], earlier[written])
-    rig.check(*(entries.format.decode(each.cache[written]) for each in (entries, expected)), PACKED / 3 * overlaps)
-    copies = rig.both("write_ring", *arguments[:2])[2]
-    torch.testing.assert_close(ring[:-1].cpu(), copies[0].ring[:-1], atol=0, rtol=0, equal_nan=True)
+    for size, exact in [(sizes.size, sizes.rope), (sizes.index, 0)][: 1 + overlaps]:
+        entries, width = entries_of(rig, runs, ratio, format_of(rig, size, exact, overlaps)), size * (1 + overlaps)
+        rings = len(sizes.runs) + 1, ratio * (1 + overlaps) + 2, 2 * width
+        shapes = rings, (len(runs.before), 2 * width), (ratio, width)
+        ring, fresh, bias = (rig.random(*shape, dtype=torch.float32) for shape in shapes)
+        ring[0] = torch.nan  # that request has only begun
+        pooling = Pooling(bias, Norm(rig.norm(size).weight, 1e-2))
+        compressions.append(Compression(Recent(ring, among_other_columns(fresh)), pooling, entries))
+    leads, written = (runs.before % ratio == 0).nonzero()[:, 0].int(), slice(sizes.page // ratio, None)
+    earlier = [each.entries.cache.clone() for each in compressions]
+    copies = mapped(lambda tensor: tensor.to("cpu", copy=True), compressions)
+    REFERENCE.compress(copies, *for_reference((runs, leads, rotary)))
+    rig.kernels.compress(compressions, runs, leads, rotary)
+    for (projected, _, entries), expected, before in zip(compressions, copies, earlier, strict=True):
+        assert not torch.equal(entries.cache[written], before[written])  # page 0 takes what the reference discards
+        values = (entries.format.decode(each.cache[written]) for each in (entries, expected.entries))
+        rig.check(*values, PACKED / 3 * overlaps)
+        rings = projected.ring[:-1].cpu(), expected.projected.ring[:-1]
+        torch.testing.assert_close(*rings, atol=0, rtol=0, equal_nan=True)
 
 
 def test_select_entries(rig, sizes, runs):

@@ -142,6 +142,18 @@ def test_hoppers_kernel_on_a_few_deep_experts(gpu_rig, kind):
     check_experts(gpu_rig, kind, [1, 20], 12, 4096, 128)
 
 
+def test_mxfp4_experts_with_many_rows_go_through_fp8(gpu_rig):
+    from moesaic.kernels.gpu.hopper.four_bit_gemm import copy_in_fp8
+
+    weight, exact = random_weight(gpu_rig, "mxfp4-for-fp8", 3, 512, 384)
+    copy = copy_in_fp8(gpu_rig.kernels.launch, weight)
+    values = torch.stack([copy.of_slot(slot).dequantized(torch.float32) for slot in range(3)]).cpu()
+    assert torch.equal(values[:, ::2], exact.data[:, ::2])  # the other rows have groups up to 2^20 below the largest
+    assert (values - exact.data).abs().max() <= 2**-18 * exact.data.abs().max()
+    assert gpu_rig.kernels.expert_copy_bytes(weight, weight, RoutingEstimate(1, 2100, 3 / 12))
+    check_experts(gpu_rig, "mxfp4-for-fp8", [2100], 12, 768, 256)
+
+
 @pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8", "w4afp8"])
 def test_hoppers_kernel_on_a_dense_weight(gpu_rig, kind):
     check_dense(gpu_rig, kind, [1, 16, 100, 2500], 2112, 2304)

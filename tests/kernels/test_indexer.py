@@ -157,7 +157,10 @@ def test_attend_selected(rig):
     check_attention(rig, [1, 70, 100], 3, 48, 16, rig.weight(3 * (32 + 96), 48), 96)
 
 
-@pytest.mark.parametrize(("heads", "block", "dtype"), [(128, (128, 128), None), (20, None, None), (64, None, FP8)])
+@pytest.mark.parametrize(
+    ("heads", "block", "dtype"),
+    [(128, (128, 128), None), (20, None, None), (16, None, FP8), (64, None, FP8), (128, (128, 128), FP8)],
+)
 @pytest.mark.parametrize("lengths", [[2048], [1, 63, 64, 65, *range(100, 2048, 50), *[2048] * 40]], ids=["one", "many"])
 def test_attend_selected_at_model_sizes(gpu_rig, heads, block, dtype, lengths):
     check_attention(gpu_rig, lengths, heads, 512, 64, gpu_rig.weight(heads * 256, 512, block=block), 128, dtype)

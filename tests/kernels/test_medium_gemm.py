@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moesaic.kernels.operands import Activations
+from moesaic.kernels.operands import Activations, PartialSum, Settled
 from tests.kernels.rig import REFERENCE, for_reference, mapped
 from tests.kernels.test_gemm import FULL
 
@@ -32,3 +32,23 @@ def test_it_matches_the_reference(gpu_rig, matrices, count, outputs, depth, conf
         own = mapped(lambda rows, first=matrix * count: rows[first : first + count], x)
         expected = REFERENCE.linear(*for_reference((Activations(*own), mapped(lambda t, n=matrix: t[n], weight))))
         gpu_rig.check(actual, expected)
+
+
+@pytest.mark.parametrize("block", [None, FULL])
+def test_a_settled_input_is_multiplied_beside_a_kernel_whose_memory_the_result_takes(gpu_rig, block):
+    kernels, weight = gpu_rig.kernels, gpu_rig.weight(4096, 1024, block=block)
+    x, terms = gpu_rig.rows(128, weight), gpu_rig.random(16, 128, 4096, dtype=torch.float32)
+
+    def chain(between):
+        kernels.linear(x, weight)
+        kernels.reduce(PartialSum(terms))  # slow, and its result is freed at once
+        between()
+        return kernels.reduce_and_quantize(PartialSum(kernels.linear_split_k(Settled(*x), weight)), None).data
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    gpu_rig.check(expected, REFERENCE.linear(*for_reference((x, weight))))
+    with torch.cuda.graph(graph):
+        actual = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(actual, expected)

@@ -68,4 +68,4 @@ def test_every_reference_operation_has_a_kernel(rig):
     operations = [name for name in dir(REFERENCE) if not name.startswith("_") and callable(getattr(REFERENCE, name))]
     inherited = [name for name in operations if getattr(type(rig.kernels), name) is getattr(type(REFERENCE), name)]
     # The last two are one call of torch each, which only deterministic inference replaces.
-    assert inherited == ["empty_activations", "fitted", "likeliest", "log_softmax"]
+    assert inherited == ["empty_activations", "expert_copy_bytes", "fitted", "likeliest", "log_softmax"]

@@ -50,14 +50,31 @@ def absorb_queries(
         tl.store(targets + latent, dot(query.to(DTYPE), widened(weight, DTYPE), None), present & (latent < RANK))
 
 
+@triton.jit
+def _strip(starts: tensor, present: tensor, first: tensor, BLOCK: constexpr, SIZE: constexpr) -> tensor:
+    columns = first + tl.arange(0, BLOCK)[None, :]
+    return tl.load(starts[:, None] + columns, present[:, None] & (columns < SIZE), 0.0)
+
+
+@triton.jit
+def _add_strip(total: tensor, weight: tensor, latents: tensor, scales: tensor) -> tensor:
+    if scales is None:
+        return dot(widened(weight, latents.dtype), tl.trans(latents), total)
+    else:
+        return total + dot(widened(weight, latents.dtype), tl.trans(latents), None) * scales[:, None]
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def project_values(
     latents: tensor, of_token: tensor, up: tensor, up_scales: tensor, out: tensor, out_scales: tensor, tokens: tensor,
     RANK: constexpr, VALUE: constexpr, UP_ROWS: constexpr, SCALE_N: constexpr, SCALE_K: constexpr, BLOCK_T: constexpr,
     BLOCK_V: constexpr, BLOCK_R: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, ROOMY: constexpr,
-    PDL: constexpr,
+    HELD: constexpr, PDL: constexpr,
 ) -> None:
-    """A token's latents are in its first split, or without `of_token` in its own row."""
+    """A token's latents are in its first split, or without `of_token` in its own row.
+
+    With HELD its weights wait in registers, and all of its latents are asked for at once.
+    """
     let_pass(PDL)
     if ROOMY:
         if _unattended(of_token, tokens, BLOCK_T):
@@ -70,21 +87,29 @@ def project_values(
         sources = tl.load(of_token + token, attended, 0)
         attended = sources < tl.load(of_token + token + 1, attended, 0)
     rows = (head + 1) * UP_ROWS - VALUE + tl.minimum(first + tl.arange(0, BLOCK_V), VALUE - 1)
-    LINE: constexpr = 1024 // up.dtype.element_ty.primitive_bitwidth
-    lines = tl.minimum(tl.arange(0, triton.next_power_of_2((RANK + LINE - 1) // LINE)) * LINE, RANK - 1)
-    prefetch(up + rows[:, None] * RANK + lines[None, :], PDL)
-    if up_scales is not None:
-        scale_rows = up_scales + rows // SCALE_N * tl.cdiv(RANK, SCALE_K)
-    await_inputs(PDL)
+    scale_rows = None if up_scales is None else up_scales + rows // SCALE_N * tl.cdiv(RANK, SCALE_K)
     starts, total = latents + (sources.to(tl.int64) * heads + head) * RANK, tl.zeros((BLOCK_V, BLOCK_T), tl.float32)
-    for start in tl.range(0, RANK, BLOCK_R, num_stages=4):
-        columns = start + tl.arange(0, BLOCK_R)[None, :]
-        block = tl.trans(tl.load(starts[:, None] + columns, attended[:, None] & (columns < RANK), 0.0))
-        weight = widened(tl.load(up + rows[:, None] * RANK + columns, columns < RANK, 0.0), block.dtype)
-        if up_scales is None:
-            total = dot(weight, block, total)
-        else:
-            total += dot(weight, block, None) * tl.load(scale_rows + start // SCALE_K)[:, None]
+    if HELD:
+        weights, scales, blocks = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+        for start in tl.static_range(0, RANK, BLOCK_R):
+            weights = weights + (_strip(up + rows * RANK, rows >= 0, start, BLOCK_R, RANK),)
+            if up_scales is not None:
+                scales = scales + (tl.load(scale_rows + start // SCALE_K),)
+        await_inputs(PDL)
+        for start in tl.static_range(0, RANK, BLOCK_R):
+            blocks = blocks + (_strip(starts, attended, start, BLOCK_R, RANK),)
+        for n in tl.static_range(len(weights)):
+            total = _add_strip(total, weights[n], blocks[n], None if up_scales is None else scales[n])
+    else:
+        LINE: constexpr = 1024 // up.dtype.element_ty.primitive_bitwidth
+        lines = tl.minimum(tl.arange(0, triton.next_power_of_2((RANK + LINE - 1) // LINE)) * LINE, RANK - 1)
+        prefetch(up + rows[:, None] * RANK + lines[None, :], PDL)
+        await_inputs(PDL)
+        for start in tl.range(0, RANK, BLOCK_R, num_stages=4):
+            block = _strip(starts, attended, start, BLOCK_R, RANK)
+            weight = _strip(up + rows * RANK, rows >= 0, start, BLOCK_R, RANK)
+            scale = None if up_scales is None else tl.load(scale_rows + start // SCALE_K)
+            total = _add_strip(total, weight, block, scale)
     column = head * VALUE + first
     store_rows(
         tl.trans(total), out, out_scales, token, token < tokens, column, VALUE - first, heads * VALUE, GROUP,

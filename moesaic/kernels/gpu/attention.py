@@ -9,8 +9,13 @@ from torch import Tensor
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu import absorbed, cache_io, flash
 from moesaic.kernels.gpu.hopper import latents as hopper_latents
-from moesaic.kernels.gpu.hopper.mla_wide import decode_wide_mla
-from moesaic.kernels.gpu.hopper.paged import NARROW_HEADS, decode_fp8_cache, decode_narrow_mla
+from moesaic.kernels.gpu.hopper.paged import (
+    NARROW_HEADS,
+    decode_fp8_mla,
+    decode_gqa,
+    decode_narrow_mla,
+    decode_wide_mla,
+)
 from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -32,7 +37,7 @@ from moesaic.kernels.reference.attention import AttentionOps
 # From absorbed queries, the KV cache, tokens, splits and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, KvSplits, float], Tensor]
 
-FEW_HEADS = 16  # MLA over an FP8 cache reads it once for each 16 heads in `mla_fp8.cu`, or each 64 in `mla_wide.cu`
+HELD_BYTES = 16 << 10  # of weights, in one warp's registers
 
 
 def _rotary_options(rotary: Rotary) -> dict[str, int]:
@@ -122,22 +127,19 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         return out
 
     def _hopper_decodes(self, head_size: int, kv_cache: Tensor, page_size: int) -> bool:
-        return self.hopper and head_size == kv_cache.shape[1] == 576 and page_size >= 64
+        """Of MLA."""
+        return self.hopper and head_size == kv_cache.shape[1] == 576 and (page_size >= 64 or kv_cache.itemsize == 1)
 
-    def _widens_in_registers(self, heads: int, head_size: int, kv_cache: Tensor, page_size: int) -> bool:
-        """Whether `decode_fp8_cache` takes this."""
-        if not self.hopper or kv_cache.itemsize > 1:
-            return False
-        if head_size == kv_cache.shape[1]:
-            return head_size == 576 and (heads <= FEW_HEADS or page_size < 64)
-        # In GQA's kernel, which warp adds a token depends on the other splits.
-        return head_size in (64, 128) and page_size >= 64 and not self.invariant
+    def _hopper_decodes_gqa(self, head_size: int, kv_cache: Tensor, page_size: int) -> bool:
+        """In that kernel, which warp adds a token can depend on the other splits."""
+        fits = head_size in (64, 128) and head_size != kv_cache.shape[1] and page_size >= 64
+        return self.hopper and fits and not self.invariant
 
     def paged_workers(self, tokens: int, heads: int, head_size: int, kv_cache: Tensor, page_size: int) -> int:
         sms, is_mla = self.launch.gpu.sm_count, head_size == kv_cache.shape[1]
         kv_heads = 1 if is_mla else kv_cache.shape[1] // (2 * head_size)
         blocks = kv_heads * ceil_div(heads // kv_heads, 16)  # of one worker
-        if self._widens_in_registers(heads, head_size, kv_cache, page_size):
+        if self._hopper_decodes_gqa(head_size, kv_cache, page_size):
             return max(sms // blocks, 1)
         if self._hopper_decodes(head_size, kv_cache, page_size):
             return sms // ceil_div(heads, 64)
@@ -156,13 +158,13 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             return
         partials = self._empty(len(kv_splits.spans), heads, size)
         lse = self._empty(len(kv_splits.spans), heads, dtype=torch.float32)
-        if size in (512, head_size) and self._widens_in_registers(heads, head_size, kv_cache, tokens.page_size):
-            decode_fp8_cache(self.launch, queries, kv_cache, tokens, kv_splits, partials, lse, scale * LOG2_E)
+        if self._hopper_decodes_gqa(head_size, kv_cache, tokens.page_size):
+            decode_gqa(self.launch, queries, kv_cache, tokens, kv_splits, partials, lse, scale * LOG2_E)
         elif size == 512 and self._hopper_decodes(head_size, kv_cache, tokens.page_size):
             from moesaic.kernels.gpu.hopper.mla_decode import decode_mla
 
-            wide = heads > 64 or kv_cache.itemsize == 1
-            decode = decode_wide_mla if wide else decode_mla if heads > NARROW_HEADS else decode_narrow_mla
+            in_bf16 = decode_wide_mla if heads > 64 else decode_mla if heads > NARROW_HEADS else decode_narrow_mla
+            decode = decode_fp8_mla if kv_cache.itemsize == 1 else in_bf16
             decode(self.launch, queries, kv_cache, tokens, kv_splits, partials, lse, scale * LOG2_E)
         else:
             kv_heads = kv_cache.shape[1] // (2 * size) if kv_b_proj is None else 1
@@ -226,13 +228,14 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             if kv_b_proj.scale is None
             else min(128 if tile == 16 and not self.invariant else 64, kv_b_proj.format.block[1])
         )
-        step = min(power_of_two(rank, 16), step)
+        step, warps = min(power_of_two(rank, 16), step), 8 if block > 64 and tile == 16 else 4
+        held = tile == 16 and not self.invariant and block * rank * kv_b_proj.data.itemsize <= warps * HELD_BYTES
         self.launch(
             absorbed.project_values, (ceil_div(value, block), ceil_div(count, tile), heads), latents, of_token,
             kv_b_proj.data, kv_b_proj.scale, out.data, out.scale, count, RANK=rank, VALUE=value,
             UP_ROWS=len(kv_b_proj.data) // heads, SCALE_N=kv_b_proj.format.block[0], SCALE_K=kv_b_proj.format.block[1],
             BLOCK_T=tile, BLOCK_V=block, BLOCK_R=step, **quant_options(out.quant),
-            ROOMY=kv_splits is not None and kv_splits.roomy, num_warps=8 if block > 64 and tile == 16 else 4,
+            ROOMY=kv_splits is not None and kv_splits.roomy, HELD=held, num_warps=warps,
         )
 
     def gather_context(
@@ -240,10 +243,11 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> Activations:
         out = self.empty_activations(len(context.blocks) * PREFILL_TILE, len(columns), quant)
         block = min(power_of_two(len(columns), quant.group if quant else 1), 512)
+        tile = 8 if context.used is None else 32  # in a graph most programs find nothing to do
         self.launch(
-            cache_io.gather_context, (len(out.data) // 8, ceil_div(len(columns), block)), kv_cache, context.blocks,
+            cache_io.gather_context, (len(out.data) // tile, ceil_div(len(columns), block)), kv_cache, context.blocks,
             *_paging(tokens), out.data, out.scale, WIDTH=kv_cache.shape[1], FIRST=columns.start, COUNT=len(columns),
-            PAGE=tokens.page_size, TILE=PREFILL_TILE, BLOCK_T=8, BLOCK_C=block, **quant_options(quant),
+            PAGE=tokens.page_size, TILE=PREFILL_TILE, BLOCK_T=tile, BLOCK_C=block, **quant_options(quant),
         )
         return out
 

@@ -118,6 +118,7 @@ def gqa_store(
     PAGE: constexpr, BLOCK_H: constexpr, PDL: constexpr,
 ) -> None:
     WIDTH: constexpr = (HEADS + 2 * KV_HEADS) * SIZE
+    let_pass(PDL)
     token, heads = tl.program_id(0).to(tl.int64), (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     columns = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     inside, turned = columns < SIZE, columns < DIM

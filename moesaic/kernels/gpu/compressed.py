@@ -1,5 +1,7 @@
 """Launching the kernels of compressed attention, and the general kernel for its indexer's scores."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -18,12 +20,13 @@ from moesaic.kernels.gpu.top_k import select_numbers
 from moesaic.kernels.operands import Activations, Norm, Quant, Rotary, Tokens
 from moesaic.kernels.reference.compressed import (
     ENTRY_QUANT,
+    SCORED_TOKENS,
     SLAB_VALUES,
     CompressedOps,
+    Compression,
     Entries,
     EntryFormat,
     Heads,
-    Pooling,
     Recent,
     RunTokens,
     Span,
@@ -81,6 +84,10 @@ def _ring_options(recent: Recent) -> dict[str, int]:
     return {"LENGTH": recent.ring.shape[1], "STRIDE": recent.fresh.stride(0)}
 
 
+def _ring_sizes(recents: Sequence[Recent]) -> tuple[tuple[int, ...], ...]:
+    return tuple((*each.ring.shape[1:], each.fresh.stride(0)) for each in recents)
+
+
 def _placed(tokens: Tokens) -> tuple[object, ...]:
     return tokens.rows, tokens.positions, tokens.page_table, tokens.page_table.stride(0)
 
@@ -111,30 +118,34 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         return out
 
     def write_ring(self, recent: Recent, runs: RunTokens) -> None:
+        self._write_rings([recent], runs)
+
+    def _write_rings(self, recents: Sequence[Recent], runs: RunTokens) -> None:
         self.launch(
-            filling.write_ring, (len(recent.fresh),), *recent, runs.tokens.rows, runs.tokens.positions, runs.after,
-            WIDTH=recent.ring.shape[2], **_ring_options(recent),
+            filling.write_rings, (len(runs.after), len(recents)), *recents[0], *recents[-1], runs.tokens.rows,
+            runs.tokens.positions, runs.after, RINGS=_ring_sizes(recents),
         )
 
-    def compress(
-        self, projected: Recent, runs: RunTokens, leads: Tensor, pooling: Pooling, rotary: Rotary, entries: Entries
-    ) -> None:
+    def compress(self, compressions: Sequence[Compression], runs: RunTokens, leads: Tensor, rotary: Rotary) -> None:
+        recents, formats = [each.projected for each in compressions], [each.entries.format for each in compressions]
+        own = [(*recent, bias, *norm, entries.cache) for recent, (bias, norm), entries in compressions]
         self.launch(
-            filling.compress, (len(leads),), *projected, leads, *_placed(runs.tokens), runs.before, runs.after,
-            runs.shared, pooling.position_bias, *pooling.norm, rotary.table, entries.cache,
-            HALVES=pooling.position_bias.shape[1] // entries.format.size, ROPE=rotary.table.shape[1],
-            **_ring_options(projected), **_ratio_options(entries, runs.tokens), **_format_options(entries.format),
+            filling.compress, (len(leads), len(own)), *own[0], *own[-1], leads, *_placed(runs.tokens), runs.before,
+            runs.after, runs.shared, rotary.table, RINGS=_ring_sizes(recents), ROPE=rotary.table.shape[1],
+            FORMATS=tuple((each.size, each.exact, each.width) for each in formats),
+            **_ratio_options(compressions[0].entries, runs.tokens),
         )
+        self._write_rings(recents, runs)
 
     def select_entries(
         self, queries: Tensor, weights: Tensor, keys: Entries, tokens: Tokens, columns: int, top_k: int
     ) -> Tensor:
         stride, lanes = round_up(columns, 16), power_of_two(2 * top_k, 32)
-        chosen, step = tokens.rows.new_empty(len(queries), top_k), max(SLAB_VALUES // stride // 16, 1) * 16
+        chosen, step = tokens.rows.new_empty(len(queries), top_k), max(SLAB_VALUES // stride // 16 * 16, SCORED_TOKENS)
         for slab in (slice(first, first + step) for first in range(0, len(queries), step)):
             own = tokens._replace(rows=tokens.rows[slab], positions=tokens.positions[slab])
             scores = weights.new_empty(len(own.rows), stride)
-            if self.hopper and hopper.scores(queries, weights, keys):
+            if self.hopper and hopper.scores(queries, weights, keys, tokens):
                 hopper.score(self.launch, queries[slab], weights[slab], keys, own, top_k, scores)
             else:
                 splits = min(ceil_div(4 * self.launch.free_sms, len(scores)), ceil_div(columns, SCORED_KEYS))

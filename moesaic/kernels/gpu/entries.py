@@ -143,11 +143,10 @@ def turn_queries(
 
 
 @triton.jit
-def write_ring(
+def _write_ring(
     ring: tensor, fresh: tensor, rows: tensor, positions: tensor, after: tensor, LENGTH: constexpr, WIDTH: constexpr,
     STRIDE: constexpr, PDL: constexpr,
 ) -> None:
-    let_pass(PDL)
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     place = tl.load(rows + token).to(tl.int64) * LENGTH + tl.load(positions + token) % LENGTH
     stays = tl.load(after + token) < LENGTH
@@ -156,17 +155,31 @@ def write_ring(
         tl.store(ring + place * WIDTH + lanes, tl.load(fresh + token * STRIDE + lanes, lanes < WIDTH), lanes < WIDTH)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
-def compress(
-    ring: tensor, fresh: tensor, leads: tensor, rows: tensor, positions: tensor, page_table: tensor,
-    table_stride: tensor, before: tensor, after: tensor, shared: tensor, position_bias: tensor, gains: tensor,
-    eps: tensor, table: tensor, cache: tensor, LENGTH: constexpr, RATIO: constexpr, HALVES: constexpr,
-    PER_PAGE: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, ROPE: constexpr, BLOCK: constexpr,
-    STRIDE: constexpr, PDL: constexpr,
+@triton.jit
+def write_rings(
+    ring: tensor, fresh: tensor, last_ring: tensor, last_fresh: tensor, rows: tensor, positions: tensor, after: tensor,
+    RINGS: constexpr, PDL: constexpr,
+) -> None:
+    """RINGS has one or two, each as its length, its width and the stride of its fresh vectors."""
+    let_pass(PDL)
+    for n in tl.static_range(len(RINGS)):
+        if tl.program_id(1) == n:
+            _write_ring(
+                last_ring if n else ring, last_fresh if n else fresh, rows, positions, after, RINGS[n][0], RINGS[n][1],
+                RINGS[n][2], PDL,
+            )
+
+
+@triton.jit
+def _compress(
+    own: tensor, step: tensor, LENGTH: constexpr, STRIDE: constexpr, RATIO: constexpr, HALVES: constexpr,
+    PER_PAGE: constexpr, SIZE: constexpr, EXACT: constexpr, WIDTH: constexpr, ROPE: constexpr, PDL: constexpr,
 ) -> None:
     """HALVES is 2 where groups overlap. The softmax runs over STEP tokens at a time, from the group's end backwards."""
-    STEP: constexpr = min(RATIO, 8)
-    let_pass(PDL)
+    STEP: constexpr = min(HALVES * RATIO, 16)
+    BLOCK: constexpr = max(triton.next_power_of_2(SIZE), 16)
+    ring, fresh, position_bias, gains, eps, cache = own
+    leads, rows, positions, page_table, table_stride, before, after, shared, table = step
     lead, lanes = tl.load(leads + tl.program_id(0)), tl.arange(0, BLOCK)
     ahead = RATIO - 1 - tl.load(positions + lead) % RATIO
     position, row = tl.load(positions + lead) + ahead, tl.load(rows + lead)
@@ -174,20 +187,42 @@ def compress(
         await_inputs(PDL)
     else:
         peak, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
-        pooled, own = tl.zeros((BLOCK,), tl.float32), tl.load(before + lead) + ahead
+        pooled, in_run = tl.zeros((BLOCK,), tl.float32), tl.load(before + lead) + ahead
         gain = tl.load(gains + lanes, lanes < SIZE, 0.0)
         cos, sin = load_angles(table, position + 1 - RATIO, BLOCK, SIZE, ROPE)
         slot = entry_slots(page_table + row.to(tl.int64) * table_stride, position // RATIO, position >= 0, PER_PAGE)
         await_inputs(PDL)
         for first in range(0, tl.minimum(HALVES * RATIO, position + 1), STEP):
-            back, columns = first + tl.arange(0, STEP), (HALVES - 1 - first // RATIO) * SIZE + lanes[None, :]
-            starts = recent(ring, fresh, row, lead + ahead, position, own, back, LENGTH, 2 * HALVES * SIZE, STRIDE)
-            starts, inside = starts[:, None], lanes[None, :] < SIZE
-            biases = position_bias + (RATIO - 1 - back % RATIO)[:, None] * (HALVES * SIZE)
+            back = first + tl.arange(0, STEP)[:, None]
+            columns, exists = (HALVES - 1 - back // RATIO) * SIZE + lanes[None, :], back <= position
+            starts = recent(ring, fresh, row, lead + ahead, position, in_run, back, LENGTH, 2 * HALVES * SIZE, STRIDE)
+            biases = position_bias + (RATIO - 1 - back % RATIO) * (HALVES * SIZE)
+            inside = exists & (lanes < SIZE)[None, :]
             values = tl.load(starts + columns, inside, 0.0)
             logits = tl.load(starts + HALVES * SIZE + columns, inside, 0.0) + tl.load(biases + columns, inside, 0.0)
+            logits = tl.where(exists, logits, -float("inf"))
             higher = tl.maximum(peak, tl.max(logits, 0))
             shares, kept = tl.exp(logits - higher[None, :]), tl.exp(peak - higher)
             pooled = pooled * kept + tl.sum(shares * values, 0)
             total, peak = total * kept + tl.sum(shares, 0), higher
         _store_entry(cache + slot * WIDTH, turned(_normed(pooled / total, gain, eps, SIZE), cos, sin), SIZE, EXACT)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def compress(
+    ring: tensor, fresh: tensor, bias: tensor, gains: tensor, eps: tensor, cache: tensor, last_ring: tensor,
+    last_fresh: tensor, last_bias: tensor, last_gains: tensor, last_eps: tensor, last_cache: tensor, leads: tensor,
+    rows: tensor, positions: tensor, page_table: tensor, table_stride: tensor, before: tensor, after: tensor,
+    shared: tensor, table: tensor, RINGS: constexpr, FORMATS: constexpr, RATIO: constexpr, PER_PAGE: constexpr,
+    ROPE: constexpr, PDL: constexpr,
+) -> None:
+    """A layer's compressors share a launch, since a long chain of short kernels cannot hide their start-up."""
+    let_pass(PDL)
+    step = leads, rows, positions, page_table, table_stride, before, after, shared, table
+    both = (ring, fresh, bias, gains, eps, cache), (last_ring, last_fresh, last_bias, last_gains, last_eps, last_cache)
+    for n in tl.static_range(len(RINGS)):
+        if tl.program_id(1) == n:
+            _compress(
+                both[n], step, RINGS[n][0], RINGS[n][2], RATIO, RINGS[n][1] // (2 * FORMATS[n][0]), PER_PAGE,
+                FORMATS[n][0], FORMATS[n][1], FORMATS[n][2], ROPE, PDL,
+            )

@@ -62,6 +62,9 @@ class GpuFourBitOps(GpuExpertOps):
         if not self._hopper_takes(gate_up, down):
             results = self._general_experts(tokens, routing.buckets, gate_up, down, estimate)
             return PartialSum(results, routing.topk_weights)
+        if self.large is not None and not self.invariant and self.expert_copy_bytes(gate_up, down, estimate):
+            copies = four_bit_gemm.copy_in_fp8(self.launch, gate_up), four_bit_gemm.copy_in_fp8(self.launch, down)
+            return self.large.experts(tokens, routing, *copies, estimate)
         rows, places = Rows(estimate.pairs, _expected_rows(estimate), counts), torch.empty_like(routing.topk_ids)
         hidden = self._hopper(tokens, gate_up, True, rows._replace(pairs=pairs, places=places))
         results = self._hopper(self.quantize(hidden[0], down.format.input_quant), down, False, rows)[0]

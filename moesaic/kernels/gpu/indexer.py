@@ -7,6 +7,7 @@ from torch import Tensor
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu import flash_mla_sparse, index_scores
 from moesaic.kernels.gpu.attention import GpuAttentionOps, _paging, _rotary_options
+from moesaic.kernels.gpu.hopper.paged import FEW_HEADS
 from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E
 from moesaic.kernels.gpu.top_k import select_bits, select_slots
@@ -91,8 +92,9 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
 
     def selected_cost(self, heads: int, sizes: tuple[int, int], kv_cache: Tensor) -> float:
         # Heads are padded to a tile, and a general kernel has about half the speed of one written for Hopper.
-        gathers = self._hopper_gathers(kv_cache.shape[1], kv_cache)
-        tile, prefills = 64 if gathers else 16, self._hopper_prefills(*sizes)
+        gathers = self._hopper_decodes(kv_cache.shape[1], kv_cache, 64)
+        tile = 64 if gathers and (heads > FEW_HEADS or kv_cache.itemsize > 1) else 16
+        prefills = self._hopper_prefills(*sizes)
         return ceil_div(heads, tile) * tile / heads * (1 + prefills) / (1 + gathers)
 
     def selected_workers(self, tokens: int, heads: int, head_size: int, kv_cache: Tensor) -> int:

@@ -3,7 +3,7 @@
 No shape here depends on a tensor's values, and the host reads none. Whatever is masked may hold NaNs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from moesaic.kernels.operands import FP8, Activations, Norm, Quant, Rotary, Toke
 from moesaic.kernels.reference.rows import RowOps, added, dequantized, normalized, quantized
 
 SLAB_VALUES = 1 << 24  # tokens score and attend a slab at a time, which holds about this many values or one token
+SCORED_TOKENS = 128  # the fewest in a GPU's slab of the indexer's scores, so that a decode step fills its SMs at once
 ENTRY_QUANT = Quant(64, power_of_two=True)
 E8M0_BIAS = 127
 
@@ -116,6 +117,14 @@ class Pooling(NamedTuple):
     norm: Norm
 
 
+class Compression(NamedTuple):
+    """What one compressor does in a step. A token's projection is its values, then their logits."""
+
+    projected: Recent
+    pooling: Pooling
+    entries: Entries
+
+
 def _turned(heads: Tensor, rotary: Rotary, positions: Tensor, sign: int = 1) -> Tensor:
     """Rotate the neighbouring pairs of the last columns of [tokens, heads, size]."""
     dim = rotary.table.shape[1]
@@ -153,14 +162,18 @@ class CompressedOps(RowOps):
         (padding, length), tokens = (len(recent.ring) - 1, recent.ring.shape[1]), runs.tokens
         recent.ring[torch.where(runs.after < length, tokens.rows, padding), tokens.positions % length] = recent.fresh
 
-    def compress(
-        self, projected: Recent, runs: RunTokens, leads: Tensor, pooling: Pooling, rotary: Rotary, entries: Entries
-    ) -> None:
-        """Cache an entry for each group that ends in this step. A token's projection is its values, then their logits.
+    def compress(self, compressions: Sequence[Compression], runs: RunTokens, leads: Tensor, rotary: Rotary) -> None:
+        """Cache an entry for each group that ends in this step, and write the rings, for one or two of one ratio.
 
         `leads` is every `ratio`-th token of each run, from its first. A group ends within `ratio` tokens of each,
         unless the run ends first. Only the device knows where, since accepted drafts move a run.
         """
+        for each in compressions:
+            self._compress(each, runs, leads, rotary)
+            self.write_ring(each.projected, runs)
+
+    def _compress(self, compression: Compression, runs: RunTokens, leads: Tensor, rotary: Rotary) -> None:
+        projected, pooling, entries = compression
         tokens, ratio, size = runs.tokens, entries.ratio, entries.format.size
         overlaps = pooling.position_bias.shape[1] > size
         ahead = ratio - 1 - tokens.positions[leads] % ratio

@@ -8,6 +8,8 @@ from moesaic.kernels.reference.gemm import GemmOps, matmul, swiglu
 from moesaic.kernels.reference.routing import RoutingOps
 from moesaic.kernels.reference.rows import dequantized
 
+COPIED_ROWS = 768  # of one expert, with the tokens rounded up to a power of two; see `expert_copy_bytes`
+
 
 def flattened(x: Activations) -> Activations:
     return Activations(x.data.flatten(0, 1), None if x.scale is None else x.scale.flatten(0, 1).contiguous(), x.quant)
@@ -26,6 +28,12 @@ class ExpertOps(GemmOps, RoutingOps):
         hidden = self.quantize(activated, down.format.input_quant)
         outputs = self._by_slot(dequantized(hidden), down, counts)
         return PartialSum(outputs, routing.topk_weights, (order.argsort() - padding).view_as(routing.topk_ids).int())
+
+    def expert_copy_bytes(self, gate_up: Weight, down: Weight, estimate: RoutingEstimate) -> int:
+        """Of the FP8 copies that a GPU makes of 4-bit experts with so many rows that a faster GEMM repays them."""
+        copies = all(each.format.packing and each.format.packing.has_fp8_form for each in (gate_up, down))
+        pays = (1 << (estimate.tokens - 1).bit_length()) * estimate.share >= COPIED_ROWS
+        return gate_up.shape.numel() + down.shape.numel() if copies and pays else 0
 
     def masked_experts(
         self, x: Activations, counts: Tensor, gate_up: Weight, down: Weight, estimate: RoutingEstimate

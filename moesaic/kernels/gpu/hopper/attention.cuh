@@ -10,7 +10,7 @@ struct PagedAttention {
   uint4* partials;
   float* lse;
   float scale;  // for powers of two
-  int table_stride, page_bits, heads, kv_heads;
+  int table_stride, page_bits, heads, kv_heads, step_tokens;
 };
 
 constexpr float NO_PEAK = -1e30f;  // and twice this is the score of a token that is not there
@@ -29,8 +29,8 @@ DEVICE unsigned fp16_of_e8m0(unsigned byte) {
   return two_fp16(both);
 }
 
-DEVICE unsigned scaled_fp16(unsigned narrow, unsigned scale) {
-  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(scale) : "r"(fp16_of_fp8(narrow)));
+DEVICE unsigned scaled_fp16(unsigned four, bool high, unsigned scale) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(scale) : "r"(fp16_of_fp8(four, high)));
   return scale;
 }
 
@@ -38,8 +38,8 @@ DEVICE unsigned scaled_fp16(unsigned narrow, unsigned scale) {
 // the even and the odd columns are a product each.
 DEVICE void mix_fp8(float (*mixed)[4], const uint4& weights, unsigned early, unsigned late) {
   early = __byte_perm(early, 0, 0x3120), late = __byte_perm(late, 0, 0x3120);
-  add_warp_product<true>(mixed[0], weights, fp16_of_fp8(early), fp16_of_fp8(late));
-  add_warp_product<true>(mixed[1], weights, fp16_of_fp8(early >> 16), fp16_of_fp8(late >> 16));
+  add_warp_product<true>(mixed[0], weights, fp16_of_fp8(early, 0), fp16_of_fp8(late, 0));
+  add_warp_product<true>(mixed[1], weights, fp16_of_fp8(early, 1), fp16_of_fp8(late, 1));
 }
 
 // The online softmax's rescaling, for one of a thread's rows.

@@ -14,7 +14,7 @@ from moesaic.kernels.operands import Activations, Rotary, Tokens
 from moesaic.kernels.reference.compressed import Entries, EntryFormat, Heads, Recent, RunTokens, Span
 
 VECTORS, INDEX_KEYS = EntryFormat(512, 64, torch.uint8), EntryFormat(128, 0, torch.uint8)
-ATTENTION_BYTES, SCORING_BYTES = 210 << 10, 16 << 10  # of shared memory
+ATTENTION_BYTES, SCORING_BYTES = 210 << 10, 35 << 10  # of shared memory
 
 
 class _Attention(ctypes.Structure):
@@ -64,14 +64,16 @@ def attend(
         return (problem,)
 
     source = cuda_source(
-        "compressed_attention", "attention.cuh", ENTRY_BYTES=VECTORS.width, PER_PAGE=tokens.page_size // ratio,
-        SPLITS=splits, GROUP=quant.group if quant else 0, ASKED_BYTES=ATTENTION_BYTES,
+        "compressed_attention", "attention.cuh", "wide_softmax.cuh", ENTRY_BYTES=VECTORS.width,
+        PER_PAGE=tokens.page_size // ratio, SPLITS=splits, GROUP=quant.group if quant else 0,
+        ASKED_BYTES=ATTENTION_BYTES,
     )
     launch.cuda(source, Shape((count * splits, ceil_div(all_heads, 64)), splits, 512, ATTENTION_BYTES), arguments)
 
 
-def scores(queries: Tensor, weights: Tensor, keys: Entries) -> bool:
-    return keys.format == INDEX_KEYS and queries.shape[1] <= 64 and weights.dtype == torch.float32
+def scores(queries: Tensor, weights: Tensor, keys: Entries, tokens: Tokens) -> bool:
+    fits = keys.format == INDEX_KEYS and queries.shape[1] <= 64 and tokens.page_size > keys.ratio
+    return fits and weights.dtype == torch.float32
 
 
 def score(
@@ -84,7 +86,8 @@ def score(
         return (_Scoring(*places, heads, weights.stride(0), tokens.page_table.stride(0), stride, top_k, keys.ratio),)
 
     source = cuda_source(
-        "score_entries", "attention.cuh", ENTRY_BYTES=INDEX_KEYS.width, PER_PAGE=tokens.page_size // keys.ratio
+        "score_entries", "attention.cuh", ENTRY_BYTES=INDEX_KEYS.width, PER_PAGE=tokens.page_size // keys.ratio,
+        ASKED_BYTES=SCORING_BYTES,
     )
     splits = min(max(4 * launch.free_sms // count, 1), ceil_div(stride, 64))
     launch.cuda(source, Shape((count, splits), 1, 128, SCORING_BYTES), arguments)

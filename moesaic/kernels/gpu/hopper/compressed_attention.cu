@@ -19,6 +19,7 @@ struct Problem {
 
 constexpr int STAGES = 2, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;  // a strip is 64 by 64 values
 constexpr int WARPS = 8;  // that mix, and as many that gather
+constexpr int MERGERS = SPLITS > 1 ? WARPS : 2 * WARPS;  // with all of the heads to write, those that gather help
 constexpr int APART = 64 * SPLITS;  // a block's turns, in keys
 constexpr int EXACT_AT = 448, SCALES_AT = 576;  // in an entry of ENTRY_BYTES
 
@@ -70,28 +71,36 @@ struct Lookup {
   }
 };
 
-// An eighth of each of a key's strips.
+// An eighth of a key: a quarter of every other of its first six strips, and an eighth of the last two.
 struct Packed {
-  uint2 rounded[7], scales;
-  uint4 exact;
+  uint4 quarters[3], exact;
+  uint2 eighth, scales;
 
+  // Entries straddle the cache's sectors, so L1 saves asking for many twice.
   DEVICE void load(const char* entry) {
     *this = {};
     if (!entry) return;
-    UNROLLED for (int strip = 0; strip < 7; ++strip)
-      rounded[strip] = __ldcg((const uint2*)entry + 8 * strip + threadIdx.x % 8);
-    exact = __ldcg((const uint4*)(entry + EXACT_AT) + threadIdx.x % 8);
-    scales = __ldcg((const uint2*)(entry + SCALES_AT));
+    UNROLLED for (int pair = 0; pair < 3; ++pair)
+      quarters[pair] = __ldca((const uint4*)entry + 8 * pair + threadIdx.x % 8);
+    eighth = __ldca((const uint2*)entry + 8 * 6 + threadIdx.x % 8);
+    exact = __ldca((const uint4*)(entry + EXACT_AT) + threadIdx.x % 8);
+    scales = __ldca((const uint2*)(entry + SCALES_AT));
   }
 
-  DEVICE void widen(char* target) const {
-    UNROLLED for (int strip = 0; strip < 7; ++strip) {
-      const unsigned scale = fp16_of_e8m0((strip < 4 ? scales.x : scales.y) >> strip % 4 * 8);
-      const auto [x, y] = rounded[strip];
-      *(uint4*)(target + strip * STRIP_BYTES) = {
-          scaled_fp16(x, scale), scaled_fp16(x >> 16, scale), scaled_fp16(y, scale), scaled_fp16(y >> 16, scale)};
+  DEVICE void widen(char* strips, int row) const {
+    const int own = threadIdx.x % 8, odd = own / 4;
+    const auto store = [&](int strip, int chunk, unsigned x, unsigned y, unsigned scale) {
+      *(uint4*)(strips + strip * STRIP_BYTES + swizzled(row, chunk)) = {
+          scaled_fp16(x, 0, scale), scaled_fp16(x, 1, scale), scaled_fp16(y, 0, scale), scaled_fp16(y, 1, scale)};
+    };
+    UNROLLED for (int pair = 0; pair < 3; ++pair) {  // the odd strip's lanes go backwards, to spread over the banks
+      const unsigned scale = fp16_of_e8m0((pair < 2 ? scales.x : scales.y) >> pair % 2 * 16 + 8 * odd);
+      const auto [x, y, z, w] = quarters[pair];
+      store(2 * pair + odd, own % 4 * 2 + odd, odd ? z : x, odd ? w : y, scale);
+      store(2 * pair + odd, own % 4 * 2 + !odd, odd ? x : z, odd ? y : w, scale);
     }
-    *(uint4*)(target + 7 * STRIP_BYTES) = {
+    store(6, own, eighth.x, eighth.y, fp16_of_e8m0(scales.y >> 16));
+    *(uint4*)(strips + 7 * STRIP_BYTES + swizzled(row, own)) = {
         fp16_of_bf16(exact.x), fp16_of_bf16(exact.y), fp16_of_bf16(exact.z), fp16_of_bf16(exact.w)};
   }
 };
@@ -106,8 +115,7 @@ DEVICE void gather(Shared& shared, const Problem& p, const Token& token) {
   ROLLED for (int turn = -4; token.first_key + turn * APART < token.count; ++turn) {
     if (turn >= 0) {
       await_turn(shared.emptied, turn + STAGES);
-      UNROLLED for (int i = 0; i < 2; ++i)
-        held[i].widen(shared.keys[turn % STAGES][0] + swizzled(first + 4 * i + lane / 8, lane % 8));
+      UNROLLED for (int i = 0; i < 2; ++i) held[i].widen(shared.keys[turn % STAGES][0], first + 4 * i + lane / 8);
       fence_shared();  // waits for loads too, so none is under way here
       end_turn(shared.filled, turn);
     }
@@ -173,59 +181,43 @@ DEVICE void await_queries(Shared& shared, const Problem& p, const Token& token) 
 
 DEVICE int upper_row() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
-struct Softmax {
-  float peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
-
-  DEVICE void score(Shared& shared, unsigned turn, int keys) {
-    const int stage = turn % STAGES, lane = threadIdx.x % 32;
-    const unsigned queries = chunk_number(shared.queries), entries = chunk_number(shared.keys[stage]);
-    float scores[32];
-    await_turn(shared.filled, turn);
-    begin_products();
-    UNROLLED for (int k = 0; k < 32; ++k) {
-      const unsigned offset = k / 4 * STRIP_CHUNKS + k % 4 * 2;
-      add_fp16_product(scores, queries + offset, entries + offset, k);
-    }
-    end_products();
-    finish_products(scores);
-    if (keys < 64) UNROLLED for (int i = 0; i < 32; ++i)
-      if (i / 4 * 8 + lane % 4 * 2 + i % 2 >= keys) scores[i] = 2 * NO_PEAK;
-    UNROLLED for (int lower = 0; lower < 2; ++lower) {
-      const auto own = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };
-      float higher = peak[lower], added = 0;
-      UNROLLED for (int i = 0; i < 16; ++i) higher = fmaxf(higher, own(i));
-      UNROLLED for (int apart = 1; apart < 4; apart *= 2) higher = fmaxf(higher, __shfl_xor_sync(~0u, higher, apart));
-      const float decay = power_of_two(peak[lower] - higher);
-      UNROLLED for (int i = 0; i < 16; ++i) added += own(i) = power_of_two(own(i) - higher);
-      peak[lower] = higher, mass[lower] = mass[lower] * decay + sum_of_row(added);
-      const int row = upper_row() + 8 * lower;
-      UNROLLED for (int j = 0; j < 8; ++j)
-        ((unsigned*)(shared.weights[stage] + swizzled(row, j)))[lane % 4] = two_fp16(&own(2 * j));
-      shared.decays[stage][row] = decay;
-    }
-    fence_shared();
-    end_turn(shared.scored, turn);
+DEVICE void score(WideSoftmax& softmax, Shared& shared, unsigned turn, int keys) {
+  const int stage = turn % STAGES, lane = threadIdx.x % 32;
+  const unsigned queries = chunk_number(shared.queries), entries = chunk_number(shared.keys[stage]);
+  const unsigned fragments = swizzled(threadIdx.x / 32 * 16 + lane % 16, lane / 16);
+  float scores[32];
+  await_turn(shared.filled, turn);
+  begin_products();
+  UNROLLED for (int k = 0; k < 32; ++k) {
+    const unsigned offset = k / 4 * STRIP_CHUNKS + k % 4 * 2;
+    add_fp16_product(scores, queries + offset, entries + offset, k);
   }
-};
+  end_products();
+  finish_products(scores);
+  softmax.weigh(scores, keys, {1, 1}, shared.decays[stage]);
+  UNROLLED for (int k = 0; k < 4; ++k)
+    store_fragment<true>(shared_address(shared.weights[stage]) + (fragments ^ k * 32), scores + 8 * k);
+  fence_shared();
+  end_turn(shared.scored, turn);
+}
 
 template <bool SCORES> DEVICE void mix(Shared& shared, const Token& token) {
   constexpr int HALF = !SCORES;
-  Softmax softmax;
+  WideSoftmax softmax;
   float mixed[2][64] = {};  // one product as wide as both would need more registers than the block starts with
   unsigned turn = 0;
   ROLLED for (int key = token.first_key; key < token.count; key += APART, ++turn) {
     const int stage = turn % STAGES;
-    if (SCORES) softmax.score(shared, turn, token.count - key);
+    if (SCORES) score(softmax, shared, turn, token.count - key);
     await_turn(shared.scored, turn);
     const float decays[] = {shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]};
-    UNROLLED for (auto& sums : mixed) {
-      UNROLLED for (int i = 0; i < 64; ++i) sums[i] *= decays[i / 2 % 2];
-      pin(sums);
-    }
+    if (turn && __any_sync(~0u, decays[0] != 1 || decays[1] != 1))
+      UNROLLED for (auto& sums : mixed) UNROLLED for (int i = 0; i < 64; ++i) sums[i] *= decays[i / 2 % 2];
+    UNROLLED for (auto& sums : mixed) pin(sums);
     begin_products();
     UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int quarter = 0; quarter < 2; ++quarter)
-      add_strips<true>(mixed[quarter], chunk_number(shared.weights[stage]) + 2 * k,
-                       chunk_number(shared.keys[stage][4 * HALF + 2 * quarter]) + 128 * k);
+      add_strips(mixed[quarter], chunk_number(shared.weights[stage]) + 2 * k,
+                 chunk_number(shared.keys[stage][4 * HALF + 2 * quarter]) + 128 * k);
     end_products();
     finish_products(mixed[0]), pin(mixed[1]);
     end_turn(shared.emptied, turn);
@@ -235,14 +227,14 @@ template <bool SCORES> DEVICE void mix(Shared& shared, const Token& token) {
     store_fragment(shared_address(shared.queries[4 * HALF + k / 4]) + swizzled(row, k % 4 * 2 + lane / 16),
                    mixed[k / 8] + k % 8 * 8);
   if (SCORES) UNROLLED for (int lower = 0; lower < 2; ++lower) {
-    shared.peaks[upper_row() + 8 * lower] = softmax.peak[lower];
-    shared.masses[upper_row() + 8 * lower] = softmax.mass[lower];
+    shared.peaks[upper_row() + 8 * lower] = softmax.peaks[lower];
+    shared.masses[upper_row() + 8 * lower] = sum_of_row(softmax.masses[lower]);
   }
 }
 
 DEVICE void sync_splits() {
   if (SPLITS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  else sync_warps();
+  else asm volatile("bar.sync 2, %0;" ::"n"(32 * MERGERS) : "memory");
 }
 
 // Each block takes a share of the heads. A sink is one more key, with a value of zeros.
@@ -254,7 +246,7 @@ DEVICE void merge(Shared& shared, const Problem& p, const Token& token) {
     else asm("mapa.u64 %0, %1, %2;" : "=l"(splits[rank]) : "l"(&shared), "r"(rank));
   sync_splits();
   const int rows = min(p.heads - blockIdx.y * 64, 64), first = uniform(threadIdx.x / 32) * SPLITS + blockIdx.x % SPLITS;
-  _Pragma("unroll 2") for (int row = first; row < rows; row += WARPS * SPLITS) {
+  _Pragma("unroll 2") for (int row = first; row < rows; row += MERGERS * SPLITS) {
     const float sink = shared.sinks[row] * LOG2_E;
     float peak = sink, values[2][8] = {};
     UNROLLED for (Shared* split : splits) peak = fmaxf(peak, split->peaks[row]);
@@ -293,7 +285,9 @@ extern "C" __global__ __launch_bounds__(512, 1) void compressed_attention(const 
   const int group = uniform(threadIdx.x / 128);
   if (group >= 2) {
     give_up_registers<80>();
-    return gather(shared, p, token);
+    gather(shared, p, token);
+    if (MERGERS > WARPS) merge(shared, p, token);  // its barrier stands for the wait
+    return;
   }
   await_queries(shared, p, token);
   if (group == 0) take_registers<192>(), mix<true>(shared, token);

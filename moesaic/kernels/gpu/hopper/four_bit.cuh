@@ -33,12 +33,6 @@ DEVICE float from_fp16(unsigned short bits) {
   return value;
 }
 
-DEVICE void copy_bytes(unsigned target, const char* source, int bytes, unsigned barrier, unsigned long long policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1], %2, [%3], %4;"
-               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
-}
-
 template <int COUNT> DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -125,12 +119,19 @@ struct Quarter {
   }
 };
 
-// The eight magnitudes of E2M1 in FP8, for a group whose scale is `halvings` below the largest of its row in the tile.
+// The eight magnitudes of E2M1 in FP8, for a group that is `halvings` below the largest under the same FP8 scale.
 // They are exact up to 14 halvings. What is smaller than that, the tensor cores' FP8 sums would drop anyway.
 constexpr int TABLE_POWER = 6;
 DEVICE uint2 make_table(int halvings) {
   constexpr float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
   return packed_fp8(MAGNITUDES, __int_as_float(max(127 + TABLE_POWER - halvings, 0) << 23));
+}
+
+// A word's first four columns, or its second. Magnitudes pick bytes of the table, and the signs already stand by byte.
+DEVICE unsigned looked_up(uint2 table, unsigned word, bool second) {
+  unsigned magnitudes = (word & 0x77777777) >> 16 * second;
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(magnitudes) : "r"(table.x), "r"(table.y));
+  return masked_into(word << 4 * second, 0x80808080, magnitudes);
 }
 
 // As `Quarter`, for MXFP4 that is unpacked to FP8. A word has eight columns of one group.
@@ -148,18 +149,11 @@ struct Mxfp4ToFp8 {
     asm("dp4a.u32.u32 %0, %1, 0x08000000, %2;" : "=r"(largest_table) : "r"(largest), "r"(tables));
   }
 
-  // The first four columns, and the second. Magnitudes pick bytes of the table, and the signs already stand by byte.
   DEVICE void unpack(int group, unsigned& first, unsigned& second) const {
     unsigned table, low, high;
     asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(table) : "r"(powers), "r"(0xF8u << 8 * group), "r"(largest_table));
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(low), "=r"(high) : "r"(table));
-    const auto picked = [&](unsigned magnitudes) {
-      asm("prmt.b32 %0, %1, %2, %0;" : "+r"(magnitudes) : "r"(low), "r"(high));
-      return magnitudes;
-    };
-    const unsigned word = words[group], magnitudes = word & 0x77777777;
-    first = masked_into(word, 0x80808080, picked(magnitudes));
-    second = masked_into(word << 4, 0x80808080, picked(magnitudes >> 16));
+    first = looked_up({low, high}, words[group], false), second = looked_up({low, high}, words[group], true);
   }
 };
 

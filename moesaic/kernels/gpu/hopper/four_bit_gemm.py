@@ -1,4 +1,4 @@
-"""Launching `four_bit_gemm.cu`."""
+"""Launching `four_bit_gemm.cu` and `mxfp4_to_fp8.cu`."""
 
 import ctypes
 import functools
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
-from moesaic.kernels.four_bit import E8M0, TILE_ROWS, Packing
+from moesaic.kernels.four_bit import E8M0, TILE_COLUMNS, TILE_ROWS, Packing
 from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
 from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, addresses
@@ -25,6 +25,10 @@ class _Problem(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("rows", "slots", "outputs", "row_bytes")),
         *((name, ctypes.c_int) for name in ("splits", "stacked", "read_once")),
     )
+
+
+class _Copy(ctypes.Structure):
+    _fields_ = (*((name, ctypes.c_void_p) for name in ("tiles", "values", "scales")), ("depth", ctypes.c_int))
 
 
 class Tiling(NamedTuple):
@@ -110,6 +114,13 @@ def _splits(packing: Packing, tiling: Tiling, rows: int, sms: int) -> int:
     return max((parts for parts in useful if _has_parts(packing, tiling, parts)), default=1)
 
 
+def _unpacking(name: str, packing: Packing, **macros: int) -> Source:
+    return cuda_source(
+        name, "four_bit.cuh", GROUP=packing.group, ZERO_POINTS=packing.zero_points, FP8=packing.for_fp8,
+        SCALES=SCALE_DTYPES.index(packing.scale_dtype), TILE_BYTES=packing.data_shape[2], **macros,
+    )
+
+
 @functools.cache
 def _source(
     packing: Packing, tiling: Tiling, gated: bool, slots: int, choices: int, invariant: bool
@@ -121,14 +132,12 @@ def _source(
     handed = tiling.together * (tiling.teams - 1) * tiling.weight_rows * tiling.tokens * 4
     tables = handed + unpacking_bytes + 8 * slots + 160
     stages = min((SHARED_BYTES - tables) // stage, tiling.stages)
-    source = cuda_source(
-        "four_bit_gemm", GATED=gated, SLOTS=slots, GROUP=packing.group, ZERO_POINTS=packing.zero_points,
-        SCALES=SCALE_DTYPES.index(packing.scale_dtype), TILE_BYTES=tile_bytes, TEAMS=tiling.teams, GROUPS=tiling.groups,
+    source = _unpacking(
+        "four_bit_gemm", packing, GATED=gated, SLOTS=slots, TEAMS=tiling.teams, GROUPS=tiling.groups,
         HEIGHT=tiling.height, TOKENS=tiling.tokens, SPAN=span, STAGES=stages, TOGETHER=tiling.together,
-        CHOICES=choices, FP8=packing.for_fp8, BY_WARP=not invariant,
+        CHOICES=choices, BY_WARP=not invariant,
     )
-    *headers, kernel = source.files
-    return source._replace(files=(*headers, kernel.with_name("four_bit.cuh"), kernel)), stages * stage + tables
+    return source, stages * stage + tables
 
 
 def multiply(
@@ -157,3 +166,16 @@ def multiply(
     source = clamping(source, weight.format.swiglu_limit)
     launch.cuda(source, Shape((sms if rows.height else 0, 1), 1, threads, shared_bytes), arguments)
     return out
+
+
+def copy_in_fp8(launch: Launcher, weight: Weight) -> Weight:
+    """Of experts whose packing `has_fp8_form`."""
+    (slots, rows, columns), packing = weight.shape, weight.format.packing
+    assert packing is not None
+    values = weight.data.new_empty(slots, rows, columns, dtype=FP8)
+    scales = values.new_empty(slots, rows // TILE_COLUMNS, columns // TILE_COLUMNS, dtype=torch.float32)
+    launch.cuda(
+        _unpacking("mxfp4_to_fp8", packing), Shape((scales.numel(), 1), 1, 256, 32),
+        lambda: (_Copy(*addresses(weight.data, values, scales), scales.shape[2]),),
+    )
+    return Weight(values, scales, weight.format._replace(block=(TILE_COLUMNS, TILE_COLUMNS), packing=None))

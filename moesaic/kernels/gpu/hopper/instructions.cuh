@@ -112,6 +112,12 @@ DEVICE unsigned long long cache_policy(bool read_once) {
   return policy;
 }
 
+DEVICE void copy_bytes(unsigned target, const char* source, int bytes, unsigned barrier, unsigned long long policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+
 DEVICE void copy_tile(
     unsigned target, const TensorMap& map, int byte, int row, unsigned barrier, unsigned long long policy) {
   asm volatile(
@@ -225,10 +231,16 @@ DEVICE unsigned fp16_of_bf16(unsigned both) {
   return two_fp16(values);
 }
 
-// Of the two values in the low 16 bits. It is one instruction, where BF16 would take four.
-DEVICE unsigned fp16_of_fp8(unsigned narrow) {
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(narrow) : "h"((unsigned short)narrow));
-  return narrow;
+// From the low two FP8 values of a word, or the high two. It is one instruction, where BF16 would take four.
+DEVICE unsigned fp16_of_fp8(unsigned four, bool high) {
+  unsigned short halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(four) : "h"(halves[high]));
+  return four;
+}
+
+DEVICE uint4 eight_fp16(unsigned first, unsigned second) {
+  return {fp16_of_fp8(first, 0), fp16_of_fp8(first, 1), fp16_of_fp8(second, 0), fp16_of_fp8(second, 1)};
 }
 
 template <bool IN_FP16 = false> DEVICE void store_fragment(unsigned target, const float* values) {

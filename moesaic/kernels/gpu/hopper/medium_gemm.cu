@@ -5,7 +5,8 @@
 // is split into, SHARE steps of 128 bytes, and takes ROUNDS tiles. Its weights are on their way to shared memory,
 // or else to L2, before the kernel's input is there.
 //
-// The compiler is also given FP8, FP32_OUT, STAGES and ASKED_BYTES of shared memory.
+// The compiler is also given FP8, FP32_OUT, STAGES and ASKED_BYTES of shared memory. With a SETTLED input it runs
+// beside the kernel before it, and waits for that only to write.
 
 struct Problem {
   const float *x_scales, *w_scales;
@@ -47,16 +48,14 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
               cache_policy(p.rows <= ROWS));
   };
   prefetch_map(x);
-  ROLLED for (unsigned step = 0; step < min(STEPS, max(STAGES, EARLY_STEPS)); ++step) {
+  ROLLED for (unsigned step = 0; step < min(STEPS, SETTLED ? 0 : max(STAGES, EARLY_STEPS)); ++step) {
     if (step < STAGES) fetch_weights(step);
     else prefetch_tile(w, byte(step), weight_row(step));
   }
-  await_inputs();
+  if (!SETTLED) await_inputs();
   ROLLED for (unsigned step = 0; step < STEPS; ++step) {
-    if (step >= STAGES) {
-      await_phase(shared_address(shared.emptied + step % STAGES), ~(step / STAGES) & 1);
-      fetch_weights(step);
-    }
+    if (step >= STAGES) await_phase(shared_address(shared.emptied + step % STAGES), ~(step / STAGES) & 1);
+    if (step >= STAGES || SETTLED) fetch_weights(step);
     copy_stacked_tile(shared_address(shared.x[step % STAGES]), x, byte(step), work.first_row, work.matrix,
                       filled(step));
   }
@@ -68,7 +67,7 @@ DEVICE void await_scales(Shared& shared, const Problem& p, const Work& work) {
     const int block = work.matrix * ceil_div(p.outputs, 128) + min(work.column(i / SHARE), p.outputs - 1) / 128;
     copy_float(&shared.w_scales[0][i], p.w_scales + block * p.steps + scaled(i % SHARE));
   }
-  await_predecessor();
+  if (!SETTLED) await_predecessor();
   if (!FP8) return;
   ROLLED for (unsigned i = threadIdx.x; i < ROWS * SHARE; i += THREADS) {
     const int row = work.matrix * p.rows + min(work.first_row + i / SHARE, p.rows - 1);
@@ -119,6 +118,7 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
       if (FP8) UNROLLED for (int i = 0; i < WIDTH / 2; ++i) total[i] = fmaf(block[i], scales[i / 2 % 2], total[i]);
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
+    if (SETTLED && round == 0) await_inputs();
     write(total, p, work, upper_row, work.column(round));
   }
 }

@@ -11,7 +11,7 @@ from moesaic.kernels.gpu.hopper.sources import cuda_source
 from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.gpu.tuning import MediumConfig
-from moesaic.kernels.operands import Activations, Weight
+from moesaic.kernels.operands import Activations, Settled, Weight
 
 MOST_STAGES = 12
 
@@ -42,7 +42,7 @@ def multiply(launch: Launcher, x: Activations, weight: Weight, dtype: torch.dtyp
 
     source = cuda_source(
         "medium_gemm", FP8=fp8, FP32_OUT=dtype == torch.float32, ROWS=config.rows, WIDTH=config.outputs, SHARE=share,
-        ROUNDS=rounds, STAGES=stages, ASKED_BYTES=shared_bytes,
+        ROUNDS=rounds, STAGES=stages, ASKED_BYTES=shared_bytes, SETTLED=isinstance(x, Settled),
     )
     grid = ceil_div(tiles, rounds), config.splits * matrices * ceil_div(rows, config.rows)
     launch.cuda(source, Shape(grid, 1, 2 * config.rows + 32, shared_bytes), arguments)

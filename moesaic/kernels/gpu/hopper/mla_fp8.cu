@@ -74,7 +74,7 @@ DEVICE float4 score(const uint4 (&queries)[CHUNKS], unsigned entries, int tokens
     unsigned keys[4];
     load_fragment(keys, entries + (first + lane % 8) * PITCH + 16 * (chunk + lane / 8));
     UNROLLED for (int i = 0; i < 4; ++i)
-      add_warp_product<true>(sums[i % 2], queries[chunk + i], fp16_of_fp8(keys[i]), fp16_of_fp8(keys[i] >> 16));
+      add_warp_product<true>(sums[i % 2], queries[chunk + i], fp16_of_fp8(keys[i], 0), fp16_of_fp8(keys[i], 1));
   }
   const auto own = [&](int i) {
     return first + lane % 4 * 2 + i % 2 < tokens ? (sums[0][i] + sums[1][i]) * scale : 2 * NO_PEAK;

@@ -22,6 +22,8 @@ DEVICE void fetch_cache(Shared& shared, const TensorMap& cache, const PagedAtten
       const int slot = slot_in(p, __shfl_sync(~0u, pages, turn % 32), start);
       ROLLED for (int third = 0; third < 3; ++third) {
         const unsigned filled = shared_address(shared.filled + stage);
+        // With more than two stages in flight, some SMs crowd out the others.
+        await_phase(shared_address(shared.filled + (stage + STAGES - 2) % STAGES), parity ^ stage >= 2);
         await_phase(shared_address(shared.emptied + stage), parity);
         if (elected()) {
           arrive_expecting(filled, 3 * STRIP_BYTES);

@@ -1,4 +1,5 @@
-// Paged MLA decoding for many heads, a latent of 512 and a rotary key of 64. Bound by arithmetic and power.
+// MLA decoding for many heads over a BF16 KV cache, with a latent of 512 and a rotary key of 64. Bound by arithmetic
+// and power.
 //
 // A block has 64 heads, and with 128 the two blocks of a cluster each fetch half of the KV for both. One warp group
 // keeps the queries in registers and turns each 64 tokens into weights. Two more each mix half of the latent's
@@ -7,24 +8,10 @@
 //
 // Everything travels through those buffers: a split's queries before its first tokens, the weights in place of the
 // spent rotary keys, and the result in place of the last latents.
-//
-// With FP8 the KV cache lands in some of its stage's strips, and the mixing groups widen it in place two turns ahead.
-// All products are then in fp16, which FP8 widens to the fastest.
-
-struct Span { int token, row, begin, end; };
-
-struct Problem {
-  const Span* spans;
-  const int *of_worker, *page_table;
-  float* lse;
-  int table_stride, page_bits, heads;
-  float scale;  // for powers of two
-};
 
 // A strip is 64 tokens or heads by 64 columns. Registers hold seven strips of the queries, which is all that fit, and
 // that leaves shared memory for three turns of latents and two of rotary keys.
 constexpr int STAGES = 3, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;
-constexpr float HEADROOM = 8;  // the softmax keeps its peak until a score is this far above it, so it seldom rescales
 
 constexpr int NOTHING = -1, QUERIES = -2;  // a load is a first slot of the KV cache, or QUERIES less a token
 constexpr int ROTARY = 8;  // its strip
@@ -37,8 +24,6 @@ struct Shared {
   unsigned long long filled[STAGES], rotary_filled[2], scored[STAGES], emptied[STAGES];
   Cursor cursor;
   int loads[8];  // a ring, by turn
-  unsigned long long landed[STAGES];  // with FP8: in every turn, once `narrow` and any such entries are there
-  bool narrow[STAGES];
 };
 
 struct Turn {
@@ -57,7 +42,7 @@ DEVICE void sync_mixers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
 
 struct Sources { const TensorMap &cache, &queries; };
 
-DEVICE int next_load(Cursor& cursor, const Problem& p, int last_split) {
+DEVICE int next_load(Cursor& cursor, const PagedAttention& p, int last_split) {
   if (cursor.position >= cursor.end) {
     if (cursor.split == last_split) return NOTHING;
     const Span span = p.spans[cursor.split];
@@ -69,57 +54,9 @@ DEVICE int next_load(Cursor& cursor, const Problem& p, int last_split) {
   return page << p.page_bits | position & (1 << p.page_bits) - 1;
 }
 
-// Each 128 columns of FP8 land in the second of the two strips that they will fill, and the rotary keys in a spare one.
-constexpr int NARROW_ROTARY = 6;
-
-DEVICE void fetch_narrow(Shared& shared, const Sources& sources, Turn turn, int load) {
-  const int part = threadIdx.x % 32;
-  const unsigned landed = shared_address(shared.landed + turn.stage());
-  if (part == 0) shared.narrow[turn.stage()] = load >= 0, arrive_expecting(landed, load >= 0 ? 5 * STRIP_BYTES : 0);
-  if (load < 0 || part > 4) return;
-  const unsigned target = shared_address(shared.latents[turn.stage()][part < 4 ? 2 * part + 1 : NARROW_ROTARY]);
-  const unsigned long long policy = cache_policy(false);
-  if (cluster_size() == 1) copy_tile(target, sources.cache, 128 * part, load, landed, policy);
-  else if (part % 2 == cluster_rank()) copy_tile_to_pair(target, sources.cache, 128 * part, load, landed, policy);
-}
-
-DEVICE uint4 widened(unsigned first, unsigned second) {
-  return {fp16_of_fp8(first), fp16_of_fp8(first >> 16), fp16_of_fp8(second), fp16_of_fp8(second >> 16)};
-}
-
-DEVICE uint4 as_operand(uint4 queries) {
-  if (!FP8) return queries;
-  return {fp16_of_bf16(queries.x), fp16_of_bf16(queries.y), fp16_of_bf16(queries.z), fp16_of_bf16(queries.w)};
-}
-
-// A mixing warp has eight tokens. This takes the first or second 64 columns of a narrow strip to a whole wide one.
-DEVICE void widen_strip(char* target, const char* source, int second) {
-  const int row = threadIdx.x / 32 % 8 * 8 + threadIdx.x % 8, chunk = threadIdx.x % 32 / 8;
-  const uint4 narrow = *(const uint4*)(source + swizzled(row, 4 * second + chunk));
-  __syncwarp();
-  *(uint4*)(target + swizzled(row, 2 * chunk)) = widened(narrow.x, narrow.y);
-  *(uint4*)(target + swizzled(row, 2 * chunk + 1)) = widened(narrow.z, narrow.w);
-}
-
-// The second half includes the rotary keys, so their buffer must be free by then.
-DEVICE void widen(Shared& shared, Turn turn, int half) {
-  if (half == 0) turn.await(shared.landed[turn.stage()]);
-  if (!shared.narrow[turn.stage()]) return;
-  auto* strips = shared.latents[turn.stage()];
-  if (half == 1) widen_strip(shared.rotary[turn.rotary_stage()], strips[NARROW_ROTARY], 0);
-  UNROLLED for (int strip = 4 * half; strip < 4 * half + 4; ++strip)
-    widen_strip(strips[strip], strips[strip | 1], strip % 2);
-  if (half == 0) return;
-  fence_shared();
-  sync_mixers();
-  if (threadIdx.x != 256) return;
-  arrive(shared_address(shared.filled + turn.stage()));
-  arrive(shared_address(shared.rotary_filled + turn.rotary_stage()));
-}
-
 // A warp does this.
 DEVICE void fetch(Shared& shared, const Sources& sources, Turn turn, int strip, int load) {
-  if (load == NOTHING || (FP8 && load >= 0)) return;
+  if (load == NOTHING) return;
   const bool latent = strip < ROTARY;
   const unsigned target =
       shared_address(latent ? shared.latents[turn.stage()][strip] : shared.rotary[turn.rotary_stage()]);
@@ -134,7 +71,8 @@ DEVICE void fetch(Shared& shared, const Sources& sources, Turn turn, int strip, 
 }
 
 // A mixing warp is done with a turn. Once all are, its buffers get the loads of later turns.
-DEVICE void release(Shared& shared, const Sources& sources, const Problem& p, Turn turn, int warp, int last_split) {
+DEVICE void release(
+    Shared& shared, const Sources& sources, const PagedAttention& p, Turn turn, int warp, int last_split) {
   const Turn second{turn.number + 2}, third{turn.number + STAGES};
   const unsigned emptied = shared_address(shared.emptied + turn.stage());
   if (elected()) {
@@ -150,20 +88,16 @@ DEVICE void release(Shared& shared, const Sources& sources, const Problem& p, Tu
   }
   __syncwarp();
   // The rotary keys get their buffer late, so they should be near by then.
-  if (!FP8 && warp == 3 && load >= 0 && cluster_rank() == 0 && elected())
-    prefetch_tile(sources.cache, 128 * ROTARY, load);
-  if (FP8) widen(shared, second, 0);
+  if (warp == 3 && load >= 0 && cluster_rank() == 0 && elected()) prefetch_tile(sources.cache, 128 * ROTARY, load);
   turn.await(shared.emptied[turn.stage()]);
-  if (FP8 && warp == 0) fetch_narrow(shared, sources, third, load);
   if (warp == 1) fetch(shared, sources, second, ROTARY, second_load);
   fetch(shared, sources, third, warp, load);
-  if (FP8) widen(shared, second, 1);
 }
 
 // The mixing warps fill the buffers for the first turns.
-DEVICE void start_fetching(Shared& shared, const Sources& sources, const Problem& p, int warp, int first, int last) {
+DEVICE void start_fetching(
+    Shared& shared, const Sources& sources, const PagedAttention& p, int warp, int first, int last) {
   const auto fetch_all = [&](Turn turn, int load) {
-    if (FP8 && warp == 0) fetch_narrow(shared, sources, turn, load);
     fetch(shared, sources, turn, warp, uniform(load));
     if (warp == 1 && turn.number < 2) fetch(shared, sources, turn, ROTARY, uniform(load));  // they have two buffers
   };
@@ -183,8 +117,8 @@ DEVICE void start_fetching(Shared& shared, const Sources& sources, const Problem
   sync_mixers();
 }
 
-DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
-  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), own_row = 16 * warp + lane / 4;
+DEVICE void score(Shared& shared, const PagedAttention& p, int first, int last) {
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const unsigned fragments = swizzled(16 * warp + lane % 16, lane / 16);
   const auto announce = [&](unsigned turn) { if (lane == 0) arrive(shared_address(shared.scored + turn % STAGES)); };
   Turn turn;
@@ -192,18 +126,17 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
     const int tokens = uniform(p.spans[split].end - p.spans[split].begin);
     turn.await(shared.filled[turn.stage()]), turn.await_rotary(shared);
     UNROLLED for (int i = 0, chunk = threadIdx.x; i < STRIP_CHUNKS / 128; ++i, chunk += 128) {
-      ((uint4*)shared.last_queries[0])[chunk] = as_operand(((uint4*)shared.latents[turn.stage()][7])[chunk]);
-      ((uint4*)shared.last_queries[1])[chunk] = as_operand(((uint4*)shared.rotary[turn.rotary_stage()])[chunk]);
+      ((uint4*)shared.last_queries[0])[chunk] = ((uint4*)shared.latents[turn.stage()][7])[chunk];
+      ((uint4*)shared.last_queries[1])[chunk] = ((uint4*)shared.rotary[turn.rotary_stage()])[chunk];
     }
     fence_shared();
     unsigned queries[28][4];
     UNROLLED for (int k = 0; k < 28; ++k)
       load_fragment(queries[k], shared_address(shared.latents[turn.stage()][k / 4]) + (fragments ^ k % 4 * 32));
-    if (FP8) UNROLLED for (auto& four : queries) UNROLLED for (unsigned& pair : four) pair = fp16_of_bf16(pair);
     sync_group(0);
     announce(turn.number++);
 
-    float peaks[2] = {-1e30f, -1e30f}, masses[2] = {};  // a lane's masses are those of its own columns
+    WideSoftmax softmax;
     ROLLED for (int left = tokens; left > 0; left -= 64, ++turn.number) {
       float sums[32];
       const int stage = turn.stage();
@@ -214,43 +147,20 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
         if (k == 32) turn.await_rotary(shared), begin_products();
         const unsigned keys = (k < 32 ? latents + k / 4 * STRIP_CHUNKS : rotary) + k % 4 * 2;
         const unsigned last_queries = chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2;
-        if (k < 28) add_held<FP8>(sums, queries[k % 28], keys, k);
-        else if (FP8) add_fp16_product(sums, last_queries, keys, true);
+        if (k < 28) add_held(sums, queries[k % 28], keys, k);
         else add_product<false>(sums, last_queries, keys, true);
       }
       end_products();
       // The turn before is announced only now, so that its mixing has the tensor cores during this softmax.
       if (left < tokens) announce(turn.number - 1);
       finish_products(sums);
-
-      if (left < 64) UNROLLED for (int i = 0; i < 32; ++i)
-        if (i / 4 * 8 + i % 2 >= left - lane % 4 * 2) sums[i] = -1e30f;
-      UNROLLED for (int lower = 0; lower < 2; ++lower) {
-        float* row = sums + 2 * lower, largest = row[0];
-        UNROLLED for (int j = 1; j < 16; ++j) largest = fmaxf(largest, row[j / 2 * 4 + j % 2]);
-        UNROLLED for (int apart = 1; apart < 4; apart *= 2)
-          largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-        largest *= p.scale;
-        const float peak = largest > peaks[lower] + HEADROOM ? largest : peaks[lower];
-        const float decay = power_of_two(peaks[lower] - peak);
-        float mass = masses[lower] * decay;
-        UNROLLED for (int j = 0; j < 16; ++j)
-          mass += row[j / 2 * 4 + j % 2] = power_of_two(fmaf(row[j / 2 * 4 + j % 2], p.scale, -peak));
-        peaks[lower] = peak, masses[lower] = mass;
-        shared.decays[turn.stage()][own_row + 8 * lower] = decay;
-      }
+      softmax.weigh(sums, left, {p.scale, p.scale}, shared.decays[stage]);
       sync_group(0);  // all four warps have read the rotary keys
       UNROLLED for (int k = 0; k < 4; ++k)
-        store_fragment<FP8>(shared_address(shared.rotary[turn.rotary_stage()]) + (fragments ^ k * 32), sums + 8 * k);
+        store_fragment(shared_address(shared.rotary[turn.rotary_stage()]) + (fragments ^ k * 32), sums + 8 * k);
 
       if (left <= 64) {
-        UNROLLED for (int lower = 0; lower < 2; ++lower) {
-          const int head = first_head() + own_row + 8 * lower;
-          float mass = masses[lower];
-          UNROLLED for (int apart = 1; apart < 4; apart *= 2) mass += __shfl_xor_sync(~0u, mass, apart);
-          shared.inverse_masses[turn.stage()][own_row + 8 * lower] = divided(1, mass);
-          if (head < p.heads && lane % 4 == 0) p.lse[split * p.heads + head] = peaks[lower] + __log2f(mass);
-        }
+        softmax.finish(shared.inverse_masses[stage], p.lse + split * p.heads + first_head(), p.heads - first_head());
         // The rest of a page may hold NaNs, which a weight of zero would not silence.
         ROLLED for (int token = left + threadIdx.x / 64; token < 64; token += 2)
           ((uint4*)shared.latents[turn.stage()][threadIdx.x % 64 / 8])[8 * token + lane % 8] = {};
@@ -263,13 +173,12 @@ DEVICE void score(Shared& shared, const Problem& p, int first, int last) {
 }
 
 DEVICE void mix(
-    Shared& shared, const Sources& sources, const TensorMap& partials, const Problem& p, int first, int last,
+    Shared& shared, const Sources& sources, const TensorMap& partials, const PagedAttention& p, int first, int last,
     int half) {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32 % 4), own_row = 16 * warp + lane / 4;
   Turn turn;
   const auto end_turn = [&] { release(shared, sources, p, {turn.number++}, 4 * half + warp, last); };
   start_fetching(shared, sources, p, 4 * half + warp, first, last);
-  if (FP8) widen(shared, {1}, 0), widen(shared, {1}, 1);
   ROLLED for (int split = first; split < last; ++split) {
     const int tokens = uniform(p.spans[split].end - p.spans[split].begin);
     turn.await(shared.scored[turn.stage()]);  // of the queries
@@ -284,7 +193,7 @@ DEVICE void mix(
       const unsigned latents = uniform(chunk_number(shared.latents[turn.stage()][4 * half]));
       asm volatile("" : SUMS_256 :: "memory");
       begin_products();
-      UNROLLED for (int k = 0; k < 4; ++k) add_strips<FP8>(sums, weights + 2 * k, latents + 128 * k);
+      UNROLLED for (int k = 0; k < 4; ++k) add_strips(sums, weights + 2 * k, latents + 128 * k);
       end_products();
       asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_256 :: "memory");
     }
@@ -305,7 +214,7 @@ DEVICE void mix(
 
 extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
     const __grid_constant__ TensorMap cache, const __grid_constant__ TensorMap queries,
-    const __grid_constant__ TensorMap partials, const __grid_constant__ Problem p) {
+    const __grid_constant__ TensorMap partials, const __grid_constant__ PagedAttention p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared = *(Shared*)memory;
@@ -314,7 +223,6 @@ extern "C" __global__ __launch_bounds__(384, 1) void mla_wide(
     make_barrier(shared_address(shared.filled + threadIdx.x), 1);
     if (threadIdx.x < 2) make_barrier(shared_address(shared.rotary_filled + threadIdx.x), 1);
     make_barrier(shared_address(shared.scored + threadIdx.x), 4);
-    make_barrier(shared_address(shared.landed + threadIdx.x), 1);
     make_barrier(shared_address(shared.emptied + threadIdx.x), 8 * cluster_size());
   }
   if (threadIdx.x == 32) prefetch_map(cache), prefetch_map(queries), prefetch_map(partials);

@@ -1,4 +1,4 @@
-"""Launching `gqa_fp8.cu`, `mla_fp8.cu` and `mla_narrow.cu`."""
+"""Launching the kernels in CUDA C++ that decode over the paged KV cache."""
 
 import ctypes
 from typing import Any
@@ -12,6 +12,10 @@ from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.operands import KvSplits, Tokens
 
 BLOCK_BYTES = 196 << 10  # of shared memory, which leaves the merge room to start
+GQA_RING_BYTES = 64 << 10  # with more in flight, some SMs crowd out the others
+BESIDE_A_GEMM = 116 << 10  # fits an SM with a block of `skinny_gemm.cu`, but not with another of its own
+WIDE_HEADERS = "attention.cuh", "wide_softmax.cuh"
+FEW_HEADS = 16  # the most that `mla_fp8.cu` takes
 NARROW_HEADS = 32  # the most that `mla_narrow.cu` takes
 _POINTERS = ("queries", "kv_cache", "page_table", "of_worker", "spans", "partials", "lse")
 
@@ -20,7 +24,7 @@ class _PagedAttention(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
         ("scale", ctypes.c_float),
-        *((name, ctypes.c_int) for name in ("table_stride", "page_bits", "heads", "kv_heads")),
+        *((name, ctypes.c_int) for name in ("table_stride", "page_bits", "heads", "kv_heads", "step_tokens")),
     )
 
 
@@ -30,26 +34,43 @@ def _problem(
 ) -> _PagedAttention:
     table, page_bits = tokens.page_table, tokens.page_size.bit_length() - 1
     places = addresses(queries, kv_cache, table, kv_splits.of_worker, kv_splits.spans, partials, lse)
-    return _PagedAttention(*places, scale, table.stride(0), page_bits, queries.shape[1], kv_heads)
+    return _PagedAttention(*places, scale, table.stride(0), page_bits, queries.shape[1], kv_heads, len(tokens.rows))
 
 
-def decode_fp8_cache(
+def decode_gqa(
     launch: Launcher, queries: Tensor, kv_cache: Tensor, tokens: Tokens, kv_splits: KvSplits, partials: Tensor,
     lse: Tensor, scale: float,
 ) -> None:
     """A block takes 16 heads."""
-    _, heads, size = queries.shape
-    is_mla = size == kv_cache.shape[1]
-    kv_heads = 1 if is_mla else kv_cache.shape[1] // (2 * size)
+    (_, heads, size), fp8 = queries.shape, kv_cache.itemsize == 1
+    kv_heads, teams = kv_cache.shape[1] // (2 * size), 1 + fp8
+    stages = GQA_RING_BYTES // (128 * size * kv_cache.itemsize)
+    shared_bytes = max(GQA_RING_BYTES + 16 * stages + teams * 128 * (size + 6), BESIDE_A_GEMM)
 
     def arguments() -> tuple[Any, ...]:
-        problem = _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, kv_heads)
-        return (problem,) if is_mla else (tensor_map(kv_cache, 64), problem)
+        return tensor_map(kv_cache, 64), _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, kv_heads)
 
-    name, threads = ("mla_fp8", 384) if is_mla else ("gqa_fp8", 288)
-    source = cuda_source(name, "attention.cuh", SIZE=size, BLOCK_BYTES=BLOCK_BYTES)
+    source = cuda_source("gqa_decode", "attention.cuh", FP8=fp8, SIZE=size, STAGES=stages, ASKED_BYTES=shared_bytes)
     grid = kv_heads * ceil_div(heads // kv_heads, 16), len(kv_splits.of_worker) - 1
-    launch.cuda(source, Shape(grid, 1, threads, BLOCK_BYTES), arguments)
+    launch.cuda(source, Shape(grid, 1, 128 * teams + 32, shared_bytes), arguments)
+
+
+def decode_fp8_mla(
+    launch: Launcher, queries: Tensor, kv_cache: Tensor, tokens: Tokens, kv_splits: KvSplits, partials: Tensor,
+    lse: Tensor, scale: float,
+) -> None:
+    """With pages of any size."""
+    heads = queries.shape[1]
+
+    def arguments() -> tuple[Any, ...]:
+        problem = _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, 1)
+        return (problem,) if heads <= FEW_HEADS else (tensor_map(kv_cache, 64), problem)
+
+    if heads <= FEW_HEADS:
+        source, shared_bytes = cuda_source("mla_fp8", "attention.cuh", BLOCK_BYTES=BLOCK_BYTES), BLOCK_BYTES
+    else:
+        source, shared_bytes = cuda_source("mla_wide_fp8", *WIDE_HEADERS, BY_MAP=tokens.page_size >= 64), SHARED_BYTES
+    launch.cuda(source, Shape((ceil_div(heads, 64), len(kv_splits.of_worker) - 1), 1, 384, shared_bytes), arguments)
 
 
 def decode_narrow_mla(
@@ -67,3 +88,16 @@ def decode_narrow_mla(
 
     source = cuda_source("mla_narrow", "attention.cuh", HEADS=heads, STAGES=stages, ASKED_BYTES=shared_bytes)
     launch.cuda(source, Shape((len(kv_splits.of_worker) - 1, 1), 1, 192, shared_bytes), arguments)
+
+
+def decode_wide_mla(
+    launch: Launcher, queries: Tensor, kv_cache: Tensor, tokens: Tokens, kv_splits: KvSplits, partials: Tensor,
+    lse: Tensor, scale: float,
+) -> None:
+    def arguments() -> tuple[Any, ...]:
+        problem = _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, 1)
+        return tensor_map(kv_cache, 64), tensor_map(queries, 64), tensor_map(partials, 16), problem
+
+    grid = ceil_div(queries.shape[1], 64), len(kv_splits.of_worker) - 1
+    shape = Shape(grid, 2 if grid[0] == 2 else 1, 384, SHARED_BYTES)
+    launch.cuda(cuda_source("mla_wide", *WIDE_HEADERS), shape, arguments)

@@ -1,7 +1,7 @@
 // The indexer's scores of compressed entries, for up to 64 heads and packed keys of 128 FP8 values. Bound by memory.
 //
-// A block is a warp group with one token. Keys go from memory straight to the registers that the tensor cores read, 64
-// at a time. A thread gets neighbouring columns of a key, so the queries' columns are dealt out likewise.
+// A block is a warp group with one token. Keys come 64 at a time through a ring of buffers, and are widened in the
+// registers that the tensor cores read. A thread gets neighbouring columns of a key, and of the queries likewise.
 
 struct Problem {
   const uint4* queries;
@@ -12,18 +12,27 @@ struct Problem {
   int heads, weights_stride, table_stride, stride, top_k, ratio;
 };
 
-constexpr int AHEAD = 3;  // the turns by which keys are asked into L2
+constexpr int STAGES = 2, PIECE = PER_PAGE < 64 ? PER_PAGE : 64;  // the keys of a turn that lie together
+
+struct Shared {
+  char queries[2 * 64 * 128], keys[STAGES][64 * ENTRY_BYTES];
+  unsigned long long filled[STAGES];
+};
+
+// Neighbouring rows of a product are keys that stand four apart, which spreads them over the banks.
+DEVICE int own_key(int lower) { return threadIdx.x / 32 * 16 + (threadIdx.x & 4) + threadIdx.x % 32 / 8 + 8 * lower; }
 
 // A thread's quarter of each of two keys' two groups.
 struct Keys {
   uint4 values[2][2];
   unsigned short scales[2];
 
-  DEVICE void load(const char* const (&entries)[2]) {
+  DEVICE Keys(const char* entries) {
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
+      const char* entry = entries + own_key(lower) * ENTRY_BYTES;
       UNROLLED for (int group = 0; group < 2; ++group)
-        values[lower][group] = __ldcg((const uint4*)entries[lower] + 4 * group + threadIdx.x % 4);
-      scales[lower] = __ldcg((const unsigned short*)(entries[lower] + 128));
+        values[lower][group] = ((const uint4*)entry)[4 * group + threadIdx.x % 4];
+      scales[lower] = *(const unsigned short*)(entry + 128);
     }
   }
 
@@ -33,8 +42,8 @@ struct Keys {
       const unsigned lower_scale = fp16_of_e8m0(scales[1] >> 8 * group);
       UNROLLED for (int k = 0; k < 4; ++k) {
         const unsigned upper = (&values[0][group].x)[k], lower = (&values[1][group].x)[k];
-        left[4 * group + k] = {scaled_fp16(upper, upper_scale), scaled_fp16(lower, lower_scale),
-                               scaled_fp16(upper >> 16, upper_scale), scaled_fp16(lower >> 16, lower_scale)};
+        left[4 * group + k] = {scaled_fp16(upper, 0, upper_scale), scaled_fp16(lower, 0, lower_scale),
+                               scaled_fp16(upper, 1, upper_scale), scaled_fp16(lower, 1, lower_scale)};
       }
     }
   }
@@ -56,54 +65,53 @@ DEVICE void load_queries(char* queries, const Problem& p) {
 }
 
 extern "C" __global__ __launch_bounds__(128, 4) void score_entries(const __grid_constant__ Problem p) {
-  extern __shared__ __align__(1024) char queries[];
+  extern __shared__ __align__(1024) char memory[];
+  static_assert(sizeof(Shared) <= ASKED_BYTES && PIECE > 1);
+  Shared& shared = *(Shared*)memory;
   const int token = blockIdx.x, finished = (p.positions[token] + 1) / p.ratio, apart = 64 * gridDim.y;
   if (finished <= p.top_k || 64 * blockIdx.y >= finished) return await_inputs();
+
+  // A lane has one piece, and looks its page up a turn early. The keys are older than the queries' GEMM.
   const int* pages = p.page_table + (size_t)p.rows[token] * p.table_stride;
-  const int upper_key = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const auto entry = [&](int first, int lower) -> unsigned { return min(first + upper_key + 8 * lower, finished - 1); };
-  const auto page = [&](int first, int lower) { return __ldcg(pages + entry(first, lower) / PER_PAGE); };
-  const auto start = [&](int page, int first, int lower) {
-    return p.cache + ((size_t)page * PER_PAGE + entry(first, lower) % PER_PAGE) * ENTRY_BYTES;
+  const bool fetches = threadIdx.x < 64 / PIECE;
+  const auto piece = [&](int first) { return min(first + PIECE * (int)threadIdx.x, (finished - 1) / PIECE * PIECE); };
+  const auto page_for = [&](int first) { return fetches ? __ldcg(pages + piece(first) / PER_PAGE) : 0; };
+  const auto fetch = [&](int stage, int first, int page) {
+    if (!fetches || first >= finished) return;
+    const unsigned filled = shared_address(shared.filled + stage);
+    arrive_expecting(filled, PIECE * ENTRY_BYTES);
+    copy_bytes(shared_address(shared.keys[stage]) + threadIdx.x * PIECE * ENTRY_BYTES,
+               p.cache + ((size_t)page * PER_PAGE + piece(first) % PER_PAGE) * ENTRY_BYTES, PIECE * ENTRY_BYTES, filled,
+               cache_policy(gridDim.y > 1));  // the many tokens of a prompt share their keys
   };
-  // The four lanes that share two keys each ask for one end of one.
-  const int own = threadIdx.x % 2, first_key = 64 * blockIdx.y;
-  const auto ask_early = [&](int page, int first) { prefetch(start(page, first, own) + threadIdx.x / 2 % 2 * 128); };
-  const bool asks = gridDim.y > 1;  // the many tokens of a prompt share their keys, and find them in L2
-  int next_pages[] = {page(first_key, 0), page(first_key, 1), 0};
-  if (asks) {
-    int early[AHEAD];
-    UNROLLED for (int turn = 0; turn < AHEAD; ++turn) early[turn] = page(first_key + turn * apart, own);
-    next_pages[2] = page(first_key + AHEAD * apart, own);
-    UNROLLED for (int turn = 0; turn < AHEAD; ++turn) ask_early(early[turn], first_key + turn * apart);
-  }
-  Keys keys;
-  const auto fetch = [&](int first) {
-    keys.load({start(next_pages[0], first, 0), start(next_pages[1], first, 1)});
-    UNROLLED for (int lower = 0; lower < 2; ++lower) next_pages[lower] = page(first + apart, lower);
-    if (asks) ask_early(next_pages[2], first + AHEAD * apart), next_pages[2] = page(first + (AHEAD + 1) * apart, own);
-  };
+  int early[STAGES + 1];
+  UNROLLED for (int turn = 0; turn <= STAGES; ++turn) early[turn] = page_for(64 * blockIdx.y + turn * apart);
+  if (threadIdx.x < STAGES) make_barrier(shared_address(shared.filled + threadIdx.x), 64 / PIECE), fence_shared();
+  __syncwarp();
+  UNROLLED for (int turn = 0; turn < STAGES; ++turn) fetch(turn, 64 * blockIdx.y + turn * apart, early[turn]);
   await_inputs();
   float gains[16];
   UNROLLED for (int i = 0; i < 16; ++i) {
     const int head = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
     gains[i] = head < p.heads ? p.weights[(size_t)token * p.weights_stride + head] : 0;
   }
-  load_queries(queries, p);
-  fetch(first_key);
+  load_queries(shared.queries, p);
 
-  ROLLED for (int first = first_key; first < finished; first += apart) {
+  int page = early[STAGES], stage = 0, parity = 0;
+  ROLLED for (int first = 64 * blockIdx.y; first < finished; first += apart) {
     uint4 left[8];
     float products[32];
-    keys.widen(left);
-    if (first + apart < finished) fetch(first + apart);
-    multiply_held<true>(products, left, chunk_number(queries), 64 * 128 / 16);
+    await_phase(shared_address(shared.filled + stage), parity);
+    Keys(shared.keys[stage]).widen(left);
+    __syncthreads();
+    fetch(stage, first + STAGES * apart, page), page = page_for(first + (STAGES + 1) * apart);
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+    multiply_held<true>(products, left, chunk_number(shared.queries), 64 * 128 / 16);
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
       float score = 0;
       UNROLLED for (int i = 0; i < 16; ++i) score += fmaxf(products[i / 2 * 4 + 2 * lower + i % 2], 0) * gains[i];
       score = sum_of_row(score);
-      if (const int key = first + upper_key + 8 * lower; key < finished)
-        p.scores[(size_t)token * p.stride + key] = score;
+      if (const int key = first + own_key(lower); key < finished) p.scores[(size_t)token * p.stride + key] = score;
     }
   }
 }

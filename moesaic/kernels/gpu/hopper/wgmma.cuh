@@ -86,12 +86,12 @@ DEVICE void add_fp16_product(float (&sums)[32], unsigned left, unsigned right, b
   WGMMA(64, "k16.f32.f16.f16", ", 0, 0", 32, 33, 34);
 }
 
-// Adds 16 tokens' weights times their values: two or four strips of 64 tokens by 64 columns, which are read transposed.
-template <bool IN_FP16, int COUNT> DEVICE void add_strips(float (&sums)[COUNT], unsigned left, unsigned strips) {
+// Adds 16 tokens' weights times their values: strips of 64 tokens by 64 columns, which are read transposed.
+// There are two in fp16, or four in BF16.
+template <int COUNT> DEVICE void add_strips(float (&sums)[COUNT], unsigned left, unsigned strips) {
   const unsigned right = strips | 64 * 128 / 16 << 16, add = true;  // with the chunks from one strip to the next
-  static_assert(COUNT == 128 || (COUNT == 64 && IN_FP16));
+  static_assert(COUNT == 64 || COUNT == 128);
   if constexpr (COUNT == 64) WGMMA(128, "k16.f32.f16.f16", ", 0, 1", 64, 65, 66);
-  else if (IN_FP16) WGMMA(256, "k16.f32.f16.f16", ", 0, 1", 128, 129, 130);
   else WGMMA(256, "k16.f32.bf16.bf16", ", 0, 1", 128, 129, 130);
 }
 
@@ -103,19 +103,23 @@ DEVICE void start_product(float (&sums)[COUNT], unsigned left, unsigned right, b
   end_products();
 }
 
-#define HELD_WGMMA(TYPES) asm volatile( \
-    "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32" TYPES " {" LIST_64 \
-    "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0; }" \
+#define HELD_WGMMA(TYPES, TAIL) asm volatile( \
+    "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64" TYPES " {" LIST_64 \
+    "}, {%32, %33, %34, %35}, %36, add, 1, 1" TAIL "; }" \
     : SUMS_64 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(operand(right)), "r"((int)add))
 
 // With the left side in registers, and 16 values deep.
 template <bool IN_FP16 = false>
 DEVICE void add_held(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
-  if (IN_FP16) HELD_WGMMA(".f16.f16");
-  else HELD_WGMMA(".bf16.bf16");
+  if (IN_FP16) HELD_WGMMA("k16.f32.f16.f16", ", 0");
+  else HELD_WGMMA("k16.f32.bf16.bf16", ", 0");
 }
 
-// The same, 128 deep and to the end. The right side's second 64 values are `apart` chunks after its first.
+DEVICE void add_held_fp8(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
+  HELD_WGMMA("k32.f32.e4m3.e4m3", "");
+}
+
+// As `add_held`, 128 deep and to the end. The right side's second 64 values are `apart` chunks after its first.
 template <bool IN_FP16 = false>
 DEVICE void multiply_held(float (&sums)[32], uint4 (&left)[8], unsigned right, int apart) {
   UNROLLED for (uint4& each : left) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));

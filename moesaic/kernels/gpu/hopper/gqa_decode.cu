@@ -1,38 +1,36 @@
-// Paged grouped-query decoding, over an FP8 KV cache. Bound by reading the cache.
+// Paged grouped-query decoding, over a KV cache in BF16 or FP8. Bound by reading the cache.
 //
 // A block has one KV head, up to 16 of its query heads, and one worker's splits. One warp fetches 64 tokens a turn by
-// TMA, and runs ahead across the ends of splits. Two teams of four warps take alternate turns. Each warp has 16 of a
-// turn's tokens and a softmax of its own, so the warps meet only at the end of a split.
+// TMA, and runs ahead across the ends of splits. A team of four warps takes a turn. Each warp has 16 of its tokens and
+// a softmax of its own, so the warps meet only at the end of a split. Widening FP8 to fp16 takes two teams.
 //
-// The compiler is given SIZE and BLOCK_BYTES.
+// The compiler is given FP8, SIZE, STAGES and ASKED_BYTES.
 
-constexpr int WARPS = 8, HEAD_CHUNKS = SIZE / 16;  // of 16 bytes, in a key or a value
-constexpr int BOX_BYTES = 64 * 128, BOXES = HEAD_CHUNKS / 4, STAGES = 16 / BOXES;
+constexpr int TEAMS = FP8 ? 2 : 1, WARPS = 4 * TEAMS;
+constexpr int HEAD_CHUNKS = FP8 ? SIZE / 16 : SIZE / 8;  // of 16 bytes, in a key or a value
+constexpr int BOX_BYTES = 64 * 128, BOXES = HEAD_CHUNKS / 4;
 
 struct Shared {
   char entries[STAGES][BOXES][BOX_BYTES];
-  float mixed[WARPS][16][SIZE + 4];  // padded to spread over the banks
-  float2 peak_and_mass[WARPS][16];
+  float mixed[WARPS][8][SIZE + 4];  // padded to spread over the banks
+  float2 peak_and_mass[WARPS][8];
   unsigned long long filled[STAGES], emptied[STAGES];
 };
 
+// The kernel before this one writes the step's tokens, which end their contexts. Earlier ones need not wait for it.
 DEVICE void feed(Shared& shared, const TensorMap& kv_cache, const PagedAttention& p, int first_split, int last_split) {
   const int lane = threadIdx.x % 32, byte = blockIdx.x % p.kv_heads * BOXES * 128;
   unsigned turn = 0;
+  bool awaited = false;
   ROLLED for (int split = first_split; split < last_split; ++split) {
     const Span span = p.spans[split];
     ROLLED for (int start = span.begin; start < span.end; start += 32 * 64) {
       const int position = start + 64 * lane, count = min((span.end - start + 63) / 64, 32);
       const int own_slot = slot_in(p, page_of(p, span, position), position);
-      if (turn == 0) {  // any of these may hold a token that is being written, so they wait in L2
-        if (lane < min(count, STAGES))
-          UNROLLED for (int box = 0; box < BOXES; ++box) prefetch_tile(kv_cache, byte + 128 * box, own_slot);
-        __syncwarp();
-        await_inputs();
-      }
       ROLLED for (int i = 0; i < count; ++i, ++turn) {
         const int slot = __shfl_sync(~0u, own_slot, i), stage = turn % STAGES;
         const unsigned filled = shared_address(shared.filled + stage);
+        if (!awaited && start + 64 * (i + 1) + p.step_tokens > span.end) await_predecessor(), awaited = true;
         await_phase(shared_address(shared.emptied + stage), (turn / STAGES + 1) % 2);
         if (elected()) {
           arrive_expecting(filled, BOXES * BOX_BYTES);
@@ -50,14 +48,14 @@ struct Softmax {
   uint4 queries[SIZE / 16];
   float mixed[SIZE / 8][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
 
-  // A thread gets four neighbouring columns of a key, so the queries' columns are dealt out likewise.
+  // A thread gets four neighbouring columns of an FP8 key, so the queries' columns are dealt out likewise.
   DEVICE void load_queries(const unsigned* first_head, int heads) {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int k = 0; k < SIZE / 16; ++k) {
       const auto operand = [&](int row, int half) {
-        const int head = lane / 4 + 8 * row, pair = 8 * k + (lane % 4 * 2 + half);
+        const int head = lane / 4 + 8 * row, pair = 8 * k + (FP8 ? lane % 4 * 2 + half : lane % 4 + 4 * half);
         const unsigned both = head < heads ? __ldcg(first_head + head * SIZE / 2 + pair) : 0;
-        return fp16_of_bf16(both);
+        return FP8 ? fp16_of_bf16(both) : both;
       };
       queries[k] = {operand(0, 0), operand(1, 0), operand(0, 1), operand(1, 1)};
     }
@@ -75,8 +73,11 @@ struct Softmax {
     UNROLLED for (int chunk = 0; chunk < HEAD_CHUNKS; chunk += 2) {
       unsigned keys[4];
       load_fragment(keys, place(entries, chunk));
-      UNROLLED for (int i = 0; i < 4; ++i) {
-        const unsigned first = fp16_of_fp8(keys[i]), second = fp16_of_fp8(keys[i] >> 16);
+      if constexpr (!FP8) {
+        UNROLLED for (int i = 0; i < 2; ++i)
+          add_warp_product<false>(scores[i], queries[chunk / 2], keys[i], keys[2 + i]);
+      } else UNROLLED for (int i = 0; i < 4; ++i) {
+        const unsigned first = fp16_of_fp8(keys[i], 0), second = fp16_of_fp8(keys[i], 1);
         add_warp_product<true>(scores[i % 2], queries[chunk + i / 2], first, second);
       }
     }
@@ -90,7 +91,7 @@ struct Softmax {
       }
       raise_peak(higher, peak[row], mass[row], mixed, row);
       UNROLLED for (float& each : own) mass[row] += each = power_of_two(each - peak[row]);
-      UNROLLED for (int i = 0; i < 4; i += 2) packed[row + i] = two_fp16(own + i);
+      UNROLLED for (int i = 0; i < 4; i += 2) packed[row + i] = FP8 ? two_fp16(own + i) : two_bf16(own + i);
     }
     const uint4 weights = {packed[0], packed[1], packed[2], packed[3]};
 
@@ -101,23 +102,19 @@ struct Softmax {
       load_transposed_fragment(values, place(entries, HEAD_CHUNKS + chunk));
       UNROLLED for (int i = 0; i < 2; ++i) {
         const unsigned early = values[2 * i] & kept(0), late = values[2 * i + 1] & kept(8);
-        mix_fp8(mixed + 2 * (chunk + i), weights, early, late);
+        if constexpr (FP8) mix_fp8(mixed + 2 * (chunk + i), weights, early, late);
+        else add_warp_product<false>(mixed[chunk + i], weights, early, late);
       }
     }
   }
 
-  DEVICE void publish(Shared& shared, int heads) {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    UNROLLED for (int row = 0; row < 2; ++row) {
-      const int head = lane / 4 + 8 * row;
-      mass[row] = sum_of_row(mass[row]);
-      if (head >= heads) continue;
-      shared.peak_and_mass[warp][head] = {peak[row], mass[row]};
-      UNROLLED for (int j = 0; j < SIZE / 8; ++j)
-        UNROLLED for (int i = 0; i < 2; ++i) {
-          const int column = j / 2 * 16 + lane % 4 * 4 + 2 * i + j % 2;
-          shared.mixed[warp][head][column] = mixed[j][2 * row + i];
-        }
+  // The first eight heads, or the second.
+  DEVICE void publish(Shared& shared, int row) const {
+    const int warp = threadIdx.x / 32, head = threadIdx.x % 32 / 4, own = threadIdx.x % 4;
+    shared.peak_and_mass[warp][head] = {peak[row], sum_of_row(mass[row])};
+    UNROLLED for (int j = 0; j < SIZE / 8; ++j) UNROLLED for (int i = 0; i < 2; ++i) {
+      const int column = FP8 ? j / 2 * 16 + own * 4 + 2 * i + j % 2 : 8 * j + 2 * own + i;
+      shared.mixed[warp][head][column] = mixed[j][2 * row + i];
     }
   }
 };
@@ -154,30 +151,34 @@ DEVICE void attend(Shared& shared, const PagedAttention& p, int first_split, int
     Softmax softmax;
     softmax.load_queries(p.queries + ((size_t)span.token * p.heads + first_head) * (SIZE / 2), heads);
     ROLLED for (int start = span.begin; start < span.end; start += 64, ++turn) {
-      if (turn % 2 != warp / 4) continue;
+      if (turn % TEAMS != warp / 4) continue;
       const int stage = turn % STAGES, tokens = span.end - start - warp % 4 * 16;
       await_phase(shared_address(shared.filled + stage), turn / STAGES % 2);
       if (tokens > 0) softmax.add(shared_address(shared.entries[stage]), tokens, p.scale);
       __syncwarp();
       if (threadIdx.x % 32 == 0) arrive(shared_address(shared.emptied + stage));
     }
-    if (split > first_split) sync_teams();  // the last split's merge is over
-    softmax.publish(shared, heads);
-    sync_teams();
-    merge_warps(shared, p, (size_t)split * p.heads + first_head, heads);
+    UNROLLED for (int row = 0; row < 2; ++row) {
+      if (8 * row >= heads) break;
+      if (row || split > first_split) sync_teams();  // the last merge is over
+      softmax.publish(shared, row);
+      sync_teams();
+      merge_warps(shared, p, (size_t)split * p.heads + first_head + 8 * row, min(heads - 8 * row, 8));
+    }
   }
 }
 
-extern "C" __global__ __launch_bounds__(32 * WARPS + 32, 1) void gqa_fp8(
+extern "C" __global__ __launch_bounds__(32 * WARPS + 32, 1) void gqa_decode(
     const __grid_constant__ TensorMap kv_cache, const __grid_constant__ PagedAttention p) {
   extern __shared__ __align__(1024) char memory[];
-  static_assert(sizeof(Shared) <= BLOCK_BYTES && STAGES % 2 == 0);
+  static_assert(sizeof(Shared) <= ASKED_BYTES && STAGES % TEAMS == 0);
   Shared& shared = *(Shared*)memory;
   const int first_split = p.of_worker[blockIdx.y], last_split = p.of_worker[blockIdx.y + 1];
   if (first_split == last_split) return await_inputs();
+  if (threadIdx.x == 32) prefetch_map(kv_cache);
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(shared.filled + threadIdx.x), 1);
-    make_barrier(shared_address(shared.emptied + threadIdx.x), WARPS / 2);
+    make_barrier(shared_address(shared.emptied + threadIdx.x), 4);
     fence_shared();
   }
   __syncthreads();
