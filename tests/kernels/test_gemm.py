@@ -220,6 +220,11 @@ class TestAtModelSizes:
     def test_experts(self, gpu_rig, tokens, block):
         check_experts(gpu_rig, tokens, 9, 2048, 1408, block, crowded=True)
 
+    @pytest.mark.parametrize(("tokens", "width"), [(3000, 256), (700, 384)])
+    def test_narrow_experts_with_many_rows(self, gpu_rig, tokens, width, block):
+        check_experts(gpu_rig, tokens, 9, 2048, width, block, crowded=True)
+        check_masked_experts(gpu_rig, [300, 0, 65], 300, 1024, width, block)
+
     @pytest.mark.parametrize(("counts", "capacity"), [([5, 0, 1, 24], 24), ([300, 0, 64, 65, 129, 1], 300)])
     def test_masked_experts(self, gpu_rig, counts, capacity, block):
         check_masked_experts(gpu_rig, counts, capacity, 2048, 1408, block)

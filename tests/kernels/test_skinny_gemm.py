@@ -10,13 +10,13 @@ from tests.kernels.test_gemm import FULL
 pytestmark = pytest.mark.parametrize("block", [None, FULL])
 
 
-def multiply(rig, x, weight, gated, shape, rows, buckets=None, dtype=torch.bfloat16):
+def multiply(rig, x, weight, gated, shape, rows, buckets=None, dtype=torch.bfloat16, keeps_rows=False):
     from moesaic.kernels.gpu.hopper import skinny_gemm
     from moesaic.kernels.gpu.tuning import SkinnyConfig
 
     assert skinny_gemm.takes(weight, gated)
     guarded = torch.full((shape[0] * shape[1] + 2, shape[2]), torch.nan, dtype=dtype, device="cuda")
-    out, config = guarded[1:-1].view(shape), SkinnyConfig(rows, 4 if shape[1] % 2 == 0 else 12)
+    out, config = guarded[1:-1].view(shape), SkinnyConfig(rows, 4 if shape[1] % 2 == 0 else 12, keeps_rows=keeps_rows)
     skinny_gemm.multiply(rig.kernels.launch, x, weight, gated, out, config, buckets)
     assert guarded[[0, -1]].isnan().all()
     return out
@@ -46,8 +46,9 @@ def test_gated(gpu_rig, count, rows, outputs, limit, block):
     ("tokens", "rows", "slots", "hidden", "width"),
     [(1, 8, 257, 1024, 256), (90, 16, 385, 528, 128), (70, 32, 32, 2048, 1408), (40, 8, 5, 400, 96)],
 )
-def test_experts(gpu_rig, tokens, rows, slots, hidden, width, block):
-    rig = gpu_rig
+@pytest.mark.parametrize("keeps_rows", [False, True])
+def test_experts(gpu_rig, tokens, rows, slots, hidden, width, block, keeps_rows):
+    rig, how = gpu_rig, dict(rows=rows, keeps_rows=keeps_rows)
     gate_up, down = rig.weight(slots, 2 * width, hidden, block=block), rig.weight(slots, hidden, width, block=block)
     scores = torch.rand(tokens, slots)
     scores[:, 1], scores[:, -1] = -1, 2  # an expert with no tokens, and one with all
@@ -58,8 +59,10 @@ def test_experts(gpu_rig, tokens, rows, slots, hidden, width, block):
         buckets = rig.kernels.sort_pairs(routing, rig.integers([0] * slots)).buckets
         for slot, count in enumerate(buckets.counts.tolist()):
             buckets.pairs[slot, :count] = buckets.pairs[slot, order[order < count]]
-        activated = multiply(rig, x, gate_up, True, (1, 3 * tokens, width), rows, buckets)[0]
-        results.append(multiply(rig, Activations(activated), down, False, (1, 3 * tokens, hidden), rows, buckets)[0])
+        activated = multiply(rig, x, gate_up, True, (1, 3 * tokens, width), buckets=buckets, **how)[0]
+        results.append(
+            multiply(rig, Activations(activated), down, False, (1, 3 * tokens, hidden), buckets=buckets, **how)[0]
+        )
     used = (chosen >= 0).flatten()
     assert torch.equal(results[0][used], results[1][used]) and results[0][~used].isnan().all()
     expected = REFERENCE.experts(*for_reference((x, routing, gate_up, down)), RoutingEstimate(3 * tokens, tokens, 1))

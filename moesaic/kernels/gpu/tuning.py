@@ -90,6 +90,7 @@ class SkinnyConfig(NamedTuple):
     rows: int
     most_stages: int
     splits: int = 1
+    keeps_rows: bool = False  # of a grouped GEMM, if they fit
 
 
 class MediumConfig(NamedTuple):
@@ -191,13 +192,21 @@ def split_gate_config(gemm: GemmShape, gpu: DeviceProperties, busy_slots: float)
     return GemmConfig(16, 64, 1, 5, 4, 4) if 3 * programs <= gpu.sm_count and lines >= 16 and gemm.rows <= 16 else None
 
 
+def _grouped_skinny_config(gemm: GemmShape) -> SkinnyConfig | None:
+    if gemm.tokens <= 2:
+        return SkinnyConfig(8, 6)
+    most_tokens = 8 if gemm.weight_bytes > 1 else 128 if gemm.rows == 8 else 64
+    if gemm.rows > 8 or gemm.tokens > most_tokens:
+        return None
+    # With more than four stages in flight, some SMs crowd out the others.
+    return SkinnyConfig(8 if gemm.rows <= 2 or gemm.tokens <= 8 else 16, 4, keeps_rows=True)
+
+
 @functools.lru_cache(4096)  # choosing the splits takes longer than a launch
 def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None:
     """It wins where latency counts. A longer stream is faster on many short programs, which the GPU shares out."""
     if gemm.grouped:
-        if gemm.rows > 2 or gemm.tokens > (16 if gemm.weight_bytes == 1 else 4):
-            return None
-        return SkinnyConfig(8, 6 if gemm.tokens <= 2 else 4)  # with more in flight, some SMs crowd out the others
+        return _grouped_skinny_config(gemm)
     height, row_bytes = gemm.outputs * (1 + gemm.gated), gemm.depth * gemm.weight_bytes
     if gemm.tokens > 16 or height * row_bytes > SKINNY_BYTES:
         return None

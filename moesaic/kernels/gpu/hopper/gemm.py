@@ -17,7 +17,7 @@ from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, Ro
 # In rows of one weight matrix.
 CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
 MEMORY_ROWS = 128  # up to here a GEMM is bound by memory, and reads its weights once
-PERMUTED_ROWS = 256  # above this it pays to copy FP8 tokens into order, for TMA
+PERMUTED_ROWS = 256  # above this it pays to copy tokens into order, for TMA
 GATHERED_WIDTH = 256  # unless the experts are so narrow that few tiles read each token
 
 NARROW_OUTPUTS = 384  # of a cluster
@@ -67,7 +67,7 @@ class HopperGemm:
         (counts, pairs, _), places = routing.buckets, torch.empty_like(routing.topk_ids)
         # Rounded, as are all sizes that choose a kernel, so that a warm-up meets every choice.
         layout = Layout((1, estimate.pairs + 16 * len(counts)), power_of_two(estimate.tokens) * estimate.share, counts)
-        if layout.expected > PERMUTED_ROWS and x.scale is not None and down.shape[2] > GATHERED_WIDTH:
+        if layout.expected > PERMUTED_ROWS and down.shape[2] > GATHERED_WIDTH:
             ordered, places = permute(self.ops, x, routing, layout.out[1], 16)
             hidden = self.run(ordered, gate_up, True, down.format.input_quant, layout)
             del ordered

@@ -7,6 +7,8 @@
 //
 // The compiler is given FP8, GATED, ROWS, STAGES, FP32_OUT and these:
 // - SLOTS of a grouped GEMM, or 0.
+// - KEPT_STEPS, if a tile's whole depth of the input stays for the next tiles with the same rows, or 0. An SM takes in
+//   bytes from L2 little faster than from memory, so fetching rows again slows the weights.
 // - ASKED_BYTES of shared memory.
 // - QUANTIZES, if the input of an FP8 weight comes in BF16.
 
@@ -20,14 +22,13 @@ struct Problem {
 };
 
 constexpr int WIDTH = GATED ? 32 : 64, STRIP_BYTES = 64 * 128;
+constexpr int INPUTS = KEPT_STEPS ? KEPT_STEPS : STAGES;  // buffers, each for one step
 constexpr bool FOLLOWS_ROUTING = GATED && SLOTS;  // so it cannot know its weights early
-// The down projection may start this many steps before the gate's end. It then fills its ring as this one's drains.
-constexpr int LEAD = 14;
 
 // A step takes 256 bytes of depth, in two blocks. A gated tile alternates eight gate rows with their up rows.
 struct Shared {
-  char w[STAGES][2][STRIP_BYTES], x[STAGES][2][ROWS * 128];
-  float x_scales[STAGES][2][ROWS], w_scales[STAGES][2][2];  // by block; by gate or up, and then by block
+  char w[STAGES][2][STRIP_BYTES], x[INPUTS][2][ROWS * 128];
+  float x_scales[INPUTS][2][ROWS], w_scales[STAGES][2][2];  // by block; by gate or up, and then by block
   int targets[STAGES][ROWS];  // each row's place in the result, or -1
   int counts[SLOTS + 1];
   unsigned long long filled[STAGES], emptied[STAGES];
@@ -78,9 +79,9 @@ struct Tile {
 };
 
 // Each half of the warp has a row.
-DEVICE void copy_rows(Shared& shared, const Problem& p, int stage, int group, int rows, int sources) {
+DEVICE void copy_rows(Shared& shared, const Problem& p, int input, int group, int rows, int sources) {
   const int lane = threadIdx.x % 32, byte = group * 128 + lane % 16 * 16;
-  const unsigned block = shared_address(shared.x[stage][lane / 8 % 2]);
+  const unsigned block = shared_address(shared.x[input][lane / 8 % 2]);
   const char* start = p.x + min(byte, p.row_bytes - 16);
   UNROLLED for (int done = 0; done < ROWS; done += 2) {
     if (done % 8 == 0 && done >= rows) break;
@@ -103,7 +104,7 @@ struct PlainRows {
     }
   }
 
-  DEVICE void quantize(Shared& shared, const Problem& p, int stage, int first, int rows) const {
+  DEVICE void quantize(Shared& shared, const Problem& p, int input, int first, int rows) const {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int i = 0; i < 8; ++i) {
       if (i && i % 2 == 0 && first + i >= rows) break;
@@ -113,9 +114,9 @@ struct PlainRows {
       UNROLLED for (int apart = 1; apart < 16; apart *= 2)
         largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
       const float scale = fp8_scale(largest, p.power_of_two);
-      char* place = shared.x[stage][lane / 16] + swizzled(first + i, lane / 2 % 8) + lane % 2 * 8;
+      char* place = shared.x[input][lane / 16] + swizzled(first + i, lane / 2 % 8) + lane % 2 * 8;
       *(uint2*)place = packed_fp8(values, divided(1, scale));
-      if (lane % 16 == 0) shared.x_scales[stage][lane / 16][first + i] = scale;
+      if (lane % 16 == 0) shared.x_scales[input][lane / 16][first + i] = scale;
     }
   }
 };
@@ -131,8 +132,10 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Sch
   ROLLED for (unsigned step = stage, lap = 0; step < schedule.steps; step += STAGES, ++lap) {
     const Tile tile(schedule, p, schedule.first_tile + step / schedule.share);
     const int group = 2 * (tile.part * schedule.share + step % schedule.share);
-    const bool other_rows = tile.batch != held_batch || group != held_group;
-    if (tile.batch != held_batch) {
+    const int input = KEPT_STEPS ? step % INPUTS : stage;
+    const bool other_batch = tile.batch != held_batch;
+    const bool other_rows = KEPT_STEPS ? step < KEPT_STEPS || tile.column == 0 : other_batch || group != held_group;
+    if (other_batch) {
       batch = schedule.batch(shared, p, tile.batch);
       const int place = batch.first + lane;
       const bool present = lane < ROWS && place < batch.count;
@@ -158,22 +161,22 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Sch
         else copy_tile(strips + block * STRIP_BYTES, w, 128 * (group + block), row, filled, policy);
       }
     }
+    if (other_batch && lane < ROWS) shared.targets[stage][lane] = target;
     if (other_rows) {
       const int source = FOLLOWS_ROUTING && target >= 0 ? (unsigned)target / p.pairs_per_row : target;
-      if (lane < ROWS) shared.targets[stage][lane] = target;
       if (!FOLLOWS_ROUTING && !lap) await_predecessor();
       const int rows = min(batch.count - batch.first, ROWS);
       if (QUANTIZES) {
         ROLLED for (int first = 0; first < rows; first += 8) {
           if (first || !lap) plain.load(p, group, first, source);
-          plain.quantize(shared, p, stage, first, rows);
+          plain.quantize(shared, p, input, first, rows);
         }
         fence_shared();
       } else {
-        copy_rows(shared, p, stage, group, rows, source);
+        copy_rows(shared, p, input, group, rows, source);
         if (FP8) UNROLLED for (int block = 0; block < 2; ++block)
           if (source >= 0)
-            copy_float(shared.x_scales[stage][block] + lane, p.x_scales + source * groups + scaled(block));
+            copy_float(shared.x_scales[input][block] + lane, p.x_scales + source * groups + scaled(block));
       }
     }
     arrive_after_copies(filled);
@@ -205,16 +208,15 @@ DEVICE void write(const float (&sums)[ROWS / 2], const int* targets, const Probl
 }
 
 DEVICE void multiply(Shared& shared, const Problem& p, const Schedule& schedule) {
-  const int release_at = FOLLOWS_ROUTING ? max(schedule.steps - LEAD, 0) : 0;
   int stage = 0, parity = 0;
-  if (!FOLLOWS_ROUTING) await_predecessor();
+  await_inputs();
   ROLLED for (int step = 0, number = schedule.first_tile; step < schedule.steps; ++number) {
     const Tile tile(schedule, p, number);
     float total[ROWS / 2] = {};
     ROLLED for (int left = schedule.share; left--; ++step) {
-      if (step == release_at) release_successor();
       await_phase(shared_address(shared.filled + stage), parity);
-      const unsigned w = chunk_number(shared.w[stage]), x = chunk_number(shared.x[stage]);
+      const int input = KEPT_STEPS ? KEPT_STEPS - 1 - left : stage;
+      const unsigned w = chunk_number(shared.w[stage]), x = chunk_number(shared.x[input]);
       float sums[2][ROWS / 2];
       if (!QUANTIZES) fence_shared();
       pin(total), begin_products();
@@ -225,7 +227,7 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Schedule& schedule)
       if (FP8) {
         float scales[2][ROWS / 2];
         UNROLLED for (int block = 0; block < 2; ++block) UNROLLED for (int i = 0; i < ROWS / 2; i += 2) {
-          const float2 of_rows = ((float2*)shared.x_scales[stage][block])[i / 4 * 4 + threadIdx.x % 4];
+          const float2 of_rows = ((float2*)shared.x_scales[input][block])[i / 4 * 4 + threadIdx.x % 4];
           const float of_weight = shared.w_scales[stage][GATED && i % 4][block];
           scales[block][i] = of_rows.x * of_weight, scales[block][i + 1] = of_rows.y * of_weight;
         }
@@ -246,7 +248,7 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Schedule& schedule)
 extern "C" __global__ __launch_bounds__(128 + 32 * STAGES, SLOTS ? 2 : 1) void skinny_gemm(
     const __grid_constant__ TensorMap w, const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
-  static_assert(sizeof(Shared) <= ASKED_BYTES && SLOTS <= 1024);
+  static_assert(sizeof(Shared) <= ASKED_BYTES && SLOTS <= 1024 && INPUTS >= STAGES);
   Shared& shared = *(Shared*)memory;
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(shared.filled + threadIdx.x), 32 + 2);

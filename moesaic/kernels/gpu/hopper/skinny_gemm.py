@@ -37,14 +37,18 @@ def multiply(
     """`out` is [splits, rows or pairs, outputs]. A plain `x` for an FP8 weight is quantised on the way."""
     (splits, count, outputs), row_bytes = out.shape, weight.data.shape[-1] * weight.data.itemsize
     slots, blocks = 0 if buckets is None else len(buckets.counts), launch.free_sms
-    stage_bytes, fixed_bytes = (64 + config.rows) * SKINNY_STEP_BYTES + 12 * config.rows + 32, 4 * slots + 16
-    stages = min(((HALF_AN_SM if slots else SHARED_BYTES) - fixed_bytes) // stage_bytes, config.most_stages)
+    stage_bytes, input_bytes = 64 * SKINNY_STEP_BYTES + 4 * config.rows + 32, (SKINNY_STEP_BYTES + 8) * config.rows
+    fixed_bytes, steps = 4 * slots + 16, ceil_div(row_bytes, SKINNY_STEP_BYTES)
+    room = (HALF_AN_SM if slots else SHARED_BYTES) - fixed_bytes
+    stages = min(room // (stage_bytes + input_bytes), config.most_stages)
+    fits = stages * stage_bytes + steps * input_bytes + fixed_bytes <= SHARED_BYTES
+    kept_steps = steps if config.keeps_rows and steps > 2 and fits else 0
+    stages = min(stages, kept_steps or stages)
     if not slots:
         blocks = min(blocks, ceil_div(count, config.rows) * ceil_div(outputs * (1 + gated), 64) * splits)
-    shared_bytes = stages * stage_bytes + fixed_bytes
-    if slots and not gated:
-        # An expert's two GEMMs share the SMs for a while. With over half of one, no SM gets two of the second's blocks.
-        shared_bytes = HALF_AN_SM + 512
+    shared_bytes = stages * stage_bytes + (kept_steps or stages) * input_bytes + fixed_bytes
+    if slots:  # with over half of an SM, none gets two blocks while another stands idle
+        shared_bytes = max(shared_bytes, HALF_AN_SM + 512)
 
     def arguments() -> tuple[Any, ...]:
         quant, weights = weight.format.input_quant, weight.data.flatten(0, -2)
@@ -58,7 +62,7 @@ def multiply(
     source = cuda_source(
         "skinny_gemm", FP8=weight.scale is not None, GATED=gated, ROWS=config.rows, STAGES=stages, SLOTS=slots,
         QUANTIZES=weight.scale is not None and x.scale is None, FP32_OUT=out.dtype == torch.float32,
-        ASKED_BYTES=shared_bytes,
+        KEPT_STEPS=kept_steps, ASKED_BYTES=shared_bytes,
     )
     shape = Shape((blocks, 1), 1, 128 + 32 * stages, shared_bytes)
     launch.cuda(clamping(source, weight.format.swiglu_limit if gated else None), shape, arguments)
