@@ -87,7 +87,7 @@ def released_name(saved):
     return saved
 
 
-def as_released(source, folder, experts=deepseek_mxfp4) -> tuple[Path, Path]:
+def as_released(source, folder, experts=deepseek_mxfp4, **changes) -> tuple[Path, Path]:
     """`source` with the released names, config.json and number formats. Then an fp32 copy with the same values."""
     dequantized, tensors = read_tensors(source), {"mtp.0.main_proj.weight": torch.ones(1)}
     with torch.random.fork_rng(devices=[]):
@@ -100,7 +100,7 @@ def as_released(source, folder, experts=deepseek_mxfp4) -> tuple[Path, Path]:
                 parts, dequantized[name] = fp8_blocks(tensor, "scale", torch.float8_e8m0fnu)
             tensors |= {re.sub("weight$", part, released_name(name)): each for part, each in parts.items()}
     quantization = dict(quant_method="fp8", fmt="e4m3", scale_fmt="ue8m0", weight_block_size=[128, 128])
-    config = RELEASED | dict(model_type="deepseek_v4", quantization_config=quantization)
+    config = RELEASED | changes | dict(model_type="deepseek_v4", quantization_config=quantization)
     released = copy_with_tensors(source, Path(folder) / "released", tensors, shards=3)
     (released / "config.json").write_text(json.dumps(config | ({"expert_dtype": "fp4"} if experts else {})))
     return released, copy_with_tensors(source, Path(folder) / "dequantised", dequantized)

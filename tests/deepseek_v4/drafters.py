@@ -59,7 +59,9 @@ class WithDrafters(nn.Module):
         """`context` stands before the tokens in attention alone. `sees` is [both, both]."""
         layer, positions = self.whole.model.layers[index], positions[None]
         angles = dict(main=self.main.rotary_emb(streams, position_ids=positions, layer_type="main"))
-        mask = dict(sliding_attention=torch.zeros(sees.shape).masked_fill(~sees, -torch.inf)[None, None])
+        mask = torch.zeros(sees.shape).masked_fill(~sees, -torch.inf)[None, None]
+        if "dict" in str(layer.self_attn.forward.__annotations__["attention_mask"]):  # since some release after 5.17
+            mask = dict(sliding_attention=mask)
 
         def attend(x):
             return layer.self_attn(torch.cat([context, x], 1), angles, positions, mask)[0][:, context.shape[1] :]
