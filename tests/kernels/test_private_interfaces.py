@@ -75,3 +75,13 @@ def test_torch_declares_the_raw_stream_calls():
     declared = (Path(inspect.getfile(torch)).parent / "_C" / "__init__.pyi").read_text()
     assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in declared
     assert "def _cuda_getDevice() -> _int" in declared
+
+
+def test_a_launch_tells_apart_all_arguments_for_which_triton_compiles_anew():
+    from moesaic.kernels.gpu.launcher import lowered
+
+    floats, big = torch.empty(8), 1 << 31
+    kinds = [[floats, floats[4:]], [floats[1:], floats[2:]], [floats.int()], [None], [0.5, 1.0], [1], [0, 16], [2, 17]]
+    kinds += [[big, big + 16], [big + 1], [-16], [-1, -3]]
+    traits = [set(lowered(alike)[1]) for alike in kinds]
+    assert all(len(each) == 1 for each in traits) and len(set.union(*traits)) == len(kinds)

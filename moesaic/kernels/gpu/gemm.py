@@ -1,5 +1,6 @@
 """Dense GEMMs: choosing a kernel for each, and launching it."""
 
+import functools
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -48,6 +49,14 @@ class LargeGemm(Protocol):
     ) -> Tensor: ...
 
 
+@functools.lru_cache(4096)
+def _gemm_shape(kind: Kind, shape: torch.Size, itemsize: int, tokens: int, share: float) -> GemmShape:
+    (height, depth), tokens = shape[-2:], power_of_two(tokens)
+    rows = min(power_of_two(int(tokens * share)), MOST_TUNED_TOKENS)
+    outputs = height // 2 if kind in GATED_KINDS else height
+    return GemmShape(kind, itemsize, outputs, depth, min(tokens, MOST_TUNED_TOKENS), rows)
+
+
 class GpuGemmOps(GpuRowOps, GemmOps):
     hopper: bool
     invariant: bool
@@ -57,11 +66,7 @@ class GpuGemmOps(GpuRowOps, GemmOps):
     always_gemm_library: bool  # for every large GEMM that it can run
 
     def gemm_shape(self, kind: Kind, weight: Weight, tokens: int, share: float = 1.0) -> GemmShape:
-        height, depth = weight.data.shape[-2:]
-        tokens = power_of_two(tokens)
-        rows = min(power_of_two(int(tokens * share)), MOST_TUNED_TOKENS)
-        outputs = height // 2 if kind in GATED_KINDS else height
-        return GemmShape(kind, weight.data.itemsize, outputs, depth, min(tokens, MOST_TUNED_TOKENS), rows)
+        return _gemm_shape(kind, weight.data.shape, weight.data.itemsize, tokens, share)
 
     def choose_config(self, gemm: GemmShape, large_possible: bool) -> GemmConfig:
         config = self.gemm_configs.get(gemm.name) or large_config(gemm, self.launch.gpu)

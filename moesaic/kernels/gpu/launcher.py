@@ -88,14 +88,14 @@ def _build_stub(compiled: Any) -> None:
 
 def lowered(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The arguments with tensors as addresses, and whatever about each could make Triton compile another kernel."""
-    values, traits = list(arguments), list[Any]()
-    for index, argument in enumerate(arguments):
+    values, traits, tensor = list(arguments), list[Any](), torch.Tensor
+    for index, argument in enumerate(arguments):  # an eager step waits on this loop, so the usual traits make no tuple
         kind = type(argument)
-        if kind is torch.Tensor:
+        if kind is tensor:
             values[index] = address = argument.data_ptr()
-            traits.append((argument.dtype, not address & 15))
+            traits.append((argument.dtype,) if address & 15 else argument.dtype)
         elif kind is int:
-            traits.append((argument == 1, not argument & 15, argument >> 31))
+            traits.append(3 * (argument >> 31) + (2 if argument == 1 else not argument & 15))
         elif kind is float or argument is None:
             traits.append(kind)
         else:  # a tensor descriptor, whose layout follows from these
@@ -143,9 +143,9 @@ class Launcher:
         if self.only_compiles:
             self._wanted.add(source)
         elif 0 not in shape.grid:
-            if source not in self._loaded:
-                self._loaded[source] = load(compile_source(source), source.name)
-            launch(self._loaded[source], shape, arguments())
+            if (kernel := self._loaded.get(source)) is None:
+                kernel = self._loaded[source] = load(compile_source(source), source.name)
+            launch(kernel, shape, arguments())
 
     @contextmanager
     def reserving_sms(self, sms: int) -> Iterator[None]:

@@ -17,7 +17,7 @@ SHARED_BYTES = 227 << 10  # the most that a block can have
 
 class Source(NamedTuple):
     name: str
-    files: tuple[Path, ...]  # read one after the other
+    files: tuple[str, ...]  # read one after the other. Every launch hashes them, which is slow for a Path
     macros: tuple[tuple[str, object], ...]
 
 
@@ -37,7 +37,7 @@ def _checked(returned: tuple[Any, ...]) -> Any:
 
 def compile_source(source: Source) -> bytes:
     """The result is kept in Triton's cache."""
-    text = b"\n".join(file.read_bytes() for file in source.files)
+    text = b"\n".join(Path(file).read_bytes() for file in source.files)
     options = [b"-arch=sm_90a", b"-std=c++17", *(f"-D{name}={value}".encode() for name, value in source.macros)]
     cache = get_cache_manager(hashlib.sha256(repr((text, options, nvrtc.nvrtcVersion())).encode()).hexdigest())
     if cached := cache.get_file(f"{source.name}.cubin"):

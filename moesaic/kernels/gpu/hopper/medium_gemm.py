@@ -1,6 +1,7 @@
 """Launching `medium_gemm.cu`."""
 
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from moesaic.arithmetic import ceil_div
 from moesaic.kernels.gpu.hopper.sources import cuda_source
 from moesaic.kernels.gpu.launcher import Launcher
-from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
+from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, Source, addresses, tensor_map
 from moesaic.kernels.gpu.tuning import MediumConfig
 from moesaic.kernels.operands import Activations, Settled, Weight
 
@@ -23,27 +24,36 @@ class _Problem(ctypes.Structure):
     )
 
 
-def multiply(launch: Launcher, x: Activations, weight: Weight, dtype: torch.dtype, config: MediumConfig) -> Tensor:
-    """[splits, rows, outputs]. With a stack of weights, `x` has rows for each, and their outputs stand side by side."""
-    (*stack, outputs, depth), fp8 = weight.data.shape, weight.scale is not None
-    matrices, steps = max(stack, default=1), ceil_div(depth * weight.data.itemsize, 128)
-    rows, share, tiles = len(x.data) // matrices, ceil_div(steps, config.splits), ceil_div(outputs, config.outputs)
-    out = torch.empty(config.splits, rows, matrices * outputs, dtype=dtype, device=x.data.device)
-    # By the config's sizes and not by the rows, so that a warm-up meets every kernel.
-    rounds = ceil_div(tiles, config.workers(launch.free_sms, matrices))
+@functools.cache
+def _kernel(
+    config: MediumConfig, share: int, rounds: int, fp8: bool, fp32_out: bool, settled: bool
+) -> tuple[Source, int]:
+    """With the shared memory that it needs."""
     stage_bytes, scale_bytes = (config.rows + config.outputs) * 128 + 16, 4 * (share + 1) * (config.rows**fp8 + rounds)
     stages = min((SHARED_BYTES - scale_bytes - 8) // stage_bytes, rounds * share, MOST_STAGES)
     shared_bytes = stages * stage_bytes + scale_bytes + 8
+    source = cuda_source(
+        "medium_gemm", FP8=fp8, FP32_OUT=fp32_out, ROWS=config.rows, WIDTH=config.outputs, SHARE=share, ROUNDS=rounds,
+        STAGES=stages, ASKED_BYTES=shared_bytes, SETTLED=settled,
+    )
+    return source, shared_bytes
+
+
+def multiply(launch: Launcher, x: Activations, weight: Weight, dtype: torch.dtype, config: MediumConfig) -> Tensor:
+    """[splits, rows, outputs]. With a stack of weights, `x` has rows for each, and their outputs stand side by side."""
+    (*stack, outputs, depth), fp8 = weight.data.shape, weight.scale is not None
+    matrices, steps = stack[0] if stack else 1, ceil_div(depth * weight.data.itemsize, 128)
+    rows, share, tiles = x.data.shape[0] // matrices, ceil_div(steps, config.splits), ceil_div(outputs, config.outputs)
+    out = x.data.new_empty((config.splits, rows, matrices * outputs), dtype=dtype)
+    # By the config's sizes and not by the rows, so that a warm-up meets every kernel.
+    rounds = ceil_div(tiles, config.workers(launch.free_sms, matrices))
+    source, shared_bytes = _kernel(config, share, rounds, fp8, dtype == torch.float32, isinstance(x, Settled))
 
     def arguments() -> tuple[Any, ...]:
         problem = _Problem(*addresses(x.scale, weight.scale, out), matrices, rows, outputs, steps, config.splits)
-        inputs = tensor_map(x.data.unflatten(0, (matrices, rows)), config.rows)
-        return inputs, tensor_map(weight.data.flatten(0, -2), config.outputs), problem
+        weights = weight.data.flatten(0, 1) if stack else weight.data
+        return tensor_map(x.data.view(matrices, rows, depth), config.rows), tensor_map(weights, config.outputs), problem
 
-    source = cuda_source(
-        "medium_gemm", FP8=fp8, FP32_OUT=dtype == torch.float32, ROWS=config.rows, WIDTH=config.outputs, SHARE=share,
-        ROUNDS=rounds, STAGES=stages, ASKED_BYTES=shared_bytes, SETTLED=isinstance(x, Settled),
-    )
     grid = ceil_div(tiles, rounds), config.splits * matrices * ceil_div(rows, config.rows)
     launch.cuda(source, Shape(grid, 1, 2 * config.rows + 32, shared_bytes), arguments)
     return out

@@ -1,6 +1,7 @@
 """Launching `skinny_gemm.cu`."""
 
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -30,13 +31,9 @@ def takes(weight: Weight, gated: bool) -> bool:
     return aligned and known and sum(slots) <= 1024
 
 
-def multiply(
-    launch: Launcher, x: Activations, weight: Weight, gated: bool, out: Tensor, config: SkinnyConfig,
-    buckets: Buckets | None = None,
-) -> None:
-    """`out` is [splits, rows or pairs, outputs]. A plain `x` for an FP8 weight is quantised on the way."""
-    (splits, count, outputs), row_bytes = out.shape, weight.data.shape[-1] * weight.data.itemsize
-    slots, blocks = 0 if buckets is None else len(buckets.counts), launch.free_sms
+@functools.cache
+def _buffers(config: SkinnyConfig, row_bytes: int, slots: int) -> tuple[int, int, int]:
+    """The kernel's STAGES, KEPT_STEPS and ASKED_BYTES."""
     stage_bytes, input_bytes = 64 * SKINNY_STEP_BYTES + 4 * config.rows + 32, (SKINNY_STEP_BYTES + 8) * config.rows
     fixed_bytes, steps = 4 * slots + 16, ceil_div(row_bytes, SKINNY_STEP_BYTES)
     room = (HALF_AN_SM if slots else SHARED_BYTES) - fixed_bytes
@@ -44,11 +41,22 @@ def multiply(
     fits = stages * stage_bytes + steps * input_bytes + fixed_bytes <= SHARED_BYTES
     kept_steps = steps if config.keeps_rows and steps > 2 and fits else 0
     stages = min(stages, kept_steps or stages)
-    if not slots:
-        blocks = min(blocks, ceil_div(count, config.rows) * ceil_div(outputs * (1 + gated), 64) * splits)
     shared_bytes = stages * stage_bytes + (kept_steps or stages) * input_bytes + fixed_bytes
     if slots:  # with over half of an SM, none gets two blocks while another stands idle
         shared_bytes = max(shared_bytes, HALF_AN_SM + 512)
+    return stages, kept_steps, shared_bytes
+
+
+def multiply(
+    launch: Launcher, x: Activations, weight: Weight, gated: bool, out: Tensor, config: SkinnyConfig,
+    buckets: Buckets | None = None,
+) -> None:
+    """`out` is [splits, rows or pairs, outputs]. A plain `x` for an FP8 weight is quantised on the way."""
+    (splits, count, outputs), row_bytes = out.shape, weight.data.shape[-1] * weight.data.itemsize
+    slots, blocks = 0 if buckets is None else len(buckets.counts), launch.free_sms
+    stages, kept_steps, shared_bytes = _buffers(config, row_bytes, slots)
+    if not slots:
+        blocks = min(blocks, ceil_div(count, config.rows) * ceil_div(outputs * (1 + gated), 64) * splits)
 
     def arguments() -> tuple[Any, ...]:
         quant, weights = weight.format.input_quant, weight.data.flatten(0, -2)

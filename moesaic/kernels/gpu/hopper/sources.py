@@ -12,7 +12,7 @@ _CONSTANTS = ("FP8_MAX", f"{FP8_MAX}f"), ("SMALLEST_AMAX", f"{SMALLEST_AMAX}f"),
 
 @functools.cache
 def cuda_source(name: str, *headers: str, **macros: int) -> Source:
-    files = map(Path(__file__).with_name, ("instructions.cuh", "wgmma.cuh", *headers, f"{name}.cu"))
+    files = (str(Path(__file__).with_name(each)) for each in ("instructions.cuh", "wgmma.cuh", *headers, f"{name}.cu"))
     return Source(name, tuple(files), (*((macro, int(value)) for macro, value in macros.items()), *_CONSTANTS))
 
 
