@@ -41,7 +41,8 @@ class BlockPredictor:
         newest = self._token_table[tokens.rows, tokens.positions - step.runs.before]
         block = torch.where(step.runs.before == 0, newest, self.spec.noise_token_id)
         places = torch.arange(len(block), dtype=block.dtype, device=block.device)
-        embedded = self.decoder.embed(tokens._replace(rows=torch.zeros_like(places), positions=places), block[None])
+        # As a column, since a row's stride would change with the batch, and compile another kernel.
+        embedded = self.decoder.embed(tokens._replace(rows=places, positions=torch.zeros_like(places)), block[:, None])
         return self.decoder.run_layers(batch, self.decoder.as_streams(embedded), self._kv_cache)
 
     def markov_bias(self, previous: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ python -m tests.deepseek_v4.offline compiles      compiles Flash's kernels for s
 python -m tests.deepseek_v4.offline fits          counts the tensors of a step at a million tokens of context
 python -m tests.deepseek_v4.offline warm_up       looks for kernels that the warm-up does not compile
 TRITON_INTERPRET=1 python -m tests.deepseek_v4.offline interprets    holds the whole engine against transformers
+TRITON_INTERPRET=1 python -m tests.deepseek_v4.offline drafts        and both drafters against their reference
 """
 
 import json
@@ -28,7 +29,7 @@ from moesaic.worker.startup.capacity import working_bytes
 from moesaic.worker.startup.warm_up import dummy_run
 from tests.deepseek_v4 import test_drafts, test_layouts
 from tests.deepseek_v4.checkpoints import FLASH, SMALL, random_model, save
-from tests.deepseek_v4.drafters import WithDrafters
+from tests.deepseek_v4.drafters import DSPARK, WithDrafters
 from tests.deepseek_v4.engine import PoisonedEngine
 from tests.forked_jobs import fork_supervisors
 from tests.kernels import offline
@@ -41,12 +42,12 @@ from tests.speculation.mtp import pattern
 from tests.speculation.test_outputs import OVERLAP
 
 
-def _flash(**settings):
+def _flash(config=FLASH, **settings):
     """Three layers, one of each kind, with as many experts as one rank of four holds."""
 
     def write_config(_, folder):
         changes = dict(compress_ratios=[0, 4, 128], num_hash_layers=1, n_routed_experts=64)
-        (folder / "config.json").write_text(json.dumps(FLASH | changes))
+        (folder / "config.json").write_text(json.dumps(config | changes))
         return folder
 
     with mock.patch.object(offline, "write_config", write_config):
@@ -115,17 +116,29 @@ def fits():
     assert needed < allowed / 1.25
 
 
-def warm_up():
+def _assert_warm_up_covers(random_runs, config=FLASH, **settings):
     wanted, rng = set(), random.Random(0)
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: wanted.add((fn.name, key)) or True  # skips compiling
-    runner, context = _flash()
+    runner, context = _flash(config, **settings)
     runner.decoder.kernels.launch.cuda = lambda source, *_: wanted.add((source.name, source))
     dummy_run(runner, context)
     warmed = set(wanted)
     for _ in range(100):
-        runs = [(int(2 ** rng.uniform(0, 16)) - 1, int(2 ** rng.uniform(0, 9))) for _ in range(rng.randint(1, 8))]
-        runner.run(offline._plan(runner, runs))
+        runner.run(offline._plan(runner, random_runs(rng)))
     assert wanted == warmed, [name for name, _ in wanted - warmed]
+
+
+def warm_up():
+    def chunks(rng):
+        return [(int(2 ** rng.uniform(0, 16)) - 1, int(2 ** rng.uniform(0, 9))) for _ in range(rng.randint(1, 8))]
+
+    def decodes(rng):
+        return [(int(2 ** rng.uniform(0, 16)), 1) for _ in range(int(2 ** rng.uniform(0, 6)))]
+
+    _assert_warm_up_covers(chunks)
+    _assert_warm_up_covers(decodes, FLASH | dict(num_nextn_predict_layers=1), **test_drafts.drafting("NEXTN"))
+    dspark = DSPARK | dict(dspark_block_size=5, dspark_markov_rank=256)
+    _assert_warm_up_covers(decodes, FLASH | dspark, **test_drafts.drafting("DSPARK"))
 
 
 def interprets():
@@ -139,6 +152,16 @@ def interprets():
         assert next_turn.cached_tokens == 32
         for completion in first, next_turn:
             assert_agrees(completion, folder)
+
+
+def drafts():
+    model = WithDrafters()
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        kernels = Rig.interpreted(patch).kernels
+        patch.setattr(worker, "choose_kernels", lambda *_: kernels)
+        trained = model, model.save(Path(folder))
+        for algorithm in "NEXTN", "DSPARK":
+            test_drafts.test_every_draft_has_the_references_logits_also_after_a_prefix_hit(trained, algorithm)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,15 @@ import pytest
 import torch
 
 from moesaic import SamplingParams
+from moesaic.config.settings import Settings
+from moesaic.launch.prepare import prepare_job
+from moesaic.worker.main import load_runner
+from moesaic.worker.startup.warm_up import dummy_run
 from tests.deepseek_v4.checkpoints import PAGE
 from tests.deepseek_v4.drafters import BLOCK, WithDrafters
 from tests.deepseek_v4.engine import PoisonedEngine
 from tests.models.agreement import assert_agrees, greedy, random_tokens
+from tests.models.ranks import on_ranks
 from tests.speculation.mtp import pattern
 
 TRAINING_STEPS = 55
@@ -79,3 +84,20 @@ def test_on_equals_off_while_rejected_drafts_end_groups(trained, algorithm):
     (next_turn,) = on.complete([completion.prompt_token_ids + completion.token_ids], greedy(2, score_prompt=False))
     assert next_turn.cached_tokens >= 2 * PAGE
     assert_agrees(next_turn, reference(model))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_warm_up_runs_dsparks_pass_at_every_size_that_fits_a_step(trained, ranks):
+    sizes = dict(max_total_tokens=512, max_running_requests=8 * ranks, chunked_prefill_size=6 * BLOCK * ranks)
+    layout = dict(tp_size=ranks, attn_dp_size=ranks, ep_size=ranks)
+    job = prepare_job(Settings(model=str(trained[1]["DSPARK"]), device="cpu", **sizes, **layout, **drafting("DSPARK")))
+
+    def check(this_rank, store):
+        runner, capacity = load_runner(job, this_rank, store)
+        predictor, requests = runner.speculation.dspark.predictor, set()
+        bias = predictor.markov_bias
+        predictor.markov_bias = lambda previous: requests.add(len(previous)) or bias(previous)
+        dummy_run(runner, capacity.context_length)
+        assert requests == {1, 2, 4, 6}
+
+    on_ranks(ranks, check)

@@ -41,6 +41,8 @@ def _rank(this_rank, folder, seconds, function, arguments, on_gpu):
     try:
         faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        if not on_gpu:
+            torch.set_num_threads = lambda threads: None  # or a worker's start-up asks for them again, and hangs
         choose_interface("127.0.0.1")
         store = torch.distributed.FileStore(f"{folder}/store", -1)
         if on_gpu:

@@ -9,7 +9,7 @@ from torch import Tensor
 from moesaic.attention.runs import Runs
 from moesaic.kernels.operands import SamplingMetadata
 from moesaic.models.dspark import BlockPredictor
-from moesaic.protocol.steps import StepHeader
+from moesaic.protocol.steps import StepHeader, pack
 from moesaic.worker.batches import BatchBuilder, StepInput
 from moesaic.worker.sampling.sampler import Sampler
 from moesaic.worker.sampling.verifier import DraftVerifier
@@ -43,6 +43,13 @@ class DsparkDrafter:
             bias = self.predictor.markov_bias(self._token_table[draws.rows, newest + done])
             # The model's own draw at that position will have the same noise, which makes the two likelier to agree.
             kernels.sample(logits[:, done] + bias, draws, self._token_table)
+
+    def dummy_run(self, header: StepHeader, runs: Runs) -> None:
+        """Draft for as many of a warm-up step's requests as a real pass can hold, on every group."""
+        block, groups = self.predictor.spec.block, self._decoder.groups.layout.attn_dp_size
+        if requests := min(len(runs.rows), self._batches.limits.step_tokens // block):
+            header = StepHeader(step=header.step, group_tokens=pack([requests * block] * groups))
+            self.draft(header, Runs(*(column[:requests] for column in runs)), 1)
 
     def draft_extend(self, step: StepInput, hidden: Tensor) -> None:
         """Every position of a step enters the stages' windows, whether or not the step drafted."""

@@ -68,7 +68,9 @@ class Speculation:
         """Draft for a warm-up step, if a drafter could meet its runs."""
         runs = runs_of(plan.group)
         if runs.tokens == len(runs.rows) < len(self._token_table):
-            if self.mtp is None:
+            if self.dspark is not None:
+                self.dspark.dummy_run(plan.header, runs)
+            elif self.mtp is None:
                 self._draft_ngrams(runs, 1)
             else:
                 self.mtp.draft(plan.header, runs, 1)
