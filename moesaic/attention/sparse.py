@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import power_of_two
 from moesaic.attention.base import LayerKv
 from moesaic.attention.kv_cache import KV, CacheSpec
 from moesaic.attention.metadata import AttentionMetadata, TopKIndices
@@ -24,7 +25,7 @@ INDEX_KEYS, INDEX_KEY_SCALES = "index keys", "index key scales"
 
 def index_key_width(spec: IndexerSpec) -> int:
     """Keys are padded to a power of two."""
-    return max(1 << (spec.head_dim - 1).bit_length(), 32)
+    return power_of_two(spec.head_dim, 32)
 
 
 @dataclass(frozen=True)

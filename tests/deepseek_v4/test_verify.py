@@ -47,10 +47,9 @@ def assert_finds_a_fault_in_each_new_part(folder, monkeypatch, plant_sized_fault
         runner.decoder.head_mixers[0].bias.zero_()
 
     report = verified(folder, monkeypatch, plant, **settings)
-    print(report)
-    assert "FAILED: layer 0's attention is the first" in report
+    assert "FAILED: layer 0's attention is the first" in report, report
     others = "layer 0's experts, layer 1's attention, layer 1's experts, layer 2's attention, layer 2's experts"
-    assert f"Also at fault: {others}, the output head." in report
+    assert f"Also at fault: {others}, the output head." in report, report
 
 
 def assert_finds_a_snapshot_that_is_not_restored(folder, monkeypatch, **settings):

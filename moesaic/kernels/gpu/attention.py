@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu import absorbed, cache_io, flash
 from moesaic.kernels.gpu.hopper import latents as hopper_latents
 from moesaic.kernels.gpu.hopper.paged import (
@@ -16,7 +16,6 @@ from moesaic.kernels.gpu.hopper.paged import (
     decode_narrow_mla,
     decode_wide_mla,
 )
-from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import (

@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.arithmetic import ceil_div, round_up
+from moesaic.arithmetic import ceil_div, power_of_two, round_up
 from moesaic.kernels.gpu import entries as filling
 from moesaic.kernels.gpu.compressed_attention import attend_compressed, merge_compressed
 from moesaic.kernels.gpu.entries import entry_slots, load_strip, strip_of_heads
 from moesaic.kernels.gpu.hopper import compressed as hopper
-from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
+from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.pieces import dot, quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.top_k import select_numbers

@@ -6,12 +6,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.activation import quantize_in_use
 from moesaic.kernels.gpu.experts import GpuExpertOps
 from moesaic.kernels.gpu.hopper import four_bit_gemm
 from moesaic.kernels.gpu.hopper.four_bit_gemm import Rows
-from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.stream_four_bit import stream_four_bit
 from moesaic.kernels.operands import Activations, Buckets, PartialSum, Quant, Routing, RoutingEstimate, Weight
 from moesaic.kernels.reference.experts import flattened

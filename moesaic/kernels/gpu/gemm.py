@@ -7,11 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.activation import activate
 from moesaic.kernels.gpu.hopper import medium_gemm, skinny_gemm
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm, Layout
-from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import quant_options
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.stream_gemm import stream_gemm

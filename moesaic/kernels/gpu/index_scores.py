@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from moesaic.arithmetic import power_of_two
 from moesaic.kernels.gpu.cache_io import cache_slots
-from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
+from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.pieces import dot, fp8_scale, load_parts
 
 

@@ -4,11 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu import flash_mla_sparse, index_scores
 from moesaic.kernels.gpu.attention import GpuAttentionOps, _paging, _rotary_options
 from moesaic.kernels.gpu.hopper.paged import FEW_HEADS
-from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.pieces import LOG2_E
 from moesaic.kernels.gpu.top_k import select_bits, select_slots
 from moesaic.kernels.operands import Activations, KvSplits, Norm, Rotary, Tokens, Weight

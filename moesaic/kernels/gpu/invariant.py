@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.kernels import GpuKernels
-from moesaic.kernels.gpu.launcher import DeviceProperties, await_inputs, power_of_two
+from moesaic.kernels.gpu.launcher import DeviceProperties, await_inputs
 from moesaic.kernels.gpu.recut import recut
 from moesaic.kernels.gpu.tuning import GemmConfig, GemmShape, Kind
 from moesaic.kernels.operands import Activations, KvSplits, Tokens, Weight

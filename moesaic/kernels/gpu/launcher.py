@@ -31,10 +31,6 @@ class DeviceProperties(NamedTuple):
         return self.capability == (9, 0)
 
 
-def power_of_two(count: int, least: int = 1) -> int:
-    return max(1 << (count - 1).bit_length(), least) if count else least
-
-
 @triton.jit
 def await_inputs(PDL: constexpr) -> None:
     """Wait for the kernel before this one, then let the next one start.

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.arithmetic import ceil_div, round_up
-from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
+from moesaic.arithmetic import ceil_div, power_of_two, round_up
+from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.peers import LINE, RANK, Peers, area, await_peers, current_round, end_round, signal_peers
 from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
 from moesaic.kernels.gpu.rows import load_sum, sum_arguments

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
+from moesaic.arithmetic import power_of_two
+from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.gpu.stream_gemm import find_tile
 from moesaic.kernels.operands import Activations, Routing

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.arithmetic import ceil_div
-from moesaic.kernels.gpu.launcher import Launcher, await_inputs, let_pass, power_of_two
+from moesaic.arithmetic import ceil_div, power_of_two
+from moesaic.kernels.gpu.launcher import Launcher, await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Tokens
 from moesaic.kernels.reference.rows import RowOps

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.hopper import streams as hopper_streams
-from moesaic.kernels.gpu.launcher import await_inputs, power_of_two
+from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.pieces import dot, folded_columns, inverse_rms, quant_options, store_folded
 from moesaic.kernels.gpu.rows import GpuRowOps, load_sum, sum_arguments
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant

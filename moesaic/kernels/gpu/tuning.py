@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
 
-from moesaic.arithmetic import ceil_div
-from moesaic.kernels.gpu.launcher import DeviceProperties, power_of_two
+from moesaic.arithmetic import ceil_div, power_of_two
+from moesaic.kernels.gpu.launcher import DeviceProperties
 
 logger = logging.getLogger(__name__)
 

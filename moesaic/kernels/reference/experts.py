@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moesaic.arithmetic import power_of_two
 from moesaic.kernels.operands import Activations, PartialSum, Routing, RoutingEstimate, Weight
 from moesaic.kernels.reference.gemm import GemmOps, matmul, swiglu
 from moesaic.kernels.reference.routing import RoutingOps
@@ -32,7 +33,7 @@ class ExpertOps(GemmOps, RoutingOps):
     def expert_copy_bytes(self, gate_up: Weight, down: Weight, estimate: RoutingEstimate) -> int:
         """Of the FP8 copies that a GPU makes of 4-bit experts with so many rows that a faster GEMM repays them."""
         copies = all(each.format.packing and each.format.packing.has_fp8_form for each in (gate_up, down))
-        pays = (1 << (estimate.tokens - 1).bit_length()) * estimate.share >= COPIED_ROWS
+        pays = power_of_two(estimate.tokens) * estimate.share >= COPIED_ROWS
         return gate_up.shape.numel() + down.shape.numel() if copies and pays else 0
 
     def masked_experts(

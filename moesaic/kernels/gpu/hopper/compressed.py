@@ -5,9 +5,9 @@ import ctypes
 import torch
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.hopper.sources import QUANT_GROUPS, cuda_source
-from moesaic.kernels.gpu.launcher import Launcher, power_of_two
+from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import Shape, addresses
 from moesaic.kernels.gpu.pieces import LOG2_E
 from moesaic.kernels.operands import Activations, Rotary, Tokens

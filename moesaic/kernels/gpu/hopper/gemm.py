@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
-from moesaic.kernels.gpu.launcher import power_of_two
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.rows import GpuRowOps

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.hopper.sources import cuda_source
-from moesaic.kernels.gpu.launcher import Launcher, power_of_two
+from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.operands import KvSplits, Tokens
 

@@ -4,14 +4,14 @@ constexpr float HEADROOM = 8;  // it keeps its peak until a score is this far ab
 
 // A thread has two heads, eight apart. Its masses are those of its own tokens.
 struct WideSoftmax {
-  float peaks[2] = {-1e30f, -1e30f}, masses[2] = {};
+  float peaks[2] = {NO_PEAK, NO_PEAK}, masses[2] = {};
 
   DEVICE static int own_head(int lower) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * lower; }
 
   // Turns the first `tokens` scores into weights, and the rest into zeros. The scales are for powers of two.
   DEVICE void weigh(float (&sums)[32], int tokens, const float (&scales)[2], float* decays) {
     if (tokens < 64) UNROLLED for (int i = 0; i < 32; ++i)
-      if (i / 4 * 8 + i % 2 >= tokens - (int)threadIdx.x % 4 * 2) sums[i] = -1e30f;
+      if (i / 4 * 8 + i % 2 >= tokens - (int)threadIdx.x % 4 * 2) sums[i] = NO_PEAK;
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
       float* row = sums + 2 * lower, largest = row[0];
       UNROLLED for (int j = 1; j < 16; ++j) largest = fmaxf(largest, row[j / 2 * 4 + j % 2]);
