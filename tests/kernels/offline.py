@@ -140,9 +140,9 @@ def compiles():
     ops = runner.decoder.kernels
     ops.linear(ops.empty_activations(128, 4096), random_weight((24576, 4096), (128, 128), ops))  # in narrow tiles
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
-    in_triton = {"_attend", "_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
+    in_triton = {"_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
     assert in_triton <= {kernel.name for kernel in kernels}
-    in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project"}
+    in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project", "prefill"}
     in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "mla_wide_fp8", "gqa_decode"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}

@@ -9,6 +9,7 @@ from torch import Tensor
 from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu import absorbed, cache_io, flash
 from moesaic.kernels.gpu.hopper import latents as hopper_latents
+from moesaic.kernels.gpu.hopper import prefill as hopper_prefill
 from moesaic.kernels.gpu.hopper.paged import (
     NARROW_HEADS,
     decode_fp8_mla,
@@ -50,6 +51,7 @@ def _paging(tokens: Tokens) -> tuple[Tensor, int]:
 class GpuAttentionOps(GpuRowOps, AttentionOps):
     invariant: bool
     hopper: bool  # whether the kernels written for Hopper may run
+    claims: Tensor  # counts the tiles that `prefill.cu` has taken, so two of its launches must not run side by side
     mla_library: MlaLibrary | None
     always_mla_library: bool  # without it the library gets only sparse attention, the one place where it is faster
 
@@ -250,22 +252,16 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         )
         return out
 
-    def _hopper_prefills(self, key_size: int, value_size: int) -> bool:
-        return self.hopper and (key_size, value_size) in ((64, 64), (128, 128), (192, 256))
-
     def attend_prefill(
         self, heads: PrefillHeads, context: ContextChunk, scale: float, softmax_state: SoftmaxState, out: Activations
     ) -> None:
+        if self.hopper and hopper_prefill.takes(heads, out):
+            hopper_prefill.attend(self.launch, heads, context.tiles, scale * LOG2_E, softmax_state, out, self.claims)
+            return
         (_, count, size), value = heads.queries.shape, heads.values.shape[2]
         rotary = 0 if heads.rotary_keys is None else heads.rotary_keys.shape[1]
         mask = heads.mask, None if heads.mask is None else heads.mask.stride(0)
         work = context.tiles, *softmax_state, out.data, out.scale, scale * LOG2_E, *mask
-        whole_groups = out.quant is None or out.quant.group == min(value, 128)
-        if self._hopper_prefills(size, value) and rotary in (0, 64) and whole_groups:
-            from moesaic.kernels.gpu.hopper.prefill import attend_prefill
-
-            attend_prefill(self.launch, heads, work, out.quant)
-            return
         row_bytes = (power_of_two(size) + power_of_two(value) + rotary) * self.dtype.itemsize
         block = 16 if self.dtype == torch.float32 else 64
         stages = min((self.launch.gpu.shared_memory - 8192) // (block * row_bytes) - 1, 3)

@@ -8,6 +8,7 @@ from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu import flash_mla_sparse, index_scores
 from moesaic.kernels.gpu.attention import GpuAttentionOps, _paging, _rotary_options
 from moesaic.kernels.gpu.hopper.paged import FEW_HEADS
+from moesaic.kernels.gpu.hopper.prefill import PREFILL_SIZES
 from moesaic.kernels.gpu.pieces import LOG2_E
 from moesaic.kernels.gpu.top_k import select_bits, select_slots
 from moesaic.kernels.operands import Activations, KvSplits, Norm, Rotary, Tokens, Weight
@@ -93,7 +94,7 @@ class GpuIndexerOps(GpuAttentionOps, IndexerOps):
         # Heads are padded to a tile, and a general kernel has about half the speed of one written for Hopper.
         gathers = self._hopper_decodes(kv_cache.shape[1], kv_cache, 64)
         tile = 64 if gathers and (heads > FEW_HEADS or kv_cache.itemsize > 1) else 16
-        prefills = self._hopper_prefills(*sizes)
+        prefills = self.hopper and sizes in PREFILL_SIZES
         return ceil_div(heads, tile) * tile / heads * (1 + prefills) / (1 + gathers)
 
     def selected_workers(self, tokens: int, heads: int, head_size: int, kv_cache: Tensor) -> int:

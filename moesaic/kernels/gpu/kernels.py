@@ -32,6 +32,7 @@ class GpuKernels(
         self.launch = Launcher(gpu)
         self.gemm_configs = gemm_configs
         self.hopper = gpu.hopper and dtype == torch.bfloat16
+        self.claims = torch.zeros(1, dtype=torch.int32, device=device)
         self.mla_library, self.always_mla_library = None, False
         self.gemm_library, self.always_gemm_library = None, False
         self.large = HopperGemm(self) if self.hopper else None
