@@ -29,7 +29,7 @@ class Residual:
     def attention_input(self, norm: Norm, quant: Quant | None) -> Activations:
         """All of the group's tokens."""
         if self.group.size == 1:
-            return self._normed(norm, quant)[1]
+            return self._normed(norm, quant, wants_plain=False)[1]
         plain, _ = self._normed(norm, None)
         return Activations(self.group.all_gather(plain).wait())
 
@@ -60,22 +60,24 @@ class Residual:
     def _final(self, norm: Norm) -> Tensor:
         return self._normed(norm, None)[0]
 
-    def _normed(self, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+    def _normed(self, norm: Norm, quant: Quant | None, wants_plain: bool = True) -> tuple[Tensor, Activations]:
         update, self._update = self._update, None
-        normed = self._add_rms_norm(update, norm, quant)
+        normed = self._add_rms_norm(update, norm, quant, wants_plain)
         if self.observe is not None:
             self.observe(self.stream)
         return normed
 
-    def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
-        return self.kernels.fused_add_rms_norm(self.stream, update, self.update_scale, norm, quant)
+    def _add_rms_norm(
+        self, update: PartialSum | None, norm: Norm, quant: Quant | None, wants_plain: bool
+    ) -> tuple[Tensor, Activations]:
+        return self.kernels.fused_add_rms_norm(self.stream, update, self.update_scale, norm, quant, wants_plain)
 
 
 class ReplicatedResidual(Residual):
     """For plain TP. Every rank has all tokens and one term of each update, so a layer takes two all-reduces."""
 
     def attention_input(self, norm: Norm, quant: Quant | None) -> Activations:
-        return self._normed(norm, quant)[1]
+        return self._normed(norm, quant, wants_plain=False)[1]
 
     def add_attention(self, update: PartialSum) -> None:
         self._update = update
@@ -83,10 +85,12 @@ class ReplicatedResidual(Residual):
     def output(self, norm: Norm) -> Tensor:
         return self._final(norm)
 
-    def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+    def _add_rms_norm(
+        self, update: PartialSum | None, norm: Norm, quant: Quant | None, wants_plain: bool
+    ) -> tuple[Tensor, Activations]:
         if update is not None:
             update = PartialSum(self.group.all_reduce(self.kernels.reduce(update), "residual").wait()[None])
-        return super()._add_rms_norm(update, norm, quant)
+        return super()._add_rms_norm(update, norm, quant, wants_plain)
 
 
 class FusedAllReduce(Protocol):
@@ -107,9 +111,11 @@ class SymmetricResidual(ReplicatedResidual):
 
     all_reduces: FusedAllReduces = field(default_factory=dict)
 
-    def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+    def _add_rms_norm(
+        self, update: PartialSum | None, norm: Norm, quant: Quant | None, wants_plain: bool
+    ) -> tuple[Tensor, Activations]:
         fused = self.all_reduces.get(1 << (len(self.stream) - 1).bit_length())
         if update is None or fused is None:
-            return super()._add_rms_norm(update, norm, quant)
+            return super()._add_rms_norm(update, norm, quant, wants_plain)
         with self.group.fused_all_reduce("residual", self.stream.nbytes, fused.shots):
             return fused(self.stream, update, self.update_scale, norm, quant)

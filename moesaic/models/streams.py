@@ -22,7 +22,9 @@ class StreamResidual(Residual):
     _gates: Tensor | None = None
     _kept: list[Tensor] = field(default_factory=list)
 
-    def _add_rms_norm(self, update: PartialSum | None, norm: Norm, quant: Quant | None) -> tuple[Tensor, Activations]:
+    def _add_rms_norm(
+        self, update: PartialSum | None, norm: Norm, quant: Quant | None, wants_plain: bool
+    ) -> tuple[Tensor, Activations]:
         mixer = self.mixers[self._reads]
         plain, x, self._gates = self.kernels.mix_streams(self.stream, update, self._gates, mixer, norm, quant)
         if self._reads % 2 == 0 and self._reads // 2 - 1 in self.tapped:

@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import socket
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -56,8 +55,6 @@ from moesaic.worker.weight_origin import WeightOrigin
 from moesaic.worker.weight_updates import WeightUpdater
 
 logger = logging.getLogger("moesaic")
-
-POLL_SECONDS = 50e-6
 
 
 def load_runner(
@@ -197,7 +194,7 @@ def _serve(
                     result = msgspec.structs.replace(result, routed_experts=routing())
                 link.send(result if answer is None else msgspec.structs.replace(result, answer=answer()))
         elif in_flight and not link.poll(0):
-            time.sleep(POLL_SECONDS)
+            continue  # waiting for the device spins too, and the shortest sleep can outlast a step's slack
         elif isinstance(plan := link.receive(), CopyOrder):
             assert copier is not None
             copier.take(plan)

@@ -64,7 +64,7 @@ class Compiler(Launcher):
         super().__init__(HOPPER)
         self.kernels, self.sources = {}, {}
 
-    def __call__(self, kernel, grid, *arguments, **options):
+    def __call__(self, kernel, grid, *arguments, leaves_room=False, **options):
         if 0 not in grid:
             hash(tuple(launcher.lowered(arguments)[1]))
             assert all(each.is_constexpr == (at >= len(arguments)) for at, each in enumerate(kernel.params)), kernel

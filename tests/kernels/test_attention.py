@@ -25,11 +25,17 @@ def check_cache(rig, actual, expected):
     rig.check(actual.float().nan_to_num(), expected.float().nan_to_num(), TOLERANCES[FP8] * (actual.dtype == FP8))
 
 
+@pytest.fixture(params=["few rows", "many rows"])
+def either_way(request, monkeypatch):
+    if request.param == "many rows":
+        monkeypatch.setattr("moesaic.kernels.gpu.attention.MANY_ROWS", 0)
+
+
 @pytest.mark.parametrize(
     ("query", "quant", "interleaved", "dtype"),
     [(96, None, True, None), (160, Quant(128), False, None), (0, None, True, FP8)],
 )
-def test_mla_store(rig, query, quant, interleaved, dtype):
+def test_mla_store(rig, either_way, query, quant, interleaved, dtype):
     tokens, kv_cache = paged(rig, [1, 40, 17], 16, 64, dtype)
     parts, rotary = rig.random(2, 3, (query or 192) + 64), rig.rotary(40, 16, interleaved)
     actual, expected, copies = rig.both(
@@ -41,7 +47,8 @@ def test_mla_store(rig, query, quant, interleaved, dtype):
 
 
 @pytest.mark.parametrize(
-    ("count", "plain", "rank", "block"), [(3, 48, 96, None), (70, 32, 96, (32, 32)), (5, 128, 512, (128, 128))]
+    ("count", "plain", "rank", "block"),
+    [(3, 48, 96, None), (70, 32, 96, (32, 32)), (5, 128, 512, (128, 128)), (40, 192, 128, (128, 128))],
 )
 def test_mla_absorb(rig, count, plain, rank, block):
     queries = rig.random(2, count + 1, 3 * (plain + 16) + 32)[:, :count, :-32].unflatten(2, (3, -1))
@@ -69,7 +76,7 @@ def test_rotate(rig, interleaved):
 
 
 @pytest.mark.parametrize(("dim", "extras"), [(48, False), (24, True)])
-def test_gqa_store(rig, dim, extras):
+def test_gqa_store(rig, either_way, dim, extras):
     tokens, kv_cache = paged(rig, [1, 40, 17], 16, 2 * 2 * 48)
     bias, norms = (rig.random(10 * 48), (rig.norm(48), rig.norm(48))) if extras else (None, None)
     parts, rotary = rig.random(2, 3, 10, 48), rig.rotary(40, dim, False)
@@ -285,3 +292,10 @@ def test_prefill(rig, kv_heads, value, rotary, quant):
 def test_prefill_at_model_sizes(gpu_rig, kv_heads, size, value, rotary, quant):
     runs = [(0, 17), (0, 1500), (640, 128), (3000, 1333), (2047, 30)]
     check_prefill(gpu_rig, runs, 2048, 8, kv_heads, size, value, rotary, quant)
+
+
+@pytest.mark.parametrize("sms", [1, 5])
+def test_prefill_with_many_tiles_for_each_sm_and_heads_in_unequal_bands(gpu_rig, sms):
+    gpu_rig.kernels.launch.free_sms = sms
+    check_prefill(gpu_rig, [(0, 300), (15000, 200), (0, 40)], 16384, 7, 7, 128, 128, 64, None)
+    assert gpu_rig.kernels.claims.item() == 0

@@ -25,7 +25,7 @@ from tests.kernels.test_four_bit import plain, random_weight
 SMALL = SimpleNamespace(hidden=160, heads=6, size=96, rope=16, rank=40, window=37, index=32, top_k=5, page=16)
 SMALL.groups, SMALL.runs = 2, [(0, 2), (13, 4), (94, 2)]  # start and count
 FLASH = SimpleNamespace(hidden=4096, heads=64, size=512, rope=64, rank=1024, window=128, index=128, top_k=512, page=128)
-FLASH.groups, FLASH.runs = 8, [(0, 140), (127, 1), (9000, 6), (2040, 20)]
+FLASH.groups, FLASH.runs = 8, [(0, 140), (127, 1), (9000, 6), (2040, 20), (17000, 1)]
 PACKED = TOLERANCES[torch.float8_e4m3fn]
 
 

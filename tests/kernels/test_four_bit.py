@@ -129,7 +129,7 @@ def test_the_general_kernel_on_experts(rig, kind):
 
 @each_packing
 def test_hoppers_kernel_on_experts(gpu_rig, kind):
-    check_experts(gpu_rig, kind, [1, 50, 120, 400, 1500], 40, 768, 256)
+    check_experts(gpu_rig, kind, [1, 50, 120, 220, 400, 1500], 40, 768, 256)
 
 
 @pytest.mark.parametrize("kind", ["int4", "nvfp4", "mxfp4-for-fp8", "w4afp8"])
@@ -159,8 +159,9 @@ def test_hoppers_kernel_on_a_dense_weight(gpu_rig, kind):
     check_dense(gpu_rig, kind, [1, 16, 100, 2500], 2112, 2304)
 
 
-def test_hoppers_kernel_gives_a_row_the_same_bits_in_any_batch(gpu_rig):
+@pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8"])
+def test_hoppers_kernel_gives_a_row_the_same_bits_in_any_batch(gpu_rig, kind):
     gpu_rig.kernels.invariant = True
-    weight, x = random_weight(gpu_rig, "int4", 2112, 2304)[0], gpu_rig.random(2500, 2304)
+    weight, x = random_weight(gpu_rig, kind, 2112, 2304)[0], gpu_rig.random(2500, 2304)
     results = [gpu_rig.kernels.linear(Activations(x[:count]), weight)[:3] for count in (3, 30, 100, 2500)]
     assert all(torch.equal(result, results[0]) for result in results)

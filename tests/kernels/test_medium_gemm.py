@@ -35,9 +35,10 @@ def test_it_matches_the_reference(gpu_rig, matrices, count, outputs, depth, conf
 
 
 @pytest.mark.parametrize("block", [None, FULL])
-def test_a_settled_input_is_multiplied_beside_a_kernel_whose_memory_the_result_takes(gpu_rig, block):
-    kernels, weight = gpu_rig.kernels, gpu_rig.weight(4096, 1024, block=block)
-    x, terms = gpu_rig.rows(128, weight), gpu_rig.random(16, 128, 4096, dtype=torch.float32)
+@pytest.mark.parametrize(("outputs", "depth"), [(4096, 1024), (40960, 512)])  # in one round, and in three
+def test_a_settled_input_is_multiplied_beside_a_kernel_whose_memory_the_result_takes(gpu_rig, outputs, depth, block):
+    kernels, weight = gpu_rig.kernels, gpu_rig.weight(outputs, depth, block=block)
+    x, terms = gpu_rig.rows(128, weight), gpu_rig.random(16, 128, outputs, dtype=torch.float32)
 
     def chain(between):
         kernels.linear(x, weight)

@@ -34,6 +34,24 @@ def test_add_norm(rig, kind, quant):
     rig.check(actual[1], expected[1])
 
 
+@pytest.mark.parametrize("quant", QUANTS)
+def test_a_norm_whose_plain_form_is_not_wanted(rig, quant):
+    actual, expected, _ = rig.both("fused_add_rms_norm", rig.random(5, 1200), None, 1, rig.norm(1200), quant, False)
+    rig.check(actual[1], expected[1])
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+def test_many_rows_get_wider_programs_and_the_same_bits(rig, monkeypatch, quant):
+    def results():
+        return [*rig.kernels.side_by_side(parts, quant)[:2], *rig.kernels.reduce_and_quantize(terms, quant)[:2]]
+
+    parts, terms = rig.random(5, 3, 1024), PartialSum(rig.random(1, 3, 4500))
+    narrow = results()
+    monkeypatch.setattr("moesaic.kernels.gpu.rows.MANY_ROWS", 0)
+    for wide, expected in zip(results(), narrow, strict=True):
+        assert wide is expected is None or torch.equal(wide.float(), expected.float())
+
+
 @pytest.mark.parametrize("quant", QUANTS[1:])
 def test_quantize_gives_the_references_scales_and_handles_zeros(rig, quant):
     values = rig.random(4, 1200)

@@ -38,16 +38,24 @@ def absorb_queries(
         await_inputs(PDL)
         rotate_into(targets + RANK, starts + PLAIN, present, part_stride, angles, PARTS, DIM, INTERLEAVED)
     else:
-        plain, latent = tl.arange(0, max(triton.next_power_of_2(PLAIN), 16)), (first + tl.arange(0, BLOCK_R))[None, :]
-        rows = head * (PLAIN + VALUE) + plain
-        weight = tl.load(up + rows[:, None] * RANK + latent, (plain < PLAIN)[:, None] & (latent < RANK), 0.0)
-        if up_scales is not None:
-            scale = tl.load(up_scales + rows // SCALE_N * tl.cdiv(RANK, SCALE_K) + first // SCALE_K, plain < PLAIN, 0.0)
+        STRIP: constexpr = min(max(triton.next_power_of_2(PLAIN), 16), 64)  # so that a size of 192 needs no padding
+        latent, weights, scales = (first + tl.arange(0, BLOCK_R))[None, :], (), ()  # type: tensor, tl.tuple, tl.tuple
+        for start in tl.static_range(0, PLAIN, STRIP):
+            plain = start + tl.arange(0, STRIP)
+            rows, inside = head * (PLAIN + VALUE) + plain, plain < PLAIN
+            weights = weights + (tl.load(up + rows[:, None] * RANK + latent, inside[:, None] & (latent < RANK), 0.0),)
+            if up_scales is not None:
+                blocks = rows // SCALE_N * tl.cdiv(RANK, SCALE_K) + first // SCALE_K
+                scales = scales + (tl.load(up_scales + blocks, inside, 0.0)[None, :],)
         await_inputs(PDL)
-        query = load_parts(starts + plain[None, :], present & (plain < PLAIN)[None, :], part_stride, PARTS)
-        if up_scales is not None:
-            query *= scale[None, :]
-        tl.store(targets + latent, dot(query.to(DTYPE), widened(weight, DTYPE), None), present & (latent < RANK))
+        queries, total = (), tl.zeros((BLOCK_T, BLOCK_R), tl.float32)  # type: tl.tuple, tensor
+        for n in tl.static_range(len(weights)):  # all loads come first, so that they are in flight together
+            columns = n * STRIP + tl.arange(0, STRIP)[None, :]
+            query = load_parts(starts + columns, present & (columns < PLAIN), part_stride, PARTS)
+            queries = queries + ((query if up_scales is None else query * scales[n]).to(DTYPE),)
+        for n in tl.static_range(len(weights)):
+            total = dot(queries[n], widened(weights[n], DTYPE), total)
+        tl.store(targets + latent, total, present & (latent < RANK))
 
 
 @triton.jit

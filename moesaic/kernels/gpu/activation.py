@@ -40,7 +40,7 @@ def activate(
     ops.launch(
         _activate, (rows if counts is None else min(rows, 64), ceil_div(width, CHUNK), slots), gate_up, counts, rows,
         out.data, out.scale, PARTS=len(gate_up) if gate_up.ndim == 3 else 1, WIDTH=width, BLOCK=CHUNK, LIMIT=limit,
-        **quant_options(quant),
+        **quant_options(quant), leaves_room=gate_up.ndim == 3,
     )
     return out
 

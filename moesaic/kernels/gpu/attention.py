@@ -18,7 +18,7 @@ from moesaic.kernels.gpu.hopper.paged import (
     decode_wide_mla,
 )
 from moesaic.kernels.gpu.pieces import LOG2_E, quant_options
-from moesaic.kernels.gpu.rows import GpuRowOps
+from moesaic.kernels.gpu.rows import MANY_ROWS, GpuRowOps
 from moesaic.kernels.operands import (
     PREFILL_TILE,
     Activations,
@@ -64,12 +64,14 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     ) -> Activations | None:
         count, query = parts.shape[1], parts.shape[2] - kv_cache.shape[1]
         out = None if query_norm is None else self.empty_activations(count, query, quant)
+        whole = count > 4 * MANY_ROWS and not self.invariant
         self.launch(
-            cache_io.mla_store, (count, 2 if out is None else 3), parts, query_norm and query_norm.weight, *latent_norm,
-            rotary.table, tokens.rows, tokens.positions, *_paging(tokens), kv_cache,
-            *(out[:2] if out else (None, None)), count, PARTS=len(parts), QUERY=query,
+            cache_io.mla_store, (count, 1 if whole else 2 if out is None else 3), parts,
+            query_norm and query_norm.weight, *latent_norm, rotary.table, tokens.rows, tokens.positions,
+            *_paging(tokens), kv_cache, *(out[:2] if out else (None, None)), count, PARTS=len(parts), QUERY=query,
             QUERY_BLOCK=power_of_two(query, quant.group if quant else 1), RANK=len(latent_norm.weight),
-            PAGE=tokens.page_size, **_rotary_options(rotary), **quant_options(quant), num_warps=2 if out is None else 4,
+            PAGE=tokens.page_size, **_rotary_options(rotary), **quant_options(quant), WHOLE=whole,
+            num_warps=2 if out is None or whole else 4,
         )
         return out
 
@@ -119,10 +121,12 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         kv_heads = kv_cache.shape[1] // (2 * size)
         out = self._empty(count, all_heads - 2 * kv_heads, size)
         gains = (norms[0].weight, *norms[1]) if norms else (None, None, 0.0)
+        blocks = ceil_div(all_heads, 8)
+        turns = blocks if count > 4 * MANY_ROWS and not self.invariant else 1
         self.launch(
-            cache_io.gqa_store, (count, ceil_div(all_heads, 8)), parts, bias, *gains, rotary.table, tokens.rows,
+            cache_io.gqa_store, (count, blocks // turns), parts, bias, *gains, rotary.table, tokens.rows,
             tokens.positions, *_paging(tokens), kv_cache, out, count, PARTS=len(parts), HEADS=out.shape[1],
-            KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, BLOCK_H=8, **_rotary_options(rotary),
+            KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, BLOCK_H=8, TURNS=turns, **_rotary_options(rotary),
             num_warps=1 if count > 256 and not self.invariant else 4,
         )
         return out
@@ -187,11 +191,13 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         """Few tokens have many splits each, and many have few. Either way a program reads its share in one go."""
         (_, heads, size), quant = partials.shape, out.quant if out else None
         if count <= 16 and not self.invariant:
-            columns, (depth, warps) = min(power_of_two(size), 128), (64, 4) if 1 < count <= 4 else (16, 1)
+            depth = 64 if 1 < count <= 4 else 16
+            columns = min(power_of_two(size), 64 if depth == 64 and not quant else 128)
+            warps = max(columns * depth // 2048, 1)
             self.launch(
                 flash.merge_many_splits, (count, heads, ceil_div(size, columns)), partials, lse,
                 kv_splits.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_C=columns,
-                BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps,
+                BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps, leaves_room=True,
             )
             return
         if self.invariant:  # a token has as many splits in any batch

@@ -62,20 +62,21 @@ def mla_store(
     parts: tensor, query_gains: tensor, latent_gains: tensor, eps: tensor, table: tensor, rows: tensor,
     positions: tensor, page_table: tensor, table_stride: tensor, kv_cache: tensor, out: tensor, scales: tensor,
     tokens: tensor, PARTS: constexpr, QUERY: constexpr, QUERY_BLOCK: constexpr, RANK: constexpr, DIM: constexpr,
-    INTERLEAVED: constexpr, PAGE: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
+    INTERLEAVED: constexpr, PAGE: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, WHOLE: constexpr,
+    PDL: constexpr,
 ) -> None:
-    """A token has a program each for its latent, its rotary key and its query latent, so their waits overlap."""
+    """Unless it is WHOLE, a token has programs for its latent, rotary key and query latent, so their waits overlap."""
     WIDTH: constexpr = QUERY + RANK + DIM
     let_pass(PDL)
     token = tl.program_id(0).to(tl.int64)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
     position = tl.load(positions + token)
     slot = kv_cache + cache_slots(page_table, table_stride, tl.load(rows + token), position, True, PAGE) * (RANK + DIM)
-    if tl.program_id(1) == 0:
+    if WHOLE or tl.program_id(1) == 0:
         latent = folded_columns(0, triton.next_power_of_2(RANK), 0)
         normed = await_normed(start + QUERY, stride, latent_gains, eps, latent, RANK, PARTS, PDL)
         tl.store(slot + latent, normed, latent < RANK)
-    elif tl.program_id(1) == 1:
+    if WHOLE or tl.program_id(1) == 1:
         prefetch(table + position * DIM + tl.arange(0, 2) * (DIM // 2), PDL)
         await_inputs(PDL)
         one = tl.zeros((1, 1), tl.int32)
@@ -83,7 +84,7 @@ def mla_store(
             slot + RANK + one, start + QUERY + RANK + one, one == 0, stride, table + position * DIM, PARTS, DIM,
             INTERLEAVED,
         )
-    elif query_gains is not None:
+    if query_gains is not None and (WHOLE or tl.program_id(1) == 2):
         columns = folded_columns(0, QUERY_BLOCK, GROUP)
         query = await_normed(start, stride, query_gains, eps, columns, QUERY, PARTS, PDL)
         store_folded(query, out, scales, token, 0, QUERY, GROUP, POWER_OF_TWO)
@@ -115,35 +116,37 @@ def gqa_store(
     parts: tensor, bias: tensor, query_gains: tensor, key_gains: tensor, eps: tensor, table: tensor, rows: tensor,
     positions: tensor, page_table: tensor, table_stride: tensor, kv_cache: tensor, out: tensor, tokens: tensor,
     PARTS: constexpr, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, DIM: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, BLOCK_H: constexpr, PDL: constexpr,
+    PAGE: constexpr, BLOCK_H: constexpr, TURNS: constexpr, PDL: constexpr,
 ) -> None:
+    """A program takes TURNS blocks of one token's heads."""
     WIDTH: constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     let_pass(PDL)
-    token, heads = tl.program_id(0).to(tl.int64), (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
-    columns = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     inside, turned = columns < SIZE, columns < DIM
     partners = tl.where(turned, columns ^ 1 if INTERLEAVED else (columns + DIM // 2) % DIM, columns)
-    mask, is_query, is_value = inside & (heads < HEADS + 2 * KV_HEADS), heads < HEADS, heads >= HEADS + KV_HEADS
     position = tl.load(positions + token)
     slot = cache_slots(page_table, table_stride, tl.load(rows + token), position, True, PAGE)
     angles = table + position * DIM + (columns // 2 if INTERLEAVED else columns % (DIM // 2))
     cos = tl.load(angles, turned, 1.0)
     sin = tl.load(angles + DIM // 2, turned, 0.0) * tl.where(columns < partners, -1, 1)
     if query_gains is not None:
-        own_gains = tl.where(is_query, tl.load(query_gains + columns, inside), tl.load(key_gains + columns, inside))
-        other_gains = tl.where(is_query, tl.load(query_gains + partners, inside), tl.load(key_gains + partners, inside))
+        own_gains = tl.load(query_gains + columns, inside), tl.load(key_gains + columns, inside)
+        other_gains = tl.load(query_gains + partners, inside), tl.load(key_gains + partners, inside)
     await_inputs(PDL)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
-    values = _load_head(start, mask, stride, bias, heads * SIZE + columns, PARTS)
-    own, other = values, _load_head(start, mask, stride, bias, heads * SIZE + partners, PARTS)
-    if query_gains is not None:
-        shrink = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
-        own *= shrink * own_gains
-        other *= shrink * other_gains
-    values = tl.where(is_value, values, own * cos + other * sin)
-    tl.store(out + (token * HEADS + heads) * SIZE + columns, values, mask & is_query)
-    place = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
-    tl.store(kv_cache + (slot * 2 * KV_HEADS + place) * SIZE + columns, values, mask & (heads >= HEADS))
+    for turn in range(TURNS):
+        heads = ((tl.program_id(1) * TURNS + turn) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+        mask, is_query, is_value = inside & (heads < HEADS + 2 * KV_HEADS), heads < HEADS, heads >= HEADS + KV_HEADS
+        values = _load_head(start, mask, stride, bias, heads * SIZE + columns, PARTS)
+        own, other = values, _load_head(start, mask, stride, bias, heads * SIZE + partners, PARTS)
+        if query_gains is not None:
+            shrink = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
+            own *= shrink * tl.where(is_query, own_gains[0], own_gains[1])
+            other *= shrink * tl.where(is_query, other_gains[0], other_gains[1])
+        values = tl.where(is_value, values, own * cos + other * sin)
+        tl.store(out + (token * HEADS + heads) * SIZE + columns, values, mask & is_query)
+        place = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
+        tl.store(kv_cache + (slot * 2 * KV_HEADS + place) * SIZE + columns, values, mask & (heads >= HEADS))
 
 
 @triton.jit

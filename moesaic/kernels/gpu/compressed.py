@@ -15,7 +15,7 @@ from moesaic.kernels.gpu.entries import entry_slots, load_strip, strip_of_heads
 from moesaic.kernels.gpu.hopper import compressed as hopper
 from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.pieces import dot, quant_options
-from moesaic.kernels.gpu.rows import GpuRowOps
+from moesaic.kernels.gpu.rows import MANY_ROWS, GpuRowOps
 from moesaic.kernels.gpu.top_k import select_numbers
 from moesaic.kernels.operands import Activations, Norm, Quant, Rotary, Tokens
 from moesaic.kernels.reference.compressed import (
@@ -105,15 +105,16 @@ class GpuCompressedOps(GpuRowOps, CompressedOps):
         self.launch(
             filling.latent_and_key, (count, 2), parts, count, *norms[0], *norms[1], rotary.table, positions,
             latents.data, latents.scale, keys, PARTS=len(parts), RANK=rank, ROPE=rotary.table.shape[1],
-            **_format_options(format), **quant_options(quant),
+            **_format_options(format), **quant_options(quant), leaves_room=True,
         )
         return latents, keys
 
     def turn_queries(self, queries: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
         (count, heads, size), out = queries.shape, torch.empty_like(queries)
+        block = 32 if count > MANY_ROWS else 8
         self.launch(
-            filling.turn_queries, (count, ceil_div(heads, 8)), queries, rotary.table, positions, out, HEADS=heads,
-            SIZE=size, ROPE=rotary.table.shape[1], BLOCK_H=8, BLOCK=power_of_two(size),
+            filling.turn_queries, (count, ceil_div(heads, block)), queries, rotary.table, positions, out, HEADS=heads,
+            SIZE=size, ROPE=rotary.table.shape[1], BLOCK_H=block, BLOCK=power_of_two(size),
         )
         return out
 

@@ -13,7 +13,7 @@ from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.cache import triton_key
 
-from moesaic.kernels.gpu.nvrtc import Shape, Source, compile_source, current_stream, launch, load
+from moesaic.kernels.gpu.nvrtc import Shape, Source, compile_source, current_stream, launch, leave_room, load
 
 
 class DeviceProperties(NamedTuple):
@@ -114,10 +114,13 @@ class Launcher:
         return self._compiled is not None
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        """Constants come by name. Triton takes longer to look a kernel up than to launch it, so it is asked once."""
+        """Constants come by name. Triton takes longer to look a kernel up than to launch it, so it is asked once.
+
+        Only an idle SM can turn L1 cache into shared memory. So a GEMM can start beside a kernel that `leaves_room`.
+        """
         if 0 in grid:
             return
-        values, traits = lowered(arguments)
+        (values, traits), leaves_room = lowered(arguments), options.pop("leaves_room", False)
         key = id(kernel), *traits, *options, *options.values()
         if self._compiled is not None:
             if key not in self._compiled:
@@ -129,6 +132,8 @@ class Launcher:
         elif (compiled := self._ask(kernel, grid, arguments, options)) is not None:  # the interpreter compiles nothing
             named = options | {"PDL": self.pdl}
             self._met[key] = _finished(compiled), [named[name] for name in kernel.arg_names[len(arguments) :]]
+            if leaves_room:
+                leave_room(_finished(compiled).function)
 
     def _ask(self, kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         pdl_options = {"PDL": self.pdl, "launch_pdl": self.pdl}

@@ -64,6 +64,12 @@ def load(binary: bytes, name: str) -> Any:
     return kernel
 
 
+def leave_room(function: int) -> None:
+    """Have a kernel run with the least L1 cache, and so with the most shared memory."""
+    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    _checked(driver.cuFuncSetAttribute(driver.CUfunction(function), carveout, 100))
+
+
 def addresses(*tensors: Tensor | None) -> list[int | None]:
     return [None if each is None else each.data_ptr() for each in tensors]
 

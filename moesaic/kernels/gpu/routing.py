@@ -131,13 +131,14 @@ def _route_softplus(
     if given is None:
         every = _sqrt_softplus(load_parts(own + experts, real, tokens * EXPERTS, PARTS))
         keys = tl.where(real, ordered(every + lift), LOWEST_KEY)
-        chosen = tl.zeros_like(lanes)
+        chosen, scores = tl.zeros_like(lanes), tl.zeros(lanes.shape, tl.float32)
         for turn in tl.static_range(TOP_K):
             best = tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS - 1))
             chosen, keys = tl.where(lanes == turn, best, chosen), tl.where(experts == best, LOWEST_KEY, keys)
+            scores = tl.where(lanes == turn, tl.sum(tl.where(experts == best, every, 0.0)), scores)
     else:
         chosen = tl.load(given + token * TOP_K + lanes, routed, 0).to(tl.int32)
-    scores = tl.where(routed, _sqrt_softplus(load_parts(own + chosen, routed, tokens * EXPERTS, PARTS)), 0.0)
+        scores = tl.where(routed, _sqrt_softplus(load_parts(own + chosen, routed, tokens * EXPERTS, PARTS)), 0.0)
     if NORMALIZE:
         scores /= tl.sum(scores) + 1e-20
     if expert_load is not None:
@@ -199,7 +200,7 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
             _route_softplus, (tokens,), logit_parts, bias, chosen, present, slots, weights,
             *(buckets or (None, None, None)), expert_load, *(replicas or (None, None, None)), tokens, float(rule.scale),
             PARTS=parts, EXPERTS=experts, ROUTED=experts if replicas is None else replicas.slots.shape[1],
-            TOP_K=rule.top_k, ALWAYS=rule.always, NORMALIZE=rule.normalize, num_warps=1,
+            TOP_K=rule.top_k, ALWAYS=rule.always, NORMALIZE=rule.normalize, num_warps=1, leaves_room=True,
         )
         return Routing(slots, weights, buckets)
 

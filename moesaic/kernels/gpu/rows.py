@@ -13,6 +13,7 @@ from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Token
 from moesaic.kernels.reference.rows import RowOps
 
 CHUNK = 1024  # columns for each program, where a row need not be seen whole
+MANY_ROWS = 512  # a GPU starts under one program a nanosecond, so with more rows than this, programs should be few
 LONE_ROWS = 128  # up to here a row has an SM to itself, and may take the registers to load all its terms at once
 
 
@@ -70,7 +71,8 @@ def _fused_add_rms_norm(
         tl.store(residual + token * WIDTH + columns, stream, inside)
     values = stream.to(tl.float32)
     values = values * inverse_rms(values, WIDTH, eps) * gain.to(tl.float32)
-    tl.store(plain + token * WIDTH + columns, values, inside)
+    if plain is not None:
+        tl.store(plain + token * WIDTH + columns, values, inside)
     if GROUP > 0:
         store_folded(values, out, scales, token, 0, WIDTH, GROUP, POWER_OF_TWO)
 
@@ -100,6 +102,10 @@ def _embed(
     row = tl.load(token_table + place).to(tl.int64) - first_id
     values = tl.load(weight + row * WIDTH + columns, (columns < WIDTH) & (row >= 0) & (row < held), 0.0)
     tl.store(out + token * WIDTH + columns, values.to(tl.float32) * scale, columns < WIDTH)
+
+
+def _chunk(rows: int, width: int) -> int:
+    return CHUNK if rows <= MANY_ROWS else min(power_of_two(width, CHUNK), 4 * CHUNK)
 
 
 def sum_arguments(terms: PartialSum | None) -> tuple[object, ...]:
@@ -135,32 +141,35 @@ class GpuRowOps(RowOps):
     ) -> Activations:
         width = terms.rows.shape[-1]
         out = Activations.empty(terms.tokens, width, quant, dtype or self.dtype, self.device)
+        chunk = _chunk(terms.tokens, width) if terms.terms == 1 else CHUNK
         self.launch(
-            _reduce, (terms.tokens, ceil_div(width, CHUNK)), *sum_arguments(terms), out.data, out.scale,
-            WIDTH=width, TERMS=terms.terms, BLOCK=CHUNK, **quant_options(quant),
+            _reduce, (terms.tokens, ceil_div(width, chunk)), *sum_arguments(terms), out.data, out.scale,
+            WIDTH=width, TERMS=terms.terms, BLOCK=chunk, **quant_options(quant),
         )
         return out
 
     def side_by_side(self, parts: Tensor, quant: Quant | None) -> Activations:
         """[parts, tokens, size] as [tokens, parts * size]."""
         count, tokens, size = parts.shape
-        out = self.empty_activations(tokens, count * size, quant)
+        out, chunk = self.empty_activations(tokens, count * size, quant), _chunk(tokens, count * size)
         self.launch(
-            _side_by_side, (tokens, ceil_div(count * size, CHUNK)), parts, out.data, out.scale, PARTS=count, SIZE=size,
-            BLOCK=CHUNK, **quant_options(quant),
+            _side_by_side, (tokens, ceil_div(count * size, chunk)), parts, out.data, out.scale, PARTS=count, SIZE=size,
+            BLOCK=chunk, **quant_options(quant),
         )
         return out
 
     def fused_add_rms_norm(
-        self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None
+        self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None,
+        wants_plain: bool = True,
     ) -> tuple[Tensor, Activations]:
         count, width = residual.shape
-        plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
+        block, wants_plain = power_of_two(width, quant.group if quant else 1), wants_plain or quant is None
+        plain = residual.new_empty(count * wants_plain, width)
         out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
         self.launch(
-            _fused_add_rms_norm, (count,), *sum_arguments(update), residual, float(update_scale), *norm, plain,
-            out.data, out.scale, WIDTH=width, TERMS=0 if update is None else update.terms, BLOCK=block,
-            **quant_options(quant), num_warps=min(max(block // 256, 1), 16),
-            maxnreg=128 if count <= LONE_ROWS else None,
+            _fused_add_rms_norm, (count,), *sum_arguments(update), residual, float(update_scale), *norm,
+            plain if wants_plain else None, out.data, out.scale, WIDTH=width,
+            TERMS=0 if update is None else update.terms, BLOCK=block, **quant_options(quant),
+            num_warps=min(max(block // 256, 1), 16), maxnreg=128 if count <= LONE_ROWS else None,
         )
         return plain, out

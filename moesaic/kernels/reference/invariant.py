@@ -97,7 +97,13 @@ class InvariantKernels(Kernels):
         return _in_order(terms).to(dtype or self.dtype)
 
     def fused_add_rms_norm(
-        self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None
+        self,
+        residual: Tensor,
+        update: PartialSum | None,
+        update_scale: float,
+        norm: Norm,
+        quant: Quant | None,
+        wants_plain: bool = True,
     ) -> tuple[Tensor, Activations]:
         if update is not None:
             residual.copy_(residual + _in_order(update) * update_scale)

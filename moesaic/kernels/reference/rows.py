@@ -69,9 +69,18 @@ class RowOps:
         return _summed(terms).to(dtype or self.dtype)
 
     def fused_add_rms_norm(
-        self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None
+        self,
+        residual: Tensor,
+        update: PartialSum | None,
+        update_scale: float,
+        norm: Norm,
+        quant: Quant | None,
+        wants_plain: bool = True,
     ) -> tuple[Tensor, Activations]:
-        """Add the update to the residual in place. Returns its RMSNorm, plain and in the form that `quant` names."""
+        """Add the update to the residual in place. Returns its RMSNorm, plain and in the form that `quant` names.
+
+        Without `wants_plain`, the first may be left empty.
+        """
         if update is not None:
             residual.copy_(torch.add(residual, _summed(update), alpha=update_scale))
         normed = normalized(residual, norm)

@@ -36,22 +36,26 @@ DEVICE float from_fp16(unsigned short bits) {
 template <int COUNT> DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+#define LIST_24 LIST_16 ", %8, %9, %10, %11"
+#define SUMS_24 SUMS_16, FOUR_SUMS(8)
 #define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)
 #define UNPACKED_WGMMA(COLUMNS, TYPES, TAIL, OPERANDS, ADD) asm volatile( \
     "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS TYPES \
     " {" LIST_##COLUMNS "}, " OPERANDS ", add, 1, 1" TAIL "; }" \
-    : SUMS_##COLUMNS : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(operand(right)), "r"((int)add))
+    : SUMS_##COLUMNS : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right), "r"((int)add))
 #define UNPACKED_WGMMA_FOR(COLUMNS, ...) \
   if constexpr (2 * COUNT == COLUMNS) { \
     if (FP8) UNPACKED_WGMMA(COLUMNS, "k32.f32.e4m3.e4m3", "", __VA_ARGS__); \
     else UNPACKED_WGMMA(COLUMNS, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__); \
   }
 
-// As `add_held`, for any of these numbers of columns, and 32 bytes deep.
-template <int COUNT> DEVICE void add_unpacked(float (&sums)[COUNT], const uint4& left, unsigned right, bool add) {
+// As `add_held`, for any of these numbers of columns, and 32 bytes deep. The right side is an `operand` plus some
+// chunks, which takes fewer instructions than the `operand` of their sum.
+template <int COUNT> DEVICE void add_unpacked(float (&sums)[COUNT], const uint4& left, size_t right, bool add) {
   UNPACKED_WGMMA_FOR(8, "{%4, %5, %6, %7}, %8", 9)
   UNPACKED_WGMMA_FOR(16, "{%8, %9, %10, %11}, %12", 13)
+  UNPACKED_WGMMA_FOR(24, "{%12, %13, %14, %15}, %16", 17)
   UNPACKED_WGMMA_FOR(32, "{%16, %17, %18, %19}, %20", 21)
   UNPACKED_WGMMA_FOR(64, "{%32, %33, %34, %35}, %36", 37)
   UNPACKED_WGMMA_FOR(96, "{%48, %49, %50, %51}, %52", 53)
@@ -129,9 +133,18 @@ DEVICE uint2 make_table(int halvings) {
 
 // A word's first four columns, or its second. Magnitudes pick bytes of the table, and the signs already stand by byte.
 DEVICE unsigned looked_up(uint2 table, unsigned word, bool second) {
-  unsigned magnitudes = (word & 0x77777777) >> 16 * second;
+  unsigned magnitudes = masked_into(word, 0x77777777, 0) >> 16 * second;  // with `&`, each half would get a mask
   asm("prmt.b32 %0, %1, %2, %0;" : "+r"(magnitudes) : "r"(table.x), "r"(table.y));
   return masked_into(word << 4 * second, 0x80808080, magnitudes);
+}
+
+DEVICE unsigned powers_of(const char* tile, int row) { return ((const unsigned*)(tile + SCALES_AT))[row]; }
+
+// Of all the bytes in a warp's words.
+DEVICE unsigned largest_power(unsigned first, unsigned second) {
+  const auto larger = [](unsigned a, unsigned b) { asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; };
+  const unsigned in_top_bytes = larger(larger(first, second), larger(first << 8, second << 8));
+  return __reduce_max_sync(~0u, max(in_top_bytes, in_top_bytes << 16)) >> 24;
 }
 
 // As `Quarter`, for MXFP4 that is unpacked to FP8. A word has eight columns of one group.
@@ -139,14 +152,9 @@ struct Mxfp4ToFp8 {
   unsigned words[4], powers, largest_table;
   float scale;
 
-  DEVICE void load(const char* tile, int row, unsigned tables) {
+  DEVICE void load(const char* tile, int row, unsigned tables, unsigned largest) {
     load_words<16>(words, tile + row * 64 + threadIdx.x % 4 * 16);
-    powers = ((const unsigned*)(tile + SCALES_AT))[row];
-    unsigned largest;  // in the top byte
-    asm("max.u16x2 %0, %1, %2;" : "=r"(largest) : "r"(powers), "r"(powers << 8));
-    largest = max(largest, largest << 16);
-    scale = __uint_as_float(largest >> 1 & 0x7F800000);
-    asm("dp4a.u32.u32 %0, %1, 0x08000000, %2;" : "=r"(largest_table) : "r"(largest), "r"(tables));
+    powers = powers_of(tile, row), scale = __uint_as_float(largest << 23), largest_table = tables + 8 * largest;
   }
 
   DEVICE void unpack(int group, unsigned& first, unsigned& second) const {
@@ -162,7 +170,7 @@ struct Int4ToFp8 {
   unsigned words[4];
   float scale;
 
-  DEVICE void load(const char* tile, int row, unsigned) {
+  DEVICE void load(const char* tile, int row, unsigned, unsigned) {
     load_words<16>(words, tile + row * 64 + threadIdx.x % 4 * 16);
     unsigned raw[1];
     load_words<SCALE_BYTES>(raw, tile + SCALES_AT + row * SCALE_BYTES);
@@ -178,7 +186,7 @@ struct Int4ToFp8 {
       asm("prmt.b32 %0, %0, 0, 0xBA98;" : "+r"(top_bits));
       return from_zero & top_bits | negative & ~top_bits;
     };
-    const unsigned word = words[group], low_bits = word & 0x77777777;
+    const unsigned word = words[group], low_bits = masked_into(word, 0x77777777, 0);
     first = picked(low_bits, word), second = picked(low_bits >> 16, word << 4);
   }
 };

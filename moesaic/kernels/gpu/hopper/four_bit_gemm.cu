@@ -11,7 +11,7 @@
 //
 // The compiler is also given GATED, SLOTS (at least), a token's CHOICES, and the packing: GROUP, SCALES, ZERO_POINTS
 // and TILE_BYTES. With FP8 the rows have a scale for each tile's depth. BY_WARP lets each warp multiply up to eight
-// rows on its own, which is faster but may round otherwise.
+// rows on its own, and scale MXFP4 for a whole step at once. That is faster, but may round otherwise.
 
 struct Problem {
   const char *x, *w;
@@ -32,6 +32,7 @@ constexpr int OWN_OUTPUTS = HEIGHT * (GATED ? 1 : 2);  // of a thread
 constexpr int FEEDERS = 4 / TEAMS * 32, THREADS = 128 * (1 + TEAMS * GROUPS);
 constexpr int STRIPS = FP8 ? SPAN : 2 * SPAN;  // of 128 bytes in a step's rows
 constexpr int BATCH = TOKENS < 64 ? 4 / HEIGHT : 2;  // products, 16 deep each, that run while the next are unpacked
+constexpr int SCALED_SPANS = BY_WARP ? SPAN : 1;  // over which a warp's rows of MXFP4 share one scale in FP8
 
 struct alignas(16) Work { int steps, rows, column, out_row; };  // no steps ends the kernel
 
@@ -193,8 +194,8 @@ template <int COUNT> DEVICE void add_in_bf16(float (&sums)[HEIGHT][COUNT], Share
         if (span == 0 && first == 0) pin_all(sums);
         begin_products();
         UNROLLED for (int k = first; k < first + DEEP; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
-          add_unpacked(sums[h], left[k - first][h], chunk_number(x) + 8 * TOKENS * (2 * span + k / 4) + k % 4 * 2,
-                       true);
+          add_unpacked(sums[h], left[k - first][h],
+                       operand(chunk_number(x)) + (8 * TOKENS * (2 * span + k / 4) + k % 4 * 2), true);
         end_products();
         await_products<1>();
       }
@@ -205,7 +206,7 @@ template <int COUNT> DEVICE void add_in_bf16(float (&sums)[HEIGHT][COUNT], Share
 
 // One tile's products run while the next is unpacked.
 template <int COUNT> DEVICE void add_in_fp8(float (&sums)[HEIGHT][COUNT], Shared& shared, const Ring& ring, Own own) {
-  const unsigned x = chunk_number(shared.x[ring.team][ring.stage]);
+  const size_t x = operand(chunk_number(shared.x[ring.team][ring.stage]));
   float block[HEIGHT][COUNT], scales[2 * HEIGHT];
   const auto add_block = [&](int span) {
     const float2* of_tokens = (const float2*)shared.x_scales[ring.team][ring.stage][span] + threadIdx.x % 4;
@@ -218,11 +219,19 @@ template <int COUNT> DEVICE void add_in_fp8(float (&sums)[HEIGHT][COUNT], Shared
     pin_all(sums);
   };
   fence_shared();
+  unsigned largest = 0;
   UNROLLED for (int span = 0; span < SPAN; ++span) {
+    if (E2M1 && span % SCALED_SPANS == 0) {
+      static_assert(!FP8 || (HEIGHT == 1 && SPAN <= 4));
+      const auto powers = [&](int i) {
+        return powers_of(own.tile(shared, ring, i, span + threadIdx.x % SCALED_SPANS), own.row(i));
+      };
+      largest = largest_power(powers(0), powers(1));
+    }
     ToFp8<E2M1> quarters[2 * HEIGHT];
     uint4 left[4][HEIGHT];
     UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i)
-      quarters[i].load(own.tile(shared, ring, i, span), own.row(i), shared_address(shared.tables));
+      quarters[i].load(own.tile(shared, ring, i, span), own.row(i), shared_address(shared.tables), largest);
     UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
       quarters[2 * h].unpack(k, left[k][h].x, left[k][h].z), quarters[2 * h + 1].unpack(k, left[k][h].y, left[k][h].w);
     UNROLLED for (auto& each : left) UNROLLED for (uint4& words : each) pin(words);
@@ -230,7 +239,7 @@ template <int COUNT> DEVICE void add_in_fp8(float (&sums)[HEIGHT][COUNT], Shared
     UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i) scales[i] = quarters[i].scale;
     begin_products();
     UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
-      add_unpacked(block[h], left[k][h], x + span * TOKENS * 8 + 2 * k, k);
+      add_unpacked(block[h], left[k][h], x + (span * TOKENS * 8 + 2 * k), k);
     end_products();
   }
   add_block(SPAN - 1);
@@ -281,6 +290,7 @@ DEVICE void work_through(Shared& shared, const Problem& p, int team) {
     const int rows = uniform(work.rows);  // a slot's last tile takes narrower products
     if (TOKENS > 8 && TOKENS <= 32 && rows <= 8) multiply<8>(shared, ring, p, work, own);
     else if (TOKENS > 16 && TOKENS <= 64 && rows <= 16) multiply<16>(shared, ring, p, work, own);
+    else if (FP8 && TOKENS == 32 && rows <= 24) multiply<24>(shared, ring, p, work, own);
     else if (TOKENS > 32 && rows <= 32) multiply<32>(shared, ring, p, work, own);
     else if (TOKENS > 64 && rows <= 64) multiply<64>(shared, ring, p, work, own);
     else if (TOKENS > 96 && rows <= 96) multiply<96>(shared, ring, p, work, own);

@@ -227,16 +227,20 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
 DEVICE void hand_over(float (&first)[64], float (&second)[64], const Problem& p, int warp) {
   uint4* sums = p.handed_sums + (blockIdx.x * 8 + warp) * 1024 + threadIdx.x % 32;
   const auto sent = [](float sum) { return min(__float_as_uint(sum), UNSENT - 1); };
-  UNROLLED for (int i = 0; i < 64; i += 2)
-    store_for_all(sums + 16 * i, {sent(first[i]), sent(first[i + 1]), sent(second[i]), sent(second[i + 1])});
+  UNROLLED for (int i = 0; i < 128; i += 4) {
+    const float* four = (i < 64 ? first : second) + i % 64;
+    store_for_all(sums + 8 * i, {sent(four[0]), sent(four[1]), sent(four[2]), sent(four[3])});
+  }
 }
 
 DEVICE void take_over(float (&first)[64], float (&second)[64], const Problem& p, int warp) {
   uint4* sums = p.handed_sums + ((blockIdx.x - cluster_size()) * 8 + warp) * 1024 + threadIdx.x % 32;
   unsigned largest;
   do {
-    UNROLLED for (int i = 0; i < 64; i += 2)
-      load_afresh(sums + 16 * i, first[i], first[i + 1], second[i], second[i + 1]);
+    UNROLLED for (int i = 0; i < 128; i += 4) {
+      float* four = (i < 64 ? first : second) + i % 64;
+      load_afresh(sums + 8 * i, four[0], four[1], four[2], four[3]);
+    }
     largest = 0;
     UNROLLED for (int i = 0; i < 64; ++i)
       largest = max(largest, max(__float_as_uint(first[i]), __float_as_uint(second[i])));
@@ -248,6 +252,18 @@ template <int COUNT>
 DEVICE void add_scaled(float (&total)[COUNT], const float (&block)[COUNT], float upper, float lower) {
   UNROLLED for (int i = 0; i < COUNT; ++i) total[i] = fmaf(block[i], i & 2 ? lower : upper, total[i]);
   pin(total);
+}
+
+// In BF16 one product can take both halves of the weights, and so reads the rows once.
+DEVICE void start_both_halves(float (&first)[64], float (&second)[64], unsigned left, unsigned right) {
+  constexpr bool add = true;
+  float sums[128];
+  UNROLLED for (int i = 0; i < 64; ++i) sums[i] = first[i], sums[64 + i] = second[i];
+  begin_products();
+  UNROLLED for (int k = 0; k < 4; ++k, left += 2, right += 2)
+    WGMMA(256, "k16.f32.bf16.bf16", ", 0, 0", 128, 129, 130);
+  end_products();
+  UNROLLED for (int i = 0; i < 64; ++i) first[i] = sums[i], second[i] = sums[64 + i];
 }
 
 // Each warp writes its 16 rows through two boxes of its own.
@@ -310,35 +326,39 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
     auto& second_block = block;
     if (uniform(shared.tiles[mailbox].stretch) == LAST_STEPS && rows > 16 * warp) take_over(first, second, p, warp);
 #endif
+    constexpr int CHUNKS = TILE_BYTES / 16;
+#if FP8
     for (int left = steps; left > 0;) {
       const Shared::Lap upper = shared.x_scales[16 * warp + lane / 4];
       const Shared::Lap lower = shared.x_scales[16 * warp + lane / 4 + 8];
       const Shared::Lap first_scales = shared.w_scales[0], second_scales = shared.w_scales[1];
       UNROLLED for (int stage = 0; stage < STAGES; ++stage) {
-        constexpr int CHUNKS = TILE_BYTES / 16;
         const unsigned x = own_rows + stage * CHUNKS, w = weights + 2 * stage * CHUNKS;
         if (!X_BY_MAP) fence_shared();
-        if (FP8) {
-          start_product<true>(block, x, w, false);
-          finish_products(block);
-          add_scaled(first, block, upper.at[stage] * first_scales.at[stage], lower.at[stage] * first_scales.at[stage]);
-          start_product<true>(second_block, x, w + CHUNKS, false);
-        } else {
-          pin(first), pin(second);
-          start_product<false>(first, x, w, true);
-          start_product<false>(second, x, w + CHUNKS, true);
-        }
+        start_product<true>(block, x, w, false);
+        finish_products(block);
+        add_scaled(first, block, upper.at[stage] * first_scales.at[stage], lower.at[stage] * first_scales.at[stage]);
+        start_product<true>(second_block, x, w + CHUNKS, false);
         const bool next_is_there = phases.passed(shared.filled, (stage + 1) % STAGES);
-        if (FP8) finish_products(second_block);
-        else finish_products(first), pin(second);
+        finish_products(second_block);
         release(stage);
-        if (FP8)
-          add_scaled(second, second_block, upper.at[stage] * second_scales.at[stage],
-                     lower.at[stage] * second_scales.at[stage]);
+        add_scaled(second, second_block, upper.at[stage] * second_scales.at[stage],
+                   lower.at[stage] * second_scales.at[stage]);
         if (!--left) break;
         phases.await(shared.filled, (stage + 1) % STAGES, next_is_there);
       }
     }
+#else
+    ROLLED for (unsigned step = 0; step < steps; ++step) {
+      const int stage = step % STAGES;
+      if (step) phases.await(shared.filled, stage);
+      if (!X_BY_MAP) fence_shared();
+      pin(first), pin(second);
+      start_both_halves(first, second, own_rows + stage * CHUNKS, weights + 2 * stage * CHUNKS);
+      finish_products(first), pin(second);
+      release(stage);
+    }
+#endif
 
     Tile tile = shared.tiles[mailbox];
     tile.rows -= 16 * warp, tile.out_row += 16 * warp;

@@ -6,7 +6,7 @@
 // or else to L2, before the kernel's input is there.
 //
 // The compiler is also given FP8, FP32_OUT, STAGES and ASKED_BYTES of shared memory. With a SETTLED input it runs
-// beside the kernel before it, and waits for that only to write.
+// beside the kernel before it, and waits for that only to write. BY_MAP has TMA write the results.
 
 struct Problem {
   const float *x_scales, *w_scales;
@@ -17,10 +17,12 @@ struct Problem {
 
 constexpr unsigned STEPS = ROUNDS * SHARE;
 constexpr int THREADS = 2 * ROWS;  // that multiply. One more warp fetches
+constexpr int BOX_BYTES = 16 * 128;
+constexpr int HELD_ROUNDS = SETTLED && BY_MAP && ROUNDS > 1;  // whose results wait in the boxes while the next runs
 constexpr int EARLY_STEPS = (160 << 10) / (WIDTH * 128);  // with more from every SM, L2 would drop the first again
 
 struct Shared {
-  char x[STAGES][ROWS * 128], w[STAGES][WIDTH * 128];
+  char x[STAGES][ROWS * 128], w[STAGES][WIDTH * 128], out[THREADS / 32][BY_MAP ? WIDTH / 64 * BOX_BYTES : 2];
   float x_scales[FP8 ? ROWS : 1][SHARE | 1], w_scales[ROUNDS][SHARE];  // padded to spread over the banks
   unsigned long long filled[STAGES], emptied[STAGES];
 };
@@ -99,8 +101,24 @@ DEVICE void write(const float (&sums)[WIDTH / 2], const Problem& p, const Work& 
   }
 }
 
-DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
+// A warp leaves its 16 rows in boxes of its own, for TMA to write in whole lines.
+DEVICE void fill_boxes(const float (&sums)[WIDTH / 2], unsigned boxes) {
+  const int lane = threadIdx.x % 32;
+  await_sent_tiles<0>();
+  UNROLLED for (int k = 0; k < WIDTH / 16; ++k)
+    store_fragment(boxes + k / 4 * BOX_BYTES + swizzled(lane % 16, k % 4 * 2 + lane / 16), sums + 8 * k);
+}
+
+DEVICE void send_boxes(unsigned boxes, const TensorMap& out, const Problem& p, const Work& work, int round) {
+  const int byte = 2 * (work.matrix * p.outputs + work.column(round)), row = work.first_row + threadIdx.x / 32 * 16;
+  UNROLLED for (int box = 0; box < WIDTH / 64; ++box)
+    if (work.column(round) + 64 * box < p.outputs)
+      send_tile(out, byte + 128 * box, row, work.part, boxes + box * BOX_BYTES);
+}
+
+DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p, const Work& work) {
   const int upper_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, group = uniform(threadIdx.x / 128);
+  const unsigned boxes = shared_address(shared.out) + threadIdx.x / 32 * sizeof shared.out[0];
   int stage = 0, parity = 0;
   await_scales(shared, p, work);
   ROLLED for (int round = 0; round < ROUNDS; ++round) {
@@ -118,13 +136,18 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Work& work) {
       if (FP8) UNROLLED for (int i = 0; i < WIDTH / 2; ++i) total[i] = fmaf(block[i], scales[i / 2 % 2], total[i]);
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
-    if (SETTLED && round == 0) await_inputs();
-    write(total, p, work, upper_row, work.column(round));
+    if (SETTLED && round == HELD_ROUNDS) await_inputs();
+    if (HELD_ROUNDS && round == 1) send_boxes(boxes, out, p, work, 0);
+    if (BY_MAP) fill_boxes(total, boxes);
+    else write(total, p, work, upper_row, work.column(round));
+    if (BY_MAP && round >= HELD_ROUNDS) send_boxes(boxes, out, p, work, round);
   }
+  if (BY_MAP) await_sent_tiles<0>();
 }
 
 extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void medium_gemm(
-    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ Problem p) {
+    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap out,
+    const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Shared) <= ASKED_BYTES);
   Shared& shared = *(Shared*)memory;
@@ -134,8 +157,9 @@ extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void medium_gemm(
     fence_shared();
   }
   if (threadIdx.x == THREADS) prefetch_map(w);
+  if (BY_MAP && threadIdx.x == 32) prefetch_map(out);
   __syncthreads();
   const Work work(p);
-  if (uniform(threadIdx.x) < THREADS) multiply(shared, p, work);
+  if (uniform(threadIdx.x) < THREADS) multiply(shared, out, p, work);
   else if (elected()) feed(shared, x, w, p, work);
 }

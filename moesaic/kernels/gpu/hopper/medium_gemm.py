@@ -26,15 +26,16 @@ class _Problem(ctypes.Structure):
 
 @functools.cache
 def _kernel(
-    config: MediumConfig, share: int, rounds: int, fp8: bool, fp32_out: bool, settled: bool
+    config: MediumConfig, share: int, rounds: int, fp8: bool, fp32_out: bool, settled: bool, by_map: bool
 ) -> tuple[Source, int]:
     """With the shared memory that it needs."""
     stage_bytes, scale_bytes = (config.rows + config.outputs) * 128 + 16, 4 * (share + 1) * (config.rows**fp8 + rounds)
-    stages = min((SHARED_BYTES - scale_bytes - 8) // stage_bytes, rounds * share, MOST_STAGES)
-    shared_bytes = stages * stage_bytes + scale_bytes + 8
+    fixed_bytes = scale_bytes + 2 * config.rows * config.outputs * by_map + 24
+    stages = min((SHARED_BYTES - fixed_bytes) // stage_bytes, rounds * share, MOST_STAGES)
+    shared_bytes = stages * stage_bytes + fixed_bytes
     source = cuda_source(
         "medium_gemm", FP8=fp8, FP32_OUT=fp32_out, ROWS=config.rows, WIDTH=config.outputs, SHARE=share, ROUNDS=rounds,
-        STAGES=stages, ASKED_BYTES=shared_bytes, SETTLED=settled,
+        STAGES=stages, ASKED_BYTES=shared_bytes, SETTLED=settled, BY_MAP=by_map,
     )
     return source, shared_bytes
 
@@ -47,12 +48,14 @@ def multiply(launch: Launcher, x: Activations, weight: Weight, dtype: torch.dtyp
     out = x.data.new_empty((config.splits, rows, matrices * outputs), dtype=dtype)
     # By the config's sizes and not by the rows, so that a warm-up meets every kernel.
     rounds = ceil_div(tiles, config.workers(launch.free_sms, matrices))
-    source, shared_bytes = _kernel(config, share, rounds, fp8, dtype == torch.float32, isinstance(x, Settled))
+    by_map = dtype != torch.float32 and config.outputs >= 64 and (matrices == 1 or outputs % 64 == 0)
+    source, shared_bytes = _kernel(config, share, rounds, fp8, dtype == torch.float32, isinstance(x, Settled), by_map)
 
     def arguments() -> tuple[Any, ...]:
         problem = _Problem(*addresses(x.scale, weight.scale, out), matrices, rows, outputs, steps, config.splits)
         weights = weight.data.flatten(0, 1) if stack else weight.data
-        return tensor_map(x.data.view(matrices, rows, depth), config.rows), tensor_map(weights, config.outputs), problem
+        inputs = tensor_map(x.data.view(matrices, rows, depth), config.rows)
+        return inputs, tensor_map(weights, config.outputs), tensor_map(out, 16) if by_map else inputs, problem
 
     grid = ceil_div(tiles, rounds), config.splits * matrices * ceil_div(rows, config.rows)
     launch.cuda(source, Shape(grid, 1, 2 * config.rows + 32, shared_bytes), arguments)

@@ -1,8 +1,8 @@
 // Causal prefill attention in BF16. Bound by arithmetic and power.
 //
 // Persistent blocks claim tiles of 128 queries of one head. One warp feeds keys and values, BLOCK at a time, and goes
-// on to the next tile while this one is written. Two warp groups have 64 queries each. They take turns at the tensor
-// cores, so that one's softmax runs beside the other's products.
+// on to the next tile while this one is written. Two warp groups have 64 queries each. They drift apart, so one's
+// softmax runs beside the other's products.
 //
 // A key has PLAIN strips of 64 columns, and with ROTARY one more that all heads share. The compiler is also given a
 // VALUE's size, the GROUP to quantise results by or 0, whether there is a MASK, and how many of the queries' strips are
@@ -254,28 +254,21 @@ struct Rows {
   }
 };
 
-DEVICE void await_tensor_cores(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-DEVICE void pass_tensor_cores(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
-
 // The scores of a block, with the mixing of the block before it.
 template <bool AT_EDGE> DEVICE void advance(Rows& rows, int block, int blocks, unsigned turn) {
   Shared& shared = rows.shared;
   rows.load_mask(block);
   await_turn(shared.keys_filled, turn);
-  await_tensor_cores(rows.warp / 4);
   rows.start_scores(turn), rows.start_mix(turn - 1);
-  pass_tensor_cores(rows.warp / 4);
   await_products<1>(), pin(rows.scores);
   release(shared.keys_emptied[turn % STAGES]);
   if (HELD < STRIPS && block + 1 == blocks) release(shared.queries_emptied);
   rows.soften<AT_EDGE>(block);
-  await_turn(shared.values_filled, turn - 1);  // long past, but the compiler cannot move the next wait above it
   rows.finish_mix(turn - 1), rows.prepare_mix();
 }
 
 DEVICE void attend(Shared& shared, const Problem& p) {
   const int warp = uniform(threadIdx.x / 32 - 4);
-  if (warp >= 4) pass_tensor_cores(1);
   ROLLED for (unsigned round = 0, turn = 0;; ++round) {
     await_phase(shared_address(&shared.queries_filled), round & 1);
     const Work& work = shared.work[round % 2];
