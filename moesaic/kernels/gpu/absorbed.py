@@ -38,7 +38,8 @@ def absorb_queries(
         await_inputs(PDL)
         rotate_into(targets + RANK, starts + PLAIN, present, part_stride, angles, PARTS, DIM, INTERLEAVED)
     else:
-        STRIP: constexpr = min(max(triton.next_power_of_2(PLAIN), 16), 64)  # so that a size of 192 needs no padding
+        # Strips spare a size of 192 its padding, but with few tokens their latency costs more.
+        STRIP: constexpr = min(max(triton.next_power_of_2(PLAIN), 16), 64 if BLOCK_T > 16 and PLAIN > 128 else 256)
         latent, weights, scales = (first + tl.arange(0, BLOCK_R))[None, :], (), ()  # type: tensor, tl.tuple, tl.tuple
         for start in tl.static_range(0, PLAIN, STRIP):
             plain = start + tl.arange(0, STRIP)

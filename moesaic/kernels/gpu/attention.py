@@ -193,7 +193,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         if count <= 16 and not self.invariant:
             depth = 64 if 1 < count <= 4 else 16
             columns = min(power_of_two(size), 64 if depth == 64 and not quant else 128)
-            warps = max(columns * depth // 2048, 1)
+            warps = 4 if depth == 64 and columns > 64 else 1
             self.launch(
                 flash.merge_many_splits, (count, heads, ceil_div(size, columns)), partials, lse,
                 kv_splits.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_C=columns,

@@ -165,11 +165,12 @@ class GpuRowOps(RowOps):
         count, width = residual.shape
         block, wants_plain = power_of_two(width, quant.group if quant else 1), wants_plain or quant is None
         plain = residual.new_empty(count * wants_plain, width)
+        registers = 128 if count <= LONE_ROWS else 64 if block == 8192 else None  # with more, an SM would hold one row
         out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
         self.launch(
             _fused_add_rms_norm, (count,), *sum_arguments(update), residual, float(update_scale), *norm,
             plain if wants_plain else None, out.data, out.scale, WIDTH=width,
             TERMS=0 if update is None else update.terms, BLOCK=block, **quant_options(quant),
-            num_warps=min(max(block // 256, 1), 16), maxnreg=128 if count <= LONE_ROWS else None,
+            num_warps=min(max(block // 256, 1), 16), maxnreg=registers,
         )
         return plain, out
