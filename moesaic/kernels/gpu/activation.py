@@ -15,7 +15,7 @@ from moesaic.kernels.operands import Activations, Quant
 @triton.jit(do_not_specialize=["rows"])
 def _activate(
     gate_up: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, PARTS: constexpr, WIDTH: constexpr,
-    BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, LIMIT: constexpr, PDL: constexpr,
+    BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, LIMIT: constexpr, GATED: constexpr, PDL: constexpr,
 ) -> None:
     let_pass(PDL)
     slot, first, stride = tl.program_id(2), tl.program_id(1) * BLOCK, rows.to(tl.int64) * (2 * WIDTH)
@@ -23,9 +23,11 @@ def _activate(
     await_inputs(PDL)
     for place in range(tl.program_id(0), rows if counts is None else tl.load(counts + slot), tl.num_programs(0)):
         row = slot.to(tl.int64) * rows + place
-        gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
-        gate, up = load_parts(gates, inside, stride, PARTS), load_parts(gates + WIDTH, inside, stride, PARTS)
-        store_folded(swiglu(gate, up, LIMIT), out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
+        gates, inside = gate_up + row * (1 + GATED) * WIDTH + columns, columns < WIDTH
+        values = load_parts(gates, inside, stride, PARTS)
+        if GATED:
+            values = swiglu(values, load_parts(gates + WIDTH, inside, stride, PARTS), LIMIT)
+        store_folded(values, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
 
 
 def activate(
@@ -40,24 +42,9 @@ def activate(
     ops.launch(
         _activate, (rows if counts is None else min(rows, 64), ceil_div(width, CHUNK), slots), gate_up, counts, rows,
         out.data, out.scale, PARTS=len(gate_up) if gate_up.ndim == 3 else 1, WIDTH=width, BLOCK=CHUNK, LIMIT=limit,
-        **quant_options(quant), leaves_room=gate_up.ndim == 3,
+        GATED=True, **quant_options(quant), leaves_room=gate_up.ndim == 3,
     )
     return out
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _quantize_in_use(
-    values: tensor, counts: tensor, rows: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCK: constexpr,
-    GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
-) -> None:
-    let_pass(PDL)
-    slot, first = tl.program_id(2), tl.program_id(1) * BLOCK
-    columns = folded_columns(first, BLOCK, GROUP)
-    await_inputs(PDL)
-    for place in range(tl.program_id(0), tl.load(counts + slot), tl.num_programs(0)):
-        row = slot.to(tl.int64) * rows + place
-        own = tl.load(values + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-        store_folded(own, out, scales, row, first, WIDTH, GROUP, POWER_OF_TWO)
 
 
 def quantize_in_use(ops: GpuRowOps, values: Tensor, quant: Quant | None, counts: Tensor) -> Activations:
@@ -67,7 +54,8 @@ def quantize_in_use(ops: GpuRowOps, values: Tensor, quant: Quant | None, counts:
     count, width = values.shape
     out = ops.empty_activations(count, width, quant)
     ops.launch(
-        _quantize_in_use, (min(count // len(counts), 16), ceil_div(width, CHUNK), len(counts)), values, counts,
-        count // len(counts), out.data, out.scale, WIDTH=width, BLOCK=CHUNK, **quant_options(quant),
+        _activate, (min(count // len(counts), 16), ceil_div(width, CHUNK), len(counts)), values, counts,
+        count // len(counts), out.data, out.scale, PARTS=1, WIDTH=width, BLOCK=CHUNK, LIMIT=None, GATED=False,
+        **quant_options(quant),
     )
     return out

@@ -15,6 +15,11 @@ struct PagedAttention {
 
 constexpr float NO_PEAK = -1e30f;  // and twice this is the score of a token that is not there
 
+// A ring has a barrier for each of its stages.
+template <int COUNT> DEVICE void await_turn(unsigned long long (&ring)[COUNT], unsigned turn) {
+  await_phase(shared_address(ring + turn % COUNT), turn / COUNT & 1);
+}
+
 DEVICE int page_of(const PagedAttention& p, const Span& span, int position) {
   return position < span.end ? __ldcg(p.page_table + span.row * p.table_stride + (position >> p.page_bits)) : 0;
 }

@@ -41,10 +41,6 @@ struct Token {
   }
 };
 
-DEVICE void await_turn(unsigned long long* barriers, unsigned turn) {
-  await_phase(shared_address(barriers + turn % STAGES), turn / STAGES & 1);
-}
-
 DEVICE void end_turn(unsigned long long* barriers, unsigned turn) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) arrive(shared_address(barriers + turn % STAGES));

@@ -36,32 +36,6 @@ DEVICE float from_fp16(unsigned short bits) {
 template <int COUNT> DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-#define LIST_24 LIST_16 ", %8, %9, %10, %11"
-#define SUMS_24 SUMS_16, FOUR_SUMS(8)
-#define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)
-#define UNPACKED_WGMMA(COLUMNS, TYPES, TAIL, OPERANDS, ADD) asm volatile( \
-    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS TYPES \
-    " {" LIST_##COLUMNS "}, " OPERANDS ", add, 1, 1" TAIL "; }" \
-    : SUMS_##COLUMNS : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right), "r"((int)add))
-#define UNPACKED_WGMMA_FOR(COLUMNS, ...) \
-  if constexpr (2 * COUNT == COLUMNS) { \
-    if (FP8) UNPACKED_WGMMA(COLUMNS, "k32.f32.e4m3.e4m3", "", __VA_ARGS__); \
-    else UNPACKED_WGMMA(COLUMNS, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__); \
-  }
-
-// As `add_held`, for any of these numbers of columns, and 32 bytes deep. The right side is an `operand` plus some
-// chunks, which takes fewer instructions than the `operand` of their sum.
-template <int COUNT> DEVICE void add_unpacked(float (&sums)[COUNT], const uint4& left, size_t right, bool add) {
-  UNPACKED_WGMMA_FOR(8, "{%4, %5, %6, %7}, %8", 9)
-  UNPACKED_WGMMA_FOR(16, "{%8, %9, %10, %11}, %12", 13)
-  UNPACKED_WGMMA_FOR(24, "{%12, %13, %14, %15}, %16", 17)
-  UNPACKED_WGMMA_FOR(32, "{%16, %17, %18, %19}, %20", 21)
-  UNPACKED_WGMMA_FOR(64, "{%32, %33, %34, %35}, %36", 37)
-  UNPACKED_WGMMA_FOR(96, "{%48, %49, %50, %51}, %52", 53)
-  UNPACKED_WGMMA_FOR(128, "{%64, %65, %66, %67}, %68", 69)
-}
-
 // BYTES from shared memory, in as few loads as can be.
 template <int BYTES> DEVICE void load_words(unsigned (&words)[(BYTES + 3) / 4], const char* source) {
   if constexpr (BYTES == 1) words[0] = *(const unsigned char*)source;

@@ -194,8 +194,8 @@ template <int COUNT> DEVICE void add_in_bf16(float (&sums)[HEIGHT][COUNT], Share
         if (span == 0 && first == 0) pin_all(sums);
         begin_products();
         UNROLLED for (int k = first; k < first + DEEP; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
-          add_unpacked(sums[h], left[k - first][h],
-                       operand(chunk_number(x)) + (8 * TOKENS * (2 * span + k / 4) + k % 4 * 2), true);
+          add_held<Held::BF16>(sums[h], &left[k - first][h].x,
+                               operand(chunk_number(x)) + (8 * TOKENS * (2 * span + k / 4) + k % 4 * 2), true);
         end_products();
         await_products<1>();
       }
@@ -239,7 +239,7 @@ template <int COUNT> DEVICE void add_in_fp8(float (&sums)[HEIGHT][COUNT], Shared
     UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i) scales[i] = quarters[i].scale;
     begin_products();
     UNROLLED for (int k = 0; k < 4; ++k) UNROLLED for (int h = 0; h < HEIGHT; ++h)
-      add_unpacked(block[h], left[k][h], x + (span * TOKENS * 8 + 2 * k), k);
+      add_held<Held::E4M3>(block[h], &left[k][h].x, x + (span * TOKENS * 8 + 2 * k), k);
     end_products();
   }
   add_block(SPAN - 1);

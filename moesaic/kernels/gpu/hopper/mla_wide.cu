@@ -147,7 +147,7 @@ DEVICE void score(Shared& shared, const PagedAttention& p, int first, int last) 
         if (k == 32) turn.await_rotary(shared), begin_products();
         const unsigned keys = (k < 32 ? latents + k / 4 * STRIP_CHUNKS : rotary) + k % 4 * 2;
         const unsigned last_queries = chunk_number(shared.last_queries) + k / 32 * STRIP_CHUNKS + k % 4 * 2;
-        if (k < 28) add_held(sums, queries[k % 28], keys, k);
+        if (k < 28) add_held<Held::BF16>(sums, queries[k % 28], operand(keys), k);
         else add_product<false>(sums, last_queries, keys, true);
       }
       end_products();

@@ -18,10 +18,6 @@ struct Shared {
 
 DEVICE int first_head() { return blockIdx.x * 64; }
 
-DEVICE void await_turn(unsigned long long* barriers, unsigned turn) {
-  await_phase(shared_address(barriers + turn % STAGES), turn / STAGES & 1);
-}
-
 // Four BF16 values times a power of two, as their FP8 roundings and as what those leave.
 DEVICE void two_terms(uint2 four, unsigned factor, unsigned& rounded, unsigned& rest) {
   unsigned short terms[2][2];
@@ -79,7 +75,7 @@ struct Queries {
       const unsigned keys = entries + k / 4 * STRIP_CHUNKS + k % 4 * 2;
       const unsigned stored = chunk_number(shared.queries) + k / 2 * STRIP_CHUNKS + 4 * term + k % 2 * 2;
       if (k < STORED) add_product<true>(sums, stored, keys, term || k);
-      else add_held_fp8(sums, held[term][max(k - STORED, 0)], keys, true);
+      else add_held<Held::E4M3>(sums, held[term][max(k - STORED, 0)], operand(keys), true);
     }
     end_products();
   }
@@ -177,7 +173,7 @@ struct Mixed {
       UNROLLED for (int i = 0; i < 2; ++i) {
         uint4 left = eight_fp16(__byte_perm(narrow[2 * i], 0, 0x3120), __byte_perm(narrow[2 * i + 1], 0, 0x3120));
         pin(left), begin_products();
-        add_held<true>(sums[2 * strip + i], &left.x, weights + 2 * k, true);
+        add_held<Held::FP16>(sums[2 * strip + i], &left.x, operand(weights + 2 * k), true);
         end_products(), await_products<1>();
       }
     }

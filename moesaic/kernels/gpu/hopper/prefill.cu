@@ -38,10 +38,6 @@ struct Shared {
   unsigned long long keys_filled[STAGES], keys_emptied[STAGES], values_filled[STAGES], values_emptied[STAGES];
 };
 
-DEVICE void await_turn(unsigned long long* barriers, unsigned turn) {
-  await_phase(shared_address(barriers + turn % STAGES), turn / STAGES & 1);
-}
-
 DEVICE void release(unsigned long long& barrier) { if (threadIdx.x % 32 == 0) arrive(shared_address(&barrier)); }
 
 // Heads go in bands, and a band's tiles go from the longest to the shortest, so that the GPU ends on short ones.
@@ -105,19 +101,6 @@ DEVICE void feed(Shared& shared, const Maps& maps, const Problem& p, const Sched
   }
 }
 
-#define WIDE_HELD_WGMMA(COLUMNS, OPERANDS, ADD, LAST) asm volatile( \
-    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS \
-    "k16.f32.bf16.bf16 {" LIST_##COLUMNS "}, " OPERANDS ", add, 1, 1, %" #LAST "; }" \
-    : SUMS_##COLUMNS : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(operand(right)), "r"((int)add), \
-      "n"((int)TRANSPOSED))
-
-// As `add_held`, for 64 or 128 columns.
-template <bool TRANSPOSED, int COUNT>
-DEVICE void add_held_bf16(float (&sums)[COUNT], const uint4& left, unsigned right, bool add) {
-  if constexpr (COUNT == 32) WIDE_HELD_WGMMA(64, "{%32, %33, %34, %35}, %36", 37, 38);
-  else WIDE_HELD_WGMMA(128, "{%64, %65, %66, %67}, %68", 69, 70);
-}
-
 // The compiler cannot tell that this never changes, so it keeps nothing that follows from it through the main loop.
 DEVICE int own_lane() { int lane; asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); return lane; }
 
@@ -127,7 +110,7 @@ struct Rows {
   const Problem& p;
   const Work& work;
   const int warp;
-  uint4 queries[HELD ? 4 * HELD : 1], weights[BLOCK / 16];
+  uint4 queries[4 * HELD], weights[BLOCK / 16];
   float scores[BLOCK / 2], mixed[PARTS][PART / 2], peaks[2], masses[2], decays[2];
   unsigned mask_words[2];
 
@@ -139,10 +122,9 @@ struct Rows {
     UNROLLED for (int k = 0; k < 4 * HELD; ++k)
       load_fragment(&queries[k].x,
                     shared_address(shared.queries[k / 4]) + swizzled(16 * warp + lane % 16, k % 4 * 2 + lane / 16));
-    UNROLLED for (int lower = 0; lower < 2; ++lower) {
-      peaks[lower] = NO_PEAK, masses[lower] = lane % 4 == 0;  // the first visible key decays this mass to nothing
-      UNROLLED for (int i = 0; i < VALUE / 4; ++i) mixed[i / (PART / 4)][i % (PART / 4) / 2 * 4 + 2 * lower + i % 2] = 0;
-    }
+    peaks[0] = peaks[1] = NO_PEAK;
+    masses[0] = masses[1] = lane % 4 == 0;  // a row's add up to 1, which its first visible key decays to nothing
+    UNROLLED for (auto& sums : mixed) UNROLLED for (float& sum : sums) sum = 0;
     if (uniform(work.tile.resumes)) UNROLLED for (int lower = 0; lower < 2; ++lower) {
       const size_t own = place(min(row(lower), work.tile.queries - 1));
       peaks[lower] = __ldcg(p.lse + own);
@@ -169,19 +151,19 @@ struct Rows {
     begin_products();
     UNROLLED for (int k = 0; k < 4 * STRIPS; ++k) {
       const unsigned right = keys + k / 4 * STRIP_BYTES / 16 + k % 4 * 2;
-      if (k < 4 * HELD) add_held_bf16<false>(scores, queries[HELD ? k % (4 * HELD) : 0], right, k);
+      if (k < 4 * HELD) add_held<Held::BF16>(scores, &queries[k % (4 * HELD)].x, operand(right), k);
       else add_product<false>(scores, own + k / 4 * 128 * 8 + k % 4 * 2, right, k);
     }
     end_products();
   }
 
   DEVICE void start_mix(unsigned turn) {
-    constexpr unsigned TO_NEXT_STRIP = STRIP_BYTES / 16 << 16;
+    constexpr unsigned TO_NEXT_STRIP = STRIP_BYTES / 16 << 16, PART_CHUNKS = 2 * STRIP_BYTES / 16;
     const unsigned values = chunk_number(shared.values[turn % STAGES]) | TO_NEXT_STRIP;
     await_turn(shared.values_filled, turn);
     begin_products();
     UNROLLED for (int k = 0; k < BLOCK / 16; ++k) UNROLLED for (int part = 0; part < PARTS; ++part)
-      add_held_bf16<true>(mixed[part], weights[k], values + part * 2 * STRIP_BYTES / 16 + 128 * k, true);
+      add_held<Held::BF16, true>(mixed[part], &weights[k].x, operand(values + part * PART_CHUNKS + 128 * k), true);
     end_products();
   }
 

@@ -106,7 +106,7 @@ extern "C" __global__ __launch_bounds__(128, 4) void score_entries(const __grid_
     __syncthreads();
     fetch(stage, first + STAGES * apart, page), page = page_for(first + (STAGES + 1) * apart);
     if (++stage == STAGES) stage = 0, parity ^= 1;
-    multiply_held<true>(products, left, chunk_number(shared.queries), 64 * 128 / 16);
+    multiply_held<Held::FP16>(products, left, chunk_number(shared.queries), 64 * 128 / 16);
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
       float score = 0;
       UNROLLED for (int i = 0; i < 16; ++i) score += fmaxf(products[i / 2 * 4 + 2 * lower + i % 2], 0) * gains[i];

@@ -10,18 +10,21 @@
 // By the columns of a product: its sums as the instruction lists them, and as operands.
 #define LIST_8 "%0, %1, %2, %3"
 #define LIST_16 LIST_8 ", %4, %5, %6, %7"
-#define LIST_32 LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define LIST_24 LIST_16 ", %8, %9, %10, %11"
+#define LIST_32 LIST_24 ", %12, %13, %14, %15"
 #define LIST_64 LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LIST_128 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-                         "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define LIST_128 LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define LIST_256 LIST_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
                           "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
                           "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
                           "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_8 FOUR_SUMS(0)
 #define SUMS_16 EIGHT_SUMS(0)
+#define SUMS_24 SUMS_16, FOUR_SUMS(8)
 #define SUMS_32 SUMS_16, EIGHT_SUMS(8)
 #define SUMS_64 THIRTY_TWO_SUMS(0)
+#define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)
 #define SUMS_128 SUMS_64, THIRTY_TWO_SUMS(32)
 #define SUMS_256 SUMS_128, THIRTY_TWO_SUMS(64), THIRTY_TWO_SUMS(96)
 
@@ -103,28 +106,42 @@ DEVICE void start_product(float (&sums)[COUNT], unsigned left, unsigned right, b
   end_products();
 }
 
-#define HELD_WGMMA(TYPES, TAIL) asm volatile( \
-    "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64" TYPES " {" LIST_64 \
-    "}, {%32, %33, %34, %35}, %36, add, 1, 1" TAIL "; }" \
-    : SUMS_64 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(operand(right)), "r"((int)add))
+enum class Held { BF16, FP16, E4M3 };
 
-// With the left side in registers, and 16 values deep.
-template <bool IN_FP16 = false>
-DEVICE void add_held(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
-  if (IN_FP16) HELD_WGMMA("k16.f32.f16.f16", ", 0");
-  else HELD_WGMMA("k16.f32.bf16.bf16", ", 0");
-}
+#define HELD_WGMMA(COLUMNS, TYPES, TAIL, OPERANDS, ADD) asm volatile( \
+    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS TYPES \
+    " {" LIST_##COLUMNS "}, " OPERANDS ", add, 1, 1" TAIL "; }" \
+    : SUMS_##COLUMNS : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"((int)add))
+#define HELD_WGMMA_FOR(COLUMNS, ...) \
+  if constexpr (2 * COUNT == COLUMNS) { \
+    if (TYPE == Held::E4M3) HELD_WGMMA(COLUMNS, "k32.f32.e4m3.e4m3", "", __VA_ARGS__); \
+    else if (TYPE == Held::FP16) HELD_WGMMA(COLUMNS, "k16.f32.f16.f16", ", 0", __VA_ARGS__); \
+    else if (TRANSPOSED) HELD_WGMMA(COLUMNS, "k16.f32.bf16.bf16", ", 1", __VA_ARGS__); \
+    else HELD_WGMMA(COLUMNS, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__); \
+  }
 
-DEVICE void add_held_fp8(float (&sums)[32], const unsigned* left, unsigned right, bool add) {
-  HELD_WGMMA("k32.f32.e4m3.e4m3", "");
+// With the left side in registers, and 32 bytes deep. The right side is an `operand`, to which chunks may be added:
+// in a long run of products, that takes fewer instructions than an `operand` for each.
+template <Held TYPE, bool TRANSPOSED = false, int COUNT>
+DEVICE void add_held(float (&sums)[COUNT], const unsigned* left, size_t right, bool add) {
+  static_assert(TYPE == Held::BF16 || !TRANSPOSED);
+  HELD_WGMMA_FOR(8, "{%4, %5, %6, %7}, %8", 9)
+  else HELD_WGMMA_FOR(16, "{%8, %9, %10, %11}, %12", 13)
+  else HELD_WGMMA_FOR(24, "{%12, %13, %14, %15}, %16", 17)
+  else HELD_WGMMA_FOR(32, "{%16, %17, %18, %19}, %20", 21)
+  else HELD_WGMMA_FOR(64, "{%32, %33, %34, %35}, %36", 37)
+  else HELD_WGMMA_FOR(96, "{%48, %49, %50, %51}, %52", 53)
+  else HELD_WGMMA_FOR(128, "{%64, %65, %66, %67}, %68", 69)
+  else static_assert(COUNT < 0);
 }
 
 // As `add_held`, 128 deep and to the end. The right side's second 64 values are `apart` chunks after its first.
-template <bool IN_FP16 = false>
+template <Held TYPE = Held::BF16>
 DEVICE void multiply_held(float (&sums)[32], uint4 (&left)[8], unsigned right, int apart) {
   UNROLLED for (uint4& each : left) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));
   begin_products();
-  UNROLLED for (int k = 0; k < 8; ++k) add_held<IN_FP16>(sums, &left[k].x, right + k / 4 * apart + k % 4 * 2, k);
+  UNROLLED for (int k = 0; k < 8; ++k)
+    add_held<TYPE>(sums, &left[k].x, operand(right + k / 4 * apart + k % 4 * 2), k);
   end_products();
   finish_products(sums);
 }
