@@ -121,12 +121,11 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         kv_heads = kv_cache.shape[1] // (2 * size)
         out = self._empty(count, all_heads - 2 * kv_heads, size)
         gains = (norms[0].weight, *norms[1]) if norms else (None, None, 0.0)
-        blocks = ceil_div(all_heads, 8)
-        turns = blocks if count > 4 * MANY_ROWS and not self.invariant else 1
+        block, turns = (4, ceil_div(all_heads, 4)) if count > 4 * MANY_ROWS and not self.invariant else (8, 1)
         self.launch(
-            cache_io.gqa_store, (count, blocks // turns), parts, bias, *gains, rotary.table, tokens.rows,
-            tokens.positions, *_paging(tokens), kv_cache, out, count, PARTS=len(parts), HEADS=out.shape[1],
-            KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, BLOCK_H=8, TURNS=turns, **_rotary_options(rotary),
+            cache_io.gqa_store, (count, ceil_div(all_heads, block * turns)), parts, bias, *gains, rotary.table,
+            tokens.rows, tokens.positions, *_paging(tokens), kv_cache, out, count, PARTS=len(parts), HEADS=out.shape[1],
+            KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, BLOCK_H=block, TURNS=turns, **_rotary_options(rotary),
             num_warps=1 if count > 256 and not self.invariant else 4,
         )
         return out

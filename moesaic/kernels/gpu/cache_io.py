@@ -134,7 +134,7 @@ def gqa_store(
         other_gains = tl.load(query_gains + partners, inside), tl.load(key_gains + partners, inside)
     await_inputs(PDL)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
-    for turn in range(TURNS):
+    for turn in tl.range(TURNS, num_stages=3 if TURNS > 1 else 1):
         heads = ((tl.program_id(1) * TURNS + turn) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
         mask, is_query, is_value = inside & (heads < HEADS + 2 * KV_HEADS), heads < HEADS, heads >= HEADS + KV_HEADS
         values = _load_head(start, mask, stride, bias, heads * SIZE + columns, PARTS)
