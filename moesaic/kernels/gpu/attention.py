@@ -58,13 +58,17 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
+    def _stores_whole_tokens(self, count: int) -> bool:
+        """With this many tokens, one program for each fills the GPU, and more would only wait to be started."""
+        return count > 4 * MANY_ROWS and not self.invariant
+
     def mla_store(
         self, parts: Tensor, query_norm: Norm | None, latent_norm: Norm, rotary: Rotary, tokens: Tokens,
         kv_cache: Tensor, quant: Quant | None,
     ) -> Activations | None:
         count, query = parts.shape[1], parts.shape[2] - kv_cache.shape[1]
         out = None if query_norm is None else self.empty_activations(count, query, quant)
-        whole = count > 4 * MANY_ROWS and not self.invariant
+        whole = self._stores_whole_tokens(count)
         self.launch(
             cache_io.mla_store, (count, 1 if whole else 2 if out is None else 3), parts,
             query_norm and query_norm.weight, *latent_norm, rotary.table, tokens.rows, tokens.positions,
@@ -121,7 +125,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         kv_heads = kv_cache.shape[1] // (2 * size)
         out = self._empty(count, all_heads - 2 * kv_heads, size)
         gains = (norms[0].weight, *norms[1]) if norms else (None, None, 0.0)
-        block, turns = (4, ceil_div(all_heads, 4)) if count > 4 * MANY_ROWS and not self.invariant else (8, 1)
+        block, turns = (4, ceil_div(all_heads, 4)) if self._stores_whole_tokens(count) else (8, 1)
         self.launch(
             cache_io.gqa_store, (count, ceil_div(all_heads, block * turns)), parts, bias, *gains, rotary.table,
             tokens.rows, tokens.positions, *_paging(tokens), kv_cache, out, count, PARTS=len(parts), HEADS=out.shape[1],
@@ -190,9 +194,11 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         """Few tokens have many splits each, and many have few. Either way a program reads its share in one go."""
         (_, heads, size), quant = partials.shape, out.quant if out else None
         if count <= 16 and not self.invariant:
-            depth = 64 if 1 < count <= 4 else 16
-            columns = min(power_of_two(size), 64 if depth == 64 and not quant else 128)
-            warps = 4 if depth == 64 and columns > 64 else 1
+            if 1 < count <= 4:
+                depth, columns = 64, min(power_of_two(size), 128 if quant else 64)
+                warps = 4 if columns > 64 else 1
+            else:
+                depth, columns, warps = 16, min(power_of_two(size), 128), 1
             self.launch(
                 flash.merge_many_splits, (count, heads, ceil_div(size, columns)), partials, lse,
                 kv_splits.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_C=columns,
