@@ -195,6 +195,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(sorted({spec.ratio for spec in specs if isinstance(spec, CompressedSpec) and spec.ratio}))
 
     @property
+    def draft_block(self) -> int:
+        """The tokens that DSpark runs for each request, however few of them are verified. 0 unless it runs."""
+        return self.dspark.block if self.runs_dspark and self.dspark else 0
+
+    @property
     def all_layers(self) -> tuple[LayerSpec, ...]:
         """With the MTP layer or DSpark's stages, if they run."""
         if self.runs_dspark and self.dspark:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from moesaic.config.job import Job
 from moesaic.protocol.commands import Command
@@ -38,8 +39,7 @@ class Planner:
         count = job.layout.attn_dp_size
         self.capacity = capacity
         self._settings, self._mtp = job.settings, job.settings.speculative_algorithm == "NEXTN"
-        dspark = job.model.dspark if job.settings.speculative_algorithm == "DSPARK" else None
-        self._block = dspark.block if dspark else 0
+        self._block = job.model.draft_block
         self.table = RowTable(count * capacity.rows, job.model.vocab_size)
         self.groups = [make_group(g, capacity, self.table, not job.settings.disable_radix_cache) for g in range(count)]
         self._fetches = job.settings.copies_kv
@@ -75,7 +75,7 @@ class Planner:
             group_tokens += drafts * requests
             draft_pass = self._header(requests) if drafts and self._mtp else None
             if drafts and self._block:  # never split, since a block's tokens attend to each other
-                draft_pass = StepHeader(step=self._next_step, group_tokens=pack(requests * self._block))
+                draft_pass = replace(self._header(requests * self._block), split=False)
         chunks = [] if paused else self._plan_chunks(group_tokens, self._prefills_now(len(job_rows)))
         if chunks:
             chunk_job_rows, chunk_starts, chunk_counts = np.array(chunks, np.int32).T

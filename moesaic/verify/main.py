@@ -20,6 +20,7 @@ from moesaic.verify.reference import Reference
 from moesaic.verify.script import CHUNK, PHASES, Script
 from moesaic.verify.selections import any_indexer, with_checked_top_k
 from moesaic.worker.main import load_runner
+from moesaic.worker.speculation.mtp_drafter import MtpDrafter
 from moesaic.worker.startup.loading import open_source
 
 TEXT = (
@@ -56,13 +57,12 @@ def verify_rank(job: Job, this_rank: RankPlacement, store: Store, text: Sequence
         groups, cache_dtype = runner.decoder.groups, runner.decoder.layers[0].attention.kv_dtype
         kernels = runner.decoder.kernels
         probe = Probe(runner.decoder, 2 * CHUNK)  # with room for a graph's padding
-        mtp_probe = (
-            MtpProbe(runner.speculation.mtp.predictor) if runner.speculation and runner.speculation.mtp else None
-        )
+        drafter = runner.speculation.drafter if runner.speculation else None
+        mtp_probe = MtpProbe(drafter.predictor) if isinstance(drafter, MtpDrafter) else None
         recording = record(runner, capacity, script, probe, text)
         drafts = record_drafts(runner, capacity, (probe, mtp_probe), text) if job.settings.drafts else None
         runner.batches.dispatchers.close()
-        del runner, probe, mtp_probe  # the reference works in the memory that the engine had
+        del runner, drafter, probe, mtp_probe  # the reference works in the memory that the engine had
         gc.collect()
         _, positions, phases = script.tokens(kernels.device)
         source, visible = open_source(job, kernels.device), script.visible(kernels.device)

@@ -64,7 +64,7 @@ class BatchBuilder:
         )
         if isinstance(first, CompressedAttention):
             spec, limits = self.decoder.spec, self.limits
-            tokens = max(limits.step_tokens, limits.rows * spec.dspark.block if spec.dspark else 0)
+            tokens = max(limits.step_tokens, limits.rows * spec.draft_block)
             entries = state.page_table.shape[1] * state.page_size // spec.ratios[0]
             most = max(first.groups * round_up(tokens, self.decoder.token_group.size), entries)
             return CompressedMetadataBuilder(

@@ -59,6 +59,9 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._captured)
 
+    def holds(self, part: str, header: StepHeader) -> bool:
+        return (part, header.graph) in self._captured
+
     def capture(self, part: str, header: StepHeader, work: Callable[[], Result]) -> Result:
         self._capturing = _Captured([], [])
         self._begin_piece()

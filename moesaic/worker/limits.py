@@ -49,7 +49,9 @@ def choose_limits(job: Job, on_gpu: bool) -> Limits:
     buckets: set[int] = set()
     if on_gpu and not settings.disable_cuda_graph:
         requests = settings.cuda_graph_max_bs or min(max(rows, PAGED_RUN_TOKENS), 512)
-        largest = min(requests * (1 + settings.drafts), max(requests, VERIFIED_TOKENS), step_tokens)
+        largest = min(
+            requests * max(1 + settings.drafts, job.model.draft_block), max(requests, VERIFIED_TOKENS), step_tokens
+        )
         sizes = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, largest, 32), largest)
         buckets = {round_up(size, ranks) for size in sizes if size <= largest}
     stretch = (8192 if on_gpu else 256) if settings.enable_deterministic_inference else 0

@@ -44,7 +44,8 @@ class ModelRunner:
         # Sparse attention has splits for each slab too, and a long context makes for many slabs.
         words += (64 if job.model.indexer else 8) * max((graph.tokens for graph in limits.mixed_graphs), default=0)
         self._graph_inputs = torch.empty(2, words, dtype=torch.int32, device=decoder.kernels.device)
-        self.speculation = Speculation(self.batches, self.sampler, self._graph_inputs) if job.settings.drafts else None
+        drafts = job.settings.drafts
+        self.speculation = Speculation(self.batches, self.sampler, self._graph_inputs, drafts) if drafts else None
 
     def run(self, plan: StepPlan) -> Sampled:
         header, runs = plan.header, runs_of(plan.group)
@@ -86,8 +87,8 @@ class ModelRunner:
     def end_captures(self) -> None:
         """From now on, a step whose graph is missing is reported."""
         self._graphs.complete = True
-        if self.speculation and self.speculation.mtp:
-            self.speculation.mtp.graphs.complete = True
+        if self.speculation and self.speculation.drafter:
+            self.speculation.drafter.graphs.complete = True
 
     def _forward(self, step: StepInput) -> Tensor:
         passes = [self.decoder.forward(batch, self.state.token_table, self.state.kv_cache) for batch in step.batches]

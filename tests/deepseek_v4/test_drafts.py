@@ -6,13 +6,15 @@ import torch
 from moesaic import SamplingParams
 from moesaic.config.settings import Settings
 from moesaic.launch.prepare import prepare_job
-from moesaic.worker.main import load_runner
-from moesaic.worker.startup.warm_up import dummy_run
+from moesaic.worker import main as worker
+from moesaic.worker.batches import runs_of
+from moesaic.worker.startup.warm_up import _graph_plans, dummy_run
 from tests.deepseek_v4.checkpoints import PAGE
 from tests.deepseek_v4.drafters import BLOCK, WithDrafters
 from tests.deepseek_v4.engine import PoisonedEngine
 from tests.models.agreement import assert_agrees, greedy, random_tokens
 from tests.models.ranks import on_ranks
+from tests.models.test_fixed_shapes import addresses
 from tests.speculation.mtp import pattern
 
 TRAINING_STEPS = 55
@@ -86,6 +88,40 @@ def test_on_equals_off_while_rejected_drafts_end_groups(trained, algorithm):
     assert_agrees(next_turn, reference(model))
 
 
+def test_dsparks_graphs_are_all_captured_read_fixed_addresses_and_draft_alike(trained, monkeypatch):
+    def accepted(engine):
+        tokens = engine.generate([(pattern(n, 1, 12), greedy(6 + 9 * n, score_prompt=False)) for n in range(3)])
+        return tokens, engine.counters["speculative_accepted_tokens"]
+
+    expected, usual = accepted(PoisonedEngine(trained[1]["DSPARK"], **drafting("DSPARK"))), worker.choose_limits
+    buckets = 1, BLOCK + 1, 4 * BLOCK, 8 * BLOCK
+    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(graph_buckets=buckets))
+    engine, captured, replayed = PoisonedEngine(trained[1]["DSPARK"], **drafting("DSPARK")), {}, set()
+    drafter = engine.runner.speculation.drafter
+
+    def inputs(work):
+        (batch,), draws = work.args[0].batches, work.args[2:3]
+        return addresses((batch.attention.runs.runs, batch.attention.runs.counts, batch.moe.present, batch.read, draws))
+
+    def capture(part, header, work):
+        captured[part, header.graph_bucket] = inputs(work)
+        return work()
+
+    def run(part, header, work):
+        if part != "draft extend":
+            assert captured[part, header.graph_bucket] == inputs(work)
+            replayed.add(header.graph_bucket)
+        return work()
+
+    drafter.graphs.capture, drafter.graphs.run = capture, run
+    with torch.inference_mode():
+        for plan in _graph_plans(engine.runner):
+            drafter.capture_pass(plan.header, runs_of(plan.group))
+    replayed.clear()
+    assert accepted(engine) == expected and expected[1] > 10
+    assert replayed == {bucket for _, bucket in captured} == {BLOCK + 1, 4 * BLOCK}
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_warm_up_runs_dsparks_pass_at_every_size_that_fits_a_step(trained, ranks):
     sizes = dict(max_total_tokens=512, max_running_requests=8 * ranks, chunked_prefill_size=6 * BLOCK * ranks)
@@ -93,8 +129,8 @@ def test_the_warm_up_runs_dsparks_pass_at_every_size_that_fits_a_step(trained, r
     job = prepare_job(Settings(model=str(trained[1]["DSPARK"]), device="cpu", **sizes, **layout, **drafting("DSPARK")))
 
     def check(this_rank, store):
-        runner, capacity = load_runner(job, this_rank, store)
-        predictor, requests = runner.speculation.dspark.predictor, set()
+        runner, capacity = worker.load_runner(job, this_rank, store)
+        predictor, requests = runner.speculation.drafter.predictor, set()
         bias = predictor.markov_bias
         predictor.markov_bias = lambda previous: requests.add(len(previous)) or bias(previous)
         dummy_run(runner, capacity.context_length)

@@ -13,6 +13,15 @@ def small_v3(folder, **changes):
     return folder
 
 
+def small_v4(folder, **changes):
+    """Likewise of V4-Flash, with one layer of each kind. Random weights would never reach its own clamp."""
+    write_config("v4-rank", folder)
+    sizes = dict(num_hidden_layers=3, compress_ratios=[0, 4, 128], num_hash_layers=1, n_routed_experts=16)
+    edit_config(folder, **sizes | dict(vocab_size=VOCAB_SIZE, eos_token_id=EOS, swiglu_limit=1.0) | changes)
+    _save_tokenizer(folder)
+    return folder
+
+
 def small_settings(tp=1, dp=1, ep=1, **changes):
     """Ranks on one card take turns, at milliseconds an exchange, so there are few graphs to capture."""
     limits = dict(max_total_tokens=8192, chunked_prefill_size=512 * dp, max_running_requests=8 * dp)

@@ -30,14 +30,18 @@ SET_UPS = {
 }
 
 
-def _on_one_rank(folder, sequences, **changes):
+def scores_on_one_rank(folder, sequences):
     settings = small_settings(disable_cuda_graph=True, max_total_tokens=4096)
-    with LLM(small_v3(folder, **LAYERS | changes), load_format="dummy", **settings) as llm:
+    with LLM(folder, load_format="dummy", **settings) as llm:
         completions = llm.generate(list(sequences), SamplingParams(max_tokens=1, prompt_logprobs=0))
     return [torch.tensor([score.logprob for score in each.prompt_logprobs]) for each in completions]
 
 
-def _ask(job, prompt):
+def _on_one_rank(folder, sequences, **changes):
+    return scores_on_one_rank(small_v3(folder, **LAYERS | changes), sequences)
+
+
+def ask(job, prompt):
     params = dict(max_new_tokens=20, temperature=1, sampling_seed=1, ignore_eos=True)
     asked = dict(input_ids=prompt, sampling_params=params, return_logprob=True, logprob_start_len=0)
     answer = job.ask("/generate", asked)
@@ -59,8 +63,8 @@ def test_agrees_with_one_rank(tmp_path, set_up):
         try:
             job.wait_until_ready()
             answers = [
-                _ask(job, PROMPTS[0]),
-                *pool.map(lambda prompt: _ask(job, prompt), PROMPTS),
+                ask(job, PROMPTS[0]),
+                *pool.map(lambda prompt: ask(job, prompt), PROMPTS),
             ]  # one group, then all
             info = job.ask("/server_info")
         finally:
@@ -94,7 +98,7 @@ def test_mixed_steps_replay_graphs(tmp_path, ranks, changes, config):
         job.start(*SERVE, small_v3(folder, **LAYERS | config), "--load-format=dummy", "--port=0", *as_flags(settings))
         try:
             job.wait_until_ready()
-            answers = [_ask(job, prompts[0]), *pool.map(lambda prompt: _ask(job, prompt), prompts[1:])]
+            answers = [ask(job, prompts[0]), *pool.map(lambda prompt: ask(job, prompt), prompts[1:])]
             counters = job.ask("/server_info")["counters"]
         finally:
             print(job.log)
@@ -110,12 +114,12 @@ def test_a_stream_outlives_a_rank_that_dies_under_deepep(tmp_path):
     with Jobs(tmp_path) as job:
         job.start(*SERVE, small_v3(tmp_path / "m", **LAYERS), "--load-format=dummy", "--port=0", *as_flags(settings))
         job.wait_until_ready()
-        before, stream = _ask(job, PROMPTS[3]), job.stream(PROMPTS[2], 60)
+        before, stream = ask(job, PROMPTS[3]), job.stream(PROMPTS[2], 60)
         stream.read(1)
         job.worker(1).kill()
         tokens = stream.read()
         job.wait_for_log("Recovered")
-        after = _ask(job, PROMPTS[3])
+        after = ask(job, PROMPTS[3])
     assert stream.error is None and len(tokens) == 60
     assert (before[1] - after[1])[:-20].abs().mean() < TOLERANCE
 

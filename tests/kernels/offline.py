@@ -118,8 +118,10 @@ def _plan(runner, runs):
     group = GroupPlan(rows=pack(range(len(runs))), starts=pack(starts), counts=pack(counts))
     if runner.speculation and set(counts) == {1} and len(runs) <= 64:
         header = _plan(runner, [(start, 4) for start in starts]).header
-        drafted = len(runs) * (dspark.block if (dspark := runner.decoder.spec.dspark) else 1)
-        header = replace(header, drafts=3, draft_pass=replace(header, group_tokens=pack([drafted]), graph_bucket=0))
+        drafted = replace(header, group_tokens=pack([len(runs)]), graph_bucket=0)
+        if block := runner.decoder.spec.draft_block:
+            drafted = _plan(runner, [(start, block) for start in starts]).header
+        header = replace(header, drafts=3, draft_pass=drafted)
         group = replace(
             group, starts=pack([start + 1 for start in starts]), counts=pack([4] * len(runs)), decodes=len(runs)
         )

@@ -35,9 +35,10 @@ def check_experts(rig, tokens, slots, hidden, width, block, crowded=False, swigl
     rig.check(rig.kernels.reduce(actual), REFERENCE.reduce(expected), TOLERANCES[FP8] if block else 0)
 
 
-def check_masked_experts(rig, counts, capacity, hidden, width, block):
+def check_masked_experts(rig, counts, capacity, hidden, width, block, swiglu_limit=None):
     slots = len(counts)
     gate_up, down = rig.weight(slots, 2 * width, hidden, block=block), rig.weight(slots, hidden, width, block=block)
+    gate_up = gate_up._replace(format=gate_up.format._replace(swiglu_limit=swiglu_limit))
     flat, used = rig.rows(slots * capacity, gate_up), torch.arange(capacity) < torch.tensor(counts)[:, None]
     scale = None if flat.scale is None else flat.scale.view(slots, capacity, -1).mT.contiguous().mT  # as DeepEP's
     x = Activations(flat.data.view(slots, capacity, hidden), scale, flat.quant)
@@ -245,8 +246,11 @@ def test_deep_gemm_agrees_with_the_reference(gpu_rig, caplog):
     assert "one shape at a time" not in caplog.text
     for rows in (100, 300, 512):
         check_linear(gpu_rig, rows, 24576, 512, FULL)
-    check_experts(gpu_rig, 500, 9, 512, 256, FULL, crowded=True)
-    check_masked_experts(gpu_rig, [256, 0, 65], 256, 512, 256, FULL)
+    for limit in None, 0.5:
+        check_experts(gpu_rig, 500, 9, 512, 256, FULL, crowded=True, swiglu_limit=limit)
+        check_masked_experts(gpu_rig, [256, 0, 65], 256, 512, 256, FULL, limit)
+    clamping = dense._replace(format=dense.format._replace(swiglu_limit=0.5))
+    gpu_rig.check(*gpu_rig.both("gated", gpu_rig.rows(512, dense), clamping, dense.format.input_quant)[:2])
 
 
 def test_deep_gemms_pieces_follow_each_other_and_leave_less_than_the_smallest():

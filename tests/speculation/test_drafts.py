@@ -20,7 +20,7 @@ def greedy(tokens):
 def watch_drafts(engine, reference):
     """Holds the logits of every draft against the reference. Returns the list of the drafts' positions."""
     drafter, kernels, table = (
-        engine.runner.speculation.mtp,
+        engine.runner.speculation.drafter,
         engine.runner.decoder.kernels,
         engine.runner.state.token_table,
     )
