@@ -11,6 +11,9 @@ from torch import Tensor
 from moesaic.arithmetic import round_up
 
 ALIGNMENT = 4  # words; Triton compiles a kernel again for a pointer that is not 16-byte aligned
+# From ordinary memory, the driver puts this much into the stream's own commands, and does not wait. The GPU gets
+# through those some microseconds sooner than it can hand over to a copy engine and back.
+INLINE_WORDS = (64 << 10) // 4
 
 
 def upload(arrays: Sequence[npt.NDArray[np.generic]], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
@@ -22,7 +25,7 @@ def upload(arrays: Sequence[npt.NDArray[np.generic]], device: torch.device, into
     for array in arrays:
         offsets.append(offsets[-1] + round_up(array.size, ALIGNMENT))
     # torch keeps a pinned block from reuse until the copies out of it are done.
-    staged = torch.empty(offsets[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
+    staged = torch.empty(offsets[-1], dtype=torch.int32, pin_memory=device.type == "cuda" and offsets[-1] > INLINE_WORDS)
     words = staged.numpy()
     for array, offset in zip(arrays, offsets, strict=False):
         target = words[offset : offset + array.size]
