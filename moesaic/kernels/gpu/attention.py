@@ -37,6 +37,7 @@ from moesaic.kernels.reference.attention import AttentionOps
 # From absorbed queries, the KV cache, tokens, splits and the softmax scale to [tokens, heads, rank].
 MlaLibrary: TypeAlias = Callable[[Tensor, Tensor, Tokens, KvSplits, float], Tensor]
 
+MERGE_PROGRAMS = 1024  # about as many as start at once
 HELD_BYTES = 16 << 10  # of weights, in one warp's registers
 
 
@@ -193,27 +194,28 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
     def _merge(self, partials: Tensor, lse: Tensor, kv_splits: KvSplits, count: int, out: Activations | None) -> None:
         """Few tokens have many splits each, and many have few. Either way a program reads its share in one go."""
         (_, heads, size), quant = partials.shape, out.quant if out else None
-        if count <= 16 and not self.invariant:
-            if 1 < count <= 4:
-                depth, columns = 64, min(power_of_two(size), 128 if quant else 64)
-                warps = 4 if columns > 64 else 1
-            else:
-                depth, columns, warps = 16, min(power_of_two(size), 128), 1
-            self.launch(
-                flash.merge_many_splits, (count, heads, ceil_div(size, columns)), partials, lse,
-                kv_splits.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_C=columns,
-                BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps, leaves_room=True,
-            )
-            return
+        results = out[:2] if out else (None, None)
         if self.invariant:  # a token has as many splits in any batch
             depth, block, columns, warps = (24, 1, 256, 1) if count <= 4 else (8, 2, 512, 4)
         else:
-            depth, block, columns, warps = (6, 4, 512, 4) if count <= 32 else (2, 8, 512, 4)
+            # A thread's instructions are the kernel's time, so tiles are small until they would be too many.
+            depth, columns = 1 + ceil_div(len(kv_splits.of_worker) - 1, power_of_two(count)), 512
+            block = min(power_of_two(ceil_div(power_of_two(count) * heads, MERGE_PROGRAMS)), 8)
+            warps = min(max(block * power_of_two(size) // 256, 1), 4)
+        if depth > 6 and not self.invariant:
+            depth, columns = (64, 128 if quant else 64) if 1 < count <= 4 else (16, 128)
+            columns = min(power_of_two(size), columns)
+            self.launch(
+                flash.merge_many_splits, (count, heads, ceil_div(size, columns)), partials, lse, kv_splits.of_token,
+                *results, HEADS=heads, SIZE=size, BLOCK_C=columns, BLOCK_S=depth, **quant_options(quant), num_stages=1,
+                num_warps=4 if depth == 64 and columns > 64 else 1, leaves_room=True,
+            )
+            return
         columns = min(power_of_two(size), columns)
         self.launch(
             flash.merge_splits, (count, ceil_div(heads, block), ceil_div(size, columns)), partials, lse,
-            kv_splits.of_token, *(out[:2] if out else (None, None)), HEADS=heads, SIZE=size, BLOCK_H=block,
-            BLOCK_C=columns, BLOCK_S=depth, **quant_options(quant), num_stages=1, num_warps=warps,
+            kv_splits.of_token, *results, HEADS=heads, SIZE=size, BLOCK_H=block, BLOCK_C=columns, BLOCK_S=depth,
+            **quant_options(quant), num_stages=1, num_warps=warps, leaves_room=True,
         )
 
     def _project(

@@ -56,7 +56,8 @@ def _scan(
     scores, temperature = values, tl.load(floats + 3 * draw)
     if temperature > 0:
         scores = _noisy(values, ids, integers + 5 * draw, temperature)
-    best, index = tl.max(scores, 0, return_indices=True)
+    best = tl.max(scores)
+    index = tl.min(tl.where(scores == best, tl.arange(0, BLOCK), BLOCK - 1))
     summary = summaries + 3 * (draw * tl.num_programs(1) + tl.program_id(1))
     tl.store(summary, tl.max(tl.where(values == values, values, float("inf"))))
     tl.store(summary + 1, best)

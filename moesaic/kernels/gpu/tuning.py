@@ -21,7 +21,8 @@ HOPPER_TUNING = Path(__file__).with_name("hopper_tuning.json")
 MOST_TUNED_TOKENS = 4096  # from here up a GEMM is bound by arithmetic, and one choice serves
 NARROW_BYTES = 1024  # in a row of an expert's down projection
 SKINNY_STEP_BYTES = 256  # of depth
-SKINNY_BYTES = 32 << 20  # a larger dense weight gains nothing by starting in shared memory
+SKINNY_BYTES = 384 << 20  # a longer stream is as fast on many short programs, which the GPU shares out
+RING_BYTES = 32 << 20  # of a dense weight, beyond which its time goes to streaming rather than to latency
 MEDIUM_TOKENS, MEDIUM_BYTES = 128, 48 << 20
 MEDIUM_STEPS = 64  # of 128 bytes in one part of the depth, so that their scales leave room for the operands
 
@@ -90,7 +91,8 @@ class SkinnyConfig(NamedTuple):
     rows: int
     most_stages: int
     splits: int = 1
-    keeps_rows: bool = False  # of a grouped GEMM, if they fit
+    keeps_rows: bool = False  # if they fit
+    alone: bool = False  # asks for over half of an SM, so that none gets two blocks while another stands idle
 
 
 class MediumConfig(NamedTuple):
@@ -144,7 +146,8 @@ def write_tuning(path: Path, device_name: str, gemm_configs: Mapping[str, GemmCo
 def large_config(gemm: GemmShape, gpu: DeviceProperties) -> GemmConfig | None:
     """A large kernel pays once tiles of 128 by 256 are mostly full, and there are enough of them to fill the GPU."""
     if gemm.grouped:
-        return GemmConfig() if gemm.rows >= 64 else None
+        # Wide BF16 experts leave its tensor cores time to spare, and it reads a busy expert's weights only once.
+        return GemmConfig() if gemm.rows >= (8 if gemm.weight_bytes == 2 and gemm.outputs >= 1024 else 64) else None
     if gemm.rows < 128:
         return None
     if gemm.weight_bytes > 1 and not gemm.gated:
@@ -193,31 +196,39 @@ def split_gate_config(gemm: GemmShape, gpu: DeviceProperties, busy_slots: float)
 
 
 def _grouped_skinny_config(gemm: GemmShape) -> SkinnyConfig | None:
-    if gemm.tokens <= 2:
-        return SkinnyConfig(8, 6)
-    most_tokens = 8 if gemm.weight_bytes > 1 else 128 if gemm.rows == 8 else 64
-    if gemm.rows > 8 or gemm.tokens > most_tokens:
+    """An expert with more rows than a tile is read again. A shared expert has every token."""
+    if gemm.weight_bytes > 1:
+        takes = gemm.tokens <= 64 and gemm.rows <= 8
+        return SkinnyConfig(min(max(gemm.tokens, 8), 32), 8, alone=True) if takes else None
+    if gemm.rows == 16 and gemm.depth <= 2048:  # so that 32 rows can be kept
+        return SkinnyConfig(32, 6, keeps_rows=True, alone=True)
+    if gemm.rows > 8 or gemm.tokens > (128 if gemm.rows == 8 else 64):
         return None
-    # With more than four stages in flight, some SMs crowd out the others.
-    return SkinnyConfig(8 if gemm.rows <= 2 or gemm.tokens <= 8 else 16, 4, keeps_rows=True)
+    few = gemm.tokens <= 8 or (gemm.rows <= 2 and gemm.tokens < 64)
+    return SkinnyConfig(8 if few else 16, 6, keeps_rows=gemm.tokens > 2, alone=True)
 
 
 @functools.lru_cache(4096)  # choosing the splits takes longer than a launch
 def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None:
-    """It wins where latency counts. A longer stream is faster on many short programs, which the GPU shares out."""
     if gemm.grouped:
         return _grouped_skinny_config(gemm)
     height, row_bytes = gemm.outputs * (1 + gemm.gated), gemm.depth * gemm.weight_bytes
     if gemm.tokens > 16 or height * row_bytes > SKINNY_BYTES:
         return None
+    rows, tiles = max(gemm.tokens, 8), ceil_div(height, 64)
 
     def steps(splits: int) -> int:
         """Of one block."""
-        return ceil_div(ceil_div(height, 64) * splits, gpu.sm_count) * ceil_div(row_bytes, SKINNY_STEP_BYTES * splits)
+        return ceil_div(tiles * splits, gpu.sm_count) * ceil_div(row_bytes, SKINNY_STEP_BYTES * splits)
 
-    # Each part takes the kernel that adds them about half a step.
-    splits = min(range(1, 17), key=lambda each: 2 * steps(each) + each) if gemm.kind == "parts" else 1
-    return SkinnyConfig(max(gemm.tokens, 8), min(steps(splits), 5), splits)  # half an SM, so that the next can start
+    # In steps, what each part costs to write, and the next kernel to add. It is fitted to measurements.
+    part_cost = 0.25 + min(height * max(gemm.tokens, 4) / 16384, 1.5)
+    splits = min(range(1, 17), key=lambda each: steps(each) + part_cost * each) if gemm.kind == "parts" else 1
+    if height * row_bytes > RING_BYTES:
+        return SkinnyConfig(rows, 6, splits, keeps_rows=splits == 1 and tiles > gpu.sm_count, alone=True)
+    # Alone, it starts only as a long stream before it ends, and so reads its weights while the memory would be idle.
+    stages = min(steps(splits), 8 if 3 * tiles * splits <= 2 * gpu.sm_count else 5)
+    return SkinnyConfig(rows, stages, splits, alone=height > 1024)
 
 
 def _medium_configs(gemm: GemmShape, sms: int, matrices: int) -> Iterator[MediumConfig]:

@@ -2,12 +2,12 @@
 // or at the smallest sizes by latency.
 //
 // A tile is 64 weight rows, which are the tensor cores' long side, by ROWS rows of the input. Persistent blocks take
-// equal stretches of tiles through a ring of buffers. Each buffer has a warp that fills it, and asks for the weights
+// equal shares of the tiles through a ring of buffers. Each buffer has a warp that fills it, and asks for the weights
 // before the kernel's input is there. So a small weight is already in shared memory when its input arrives.
 //
 // The compiler is given FP8, GATED, ROWS, STAGES, FP32_OUT and these:
 // - SLOTS of a grouped GEMM, or 0.
-// - KEPT_STEPS, if a tile's whole depth of the input stays for the next tiles with the same rows, or 0. An SM takes in
+// - KEPT_STEPS, a multiple of a tile's, if the input stays for the next tiles with the same rows, or 0. An SM takes in
 //   bytes from L2 little faster than from memory, so fetching rows again slows the weights.
 // - ASKED_BYTES of shared memory.
 // - QUANTIZES, if the input of an FP8 weight comes in BF16.
@@ -23,6 +23,8 @@ struct Problem {
 
 constexpr int WIDTH = GATED ? 32 : 64, STRIP_BYTES = 64 * 128;
 constexpr int INPUTS = KEPT_STEPS ? KEPT_STEPS : STAGES;  // buffers, each for one step
+// With no rows to keep, blocks take tiles in turn rather than in stretches. Then they end closer together.
+constexpr bool IN_TURN = SLOTS && !KEPT_STEPS;
 constexpr bool FOLLOWS_ROUTING = GATED && SLOTS;  // so it cannot know its weights early
 
 // A step takes 256 bytes of depth, in two blocks. A gated tile alternates eight gate rows with their up rows.
@@ -53,8 +55,12 @@ struct Schedule {
     }
     columns = ceil_div(p.outputs, WIDTH), share = ceil_div(p.row_bytes, 256 * p.splits);
     const int tiles = batches * columns * p.splits, rounds = ceil_div(tiles, gridDim.x);
-    first_tile = blockIdx.x * rounds, steps = min(max(tiles - first_tile, 0), rounds) * share;
+    first_tile = IN_TURN ? blockIdx.x : blockIdx.x * rounds;
+    const int left = max(tiles - first_tile, 0);
+    steps = (IN_TURN ? ceil_div(left, gridDim.x) : min(left, rounds)) * share;
   }
+
+  DEVICE int tile(int round) const { return first_tile + round * (IN_TURN ? gridDim.x : 1); }
 
   DEVICE Batch batch(const Shared& shared, const Problem& p, int number) const {
     if (!SLOTS) return {0, number * ROWS, p.rows};
@@ -130,11 +136,12 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Sch
   int held_batch = -1, held_group = -1, target;
   Batch batch;
   ROLLED for (unsigned step = stage, lap = 0; step < schedule.steps; step += STAGES, ++lap) {
-    const Tile tile(schedule, p, schedule.first_tile + step / schedule.share);
+    const Tile tile(schedule, p, schedule.tile(step / schedule.share));
     const int group = 2 * (tile.part * schedule.share + step % schedule.share);
     const int input = KEPT_STEPS ? step % INPUTS : stage;
     const bool other_batch = tile.batch != held_batch;
-    const bool other_rows = KEPT_STEPS ? step < KEPT_STEPS || tile.column == 0 : other_batch || group != held_group;
+    const bool other_rows = KEPT_STEPS ? min(step, tile.column / WIDTH * schedule.share) < KEPT_STEPS
+                                       : other_batch || group != held_group;
     if (other_batch) {
       batch = schedule.batch(shared, p, tile.batch);
       const int place = batch.first + lane;
@@ -210,12 +217,12 @@ DEVICE void write(const float (&sums)[ROWS / 2], const int* targets, const Probl
 DEVICE void multiply(Shared& shared, const Problem& p, const Schedule& schedule) {
   int stage = 0, parity = 0;
   await_inputs();
-  ROLLED for (int step = 0, number = schedule.first_tile; step < schedule.steps; ++number) {
-    const Tile tile(schedule, p, number);
+  ROLLED for (int step = 0, round = 0; step < schedule.steps; ++round) {
+    const Tile tile(schedule, p, schedule.tile(round));
     float total[ROWS / 2] = {};
     ROLLED for (int left = schedule.share; left--; ++step) {
       await_phase(shared_address(shared.filled + stage), parity);
-      const int input = KEPT_STEPS ? KEPT_STEPS - 1 - left : stage;
+      const int input = KEPT_STEPS ? (unsigned)step % INPUTS : stage;
       const unsigned w = chunk_number(shared.w[stage]), x = chunk_number(shared.x[input]);
       float sums[2][ROWS / 2];
       if (!QUANTIZES) fence_shared();
@@ -245,7 +252,7 @@ DEVICE void multiply(Shared& shared, const Problem& p, const Schedule& schedule)
   }
 }
 
-extern "C" __global__ __launch_bounds__(128 + 32 * STAGES, SLOTS ? 2 : 1) void skinny_gemm(
+extern "C" __global__ __launch_bounds__(128 + 32 * STAGES, SLOTS && ROWS < 32 ? 2 : 1) void skinny_gemm(
     const __grid_constant__ TensorMap w, const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Shared) <= ASKED_BYTES && SLOTS <= 1024 && INPUTS >= STAGES);

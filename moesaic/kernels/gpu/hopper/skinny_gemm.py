@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, round_up
 from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
 from moesaic.kernels.gpu.launcher import Launcher
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, gated_tensor_map, tensor_map
@@ -36,15 +36,14 @@ def _buffers(config: SkinnyConfig, row_bytes: int, slots: int) -> tuple[int, int
     """The kernel's STAGES, KEPT_STEPS and ASKED_BYTES."""
     stage_bytes, input_bytes = 64 * SKINNY_STEP_BYTES + 4 * config.rows + 32, (SKINNY_STEP_BYTES + 8) * config.rows
     fixed_bytes, steps = 4 * slots + 16, ceil_div(row_bytes, SKINNY_STEP_BYTES)
-    room = (HALF_AN_SM if slots else SHARED_BYTES) - fixed_bytes
+    # The experts' down projection starts beside their gate, unless half of an SM would hold too few stages.
+    room = (HALF_AN_SM if slots and config.rows < 32 else SHARED_BYTES) - fixed_bytes
     stages = min(room // (stage_bytes + input_bytes), config.most_stages)
-    fits = stages * stage_bytes + steps * input_bytes + fixed_bytes <= SHARED_BYTES
-    kept_steps = steps if config.keeps_rows and steps > 2 and fits else 0
-    stages = min(stages, kept_steps or stages)
+    kept_steps = round_up(stages, steps)
+    if not config.keeps_rows or stages * stage_bytes + kept_steps * input_bytes + fixed_bytes > SHARED_BYTES:
+        kept_steps = 0
     shared_bytes = stages * stage_bytes + (kept_steps or stages) * input_bytes + fixed_bytes
-    if slots:  # with over half of an SM, none gets two blocks while another stands idle
-        shared_bytes = max(shared_bytes, HALF_AN_SM + 512)
-    return stages, kept_steps, shared_bytes
+    return stages, kept_steps, max(shared_bytes, config.alone * (HALF_AN_SM + 512))
 
 
 def multiply(
