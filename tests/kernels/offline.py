@@ -138,7 +138,7 @@ def compiles():
     for other, _ in _runner("v3-rank", sparse=True), _runner("v2-lite"), _runner("v3-rank", heads=64), *fp8_cache:
         other.decoder.kernels.launch = runner.decoder.kernels.launch
         other.run(_plan(other, [(5000, 1)] * 32))
-    other.run(_plan(other, [(5000, 1)] * 256))  # narrow experts, with more rows than the skinny GEMM takes
+    other.run(_plan(other, [(5000, 1)] * 512))  # narrow experts, with more rows than the skinny GEMM takes
     ops = runner.decoder.kernels
     ops.linear(ops.empty_activations(128, 4096), random_weight((24576, 4096), (128, 128), ops))  # in narrow tiles
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources

@@ -33,6 +33,15 @@ def test_dense(gpu_rig, count, rows, outputs, depth, splits, block):
     gpu_rig.check(parts.float().sum(0), REFERENCE.linear(*for_reference((x, weight))))
 
 
+@pytest.mark.parametrize(("count", "rows", "depth"), [(5, 8, 1536), (16, 16, 640), (30, 16, 128)])
+def test_kept_rows_serve_a_blocks_later_tiles(gpu_rig, count, rows, depth, block):
+    weight = gpu_rig.weight(40000, depth, block=block)
+    x = gpu_rig.rows(count, weight)
+    kept, fetched = (multiply(gpu_rig, x, weight, False, (1, count, 40000), rows, keeps_rows=k) for k in (True, False))
+    assert torch.equal(kept, fetched)
+    gpu_rig.check(kept[0], REFERENCE.linear(*for_reference((x, weight))))
+
+
 @pytest.mark.parametrize(("count", "rows", "outputs", "limit"), [(2, 8, 8192, None), (70, 32, 160, 0.5)])
 def test_gated(gpu_rig, count, rows, outputs, limit, block):
     weight = gpu_rig.weight(2 * outputs, 1168, block=block)
@@ -44,7 +53,13 @@ def test_gated(gpu_rig, count, rows, outputs, limit, block):
 
 @pytest.mark.parametrize(
     ("tokens", "rows", "slots", "hidden", "width"),
-    [(1, 8, 257, 1024, 256), (90, 16, 385, 528, 128), (70, 32, 32, 2048, 1408), (40, 8, 5, 400, 96)],
+    [
+        (1, 8, 257, 1024, 256),
+        (90, 16, 385, 528, 128),
+        (70, 32, 32, 2048, 1408),
+        (40, 8, 5, 400, 96),
+        (99, 8, 40, 2048, 768),
+    ],
 )
 @pytest.mark.parametrize("keeps_rows", [False, True])
 def test_experts(gpu_rig, tokens, rows, slots, hidden, width, block, keeps_rows):

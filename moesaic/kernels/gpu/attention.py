@@ -197,10 +197,12 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         results = out[:2] if out else (None, None)
         if self.invariant:  # a token has as many splits in any batch
             depth, block, columns, warps = (24, 1, 256, 1) if count <= 4 else (8, 2, 512, 4)
+        elif count > 64:
+            depth, block, columns, warps = 2, 8, 512, 4
         else:
             # A thread's instructions are the kernel's time, so tiles are small until they would be too many.
             depth, columns = 1 + ceil_div(len(kv_splits.of_worker) - 1, power_of_two(count)), 512
-            block = min(power_of_two(ceil_div(power_of_two(count) * heads, MERGE_PROGRAMS)), 8)
+            block = power_of_two(ceil_div(power_of_two(count) * heads, MERGE_PROGRAMS))
             warps = min(max(block * power_of_two(size) // 256, 1), 4)
         if depth > 6 and not self.invariant:
             depth, columns = (64, 128 if quant else 64) if 1 < count <= 4 else (16, 128)
