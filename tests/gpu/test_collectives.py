@@ -17,7 +17,7 @@ from moesaic.worker.startup.dispatch_suite import Suite
 from moesaic.worker.startup.dispatchers import connect_dispatchers
 from tests.checkpoints import edit_config
 from tests.gpu.models import as_flags, small_settings, small_v3
-from tests.gpu.test_wide import PROMPTS, TOLERANCE, _ask, _on_one_rank
+from tests.gpu.test_wide import PROMPTS, TOLERANCE, _on_one_rank, ask
 from tests.launch.jobs import PATIENCE, SERVE, Jobs
 from tests.models.ranks import on_ranks
 
@@ -95,12 +95,12 @@ def test_a_server_agrees_with_one_rank_and_outlives_one(tmp_path, ranks, dp_size
         job.start(*SERVE, small_v3(tmp_path / "m", **layers), "--load-format=dummy", "--port=0", *as_flags(settings))
         try:
             job.wait_until_ready()
-            answers, stream = [_ask(job, PROMPTS[3])], job.stream(PROMPTS[2], 200 // ranks)
+            answers, stream = [ask(job, PROMPTS[3])], job.stream(PROMPTS[2], 200 // ranks)
             stream.read(1)
             job.worker(1).kill()
             tokens = stream.read()
             job.wait_for_log("Recovered")
-            answers.append(_ask(job, PROMPTS[2]))
+            answers.append(ask(job, PROMPTS[2]))
             backends = job.ask("/server_info")["backends"]
         finally:
             print(job.log)

@@ -20,9 +20,8 @@ LONE_ROWS = 128  # up to here a row has an SM to itself, and may take the regist
 @triton.jit
 def load_sum(
     rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, token: tensor, tokens: tensor,
-    columns: tensor, WIDTH: constexpr, TERMS: constexpr, AT_ONCE: constexpr = False,
+    columns: tensor, WIDTH: constexpr, TERMS: constexpr,
 ) -> tensor:
-    """AT_ONCE loads a row without waiting to see whether its weight is zero."""
     inside = columns < WIDTH
     if weights is None:
         total = load_parts(rows + token * WIDTH + columns, inside, tokens.to(tl.int64) * WIDTH, TERMS)
@@ -33,9 +32,7 @@ def load_sum(
             weight = tl.load(weights + row)
             if index is not None:
                 row = tl.load(index + row).to(tl.int64)
-            values = tl.load(rows + row * WIDTH + columns, inside if AT_ONCE else inside & (weight != 0), 0.0)
-            values = values.to(tl.float32)
-            total = tl.where(weight != 0, total + weight * values, total) if AT_ONCE else total + weight * values
+            total += weight * tl.load(rows + row * WIDTH + columns, inside & (weight != 0), 0.0).to(tl.float32)
     if plus is not None:
         total += tl.load(plus + token * plus_stride + columns, inside, 0.0).to(tl.float32)
     return total
@@ -60,7 +57,7 @@ def _reduce(
 def _fused_add_rms_norm(
     rows: tensor, weights: tensor, index: tensor, plus: tensor, plus_stride: tensor, tokens: tensor, residual: tensor,
     update_scale: tensor, gains: tensor, eps: tensor, plain: tensor, out: tensor, scales: tensor, WIDTH: constexpr,
-    TERMS: constexpr, AT_ONCE: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
+    TERMS: constexpr, BLOCK: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, PDL: constexpr,
 ) -> None:
     let_pass(PDL)
     token, columns = tl.program_id(0).to(tl.int64), folded_columns(0, BLOCK, GROUP)
@@ -69,7 +66,7 @@ def _fused_add_rms_norm(
     await_inputs(PDL)
     stream = tl.load(residual + token * WIDTH + columns, inside, 0.0)
     if rows is not None:
-        update = load_sum(rows, weights, index, plus, plus_stride, token, tokens, columns, WIDTH, TERMS, AT_ONCE)
+        update = load_sum(rows, weights, index, plus, plus_stride, token, tokens, columns, WIDTH, TERMS)
         stream = (stream.to(tl.float32) + update * update_scale).to(stream.dtype)
         tl.store(residual + token * WIDTH + columns, stream, inside)
     values = stream.to(tl.float32)
@@ -109,12 +106,6 @@ def _embed(
 
 def _chunk(rows: int, width: int) -> int:
     return CHUNK if rows <= MANY_ROWS else min(power_of_two(width, CHUNK), 4 * CHUNK)
-
-
-def _has_every_row(terms: PartialSum | None) -> bool:
-    if terms is None or terms.weights is None or terms.places is not None:
-        return False
-    return len(terms.rows) >= terms.weights.numel()
 
 
 def sum_arguments(terms: PartialSum | None) -> tuple[object, ...]:
@@ -179,8 +170,7 @@ class GpuRowOps(RowOps):
         self.launch(
             _fused_add_rms_norm, (count,), *sum_arguments(update), residual, float(update_scale), *norm,
             plain if wants_plain else None, out.data, out.scale, WIDTH=width,
-            TERMS=0 if update is None else update.terms, AT_ONCE=count <= LONE_ROWS and _has_every_row(update),
-            BLOCK=block, **quant_options(quant),
+            TERMS=0 if update is None else update.terms, BLOCK=block, **quant_options(quant),
             num_warps=min(max(block // 256, 1), 16), maxnreg=registers,
         )
         return plain, out
