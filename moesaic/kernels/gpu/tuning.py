@@ -200,8 +200,8 @@ def _grouped_skinny_config(gemm: GemmShape) -> SkinnyConfig | None:
     if gemm.weight_bytes > 1:
         takes = gemm.tokens <= 64 and gemm.rows <= 8
         return SkinnyConfig(min(max(gemm.tokens, 8), 32), 8, alone=True) if takes else None
-    if gemm.rows == 16 and gemm.depth <= 2048:  # so that 32 rows can be kept
-        return SkinnyConfig(32, 6, keeps_rows=True, alone=True)
+    if gemm.rows == 16 and gemm.outputs >= 768 and gemm.depth <= 4096:  # narrower or deeper experts measured slower
+        return SkinnyConfig(min(gemm.tokens, 32), 6, keeps_rows=True, alone=True)
     if gemm.rows > 8 or gemm.tokens > (128 if gemm.rows == 8 else 64):
         return None
     few = gemm.tokens <= 8 or (gemm.rows <= 2 and gemm.tokens < 64)
