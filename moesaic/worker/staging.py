@@ -25,9 +25,8 @@ def upload(arrays: Sequence[npt.NDArray[np.generic]], device: torch.device, into
     for array in arrays:
         offsets.append(offsets[-1] + round_up(array.size, ALIGNMENT))
     # torch keeps a pinned block from reuse until the copies out of it are done.
-    staged = torch.empty(
-        offsets[-1], dtype=torch.int32, pin_memory=device.type == "cuda" and offsets[-1] > INLINE_WORDS
-    )
+    pinned = device.type == "cuda" and offsets[-1] > INLINE_WORDS
+    staged = torch.empty(offsets[-1], dtype=torch.int32, pin_memory=pinned)
     words = staged.numpy()
     for array, offset in zip(arrays, offsets, strict=False):
         target = words[offset : offset + array.size]

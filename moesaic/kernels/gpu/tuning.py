@@ -226,7 +226,7 @@ def skinny_config(gemm: GemmShape, gpu: DeviceProperties) -> SkinnyConfig | None
     splits = min(range(1, 17), key=lambda each: steps(each) + part_cost * each) if gemm.kind == "parts" else 1
     if height * row_bytes > RING_BYTES:
         return SkinnyConfig(rows, 6, splits, keeps_rows=splits == 1 and tiles > gpu.sm_count, alone=True)
-    # Alone, it starts only as a long stream before it ends, and so reads its weights while the memory would be idle.
+    # Alone on its SM, it starts only when the long kernel before it ends. So it reads while the memory would be idle.
     stages = min(steps(splits), 8 if 3 * tiles * splits <= 2 * gpu.sm_count else 5)
     return SkinnyConfig(rows, stages, splits, alone=height > 1024)
 
