@@ -149,7 +149,7 @@ class Cluster:
     def __init__(self, groups=1, settings=None, **capacity):
         defaults = dict(page_size=4, pages=64, rows=8, step_tokens=32, context_length=100)
         self.capacity = Capacity(**defaults | capacity)
-        model = SimpleNamespace(vocab_size=VOCABULARY, eos_token_ids=(EOS,))
+        model = SimpleNamespace(vocab_size=VOCABULARY, eos_token_ids=(EOS,), draft_block=0)
         job = Job(
             settings=Settings(model="m", **settings or {}), model=model, layout=Layout(groups, groups), model_dir=""
         )
