@@ -19,9 +19,11 @@ class Shape(NamedTuple):
 
 
 def check_shape(text: bytes, what: str, holds_token_ids: bool = False) -> None:
-    if len(text) <= limits.JSON_VALUES and text.count(b"[") + text.count(b"{") <= limits.NESTING:
+    most = limits.JSON_TOKEN_IDS if holds_token_ids else limits.JSON_VALUES
+    flat = len(text) <= most and text.count(b"[") + text.count(b"{") <= limits.NESTING
+    if flat and text.count(b'"') <= limits.JSON_VALUES:
         return
-    shape, most = measure(text), limits.JSON_TOKEN_IDS if holds_token_ids else limits.JSON_VALUES
+    shape = measure(text)
     if shape.depth > limits.NESTING:
         raise RequestError(f"{what} is nested more than {limits.NESTING} deep.")
     if shape.parts > limits.JSON_VALUES:
