@@ -233,12 +233,16 @@ def test_gather_context(rig, columns, quant):
     rig.check(*rig.both("gather_context", kv_cache, tokens, context, columns, quant)[:2])
 
 
-def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant, masked=False):
+def check_prefill(rig, runs, limit, heads, kv_heads, size, value, rotary, quant, masked=False, drift=0):
     """Against whole-sequence attention, so that the cutting into passes is tested too."""
     starts, counts = np.array(runs).T
     count, scale = int(counts.sum()), 2 * (size + rotary) ** -0.5
     queries = rig.random(count, heads, size + rotary)
     contexts = [(rig.random(end, kv_heads, size + value), rig.random(end, rotary)) for end in starts + counts]
+    if drift:  # scores start far below zero and end far above, or the reverse, or stay near it, by the query
+        queries[..., 0] = rig.put(torch.arange(count) % 3 - 1)[:, None] * 8
+        for entries, _ in contexts:
+            entries[..., 0] = rig.put(torch.linspace(-drift, drift, len(entries)))[:, None] / (8 * scale)
     out = rig.kernels.empty_activations(count, heads * value, quant)
     softmax_state = SoftmaxState(rig.random(count, heads, value), rig.random(count, heads, dtype=torch.float32))
     seen = torch.ones(count, -(-int((starts + counts).max()) // 128) * 128, dtype=torch.bool)
@@ -292,6 +296,13 @@ def test_prefill(rig, kv_heads, value, rotary, quant):
 def test_prefill_at_model_sizes(gpu_rig, kv_heads, size, value, rotary, quant):
     runs = [(0, 17), (0, 1500), (640, 128), (3000, 1333), (2047, 30)]
     check_prefill(gpu_rig, runs, 2048, 8, kv_heads, size, value, rotary, quant)
+
+
+@pytest.mark.parametrize(("rotary", "quant", "drift"), [(0, None, 300), (64, None, 30), (0, Quant(128), 150)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_prefill_follows_scores_beyond_the_range_of_their_exponentials(gpu_rig, rotary, quant, drift, masked):
+    runs = [(0, 700), (1400, 300)]
+    check_prefill(gpu_rig, runs, 1024, 2, 2, 128, 128, rotary, quant, masked, drift)
 
 
 @pytest.mark.parametrize("sms", [1, 5])

@@ -122,6 +122,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         self, parts: Tensor, bias: Tensor | None, norms: tuple[Norm, Norm] | None, rotary: Rotary, tokens: Tokens,
         kv_cache: Tensor,
     ) -> Tensor:
+        assert not rotary.interleaved  # in any family with GQA
         _, count, all_heads, size = parts.shape
         kv_heads = kv_cache.shape[1] // (2 * size)
         out = self._empty(count, all_heads - 2 * kv_heads, size)
@@ -130,7 +131,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         self.launch(
             cache_io.gqa_store, (count, ceil_div(all_heads, block * turns)), parts, bias, *gains, rotary.table,
             tokens.rows, tokens.positions, *_paging(tokens), kv_cache, out, count, PARTS=len(parts), HEADS=out.shape[1],
-            KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, BLOCK_H=block, TURNS=turns, **_rotary_options(rotary),
+            KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, DIM=rotary.table.shape[1], BLOCK_H=block, TURNS=turns,
             num_warps=1 if count > 256 and not self.invariant else 4,
         )
         return out

@@ -115,38 +115,46 @@ def _load_head(
 def gqa_store(
     parts: tensor, bias: tensor, query_gains: tensor, key_gains: tensor, eps: tensor, table: tensor, rows: tensor,
     positions: tensor, page_table: tensor, table_stride: tensor, kv_cache: tensor, out: tensor, tokens: tensor,
-    PARTS: constexpr, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, DIM: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, BLOCK_H: constexpr, TURNS: constexpr, PDL: constexpr,
+    PARTS: constexpr, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, DIM: constexpr, PAGE: constexpr,
+    BLOCK_H: constexpr, TURNS: constexpr, PDL: constexpr,
 ) -> None:
-    """A program takes TURNS blocks of one token's heads."""
+    """A program takes TURNS blocks of one token's heads, and a thread has both columns of each pair that it rotates."""
     WIDTH: constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     let_pass(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
-    inside, turned = columns < SIZE, columns < DIM
-    partners = tl.where(turned, columns ^ 1 if INTERLEAVED else (columns + DIM // 2) % DIM, columns)
+    token, own_heads = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)[:, None]
+    pairs = tl.arange(0, triton.next_power_of_2(SIZE // 2))[None, :] + 0 * own_heads
+    inside, turned = pairs < SIZE // 2, pairs < DIM // 2
+    # Columns past DIM pair up too, and turn by nothing.
+    left, right = pairs + tl.where(turned, 0, DIM // 2), pairs + tl.where(turned, DIM // 2, SIZE // 2)
     position = tl.load(positions + token)
     slot = cache_slots(page_table, table_stride, tl.load(rows + token), position, True, PAGE)
-    angles = table + position * DIM + (columns // 2 if INTERLEAVED else columns % (DIM // 2))
-    cos = tl.load(angles, turned, 1.0)
-    sin = tl.load(angles + DIM // 2, turned, 0.0) * tl.where(columns < partners, -1, 1)
+    angles = table + position * DIM + pairs
+    cos, sin = tl.load(angles, turned, 1.0), tl.load(angles + DIM // 2, turned, 0.0)
     if query_gains is not None:
-        own_gains = tl.load(query_gains + columns, inside), tl.load(key_gains + columns, inside)
-        other_gains = tl.load(query_gains + partners, inside), tl.load(key_gains + partners, inside)
+        left_gains = tl.load(query_gains + left, inside), tl.load(key_gains + left, inside)
+        right_gains = tl.load(query_gains + right, inside), tl.load(key_gains + right, inside)
     await_inputs(PDL)
     start, stride = parts + token * WIDTH, tokens.to(tl.int64) * WIDTH
-    for turn in tl.range(TURNS, num_stages=3 if TURNS > 1 else 1):
-        heads = ((tl.program_id(1) * TURNS + turn) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    for turn in tl.range(TURNS, num_stages=5 if TURNS > 1 else 1):
+        heads = (tl.program_id(1) * TURNS + turn) * BLOCK_H + own_heads
         mask, is_query, is_value = inside & (heads < HEADS + 2 * KV_HEADS), heads < HEADS, heads >= HEADS + KV_HEADS
-        values = _load_head(start, mask, stride, bias, heads * SIZE + columns, PARTS)
-        own, other = values, _load_head(start, mask, stride, bias, heads * SIZE + partners, PARTS)
+        lefts = _load_head(start, mask, stride, bias, heads * SIZE + left, PARTS)
+        rights = _load_head(start, mask, stride, bias, heads * SIZE + right, PARTS)
+        first, second = lefts, rights
         if query_gains is not None:
-            shrink = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
-            own *= shrink * tl.where(is_query, own_gains[0], own_gains[1])
-            other *= shrink * tl.where(is_query, other_gains[0], other_gains[1])
-        values = tl.where(is_value, values, own * cos + other * sin)
-        tl.store(out + (token * HEADS + heads) * SIZE + columns, values, mask & is_query)
-        place = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
-        tl.store(kv_cache + (slot * 2 * KV_HEADS + place) * SIZE + columns, values, mask & (heads >= HEADS))
+            shrink = tl.rsqrt(tl.sum(lefts * lefts + rights * rights, 1, keep_dims=True) / SIZE + eps)
+            first *= shrink * tl.where(is_query, left_gains[0], left_gains[1])
+            second *= shrink * tl.where(is_query, right_gains[0], right_gains[1])
+        lefts = tl.where(is_value, lefts, first * cos - second * sin)
+        rights = tl.where(is_value, rights, second * cos + first * sin)
+        query = out + (token * HEADS + heads) * SIZE
+        tl.store(query + left, lefts, mask & is_query)
+        tl.store(query + right, rights, mask & is_query)
+        if (tl.program_id(1) * TURNS + turn + 1) * BLOCK_H > HEADS:
+            place = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
+            entry = kv_cache + (slot * 2 * KV_HEADS + place) * SIZE
+            tl.store(entry + left, lefts, mask & (heads >= HEADS))
+            tl.store(entry + right, rights, mask & (heads >= HEADS))
 
 
 @triton.jit

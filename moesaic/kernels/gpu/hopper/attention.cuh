@@ -39,6 +39,15 @@ DEVICE unsigned scaled_fp16(unsigned four, bool high, unsigned scale) {
   return scale;
 }
 
+// Of two values. The factor is taken as two BF16 terms, so that the products are all but rounded once.
+DEVICE unsigned scaled_bf16(unsigned both, float factor) {
+  const float rounded = __uint_as_float(__float_as_uint(factor) & ~0xFFFF);
+  const float terms[] = {rounded, rounded, factor - rounded, factor - rounded};
+  asm("{ .reg .b32 rest; mul.rn.bf16x2 rest, %0, %2; fma.rn.bf16x2 %0, %0, %1, rest; }"
+      : "+r"(both) : "r"(two_bf16(terms)), "r"(two_bf16(terms + 2)));
+  return both;
+}
+
 // Adds 16 columns of FP8 values, loaded transposed for 8 tokens and the next 8. Transposing moves two bytes as one, so
 // the even and the odd columns are a product each.
 DEVICE void mix_fp8(float (*mixed)[4], const uint4& weights, unsigned early, unsigned late) {

@@ -24,6 +24,9 @@ DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents
 // Tells the compiler that a warp's lanes agree.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+// The compiler cannot tell that this never changes, so it keeps nothing that follows from it through the main loop.
+DEVICE unsigned own_lane() { unsigned lane; asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); return lane; }
+
 // True in one lane of a whole warp. Unlike a test of the lane's number, this keeps the compiler's scalars scalar.
 DEVICE bool elected() {
   int chosen;
@@ -85,7 +88,8 @@ DEVICE void arrive_in_cluster(unsigned barrier) {
 // 16 bytes from a row of the matrix at `start`, unless the row is negative. What lies beyond `bytes` becomes zeros.
 DEVICE void copy_chunk(unsigned target, const char* start, int row, int row_bytes, int bytes) {
   asm volatile(
-      "{ .reg .pred real; .reg .b64 source; setp.ge.s32 real, %2, 0; mad.wide.u32 source, %2, %3, %1;"
+      "{ .reg .pred real; .reg .b32 low, high; .reg .b64 source; setp.ge.s32 real, %2, 0; mov.b64 {low, high}, %1;"
+      " mad.lo.cc.u32 low, %2, %3, low; madc.hi.u32 high, %2, %3, high; mov.b64 source, {low, high};"
       " @real cp.async.cg.shared.global [%0], [source], 16, %4; }"
       ::"r"(target), "l"(start), "r"(row), "r"(row_bytes), "r"(bytes) : "memory");
 }
@@ -141,6 +145,15 @@ DEVICE void copy_gated_tile(
       ::"r"(target), "l"(&map), "r"(byte), "r"(0), "r"(row / 8), "r"(barrier), "l"(policy) : "memory");
 }
 
+// The `tile`-th 128 rows, through a `dealt_tensor_map`.
+DEVICE void copy_dealt_tile(
+    unsigned target, const TensorMap& map, int byte, int tile, unsigned barrier, unsigned long long policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %3, %3, %4}], [%5], %6;"
+      ::"r"(target), "l"(&map), "r"(byte), "r"(0), "r"(tile), "r"(barrier), "l"(policy) : "memory");
+}
+
 // To the same place in both blocks of a cluster.
 DEVICE void copy_tile_to_pair(
     unsigned target, const TensorMap& map, int byte, int row, unsigned barrier, unsigned long long policy) {
@@ -152,6 +165,10 @@ DEVICE void copy_tile_to_pair(
 
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
+DEVICE void prefetch_bytes(const void* start, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
+
 DEVICE void prefetch_tile(const TensorMap& map, int byte, int row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
 }
@@ -161,14 +178,18 @@ DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 // Lets TMA and the tensor cores read what threads wrote.
 DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A warp's stores to `source` go out as one tile.
-DEVICE void send_tile(const TensorMap& map, int byte, int row, int matrix, unsigned source) {
+// A warp's stores to `source` go out as one tile, which may be added to what is there.
+template <bool ADDED = false>
+DEVICE void send_tile(const TensorMap& map, int column, int row, int matrix, unsigned source) {
   fence_shared();
   __syncwarp();
-  if (threadIdx.x % 32 == 0)
-    asm volatile(
-        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
-        ::"l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(source) : "memory");
+#define SEND(HOW, ADD) asm volatile( \
+    HOW ".bulk.tensor.3d.global.shared::cta" ADD ".bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;" \
+    ::"l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(source) : "memory")
+  if (threadIdx.x % 32 == 0) {
+    if (ADDED) SEND("cp.reduce.async", ".add");
+    else SEND("cp.async", "");
+  }
 }
 
 template <int STILL_PENDING> DEVICE void await_sent_tiles() {
@@ -265,6 +286,20 @@ DEVICE void store_two_fp8(unsigned target, float first, float second) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(target), "h"(two_fp8(first, second)) : "memory");
 }
 
+DEVICE void store_shared(unsigned target, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"r"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
+}
+
+DEVICE uint4 load_shared(unsigned source) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "r"(source) : "memory");
+  return words;
+}
+
+DEVICE float larger_or_nan(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
 DEVICE float sum_of_warp(float own) {
   UNROLLED for (int apart = 1; apart < 32; apart *= 2) own += __shfl_xor_sync(~0u, own, apart);
   return own;
@@ -282,25 +317,36 @@ DEVICE float fp8_scale(float largest, bool rounded_up) {
   return rounded_up ? __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000) : scale;
 }
 
+// Of a quantisation group that neighbouring lanes have.
+template <int IN_GROUP, int COUNT> DEVICE float group_scale(const float (&values)[COUNT], bool rounded_up) {
+  float largest = SMALLEST_AMAX;
+  UNROLLED for (float value : values) largest = fmaxf(largest, fabsf(value));
+  UNROLLED for (int apart = 1; apart < IN_GROUP / COUNT; apart *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
+  return fp8_scale(largest, rounded_up);
+}
+
 // Writes the `place`-th eight values of some `Activations`, in BF16 if IN_GROUP is 0. Neighbouring lanes have a group.
 template <int IN_GROUP>
 DEVICE void store_eight(const float (&values)[8], char* out, float* scales, size_t place, bool rounded_up) {
   if constexpr (IN_GROUP == 0) ((uint4*)out)[place] = packed_bf16(values);
   else {
-    float largest = SMALLEST_AMAX;
-    UNROLLED for (float value : values) largest = fmaxf(largest, fabsf(value));
-    UNROLLED for (int apart = 1; apart < IN_GROUP / 8; apart *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-    const float scale = scales[place / (IN_GROUP / 8)] = fp8_scale(largest, rounded_up);
+    const float scale = scales[place / (IN_GROUP / 8)] = group_scale<IN_GROUP>(values, rounded_up);
     ((uint2*)out)[place] = packed_fp8(values, divided(1, scale));
   }
 }
 
 // silu(gate) * up. The compiler may be given a SWIGLU_LIMIT, which leaves a NaN as it is.
-DEVICE float swiglu(float gate, float up) {
+//
+// It has the bits of Triton's, except that a silu under 2e-36 becomes zero. A ROUGH silu is off by up to 1/4096 of the
+// gate, and takes one of the slow special-function instructions instead of two.
+template <bool ROUGH = false> DEVICE float swiglu(float gate, float up) {
 #ifdef SWIGLU_LIMIT
   gate = gate > SWIGLU_LIMIT ? SWIGLU_LIMIT : gate;
   up = fabsf(up) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, up) : up;
 #endif
-  return divided(gate, 1 + exponential(-gate)) * up;
+  if (!ROUGH) return gate * reciprocal(1 + power_of_two(-gate * LOG2_E)) * up;
+  float half = gate * 0.5f, tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+  return fmaf(half, tanh, half) * up;
 }

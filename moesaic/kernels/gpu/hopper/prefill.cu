@@ -1,8 +1,11 @@
 // Causal prefill attention in BF16. Bound by arithmetic and power.
 //
 // Persistent blocks claim tiles of 128 queries of one head. One warp feeds keys and values, BLOCK at a time, and goes
-// on to the next tile while this one is written. Two warp groups have 64 queries each. They drift apart, so one's
-// softmax runs beside the other's products.
+// on to the next tile while this one is written. Two warp groups have 64 queries each. One's softmax runs
+// beside the other's products.
+//
+// A softmax subtracts its peak only to keep the weights in range, and BF16 has as much range as fp32. So a row's shift
+// stays at zero until a score passes HEADROOM, and most blocks need no shift, no exact maximum and no rescaling.
 //
 // A key has PLAIN strips of 64 columns, and with ROTARY one more that all heads share. The compiler is also given a
 // VALUE's size, the GROUP to quantise results by or 0, whether there is a MASK, and how many of the queries' strips are
@@ -27,6 +30,11 @@ constexpr int STAGES = 2, STRIPS = PLAIN + ROTARY, STRIP_BYTES = BLOCK * 128;
 constexpr int PART = VALUE < 128 ? VALUE : 128, PARTS = VALUE / PART;  // of a value, for one product each
 constexpr int BAND_BYTES = 24 << 20;  // of keys and values that stay in L2 together
 #define HIDDEN __uint_as_float(0xFF800000)  // minus infinity, as the score of a key that a query may not see
+constexpr float HEADROOM = 32;  // in powers of two
+constexpr int NO_KEY_YET = 1 << 31;  // as a row's limit, which any score reaches
+// Whether the queries take the softmax's scale. That rounds them again, by far less than FP8 will round the results.
+constexpr bool SCALED = GROUP && HELD == STRIPS;
+constexpr bool TAKES_TURNS = BLOCK == 128;  // or the two warp groups can fall into step, which small blocks do not
 
 struct Work { Tile tile; int head; };  // no queries ends the kernel
 
@@ -101,9 +109,6 @@ DEVICE void feed(Shared& shared, const Maps& maps, const Problem& p, const Sched
   }
 }
 
-// The compiler cannot tell that this never changes, so it keeps nothing that follows from it through the main loop.
-DEVICE int own_lane() { int lane; asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); return lane; }
-
 // A thread's part of a tile: two rows, eight apart. Its masses are those of its own keys.
 struct Rows {
   Shared& shared;
@@ -111,10 +116,13 @@ struct Rows {
   const Work& work;
   const int warp;
   uint4 queries[4 * HELD], weights[BLOCK / 16];
-  float scores[BLOCK / 2], mixed[PARTS][PART / 2], peaks[2], masses[2], decays[2];
+  float scores[BLOCK / 2], mixed[PARTS][PART / 2], shifts[2], masses[2], decays[2];
+  int limits[2];  // the bits of a score that calls for `move_shifts`
+  bool shifted, decayed;  // in any row of the warp
   unsigned mask_words[2];
 
-  DEVICE int row(int lower) const { return 16 * warp + (unsigned)own_lane() / 4 + 8 * lower; }
+  DEVICE float& score(int lower, int i) { return scores[i / 2 * 4 + 2 * lower + i % 2]; }
+  DEVICE int row(int lower) const { return 16 * warp + own_lane() / 4 + 8 * lower; }
   DEVICE size_t place(int row) const { return (size_t)(work.tile.first_query + row) * p.heads + work.head; }
 
   DEVICE void begin() {
@@ -122,18 +130,26 @@ struct Rows {
     UNROLLED for (int k = 0; k < 4 * HELD; ++k)
       load_fragment(&queries[k].x,
                     shared_address(shared.queries[k / 4]) + swizzled(16 * warp + lane % 16, k % 4 * 2 + lane / 16));
-    peaks[0] = peaks[1] = NO_PEAK;
-    masses[0] = masses[1] = lane % 4 == 0;  // a row's add up to 1, which its first visible key decays to nothing
+    if (SCALED) UNROLLED for (uint4& words : queries) {
+      UNROLLED for (int i = 0; i < 4; ++i) (&words.x)[i] = scaled_bf16((&words.x)[i], p.scale);
+      pin(words);
+    }
+    UNROLLED for (int lower = 0; lower < 2; ++lower) shifts[lower] = masses[lower] = 0, limits[lower] = NO_KEY_YET;
     UNROLLED for (auto& sums : mixed) UNROLLED for (float& sum : sums) sum = 0;
     if (uniform(work.tile.resumes)) UNROLLED for (int lower = 0; lower < 2; ++lower) {
       const size_t own = place(min(row(lower), work.tile.queries - 1));
-      peaks[lower] = __ldcg(p.lse + own);
+      const float lse = __ldcg(p.lse + own);
+      if (lse > NO_PEAK)
+        shifts[lower] = fabsf(lse) < HEADROOM ? 0 : rintf(lse), limits[lower] = __float_as_int(HEADROOM);
+      const float mass = power_of_two(lse - shifts[lower]);
+      masses[lower] = mass / 4;
       UNROLLED for (int j = 0; j < VALUE / 8; ++j) {
         const unsigned both = __ldcg((const unsigned*)p.carried + own * (VALUE / 2) + 4 * j + lane % 4);
         float* pair = mixed[j / (PART / 8)] + j % (PART / 8) * 4 + 2 * lower;
-        pair[0] = __uint_as_float(both << 16), pair[1] = __uint_as_float(both & ~0xFFFF);
+        pair[0] = __uint_as_float(both << 16) * mass, pair[1] = __uint_as_float(both & ~0xFFFF) * mass;
       }
     }
+    shifted = __any_sync(~0u, shifts[0] != 0 || shifts[1] != 0);
   }
 
   // See `mask_place`. Rows past the tile's repeat its last.
@@ -174,74 +190,114 @@ struct Rows {
     release(shared.values_emptied[turn % STAGES]);
   }
 
-  // Turns the scores into weights, in place.
-  template <bool AT_EDGE> DEVICE void soften(int block) {
+  // A row's shift depends on its own scores alone. It falls only at the first key that the row sees.
+  DEVICE void move_shifts() {
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
-      const auto score = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * lower + i % 2]; };
+      float peak = HIDDEN;
+      UNROLLED for (int i = 0; i < BLOCK / 4; ++i) peak = fmaxf(peak, score(lower, i));
+      UNROLLED for (int apart = 1; apart < 4; apart *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, apart));
+      const bool begins = limits[lower] == NO_KEY_YET && peak != HIDDEN;
+      const float rise = (begins ? fabsf(peak) : peak) >= HEADROOM ? rintf(peak) : 0;
+      if (begins) limits[lower] = __float_as_int(HEADROOM);
+      shifts[lower] += rise, decays[lower] = begins ? 1 : power_of_two(-rise), masses[lower] *= decays[lower];
+      UNROLLED for (int i = 0; i < BLOCK / 4; ++i) score(lower, i) -= rise;
+    }
+    shifted = __any_sync(~0u, shifts[0] != 0 || shifts[1] != 0);
+    decayed = __any_sync(~0u, decays[0] != 1 || decays[1] != 1);
+  }
+
+  // Turns the scores into weights, in place.
+  template <bool AT_EDGE, bool FIRST = false> DEVICE void soften(int block) {
+    UNROLLED for (int lower = 0; lower < 2; ++lower) {
       if (MASK) {
         const unsigned bits = mask_words[lower] >> block * BLOCK % 128 / 4;
-        UNROLLED for (int i = 0; i < BLOCK / 4; ++i) if (!(bits >> i & 1)) score(i) = HIDDEN;
+        UNROLLED for (int i = 0; i < BLOCK / 4; ++i) if (!(bits >> i & 1)) score(lower, i) = HIDDEN;
       } else if (AT_EDGE) {
         const int last = min(work.tile.lead + row(lower), work.tile.keys - 1) - block * BLOCK - threadIdx.x % 4 * 2;
-        UNROLLED for (int i = 0; i < BLOCK / 4; ++i) if (i / 2 * 8 + i % 2 > last) score(i) = HIDDEN;
+        UNROLLED for (int i = 0; i < BLOCK / 4; ++i) if (i / 2 * 8 + i % 2 > last) score(lower, i) = HIDDEN;
       }
-      float largest[] = {score(0), score(1)};
-      UNROLLED for (int i = 2; i < BLOCK / 4; ++i) largest[i % 2] = fmaxf(largest[i % 2], score(i));
-      float peak = fmaxf(largest[0], largest[1]);
-      UNROLLED for (int apart = 1; apart < 4; apart *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, apart));
-      peak = fmaxf(__fmul_rn(peak, p.scale), peaks[lower]);
-      decays[lower] = power_of_two(peaks[lower] - peak), peaks[lower] = peak;
-      float mass = __fmul_rn(masses[lower], decays[lower]);
-      UNROLLED for (int i = 0; i < BLOCK / 4; ++i) mass += score(i) = power_of_two(fmaf(score(i), p.scale, -peak));
-      masses[lower] = mass;
     }
+    // An instruction that reads fewer registers takes less from the tensor cores.
+    if (shifted) {
+      UNROLLED for (int i = 0; i < BLOCK / 2; ++i)
+        scores[i] = fmaf(scores[i], SCALED ? 1 : p.scale, -shifts[i / 2 % 2]);
+      pin(scores);
+    } else if (!SCALED) {
+      UNROLLED for (float& score : scores) score *= p.scale;
+      pin(scores);
+    }
+    if (FIRST && __all_sync(~0u, fabsf(score(0, 0)) < HEADROOM && fabsf(score(1, 0)) < HEADROOM))
+      limits[0] = limits[1] = __float_as_int(HEADROOM);  // no row's peak is too low
+    // Positive floats compare as their bits do, and one instruction takes the largest of three integers.
+    int largest[] = {NO_KEY_YET, NO_KEY_YET};
+    UNROLLED for (int i = 0; i < BLOCK / 2; ++i)
+      largest[i / 2 % 2] = max(largest[i / 2 % 2], __float_as_int(scores[i]));
+    decayed = false;
+    if (__any_sync(~0u, largest[0] >= limits[0] || largest[1] >= limits[1])) move_shifts();
+    UNROLLED for (int i = 0; i < BLOCK / 2; ++i) masses[i / 2 % 2] += scores[i] = power_of_two(scores[i]);
     pin(scores);
   }
 
   DEVICE void prepare_mix() {
     UNROLLED for (int k = 0; k < BLOCK / 16; ++k) weights[k] = packed_bf16(scores + 8 * k), pin(weights[k]);
-    if (__any_sync(~0u, decays[0] != 1 || decays[1] != 1))
+    if (decayed)
       UNROLLED for (auto& sums : mixed) UNROLLED for (int i = 0; i < PART / 2; ++i) sums[i] *= decays[i / 2 % 2];
     UNROLLED for (auto& sums : mixed) pin(sums);
   }
 
-  // A warp turns eight rows around at a time, for wide stores. Rows past the tile's repeat its last.
-  DEVICE void write() {
-    constexpr int CHUNKS = PART / 8;
-    const unsigned lane = own_lane(), ends = uniform(work.tile.ends);
+  // A warp turns eight rows around at a time, for wide stores. A row of one part is a quantisation group.
+  template <bool IN_FP8> DEVICE void write_part(int lower, int part, float inverse, int rows, char* out) {
+    constexpr int CHUNKS = PART / (IN_FP8 ? 16 : 8);
+    const unsigned lane = own_lane(), first = 16 * warp + 8 * lower;
+    const auto value = [&](int i) { return mixed[part][i / 2 * 4 + 2 * lower + i % 2]; };
     auto& staged = shared.results[warp];
+    __syncwarp();
+    if constexpr (IN_FP8) {
+      float largest = 0;
+      UNROLLED for (int i = 0; i < PART / 4; ++i) largest = fmaxf(largest, fabsf(value(i)));
+      const float own[] = {largest * inverse}, scale = group_scale<4>(own, p.power_of_two);
+      if (lane / 4 < rows) p.out_scales[place(first + lane / 4) * PARTS + part] = scale;
+      const float factor = inverse * divided(1, scale);
+      const unsigned pairs = shared_address(staged[lane / 4]) + lane % 4 * 2;
+      UNROLLED for (int i = 0; i < PART / 4; i += 2)
+        store_two_fp8(pairs + 4 * i, value(i) * factor, value(i + 1) * factor);
+    } else UNROLLED for (int j = 0; j < CHUNKS; j += 4) {
+      float values[8];
+      UNROLLED for (int i = 0; i < 8; ++i) values[i] = value(2 * j + i) * inverse;
+      store_fragment(shared_address(staged[lane % 8] + j + lane / 8), values);
+    }
+    __syncwarp();
+    UNROLLED for (int i = 0; i < CHUNKS / 4; ++i) if (const int own = (32 * i + lane) / CHUNKS; own < rows)
+      ((uint4*)out)[(place(first + own) * PARTS + part) * CHUNKS + lane % CHUNKS] = staged[own][lane % CHUNKS];
+  }
+
+  DEVICE void write() {
+    const unsigned ends = uniform(work.tile.ends);
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
-      const int first = 16 * warp + 8 * lower, rows = uniform(work.tile.queries) - first;
+      const int rows = uniform(work.tile.queries) - 16 * warp - 8 * lower;
       if (rows <= 0) break;
-      const float mass = sum_of_row(masses[lower]), inverse = divided(1, mass);
-      if (!ends && lane / 4 < rows) p.lse[place(row(lower))] = peaks[lower] + __log2f(mass);
+      const float mass = sum_of_row(masses[lower]), inverse = mass == 0 ? 0 : divided(1, mass);
+      if (!ends && own_lane() / 4 < rows)
+        p.lse[place(row(lower))] = mass == 0 ? NO_PEAK : shifts[lower] + __log2f(mass);
       UNROLLED for (int part = 0; part < PARTS; ++part) {
-        __syncwarp();
-        UNROLLED for (int j = 0; j < CHUNKS; j += 4) {
-          float values[8];
-          UNROLLED for (int i = 0; i < 8; ++i) values[i] = mixed[part][4 * (j + i / 2) + 2 * lower + i % 2] * inverse;
-          store_fragment(shared_address(staged[lane % 8] + j + lane / 8), values);
-        }
-        __syncwarp();
-        float values[CHUNKS / 4][8];
-        const auto own_row = [&](int i) { return min((32 * i + lane) / CHUNKS, rows - 1u); };
-        const auto target = [&](int i) { return (place(first + own_row(i)) * PARTS + part) * CHUNKS + lane % CHUNKS; };
-        UNROLLED for (int i = 0; i < CHUNKS / 4; ++i) eight_floats(values[i], staged[own_row(i)][lane % CHUNKS]);
-        if (GROUP && ends) UNROLLED for (int i = 0; i < CHUNKS / 4; ++i)
-          store_eight<GROUP>(values[i], p.out, p.out_scales, target(i), p.power_of_two);
-        else UNROLLED for (int i = 0; i < CHUNKS / 4; ++i)
-          store_eight<0>(values[i], ends ? p.out : p.carried, nullptr, target(i), false);
+        if (GROUP && ends) write_part<true>(lower, part, inverse, rows, p.out);
+        else write_part<false>(lower, part, inverse, rows, ends ? p.out : p.carried);
       }
     }
   }
 };
+
+DEVICE void await_other_group(int own) { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
+DEVICE void pass_to_other_group(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory"); }
 
 // The scores of a block, with the mixing of the block before it.
 template <bool AT_EDGE> DEVICE void advance(Rows& rows, int block, int blocks, unsigned turn) {
   Shared& shared = rows.shared;
   rows.load_mask(block);
   await_turn(shared.keys_filled, turn);
+  if (TAKES_TURNS) await_other_group(rows.warp / 4);
   rows.start_scores(turn), rows.start_mix(turn - 1);
+  if (TAKES_TURNS) pass_to_other_group(rows.warp / 4);
   await_products<1>(), pin(rows.scores);
   release(shared.keys_emptied[turn % STAGES]);
   if (HELD < STRIPS && block + 1 == blocks) release(shared.queries_emptied);
@@ -251,6 +307,7 @@ template <bool AT_EDGE> DEVICE void advance(Rows& rows, int block, int blocks, u
 
 DEVICE void attend(Shared& shared, const Problem& p) {
   const int warp = uniform(threadIdx.x / 32 - 4);
+  if (TAKES_TURNS && warp >= 4) pass_to_other_group(1);
   ROLLED for (unsigned round = 0, turn = 0;; ++round) {
     await_phase(shared_address(&shared.queries_filled), round & 1);
     const Work& work = shared.work[round % 2];
@@ -264,7 +321,9 @@ DEVICE void attend(Shared& shared, const Problem& p) {
     finish_products(rows.scores);
     release(shared.keys_emptied[turn % STAGES]);
     if (HELD == STRIPS || blocks == 1) release(shared.queries_emptied);
-    rows.soften<true>(0), rows.prepare_mix();
+    if (inside > 0) rows.soften<false, true>(0);
+    else rows.soften<true>(0);
+    rows.prepare_mix();
     int block = 1;
     ROLLED for (; block < inside; ++block) advance<false>(rows, block, blocks, turn + block);
     if (!MASK) ROLLED for (; block < blocks; ++block) advance<true>(rows, block, blocks, turn + block);

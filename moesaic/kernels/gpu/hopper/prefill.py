@@ -53,8 +53,9 @@ def attend(
         )
         return *plain, _side_by_side(heads.values, block), *rotary, problem
 
+    strips = size // 64 + (heads.rotary_keys is not None)
     source = cuda_source(
         "prefill", "attention.cuh", PLAIN=size // 64, ROTARY=heads.rotary_keys is not None, VALUE=value, BLOCK=block,
-        GROUP=quant.group if quant else 0, MASK=heads.mask is not None, HELD=min(size // 64, 2),
+        GROUP=quant.group if quant else 0, MASK=heads.mask is not None, HELD=strips if value <= 128 else 2,
     )
     launch.cuda(source, Shape((min(launch.free_sms, len(tiles) * count), 1), 1, 384, SHARED_BYTES), arguments)
