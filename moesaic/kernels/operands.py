@@ -12,6 +12,8 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SMALLEST_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 
+INT8_GROUP = 32  # columns that share a scale in `PartialSum.row_scales`
+
 PREFILL_TILE = 128  # queries in a tile of prefill attention; also the alignment of gathered contexts
 KV_SPLIT_UNIT = 64  # paged attention cuts contexts at multiples of this
 MAX_FIXED_KV_SPLITS = 16  # in deterministic inference, `coarseness` * 4**n units or more have 2**n splits, up to this
@@ -100,6 +102,8 @@ class PartialSum(NamedTuple):
     weights: Tensor | None = None  # [tokens, terms] fp32
     places: Tensor | None = None  # [tokens, terms]; by default t * terms + j
     plus: Tensor | None = None  # [tokens, width], one more term
+    # [rows, groups] BF16, where weighted rows are in INT8. Each 16 groups are in the order 0, 4, 8, 12, 1, 5, ...
+    row_scales: Tensor | None = None
 
     @property
     def tokens(self) -> int:

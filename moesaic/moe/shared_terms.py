@@ -21,7 +21,7 @@ class MoeWithSharedTerms(Moe):
 
     def __call__(self, plain: Tensor, x: Activations, metadata: MoeMetadata, counts: Tensor) -> Pausing[PartialSum]:
         shared = [self._run_shared(expert, plain, x) for expert in self.shared_experts]
-        rows, weights, places, _ = yield from super().__call__(plain, x, metadata, counts)
+        rows, weights, places, *_ = yield from super().__call__(plain, x, metadata, counts)
         assert weights is not None and places is not None
         own = torch.arange(len(rows), len(rows) + len(shared) * len(plain), dtype=places.dtype, device=places.device)
         return PartialSum(

@@ -19,6 +19,12 @@ def sharp(tmp_path_factory):
     return SharpModel(tmp_path_factory.mktemp("v3"), "cuda")
 
 
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    """Its experts write INT8."""
+    return SharpModel(tmp_path_factory.mktemp("narrow"), "cuda", moe_intermediate_size=512)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -33,8 +39,17 @@ def sharp(tmp_path_factory):
 def test_serves_what_the_reference_computes(sharp, tmp_path, flags):
     if "deep_gemm" in flags and not all(map(importlib.util.find_spec, ("deep_gemm", "flash_mla"))):
         pytest.skip("needs DeepGEMM and FlashMLA")
+    check_server(sharp, tmp_path, f"--chunked-prefill-size 1024 {flags}")
+
+
+@pytest.mark.parametrize("flags", ["", "--tp-size 2", "--tp-size 2 --attn-dp-size 2 --ep-size 2"])
+def test_narrow_experts_in_large_steps(narrow, tmp_path, flags):
+    check_server(narrow, tmp_path, f"--chunked-prefill-size 4096 {flags}")
+
+
+def check_server(sharp, tmp_path, flags):
     prompts = [random_tokens(length, seed=length) for length in PROMPT_LENGTHS]
-    sizes = "--max-total-tokens 8192 --chunked-prefill-size 1024 --max-running-requests 16 --max-restarts 0 --port 0"
+    sizes = "--max-total-tokens 8192 --max-running-requests 16 --max-restarts 0 --port 0"
     with Jobs(tmp_path) as job:
         job.start(*SERVE, sharp.folder, *sizes.split(), *flags.split())
         job.wait_until_ready()

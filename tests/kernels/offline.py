@@ -139,6 +139,7 @@ def compiles():
         other.decoder.kernels.launch = runner.decoder.kernels.launch
         other.run(_plan(other, [(5000, 1)] * 32))
     other.run(_plan(other, [(5000, 1)] * 512))  # narrow experts, with more rows than the skinny GEMM takes
+    other.run(_plan(other, [(0, 3000)]))  # and with enough to write INT8
     ops = runner.decoder.kernels
     ops.linear(ops.empty_activations(128, 4096), random_weight((24576, 4096), (128, 128), ops))  # in narrow tiles
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
@@ -146,9 +147,10 @@ def compiles():
     assert in_triton <= {kernel.name for kernel in kernels}
     in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project", "prefill"}
     in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "mla_wide_fp8", "gqa_decode"}
+    in_cuda |= {"sort_pairs", "narrow_down", "sum_int8"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
-    assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW"} - switches, switches
+    assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW", "ADDS"} - switches, switches
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
 
 

@@ -160,6 +160,17 @@ def test_route_with_ties_and_padding(rig, experts, rule):
     assert pairs[expected.topk_ids[:5], places[:5]].flatten().tolist() == list(range(places[:5].numel()))
 
 
+@pytest.mark.parametrize("tokens", [2048, 2049, 5000])
+def test_many_tokens_are_sorted_into_buckets(gpu_rig, tokens):
+    counts, present = gpu_rig.integers([0] * 65), gpu_rig.integers(torch.rand(tokens) < 0.9)
+    logits, rule = gpu_rig.random(1, tokens, 64, dtype=torch.float32), RouterRule(6, False, 1, 1, False, 1.0, 1)
+    slots, _, (counts, pairs, places) = for_reference(gpu_rig.kernels.route(logits, None, rule, present, counts))
+    real = slots >= 0
+    assert counts.tolist() == torch.bincount(slots[real], minlength=65).tolist() and counts[64] == present.sum().item()
+    assert (places[real] < counts[slots[real]]).all()
+    assert torch.equal(pairs[slots[real], places[real]].long(), real.flatten().nonzero()[:, 0])
+
+
 def test_route_picks_distinct_real_experts_for_nan(rig):
     logits = torch.full((1, 1, 24), torch.nan)
     rule = RouterRule(4, True, 3, 2, True, 1.0, 0)
@@ -180,6 +191,15 @@ class TestAtModelSizes:
     @pytest.mark.parametrize(("room", "count"), [(256, 128), (4096, 384), (4096, 4096)])
     def test_linear_leading(self, gpu_rig, room, count, block):
         check_leading(gpu_rig, room, count, 4096, 512, block)
+
+    @pytest.mark.parametrize(("rows", "outputs"), [(3001, 2080), (1100, 7168)])  # the second has shared tiles
+    def test_add_linear(self, gpu_rig, rows, outputs, block):
+        weight, total = gpu_rig.weight(outputs, 1664, block=block), gpu_rig.random(rows + 1, outputs)
+        beyond = total[rows].clone()
+        assert gpu_rig.kernels.pays_to_add(rows, weight) and not gpu_rig.kernels.pays_to_add(64, weight)
+        *_, copies = gpu_rig.both("add_linear", gpu_rig.rows(rows, weight), weight, total[:rows])
+        gpu_rig.check(total[:rows], copies[2])
+        assert torch.equal(total[rows], beyond)
 
     def test_a_split_product(self, gpu_rig, block):
         weight = gpu_rig.weight(544, 1424, block=block)
@@ -217,7 +237,7 @@ class TestAtModelSizes:
     def test_gated(self, gpu_rig, block):
         check_gated(gpu_rig, 2001, 1408 if block else 1440, 2048, block)
 
-    @pytest.mark.parametrize("tokens", [1, 128, 3000])
+    @pytest.mark.parametrize("tokens", [1, 128, 3000, 4500])
     def test_experts(self, gpu_rig, tokens, block):
         check_experts(gpu_rig, tokens, 9, 2048, 1408, block, crowded=True)
 
@@ -225,6 +245,13 @@ class TestAtModelSizes:
     def test_narrow_experts_with_many_rows(self, gpu_rig, tokens, width, block):
         check_experts(gpu_rig, tokens, 9, 2048, width, block, crowded=True)
         check_masked_experts(gpu_rig, [300, 0, 65], 300, 1024, width, block)
+
+    @pytest.mark.parametrize(("tokens", "sms"), [(200, 5), (500, 5), (3000, 6)])  # the last has permuted rows
+    def test_blocks_claim_the_tiles_of_many_rounds(self, gpu_rig, tokens, sms, block):
+        gpu_rig.kernels.launch.free_sms = sms
+        check_experts(gpu_rig, tokens, 9, 1280, 896, block, crowded=True)
+        check_masked_experts(gpu_rig, [300, 0, 65, 290, 299], 300, 1280, 896, block)
+        assert gpu_rig.kernels.large.claims.item() == 0
 
     @pytest.mark.parametrize(("counts", "capacity"), [([5, 0, 1, 24], 24), ([300, 0, 64, 65, 129, 1], 300)])
     def test_masked_experts(self, gpu_rig, counts, capacity, block):

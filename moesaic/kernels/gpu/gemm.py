@@ -124,6 +124,20 @@ class GpuGemmOps(GpuRowOps, GemmOps):
         self.stream(x, weight, out, gemm, self.choose_config(gemm, False), leading=count)
         return out.data
 
+    def add_linear(self, x: Activations, weight: Weight, total: Tensor) -> None:
+        x = self.fitted(x, weight)
+        if weight.scale is None:
+            total.addmm_(x.data, weight.data.T)
+        else:
+            assert self.large is not None
+            self.large.run(x, weight, False, None, Layout((1, len(total)), len(total)), total, adds=True)
+
+    def pays_to_add(self, rows: int, weight: Weight) -> bool:
+        if not (super().pays_to_add(rows, weight) and self.large_takes(weight)):
+            return False
+        config = self.choose_config(self.gemm_shape("parts", weight, rows), True)
+        return config.large and config.splits == 1 and self.large_for(config, weight) is self.large
+
     def linear_by_group(self, x: Activations, weight: Weight, buckets: Buckets, quant: Quant | None) -> Activations:
         x, (groups, tokens) = self.fitted(x, weight), buckets.pairs.shape
         gemm = self.gemm_shape("dense", weight, tokens)

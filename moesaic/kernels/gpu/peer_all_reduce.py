@@ -92,6 +92,7 @@ class PeerAllReduce:
         """As `fused_add_rms_norm`, of the sum of all ranks' updates."""
         peers, (count, width) = self.peers, residual.shape
         assert self.holds(count)
+        update = peers.ops.widened(update)
         plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
         out = Activations(plain) if quant is None else peers.ops.empty_activations(count, width, quant)
         peers.ops.launch(

@@ -182,6 +182,7 @@ class PeerDispatch:
 
     def send_results(self, results: PartialSum, arrived: Routing) -> None:
         peers, width, (count, choices) = self.peers, results.rows.shape[-1], arrived.topk_ids.shape
+        results = peers.ops.widened(results)
         assert results.rows.dtype == peers.ops.dtype and results.plus is None
         peers.ops.launch(
             _peer_send_results, peers.grid(count // peers.ranks * ceil_div(width, CHUNK)), *results[:3], count,

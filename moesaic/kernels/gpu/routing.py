@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div
+from moesaic.kernels.gpu.hopper import sort_pairs as hopper_sort
 from moesaic.kernels.gpu.launcher import await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
 from moesaic.kernels.gpu.rows import GpuRowOps
@@ -136,6 +137,11 @@ def _sort_pairs(
 
 
 class GpuRoutingOps(GpuRowOps, RoutingOps):
+    hopper: bool
+
+    def _sorts_by_block(self, tokens: int, counts: Tensor) -> bool:
+        return self.hopper and hopper_sort.takes(tokens, len(counts))
+
     def _integers(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32, device=self.device)
 
@@ -163,7 +169,7 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
         parts, tokens, experts = logit_parts.shape
         slots = self._integers(tokens, rule.top_k + rule.always)
         weights = torch.empty_like(slots, dtype=torch.float32)
-        buckets = None if counts is None else self._buckets(counts, slots)
+        buckets = None if counts is None or self._sorts_by_block(tokens, counts) else self._buckets(counts, slots)
         self.launch(
             _route, (tokens,), logit_parts, bias, chosen, present, slots, weights, *(buckets or (None, None, None)),
             expert_load, *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
@@ -171,10 +177,14 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
             GROUPS=rule.groups if rule.top_groups < rule.groups else 1, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
             ALWAYS=rule.always, SCORING=scoring, NORMALIZE=rule.normalize, num_warps=1, leaves_room=True,
         )
-        return Routing(slots, weights, buckets)
+        routing = Routing(slots, weights, buckets)
+        return routing if buckets or counts is None else self.sort_pairs(routing, counts)
 
     def sort_pairs(self, routing: Routing, counts: Tensor) -> Routing:
         buckets, (tokens, choices) = self._buckets(counts, routing.topk_ids), routing.topk_ids.shape
-        grid = (ceil_div(tokens * choices, 128),)
-        self.launch(_sort_pairs, grid, routing.topk_ids, *buckets, tokens, CHOICES=choices, BLOCK=128)
+        if self._sorts_by_block(tokens, counts):
+            hopper_sort.sort(self.launch, routing.topk_ids, buckets)
+        else:
+            grid = (ceil_div(tokens * choices, 128),)
+            self.launch(_sort_pairs, grid, routing.topk_ids, *buckets, tokens, CHOICES=choices, BLOCK=128)
         return routing._replace(buckets=buckets)

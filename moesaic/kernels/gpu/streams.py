@@ -121,7 +121,7 @@ class GpuStreamOps(GpuRowOps, StreamOps):
         self, streams: Tensor, update: PartialSum | None, gates: Tensor | None, mixer: Mixer, norm: Norm,
         quant: Quant | None,
     ) -> tuple[Tensor, Activations, Tensor | None]:
-        count, each, width = streams.shape
+        (count, each, width), update = streams.shape, update and self.widened(update)
         plain, block = streams.new_empty(count, width), power_of_two(width, quant.group if quant else 1)
         out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
         following = None if len(mixer.bias) == each else streams.new_empty(count, 1 + each, each, dtype=torch.float32)

@@ -8,6 +8,7 @@ from moesaic.kernels.operands import Activations, Buckets, Quant, Weight
 from moesaic.kernels.reference.rows import RowOps, dequantized
 
 FEW_ROWS = 16
+ADDED_ROWS = 512  # with fewer, a GEMM is better split, and its parts added by the next kernel
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
@@ -29,6 +30,8 @@ def swiglu(gate_up: Tensor, limit: float | None = None) -> Tensor:
 
 
 class GemmOps(RowOps):
+    invariant: bool
+
     def fitted(self, x: Activations, weight: Weight) -> Activations:
         """`x` in the form that the weight wants, where the kernel that made it could not see to that."""
         if x.quant == (wanted := weight.format.input_quant):
@@ -49,6 +52,13 @@ class GemmOps(RowOps):
     def linear_split_k(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> Tensor:
         """[parts, rows, outputs] that add up to `linear`. A GPU uses split-K on a narrow GEMM, to keep all SMs busy."""
         return self.linear(x, weight, dtype)[None]
+
+    def add_linear(self, x: Activations, weight: Weight, total: Tensor) -> None:
+        """Only where `pays_to_add` says so."""
+        total += self.linear(x, weight)
+
+    def pays_to_add(self, rows: int, weight: Weight) -> bool:
+        return rows > ADDED_ROWS and not self.invariant
 
     def linear_by_group(self, x: Activations, weight: Weight, buckets: Buckets, quant: Quant | None) -> Activations:
         """`x` has all tokens' rows for one of the weight's matrices, and then for the next, as `buckets` also says.

@@ -4,7 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moesaic.kernels.operands import FP8, FP8_MAX, SMALLEST_AMAX, Activations, Norm, PartialSum, Quant, Tokens
+from moesaic.kernels.operands import (
+    FP8,
+    FP8_MAX,
+    INT8_GROUP,
+    SMALLEST_AMAX,
+    Activations,
+    Norm,
+    PartialSum,
+    Quant,
+    Tokens,
+)
 
 
 def to_fp8(values: Tensor) -> Tensor:
@@ -35,6 +45,10 @@ def added(parts: Tensor) -> Tensor:
     return parts[0].float() if len(parts) == 1 else parts.float().sum(0)
 
 
+def in_group_order(row_scales: Tensor) -> Tensor:
+    return row_scales.unflatten(1, (-1, 4, 4)).mT.flatten(1).float()
+
+
 def _summed(terms: PartialSum) -> Tensor:
     if terms.weights is None:
         total = added(terms.rows)
@@ -42,7 +56,10 @@ def _summed(terms: PartialSum) -> Tensor:
         tokens, choices = terms.weights.nonzero(as_tuple=True)
         index = tokens * terms.terms + choices if terms.places is None else terms.places[tokens, choices]
         total = terms.weights.new_zeros(terms.tokens, terms.rows.shape[1])
-        total.index_add_(0, tokens, terms.rows[index] * terms.weights[tokens, choices, None])
+        rows = terms.rows[index]
+        if terms.row_scales is not None:
+            rows = rows * in_group_order(terms.row_scales[index]).repeat_interleave(INT8_GROUP, 1)
+        total.index_add_(0, tokens, rows * terms.weights[tokens, choices, None])
     return total if terms.plus is None else total + terms.plus
 
 

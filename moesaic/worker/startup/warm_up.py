@@ -87,6 +87,8 @@ def _dummy_run_experts(moe: Moe, job_tokens: int) -> None:
     for tokens in _doublings(job_tokens):
         routing = kernels.sort_pairs(Routing(chosen, (chosen == 0).float()), chosen.new_zeros(slots))
         kernels.reduce(kernels.experts(x, routing, moe.gate_up, moe.down, RoutingEstimate(1, tokens, moe.router.share)))
+    padding = chosen.new_full((job_tokens, 1), -1)  # many tokens are sorted by another kernel
+    kernels.sort_pairs(Routing(padding, padding), chosen.new_zeros(slots))
 
 
 def _dummy_run_masked_experts(moe: Moe, capacity: int, groups: int) -> None:

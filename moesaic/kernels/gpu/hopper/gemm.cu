@@ -9,9 +9,14 @@
 // last two rounds are therefore shared out by steps. A block begins with the first steps of a tile that its neighbour
 // ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
 //
+// With many rounds of tiles that are not all full, blocks would drift apart, and those that share an operand would
+// each read it from memory. There they claim their tiles one by one instead.
+//
 // The compiler is given FP8, GATED, QUANTIZES and these:
 // - X_BY_MAP has TMA fetch the rows too, which leaves more of shared memory's speed to the tensor cores,
 //   but less of TMA's to the weights.
+// - ADDS the results to what is there, in BF16.
+// - ROUGH_SILU, where FP8 will round its results far more.
 // - NARROW fills more SMs where one tile holds all the rows. A cluster shares those, and takes three times 128 weight
 //   rows: each block has one end and half of the middle. Such a GEMM is dense, ungated, in FP8 and of one round.
 
@@ -23,6 +28,7 @@ struct Problem {
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
   uint4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes] all UNSENT between launches
+  unsigned* claims;  // zero between launches; null unless tiles may be claimed, and in a cluster
   int rows;  // of a dense GEMM, or the most that a slot can have
   int slots, choices, outputs, row_bytes, splits;
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
@@ -36,6 +42,8 @@ constexpr int SECOND_ROWS = NARROW ? 64 : 128;  // of the weights, in a tile's s
 constexpr int WIDTH = GATED ? 128 : NARROW ? 384 : 256;  // a cluster's outputs
 constexpr int BAND = 16;  // row tiles that pass over the weights together, so that both operands stay in L2
 constexpr int HANDOVER = 10;  // the steps that sharing tiles must save to pay
+// With fewer, the idle end of the last costs more than claiming saves. Idle SMs cost less where memory is the bound.
+constexpr int CLAIMED_ROUNDS = 6;
 constexpr unsigned UNSENT = ~0u;  // a NaN
 
 enum Stretch { WHOLE, FIRST_STEPS, LAST_STEPS };
@@ -45,8 +53,9 @@ struct Tile { int steps, rows, stretch, column, second_column, out_row, out_matr
 struct Shared {
   char x[STAGES][TILE_BYTES], w[STAGES][2][TILE_BYTES], out[8][2][BOX_BYTES];
   struct alignas(16) Lap { float at[STAGES]; } x_scales[128], w_scales[2];  // come with stage 0
-  unsigned long long filled[STAGES], emptied[STAGES];
+  unsigned long long filled[STAGES], emptied[STAGES], claimed[2];
   Tile tiles[2];  // the newest comes with its first step
+  unsigned claims[2];
 };
 
 struct Phases {
@@ -63,11 +72,14 @@ struct Phases {
 // A cluster's work. Tiles are numbered slot by slot, and it takes them in rising order.
 struct Schedule {
   int workers, index, whole_tiles, groups, unit = 0, end_unit = 0;
+  bool claims;
 
   DEVICE Schedule(const Problem& p, int tiles, int groups) : whole_tiles(tiles), groups(groups) {
     const int clusters = gridDim.x / cluster_size(), rounds = max(ceil_div(tiles, clusters), 1);
-    const bool shares = rounds > 1 && p.splits == 1 && (rounds * clusters - tiles) * groups >= HANDOVER * clusters;
-    workers = shares ? clusters : ceil_div(tiles, rounds);
+    claims = p.claims && rounds >= CLAIMED_ROUNDS / (1 + p.read_once);
+    const bool uneven = rounds > 1 && (rounds * clusters - tiles) * groups >= HANDOVER * clusters;
+    const bool shares = uneven && !claims && p.splits == 1;
+    workers = shares || claims ? clusters : ceil_div(tiles, rounds);
     index = workers - 1 - (int)blockIdx.x / cluster_size();  // so a block waits only for one that started before it
     if (shares) {
       whole_tiles = (rounds - 2) * workers;
@@ -92,21 +104,26 @@ struct Place {
   int slot = 0, first_index = 0, first_row = 0;  // the slot, its first tile's number and its first row
   int count, row, column, second_column, part, first_group, steps, stretch;
   int mailbox = 0, last_stage = STAGES - 1, stage_before = STAGES - 1;
+  unsigned claim;
 };
 
 // One lane does this, and nothing else: it stalls while TMA is busy.
 DEVICE void fetch_tiles(
-    Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p, Place& at) {
+    Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p,
+    const Schedule& schedule, Place& at) {
   const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = at.second_column - at.column;
   ROLLED for (int step = 0; step < at.steps; ++step) {
     const int stage = step % STAGES, byte = (at.first_group + step) * 128, rank = cluster_rank();
     const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
     // Busy memory serves each SM by what it has asked for. Two steps at a time from every SM are enough to keep it
     // busy, and then an SM whose tiles take long to multiply gets the same share as the others.
-    if (p.read_once && !NARROW)
+    if (p.read_once && !NARROW && !schedule.claims)
       await_phase(shared_address(shared.filled + at.stage_before), phases.bits >> at.stage_before & 1);
     at.stage_before = at.last_stage, at.last_stage = stage;
     phases.await(shared.emptied, stage);
+    // Every tile makes one claim, so the last takes the count back to zero.
+    if (schedule.claims && step == max(at.steps - 3, 0))
+      at.claim = atomicInc(p.claims, schedule.whole_tiles - 1);
     if (step == 0)
       shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column, at.second_column,
                                   p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
@@ -182,7 +199,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
   const int span = NARROW ? 128 : 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128);
   const int share = ceil_div(groups, p.splits), columns = ceil_div(p.outputs, WIDTH) * p.splits;
   // A gated grouped GEMM follows the routing that it reads. Any other can fetch weights before its input is there.
-  if (gathers || (X_BY_MAP && !NARROW) || (GATED && p.counts)) await_inputs();
+  if (gathers || (X_BY_MAP && !NARROW) || (GATED && p.counts) || p.claims) await_inputs();
 
   int all_row_tiles = ceil_div(p.rows, span);
   if (p.counts) {
@@ -192,7 +209,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
   }
   if (!gathers && threadIdx.x) return;
   Schedule schedule(p, all_row_tiles * columns, groups);
-  Phases phases{~0u};
+  Phases phases{~0u}, claim_phases{0};
   Place at;
   for (;; at.mailbox ^= 1) {
     at.stretch = WHOLE, at.steps = share;
@@ -214,7 +231,11 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
     at.first_group = at.stretch == LAST_STEPS ? groups - at.steps : at.part * share;
     at.steps = min(at.steps, groups - at.first_group);
     if (gathers) gather_rows(shared, phases, x, p, at);
-    else fetch_tiles(shared, phases, x, w, p, at);
+    else fetch_tiles(shared, phases, x, w, p, schedule, at);
+    if (!schedule.claims) continue;
+    if (!gathers) shared.claims[at.mailbox] = at.claim, arrive(shared_address(shared.claimed + at.mailbox));
+    claim_phases.await(shared.claimed, at.mailbox);
+    schedule.index = schedule.workers + shared.claims[at.mailbox];
   }
   // The other block of a cluster signals into this one until it has emptied every stage.
   for (int stage = 0; stage < (gathers ? 1 : STAGES); ++stage) phases.await(shared.emptied, stage);
@@ -248,12 +269,6 @@ DEVICE void take_over(float (&first)[64], float (&second)[64], const Problem& p,
   UNROLLED for (int i = 0; i < 64; i += 2) store_for_all(sums + 16 * i, {UNSENT, UNSENT, UNSENT, UNSENT});
 }
 
-template <int COUNT>
-DEVICE void add_scaled(float (&total)[COUNT], const float (&block)[COUNT], float upper, float lower) {
-  UNROLLED for (int i = 0; i < COUNT; ++i) total[i] = fmaf(block[i], i & 2 ? lower : upper, total[i]);
-  pin(total);
-}
-
 // In BF16 one product can take both halves of the weights, and so reads the rows once.
 DEVICE void start_both_halves(float (&first)[64], float (&second)[64], unsigned left, unsigned right) {
   constexpr bool add = true;
@@ -274,7 +289,7 @@ DEVICE void write_bf16(const float (&sums)[COUNT], const TensorMap& out, const T
     await_sent_tiles<1>();
     UNROLLED for (int k = 0; k < 4; ++k)
       store_fragment(boxes + box * BOX_BYTES + swizzled(lane % 16, 2 * k + lane / 16), sums + 32 * box + 8 * k);
-    send_tile(out, 2 * column + 128 * box, tile.out_row, tile.out_matrix, boxes + box * BOX_BYTES);
+    send_tile<ADDS>(out, (column + 64 * box) * (ADDS ? 1 : 2), tile.out_row, tile.out_matrix, boxes + box * BOX_BYTES);
   }
 }
 
@@ -368,7 +383,7 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
       hand_over(first, second, p, warp);
       continue;
     }
-    if (GATED) UNROLLED for (int i = 0; i < 64; ++i) first[i] = swiglu(first[i], second[i]);
+    if (GATED) UNROLLED for (int i = 0; i < 64; ++i) first[i] = swiglu<ROUGH_SILU>(first[i], second[i]);
 #endif
     const unsigned boxes = shared_address(shared.out[warp]);
     if (QUANTIZES) write_fp8(first, out, tile, p, boxes);
@@ -387,6 +402,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(shared.filled + threadIdx.x), threadIdx.x && X_BY_MAP ? 1 : GATHERERS + 1);
     make_barrier(shared_address(shared.emptied + threadIdx.x), 8 * cluster_size());
+    if (threadIdx.x < 2) make_barrier(shared_address(shared.claimed + threadIdx.x), 1);
   }
   if (threadIdx.x == 32) prefetch_map(x), prefetch_map(w), prefetch_map(out);
   __syncthreads();

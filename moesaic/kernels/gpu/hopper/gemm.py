@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div, power_of_two
+from moesaic.kernels.gpu.hopper import int8_pairs
 from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.gpu.permute import permute
@@ -15,6 +16,7 @@ from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, Ro
 
 # In rows of one weight matrix.
 CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
+CLAIMED_ROWS = 1536  # up to here an expert's tiles are so uneven that lone blocks which claim them do better
 MEMORY_ROWS = 128  # up to here a GEMM is bound by memory, and reads its weights once
 PERMUTED_ROWS = 256  # above this it pays to copy tokens into order, for TMA
 GATHERED_WIDTH = 256  # unless the experts are so narrow that few tiles read each token
@@ -25,7 +27,7 @@ NARROW_OUTPUTS = 384  # of a cluster
 class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "x_scales", "w_scales", "out_scales", "counts", "pairs", "places")),
-        ("handed_sums", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("handed_sums", "claims")),
         *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes", "splits", "stacked")),
         *((name, ctypes.c_int) for name in ("slot_stride", "row_stride", "group_stride")),
         *((name, ctypes.c_int) for name in ("power_of_two", "read_once")),
@@ -49,6 +51,7 @@ class HopperGemm:
     def __init__(self, ops: GpuRowOps) -> None:
         self.ops, sms = ops, ops.launch.gpu.sm_count
         self._handed_sums = torch.full((sms, 128, 256), -1, dtype=torch.int32, device=ops.device)  # UNSENT
+        self.claims = torch.zeros(1, dtype=torch.int32, device=ops.device)
 
     def takes(self, weight: Weight) -> bool:
         aligned = weight.data.shape[-1] % 16 == 0 and weight.data.shape[-2] % 32 == 0
@@ -72,6 +75,9 @@ class HopperGemm:
             del ordered
         else:
             hidden = self.run(x, gate_up, True, down.format.input_quant, layout._replace(pairs=pairs, places=places))
+        if int8_pairs.takes(down) and not self.ops.invariant:  # whose bits must be those of the kernels for few rows
+            rows, scales = int8_pairs.project(self.ops.launch, hidden, down, counts, self.claims)
+            return PartialSum(rows, routing.topk_weights, places, row_scales=scales)
         return PartialSum(self.run(hidden, down, False, None, layout).data, routing.topk_weights, places)
 
     def masked(
@@ -85,7 +91,7 @@ class HopperGemm:
 
     def run(
         self, x: Activations, weight: Weight, gated: bool, quant: Quant | None, layout: Layout,
-        into: Tensor | None = None,
+        into: Tensor | None = None, adds: bool = False,
     ) -> Activations:
         (matrices, rows), outputs, launch = layout.out, weight.data.shape[-2] // (1 + gated), self.ops.launch
         fused = quant if quant is not None and quant.group == 128 else None
@@ -93,7 +99,9 @@ class HopperGemm:
         pairs_up = layout.counts is None and ceil_div(rows, 128) % 2 == 0
         narrow = layout.counts is None and layout.expected <= MEMORY_ROWS and weight.scale is not None and not gated
         narrow = narrow and ceil_div(outputs, NARROW_OUTPUTS) * matrices <= launch.free_sms // 2  # in one round
-        cluster = 2 if layout.expected >= CLUSTERED_ROWS or pairs_up or narrow else 1
+        fewest = MEMORY_ROWS if weight.scale is not None else MEMORY_ROWS // 4  # BF16 tiles take twice as long
+        claims = layout.counts is not None and fewest < layout.expected <= CLAIMED_ROWS
+        cluster = 2 if (layout.expected >= CLUSTERED_ROWS and not claims) or pairs_up or narrow else 1
         clusters = launch.free_sms // cluster
         if layout.counts is None:
             width = NARROW_OUTPUTS if narrow else 256
@@ -103,7 +111,7 @@ class HopperGemm:
             strides = (0, 0) if x.scale is None else x.scale.stride()
             tensors = x.data, x.scale, weight.scale, out.scale, layout.counts, layout.pairs, layout.places
             problem = _Problem(
-                *addresses(*tensors, self._handed_sums),
+                *addresses(*tensors, self._handed_sums, self.claims if claims else None),
                 rows if layout.pairs is None else layout.pairs.shape[1],
                 1 if layout.counts is None else len(layout.counts),
                 1 if layout.places is None else layout.places.shape[1],
@@ -112,12 +120,12 @@ class HopperGemm:
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
             inputs = tensor_map(x.data.flatten(0, -2), 64 if narrow else 128)
-            return inputs, tensor_map(weights, 64 if narrow else 128), tensor_map(results, 16), problem
+            return inputs, tensor_map(weights, 64 if narrow else 128), tensor_map(results, 16, adds), problem
 
         by_map = narrow or (layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS)
         source = cuda_source(
             "gemm", FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map,
-            NARROW=narrow,
+            NARROW=narrow, ADDS=adds, ROUGH_SILU=fused is not None and not self.ops.invariant,
         )
         source = clamping(source, weight.format.swiglu_limit)
         launch.cuda(source, Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES), arguments)

@@ -43,7 +43,7 @@ def mix(
 ) -> None:
     (count, _, width), quant = streams.shape, out.quant
     sums = streams.new_empty(count, width // 128, 32, dtype=torch.float32)
-    rows, weights, places, plus = update or (None, None, None, None)
+    rows, weights, places, plus, _ = update or (None,) * 5
 
     def writing() -> tuple[_Writing]:
         tensors = rows, weights, places, plus, streams, gates, mixer.weight, sums

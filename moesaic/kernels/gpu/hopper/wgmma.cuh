@@ -106,6 +106,13 @@ DEVICE void start_product(float (&sums)[COUNT], unsigned left, unsigned right, b
   end_products();
 }
 
+// Adds a block of FP8 products, by the scales of a thread's upper and lower row.
+template <int COUNT>
+DEVICE void add_scaled(float (&total)[COUNT], const float (&block)[COUNT], float upper, float lower) {
+  UNROLLED for (int i = 0; i < COUNT; ++i) total[i] = fmaf(block[i], i & 2 ? lower : upper, total[i]);
+  pin(total);
+}
+
 enum class Held { BF16, FP16, E4M3 };
 
 #define HELD_WGMMA(COLUMNS, TYPES, TAIL, OPERANDS, ADD) asm volatile( \
