@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,10 +11,18 @@ from torch import Tensor
 from moesaic.attention.kv_cache import CacheSpec, RingSpec
 from moesaic.attention.metadata import AttentionMetadata
 from moesaic.config.workspace import StepBounds, Workspace
-from moesaic.kernels.operands import MAX_FIXED_KV_SPLITS, Activations, PartialSum, Quant, Rotary, SoftmaxState, Weight
+from moesaic.kernels.operands import MAX_FIXED_KV_SPLITS, Activations, Quant, Rotary, SoftmaxState, Weight
 from moesaic.kernels.reference import Kernels
 
 LayerKv: TypeAlias = Mapping[str, Tensor]  # see `KvCache.layer`
+
+
+class Projection(NamedTuple):
+    """An output projection that has yet to run, so that it can add straight to the residual stream."""
+
+    x: Activations
+    weight: Weight
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -55,8 +63,8 @@ class Attention(ABC):
         self.store(x, metadata, kv)
 
     @abstractmethod
-    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
-        """This rank's term of the output projection."""
+    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> Projection:
+        """What makes this rank's term of the output."""
 
     def _workspace(self, step: StepBounds, per_query_token: int, per_context_token: int) -> Workspace:
         """From the activations that prefill holds for each token of the step, and for each of a context chunk."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
-from moesaic.attention.base import Attention, LayerKv
+from moesaic.attention.base import Attention, LayerKv, Projection
 from moesaic.attention.kv_cache import KV, CacheSpec, RingSpec
 from moesaic.attention.metadata import AttentionMetadata, RunMetadata
 from moesaic.config.model import CompressedSpec, IndexerSpec
@@ -149,7 +149,7 @@ class CompressedAttention(Attention):
         self._compress(x, step, kv)
         self.kernels.write_ring(Recent(kv[KV], self._project(x, metadata.tokens.positions)[1]), step.runs)
 
-    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
+    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> Projection:
         kernels, step = self.kernels, _step(metadata)
         assert step.keys is not None
         window, entries = Recent(kv[KV], step.keys), self.compressor.entries(kv) if self.compressor else None
@@ -163,7 +163,7 @@ class CompressedAttention(Attention):
         lowered = kernels.linear_by_group(
             results, self.wo_a, step.by_group(self.groups), self.o_proj.format.input_quant
         )
-        return PartialSum(kernels.linear_split_k(lowered, self.o_proj))
+        return Projection(lowered, self.o_proj)
 
     def _project(self, x: Activations, positions: Tensor) -> tuple[Activations, Tensor]:
         parts, quant = self.kernels.linear_split_k(x, self.wq_a_wkv), self.wq_b.format.input_quant

@@ -29,6 +29,14 @@ class ChunkLists(NamedTuple):
         return [blocks, tiles, np.array([len(self.blocks) * PREFILL_TILE])]
 
 
+def tiles_for(wanted: np.ndarray, tiles: Integers) -> Integers:
+    """A tile without a `wanted` token keeps one key, so that it takes no time and yet leaves finite results."""
+    firsts, queries, keys = (QueryTile._fields.index(name) for name in ("first_query", "queries", "keys"))
+    before, tiles = np.concatenate([[0], wanted.cumsum()]), tiles.copy()
+    tiles[before[tiles[:, firsts] + tiles[:, queries]] == before[tiles[:, firsts]], keys] = 1
+    return tiles
+
+
 def cut_context_chunks(
     rows: Integers, starts: Integers, counts: Integers, first_token: int, limit: int, stretch: int = 0
 ) -> list[ChunkLists]:

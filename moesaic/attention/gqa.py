@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from moesaic.attention.base import Attention, LayerKv
+from moesaic.attention.base import Attention, LayerKv, Projection
 from moesaic.attention.kv_cache import KV, CacheSpec
 from moesaic.attention.metadata import AttentionMetadata
 from moesaic.config.model import GqaSpec
 from moesaic.config.workspace import StepBounds, Workspace
-from moesaic.kernels.operands import Activations, Norm, PartialSum, PrefillHeads, Quant, Weight
+from moesaic.kernels.operands import Activations, Norm, PrefillHeads, Quant, Weight
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Gqa(Attention):
         projected = self.kernels.linear_split_k(x, self.qkv_proj).unflatten(2, (-1, self.spec.head_dim))
         return self.kernels.gqa_store(projected, self.qkv_bias, self.qk_norms, self.rotary, metadata.tokens, kv[KV])
 
-    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
+    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> Projection:
         kernels, tokens, kv_cache = self.kernels, metadata.tokens, kv[KV]
         size, scale = self.spec.head_dim, self.spec.softmax_scale
         results = self._results(metadata, size)
@@ -55,5 +55,4 @@ class Gqa(Attention):
             entries = kernels.gather_context(kv_cache, tokens, chunk, range(self._kv_width), None).data
             keys, values = entries.unflatten(1, (-1, 2, size)).unbind(2)
             kernels.attend_prefill(PrefillHeads(queries, keys, values), chunk, scale, softmax_state, results)
-        bias = None if self.o_bias is None else self.o_bias.expand(len(queries), -1)
-        return PartialSum(kernels.linear_split_k(results, self.o_proj), plus=bias)
+        return Projection(results, self.o_proj, self.o_bias)

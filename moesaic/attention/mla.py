@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from moesaic.attention.base import Attention, LayerKv
+from moesaic.attention.base import Attention, LayerKv, Projection
 from moesaic.attention.kv_cache import KV, CacheSpec
 from moesaic.attention.metadata import AttentionMetadata
 from moesaic.config.model import MlaSpec
 from moesaic.config.workspace import StepBounds, Workspace
-from moesaic.kernels.operands import Activations, Norm, PartialSum, PrefillHeads, Quant, Weight
+from moesaic.kernels.operands import Activations, Norm, PrefillHeads, Quant, Weight
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ class Mla(Attention):
         queries = projected[..., : self.heads * (self.spec.nope_dim + self.spec.rope.dim)]
         return queries.unflatten(2, (self.heads, -1)), latent
 
-    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
+    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> Projection:
         results = self._results(metadata, self.spec.v_dim)
         if metadata.paged:
             self._attend_paged(queries, metadata, kv[KV], results)
         if metadata.chunks:
             self._prefill(queries[0], metadata, kv[KV], results)
-        return PartialSum(self.kernels.linear_split_k(results, self.o_proj))
+        return Projection(results, self.o_proj)
 
     def _attend_paged(self, queries: Tensor, metadata: AttentionMetadata, kv_cache: Tensor, out: Activations) -> None:
         kernels, tokens, kv_splits = self.kernels, metadata.tokens, metadata.kv_splits

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from moesaic.arithmetic import power_of_two
-from moesaic.attention.base import LayerKv
+from moesaic.attention.base import LayerKv, Projection
 from moesaic.attention.kv_cache import KV, CacheSpec
 from moesaic.attention.metadata import AttentionMetadata, TopKIndices
 from moesaic.attention.mla import Mla
 from moesaic.attention.slabs import SLAB_TOKENS, topk_bytes
 from moesaic.config.model import IndexerSpec
 from moesaic.config.workspace import StepBounds, Workspace
-from moesaic.kernels.operands import FP8, Activations, Norm, PartialSum, Quant, Rotary, Tokens, Weight
+from moesaic.kernels.operands import FP8, Activations, Norm, Quant, Rotary, Tokens, Weight
 from moesaic.kernels.reference import Kernels
 
 INDEX_KEYS, INDEX_KEY_SCALES = "index keys", "index key scales"
@@ -117,7 +117,7 @@ class SparseMla(Mla):
         self.indexer.store(x, latent, metadata, kv)
         return queries
 
-    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> PartialSum:
+    def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> Projection:
         if self.indexer is not None:
             self.indexer.select(metadata, kv)
         return super().attend(queries, metadata, kv)

@@ -78,6 +78,7 @@ class Decoder:
     head_mixers: tuple[Mixer, ...] = ()  # with several residual streams, the one before the final norm
     all_reduces: FusedAllReduces = field(default_factory=dict)
     observer: Callable[[ForwardBatch], Observer] | None = None
+    routes_every_token: bool = False  # in the final layer too
 
     @property
     def all_layers(self) -> Sequence[Layer]:
@@ -89,6 +90,11 @@ class Decoder:
     @property
     def drafts(self) -> bool:
         return self.mtp is not None or self.dspark is not None
+
+    @property
+    def finishes_every_token(self) -> bool:
+        """Whether the final layer may skip none. A drafter's layers read all their states."""
+        return self.drafts or self.routes_every_token
 
     @property
     def state_size(self) -> int:

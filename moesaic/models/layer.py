@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moesaic.attention.base import Attention, LayerKv
 from moesaic.attention.metadata import AttentionMetadata
-from moesaic.kernels.operands import Norm
+from moesaic.kernels.operands import ContextChunk, Norm
 from moesaic.kernels.reference.streams import Mixer
 from moesaic.models.residual import Residual
 from moesaic.moe.block import Mlp, Moe, MoeMetadata
@@ -19,9 +19,9 @@ class ForwardBatch(NamedTuple):
 
     attention: AttentionMetadata
     moe: MoeMetadata
-    # As `moe.present`, for the tokens whose final state will be read. The final layer's experts feed nothing else,
-    # so they skip the rest of a prompt.
-    read: Tensor
+    # The final layer's attention and experts feed nothing but the final states, so they skip most of a prompt.
+    read: Tensor  # as `moe.present`, for the tokens whose final state will be read
+    read_chunks: list[ContextChunk]  # as `attention.chunks`, for those tokens
     micro_batch: int = 0  # 1 for the second of a split step
 
     @property
@@ -41,15 +41,17 @@ class Layer:
     mixers: tuple[Mixer, ...] = ()  # with several residual streams, one for each of its norms
 
     def forward(self, residual: Residual, batch: ForwardBatch, kv: LayerKv, slot_counts: Tensor) -> Pausing[None]:
+        attention, moe = batch.attention, batch.moe
+        if self.is_final:
+            attention, moe = attention._replace(chunks=batch.read_chunks), moe._replace(present=batch.read)
         if has_tokens := batch.has_tokens:
-            queries = self.store(residual, batch.attention, kv)
+            queries = self.store(residual, attention, kv)
         if isinstance(self.mlp, Moe):
             yield Pause.PROJECTED
         if has_tokens:
-            residual.add_attention(self.attention.attend(queries, batch.attention, kv))
+            residual.add_projection(*self.attention.attend(queries, attention, kv))
             del queries
         plain, x = residual.mlp_input(self.post_attention_layernorm, self.mlp.input_quant)
-        moe = batch.moe._replace(present=batch.read) if self.is_final else batch.moe
         residual.add_mlp(
             (yield from self.mlp(plain, x, moe, slot_counts)) if isinstance(self.mlp, Moe) else self.mlp(x)
         )

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 from torch import Tensor
 
-from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant
+from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Weight
 from moesaic.kernels.reference import Kernels
 from moesaic.parallel.groups import Group
 
@@ -32,6 +32,15 @@ class Residual:
             return self._normed(norm, quant, wants_plain=False)[1]
         plain, _ = self._normed(norm, None)
         return Activations(self.group.all_gather(plain).wait())
+
+    def add_projection(self, x: Activations, weight: Weight, bias: Tensor | None) -> None:
+        """Attention's output. Where it is a whole and plain update, a large GEMM adds it, which saves a round trip."""
+        plain = self.group.size == 1 and self.update_scale == 1 and self.stream.ndim == 2 and bias is None
+        if plain and self.kernels.pays_to_add(len(x.data), weight):
+            self.kernels.add_linear(x, weight, self.stream)
+        else:
+            plus = None if bias is None else bias.expand(len(x.data), -1)
+            self.add_attention(PartialSum(self.kernels.linear_split_k(x, weight), plus=plus))
 
     def add_attention(self, update: PartialSum) -> None:
         """`update` is this rank's term for all of the group's tokens."""

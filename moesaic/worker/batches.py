@@ -13,6 +13,7 @@ from moesaic.arithmetic import ceil_div, round_up
 from moesaic.attention.builder import MetadataBuilder, PrefillRoom
 from moesaic.attention.compressed import CompressedAttention
 from moesaic.attention.compressed_builder import CompressedMetadataBuilder
+from moesaic.attention.context_chunks import tiles_for
 from moesaic.attention.kv_cache import KV
 from moesaic.attention.metadata import Integers
 from moesaic.attention.runs import Runs
@@ -82,7 +83,7 @@ class BatchBuilder:
         `graph_inputs` has a row for each micro-batch.
         """
         group, parts, firsts = self.decoder.token_group, 1 + header.split, runs.firsts
-        read = np.full(runs.tokens, self.decoder.drafts)  # a drafter's layers read them all
+        read = np.full(runs.tokens, self.decoder.finishes_every_token)
         read[firsts + runs.counts - 1] = True
         for run in scored:
             read[firsts[run] :][: runs.counts[run]] = True
@@ -107,9 +108,14 @@ class BatchBuilder:
             wanted[host.places] = read[first:end]
             own_share = slice(size // group.size * group.rank, size // group.size * (group.rank + 1))
             masks = [(np.arange(size) < end - first)[own_share], wanted[own_share]]
-            own_present, own_read, *uploaded = upload(masks + host.arrays(), self.decoder.kernels.device, into)
-            moe = MoeMetadata(dispatcher, own_present, job_tokens)
-            batches.append(ForwardBatch(self.attention.bind(host, iter(uploaded)), moe, own_read, index))
+            # A graph's prompts are too short to repay a second list of tiles.
+            read_tiles = [tiles_for(wanted, tiles) for _, tiles in host.chunks] if into is None else []
+            arrays = [*masks, *host.arrays(), *read_tiles]
+            uploaded = iter(upload(arrays, self.decoder.kernels.device, into))
+            moe, own_read = MoeMetadata(dispatcher, next(uploaded), job_tokens), next(uploaded)
+            attention = self.attention.bind(host, uploaded)
+            read_chunks = [chunk._replace(tiles=next(uploaded, chunk.tiles)) for chunk in attention.chunks]
+            batches.append(ForwardBatch(attention, moe, own_read, read_chunks, index))
             places.append(host.places + before)
             before += size
         return StepInput(batches, dispatcher, np.concatenate(places))

@@ -13,7 +13,7 @@ from moesaic.protocol.steps import MixedGraph
 
 SCORED_ROWS = 256  # prompt log-probabilities are computed this many at a time
 # Larger steps, and those with more context, keep the GPU busy for longer than the host takes to launch their kernels.
-MIXED_BUCKETS = (64, 128, 192, *range(256, 1024, 128), *range(1024, 3073, 256))
+MIXED_BUCKETS = (64, 128, 192, *range(256, 2048, 128), *range(2048, 3073, 256))
 LARGEST_PIECEWISE = 2048  # wide jobs are short of memory, and their exchanges keep the GPU busy too
 MIXED_CONTEXT = 16384 * 128  # tokens times heads
 REPLAY_TOKENS = 256  # see `Capacity`

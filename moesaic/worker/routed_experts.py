@@ -43,12 +43,11 @@ class RoutedExperts:
         shape = 2, ceil_div(tokens, self._group.size), columns  # by micro-batch, for this rank's share of the tokens
         self._table = torch.zeros(shape, dtype=torch.int32, device=runner.decoder.kernels.device)
         self._asking = np.zeros(limits.rows + 1, bool)
-        runner.decoder.observer = self._observe
+        runner.decoder.observer, runner.decoder.routes_every_token = self._observe, True
 
     def _observe(self, batch: ForwardBatch) -> _Pass:
         tokens, count = batch.attention.tokens, len(batch.read)
         own, table = slice(count * self._group.rank, count * (self._group.rank + 1)), self._table[batch.micro_batch]
-        batch.read.copy_(batch.moe.present)  # or the final layer would route only the tokens that are sampled from
         table[:, ROW] = -1
         table[:count, ROW] = torch.where(batch.moe.present != 0, tokens.rows[own], -1)
         table[:count, POSITION] = tokens.positions[own]
