@@ -10,6 +10,7 @@ from moesaic.kernels.gpu.deep_gemm import DeepGemm
 from moesaic.kernels.gpu.four_bit import GpuFourBitOps
 from moesaic.kernels.gpu.hopper.gemm import HopperGemm
 from moesaic.kernels.gpu.indexer import LIBRARY_HEADS, LIBRARY_TOKENS, GpuIndexerOps
+from moesaic.kernels.gpu.int8_sums import GpuInt8SumOps
 from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
 from moesaic.kernels.gpu.packing import GpuPackingOps
 from moesaic.kernels.gpu.qk_norm import GpuQkNormOps
@@ -23,7 +24,7 @@ from moesaic.kernels.reference import Kernels
 
 class GpuKernels(
     GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuQkNormOps, GpuSamplingOps, GpuSpeculationOps, GpuTensorParallelOps,
-    GpuCompressedOps, GpuStreamOps, Kernels,
+    GpuCompressedOps, GpuStreamOps, GpuInt8SumOps, Kernels,
 ):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, gpu: DeviceProperties, gemm_configs: Mapping[str, GemmConfig]

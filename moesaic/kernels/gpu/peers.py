@@ -15,7 +15,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div, round_up
-from moesaic.kernels.gpu.rows import CHUNK, GpuRowOps
+from moesaic.kernels.gpu.int8_sums import GpuInt8SumOps
+from moesaic.kernels.gpu.rows import CHUNK
 
 MOST_PROGRAMS = 128
 MOST_RANKS = 32
@@ -96,7 +97,7 @@ class Peers:
     """One rank's view of the shared memory."""
 
     def __init__(
-        self, ops: GpuRowOps, memory: Tensor, addresses: Sequence[int], rank: int, rows: int, programs: int
+        self, ops: GpuInt8SumOps, memory: Tensor, addresses: Sequence[int], rank: int, rows: int, programs: int
     ) -> None:
         """`memory` is `memory_bytes` of zeros, and `addresses` has every rank's. No peer may write before then."""
         self.ops, self.ranks, self.rows, self.programs = ops, len(addresses), rows, programs

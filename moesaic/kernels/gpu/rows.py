@@ -7,8 +7,6 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div, power_of_two
-from moesaic.kernels.gpu.hopper import int8_pairs
-from moesaic.kernels.gpu.hopper.sources import QUANT_GROUPS
 from moesaic.kernels.gpu.launcher import Launcher, await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import folded_columns, inverse_rms, load_parts, quant_options, store_folded
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant, Tokens
@@ -113,7 +111,7 @@ def _chunk(rows: int, width: int) -> int:
 def sum_arguments(terms: PartialSum | None) -> tuple[object, ...]:
     if terms is None:
         return None, None, None, None, 0, 0
-    assert terms.row_scales is None  # see `GpuRowOps.widened`
+    assert terms.row_scales is None  # see `GpuInt8SumOps.widened`
     return *terms[:4], 0 if terms.plus is None else terms.plus.stride(0), terms.tokens
 
 
@@ -134,16 +132,8 @@ class GpuRowOps(RowOps):
     def quantize(self, values: Tensor, quant: Quant | None) -> Activations:
         return Activations(values) if quant is None else self.reduce_and_quantize(PartialSum(values[None]), quant)
 
-    def widened(self, terms: PartialSum) -> PartialSum:
-        """For kernels that cannot read INT8 rows. Those are added up first."""
-        if terms.row_scales is None:
-            return terms
-        total = self.empty_activations(terms.tokens, terms.rows.shape[1]).data
-        int8_pairs.add_up(self.launch, terms, total)
-        return PartialSum(total[None])
-
     def reduce(self, terms: PartialSum, dtype: torch.dtype | None = None) -> Tensor:
-        terms, dtype = self.widened(terms), dtype or self.dtype
+        dtype = dtype or self.dtype
         if terms.weights is None and terms.plus is None and terms.terms == 1 and terms.rows.dtype == dtype:
             return terms.rows[0]
         return self.reduce_and_quantize(terms, None, dtype).data
@@ -151,7 +141,7 @@ class GpuRowOps(RowOps):
     def reduce_and_quantize(
         self, terms: PartialSum, quant: Quant | None, dtype: torch.dtype | None = None
     ) -> Activations:
-        terms, width = self.widened(terms), terms.rows.shape[-1]
+        width = terms.rows.shape[-1]
         out = Activations.empty(terms.tokens, width, quant, dtype or self.dtype, self.device)
         chunk = _chunk(terms.tokens, width) if terms.terms == 1 else CHUNK
         self.launch(
@@ -170,23 +160,23 @@ class GpuRowOps(RowOps):
         )
         return out
 
+    def empty_norm(self, residual: Tensor, quant: Quant | None, wants_plain: bool) -> tuple[Tensor, Activations]:
+        """Room for the results of `fused_add_rms_norm`."""
+        count, width = residual.shape
+        plain = residual.new_empty(count * (wants_plain or quant is None), width)
+        return plain, Activations(plain) if quant is None else self.empty_activations(count, width, quant)
+
     def fused_add_rms_norm(
         self, residual: Tensor, update: PartialSum | None, update_scale: float, norm: Norm, quant: Quant | None,
         wants_plain: bool = True,
     ) -> tuple[Tensor, Activations]:
         count, width = residual.shape
-        block, wants_plain = power_of_two(width, quant.group if quant else 1), wants_plain or quant is None
-        plain = residual.new_empty(count * wants_plain, width)
+        block = power_of_two(width, quant.group if quant else 1)
+        plain, out = self.empty_norm(residual, quant, wants_plain)
         registers = 128 if count <= LONE_ROWS else 64 if block == 8192 else None  # with more, an SM would hold one row
-        out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
-        if update is not None and update.row_scales is not None and (quant is None or quant.group in QUANT_GROUPS):
-            results = plain if wants_plain else None
-            int8_pairs.add_up(self.launch, update, results, residual, update_scale, norm, out if quant else None)
-            return plain, out
-        update = update and self.widened(update)
         self.launch(
             _fused_add_rms_norm, (count,), *sum_arguments(update), residual, float(update_scale), *norm,
-            plain if wants_plain else None, out.data, out.scale, WIDTH=width,
+            plain if len(plain) else None, out.data, out.scale, WIDTH=width,
             TERMS=0 if update is None else update.terms, BLOCK=block, **quant_options(quant),
             num_warps=min(max(block // 256, 1), 16), maxnreg=registers,
         )

@@ -11,9 +11,10 @@ from triton.language import constexpr, tensor
 
 from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.hopper import streams as hopper_streams
+from moesaic.kernels.gpu.int8_sums import GpuInt8SumOps
 from moesaic.kernels.gpu.launcher import await_inputs
 from moesaic.kernels.gpu.pieces import dot, folded_columns, inverse_rms, quant_options, store_folded
-from moesaic.kernels.gpu.rows import GpuRowOps, load_sum, sum_arguments
+from moesaic.kernels.gpu.rows import load_sum, sum_arguments
 from moesaic.kernels.operands import Activations, Norm, PartialSum, Quant
 from moesaic.kernels.reference.streams import Mixer, StreamOps
 
@@ -114,7 +115,7 @@ def _read_streams(
         tl.store(gates + STREAMS + pairs, between, paired)
 
 
-class GpuStreamOps(GpuRowOps, StreamOps):
+class GpuStreamOps(GpuInt8SumOps, StreamOps):
     hopper: bool
 
     def mix_streams(

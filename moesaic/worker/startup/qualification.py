@@ -9,10 +9,10 @@ from torch import Tensor
 
 from moesaic.arithmetic import ceil_div
 from moesaic.config.job import Job
+from moesaic.kernels.gpu.int8_sums import GpuInt8SumOps
 from moesaic.kernels.gpu.peer_all_reduce import PeerAllReduce
 from moesaic.kernels.gpu.peer_dispatch import PeerDispatch
 from moesaic.kernels.gpu.peers import MOST_PROGRAMS, MOST_RANKS, Peers, memory_bytes
-from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import Activations, Norm, PartialSum
 from moesaic.kernels.reference.rows import dequantized
 from moesaic.models.residual import FusedAllReduces, SymmetricResidual
@@ -56,7 +56,7 @@ class Qualification:
 
     def _connect(self) -> Peers:
         world, kernels = self._world, self._kernels
-        assert isinstance(kernels, GpuRowOps)
+        assert isinstance(kernels, GpuInt8SumOps)
         if world.size > MOST_RANKS:
             raise TrialFailed(f"they take at most {MOST_RANKS} ranks")
         programs = world.least(min(kernels.launch.gpu.sm_count, MOST_PROGRAMS), self._device)
