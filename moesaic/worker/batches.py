@@ -109,7 +109,7 @@ class BatchBuilder:
             own_share = slice(size // group.size * group.rank, size // group.size * (group.rank + 1))
             masks = [(np.arange(size) < end - first)[own_share], wanted[own_share]]
             # A graph's prompts are too short to repay a second list of tiles.
-            read_tiles = [tiles_for(wanted, tiles) for _, tiles in host.chunks] if into is None else []
+            read_tiles = [tiles_for(wanted, tiles) for _, tiles in host.chunks] if room is None else []
             arrays = [*masks, *host.arrays(), *read_tiles]
             uploaded = iter(upload(arrays, self.decoder.kernels.device, into))
             moe, own_read = MoeMetadata(dispatcher, next(uploaded), job_tokens), next(uploaded)

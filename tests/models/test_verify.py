@@ -17,8 +17,10 @@ from moesaic.kernels.reference import Kernels
 from moesaic.launch.prepare import prepare_job
 from moesaic.moe import moving
 from moesaic.moe.router import Router
+from moesaic.protocol.steps import MixedGraph
 from moesaic.verify import main as verify
 from moesaic.verify.judging import could_be_chosen
+from moesaic.worker import main as worker
 from moesaic.worker.main import load_runner
 from tests.checkpoints import FAMILIES, quantize_checkpoint
 
@@ -56,6 +58,12 @@ def formats(request, monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_passes(report, saved, family):
     assert f"PASSED: all {10 if family == 'glm_moe_dsa' else 8} stages" in report(saved(family))
+
+
+def test_steps_in_the_shapes_of_graphs_pass(report, saved, monkeypatch):
+    usual, graphs = worker.choose_limits, dict(graph_buckets=(4, 24), mixed_graphs=(MixedGraph(512, 24, 8, 16),))
+    monkeypatch.setattr(worker, "choose_limits", lambda *each: usual(*each)._replace(**graphs))
+    assert "PASSED" in report(saved("deepseek_v3"))
 
 
 def test_rounding_and_routing_ties_are_no_fault(report, fp8, formats):
