@@ -28,7 +28,7 @@ struct Problem {
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
   uint4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes] all UNSENT between launches
-  unsigned* claims;  // zero between launches; null unless tiles may be claimed, and in a cluster
+  unsigned* claims;  // zero between launches; given where tiles may be claimed, which is never in a cluster
   int rows;  // of a dense GEMM, or the most that a slot can have
   int slots, choices, outputs, row_bytes, splits;
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
@@ -42,7 +42,7 @@ constexpr int SECOND_ROWS = NARROW ? 64 : 128;  // of the weights, in a tile's s
 constexpr int WIDTH = GATED ? 128 : NARROW ? 384 : 256;  // a cluster's outputs
 constexpr int BAND = 16;  // row tiles that pass over the weights together, so that both operands stay in L2
 constexpr int HANDOVER = 10;  // the steps that sharing tiles must save to pay
-// With fewer, the idle end of the last costs more than claiming saves. Idle SMs cost less where memory is the bound.
+// With fewer rounds, the idle end of the last costs more than claiming saves. Half will do where memory is the bound.
 constexpr int CLAIMED_ROUNDS = 6;
 constexpr unsigned UNSENT = ~0u;  // a NaN
 

@@ -1,8 +1,8 @@
 // Causal prefill attention in BF16. Bound by arithmetic and power.
 //
 // Persistent blocks claim tiles of 128 queries of one head. One warp feeds keys and values, BLOCK at a time, and goes
-// on to the next tile while this one is written. Two warp groups have 64 queries each. One's softmax runs
-// beside the other's products.
+// on to the next tile while this one is written. Two warp groups have 64 queries each. One's softmax runs beside the
+// other's products.
 //
 // A softmax subtracts its peak only to keep the weights in range, and BF16 has as much range as fp32. So a row's shift
 // stays at zero until a score passes HEADROOM, and most blocks need no shift, no exact maximum and no rescaling.
@@ -34,7 +34,7 @@ constexpr float HEADROOM = 32;  // in powers of two
 constexpr int NO_KEY_YET = 1 << 31;  // as a row's limit, which any score reaches
 // Whether the queries take the softmax's scale. That rounds them again, by far less than FP8 will round the results.
 constexpr bool SCALED = GROUP && HELD == STRIPS;
-constexpr bool TAKES_TURNS = BLOCK == 128;  // or the two warp groups can fall into step, which small blocks do not
+constexpr bool TAKES_TURNS = BLOCK == 128;  // or the two warp groups can fall into step. Small blocks gain nothing
 
 struct Work { Tile tile; int head; };  // no queries ends the kernel
 
