@@ -122,7 +122,7 @@ def gqa_store(
     WIDTH: constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     let_pass(PDL)
     token, own_heads = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)[:, None]
-    pairs = tl.arange(0, triton.next_power_of_2(SIZE // 2))[None, :] + 0 * own_heads
+    pairs = tl.arange(0, triton.next_power_of_2(SIZE // 2))[None, :] + 0 * own_heads  # so all loads share one layout
     inside, turned = pairs < SIZE // 2, pairs < DIM // 2
     # Columns past DIM pair up too, and turn by nothing.
     left, right = pairs + tl.where(turned, 0, DIM // 2), pairs + tl.where(turned, DIM // 2, SIZE // 2)

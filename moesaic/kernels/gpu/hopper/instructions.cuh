@@ -24,9 +24,6 @@ DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents
 // Tells the compiler that a warp's lanes agree.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-// The compiler cannot tell that this never changes, so it keeps nothing that follows from it through the main loop.
-DEVICE unsigned own_lane() { unsigned lane; asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); return lane; }
-
 // True in one lane of a whole warp. Unlike a test of the lane's number, this keeps the compiler's scalars scalar.
 DEVICE bool elected() {
   int chosen;
@@ -86,6 +83,7 @@ DEVICE void arrive_in_cluster(unsigned barrier) {
 }
 
 // 16 bytes from a row of the matrix at `start`, unless the row is negative. What lies beyond `bytes` becomes zeros.
+// The address is summed in halves, since the assembler makes three instructions of a mad.wide.
 DEVICE void copy_chunk(unsigned target, const char* start, int row, int row_bytes, int bytes) {
   asm volatile(
       "{ .reg .pred real; .reg .b32 low, high; .reg .b64 source; setp.ge.s32 real, %2, 0; mov.b64 {low, high}, %1;"
@@ -178,7 +176,8 @@ DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 // Lets TMA and the tensor cores read what threads wrote.
 DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A warp's stores to `source` go out as one tile, which may be added to what is there.
+// A warp's stores to `source` go out as one tile, which may be added to what is there. `column` counts the map's
+// elements, which are bytes unless they are added.
 template <bool ADDED = false>
 DEVICE void send_tile(const TensorMap& map, int column, int row, int matrix, unsigned source) {
   fence_shared();

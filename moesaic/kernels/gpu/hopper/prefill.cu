@@ -109,6 +109,9 @@ DEVICE void feed(Shared& shared, const Maps& maps, const Problem& p, const Sched
   }
 }
 
+// The compiler cannot tell that this never changes, so it keeps nothing that follows from it through the main loop.
+DEVICE unsigned own_lane() { unsigned lane; asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); return lane; }
+
 // A thread's part of a tile: two rows, eight apart. Its masses are those of its own keys.
 struct Rows {
   Shared& shared;

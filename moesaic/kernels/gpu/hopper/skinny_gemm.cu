@@ -114,12 +114,9 @@ struct PlainRows {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int i = 0; i < 8; ++i) {
       if (i && i % 2 == 0 && first + i >= rows) break;
-      float values[8], largest = SMALLEST_AMAX;
+      float values[8];
       eight_floats(values, held[i]);
-      UNROLLED for (float value : values) largest = fmaxf(largest, fabsf(value));
-      UNROLLED for (int apart = 1; apart < 16; apart *= 2)
-        largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-      const float scale = fp8_scale(largest, p.power_of_two);
+      const float scale = group_scale<128>(values, p.power_of_two);
       char* place = shared.x[input][lane / 16] + swizzled(first + i, lane / 2 % 8) + lane % 2 * 8;
       *(uint2*)place = packed_fp8(values, divided(1, scale));
       if (lane % 16 == 0) shared.x_scales[input][lane / 16][first + i] = scale;
