@@ -123,12 +123,12 @@ class GpuStreamOps(GpuInt8SumOps, StreamOps):
         quant: Quant | None,
     ) -> tuple[Tensor, Activations, Tensor | None]:
         (count, each, width), update = streams.shape, update and self.widened(update)
-        plain, block = streams.new_empty(count, width), power_of_two(width, quant.group if quant else 1)
-        out = Activations(plain) if quant is None else self.empty_activations(count, width, quant)
+        plain, out = self.empty_norm(streams[:, 0], quant, wants_plain=True)
         following = None if len(mixer.bias) == each else streams.new_empty(count, 1 + each, each, dtype=torch.float32)
         if self.hopper and hopper_streams.takes(streams, norm, quant):
             hopper_streams.mix(self.launch, streams, update, gates, mixer, norm, plain, out, following)
             return plain, out, following
+        block = power_of_two(width, quant.group if quant else 1)
         tokens, warps = (16, 4) if count <= FEW_TOKENS else (64, 8)
         tiles, lanes = ceil_div(width, COLUMNS), power_of_two(len(mixer.bias) + 1, 16)
         sums = streams.new_empty(count, tiles, lanes, dtype=torch.float32)
