@@ -19,7 +19,7 @@ from moesaic.kernels.operands import (
 )
 
 WHOLE_CONTEXT_SLACK = 1.05  # cutting contexts and merging them costs about this much of an even share
-START_UP_UNITS = 1  # starting on a split takes about as long as this many units of it
+START_UP_UNITS = 2  # starting on a split takes about as long as this many units of it
 _DOUBLING_UNITS = tuple(4**power for power in range(1, MAX_FIXED_KV_SPLITS.bit_length()))
 
 
@@ -36,17 +36,39 @@ def bind_kv_splits(uploaded: Iterator[Tensor], coarseness: int = 1, roomy: bool 
     return KvSplits(next(uploaded), next(uploaded), next(uploaded), {}, coarseness, roomy)
 
 
+def _cut_evenly(rows: Integers, positions: Integers, counts: Integers, tokens: int, spans: Integers) -> Integers:
+    """Writes so many splits of each context to `spans`, and returns `of_token`."""
+    of_token = np.zeros(tokens + 1, np.int32)
+    of_token[1 : len(rows) + 1] = counts
+    of_token = np.cumsum(of_token)
+    owners = np.repeat(np.arange(len(rows)), counts)
+    index, counts, positions = np.arange(len(owners)) - of_token[owners], counts[owners], positions[owners]
+    units, used = positions // KV_SPLIT_UNIT + 1, spans[: len(owners)]
+    used[:, SPAN_TOKEN] = owners
+    used[:, SPAN_ROW] = rows[owners]
+    used[:, SPAN_BEGIN] = index * units // counts * KV_SPLIT_UNIT
+    used[:, SPAN_END] = np.minimum((index + 1) * units // counts * KV_SPLIT_UNIT, positions + 1)
+    return of_token
+
+
 def cut_kv_splits(rows: Integers, positions: Integers, tokens: int, workers: int) -> SplitLists:
     """The shapes depend on `tokens` and `workers` alone, as a CUDA graph needs."""
     spans = np.zeros((tokens + workers, 4), np.int32)
     if not len(rows):
         return SplitLists(spans, np.zeros(workers + 1, np.int32), np.zeros(tokens + 1, np.int32))
     # Lay the contexts end to end, in units, each after a gap that stands for the cost of starting on it.
-    # Then cut at the ends of contexts, and where one worker's share gives way to the next.
     units = positions // KV_SPLIT_UNIT + 1
     ends = np.cumsum(units + START_UP_UNITS)
     starts, total = ends - units, int(ends[-1])
-    worker_starts = np.minimum(np.arange(workers + 1) * ceil_div(total, workers), total)
+    # With one split for each worker there is less to merge, so that is best if no share is the longer for it.
+    even_share = ceil_div(total, workers)
+    for share in range(ceil_div(int(units.sum()), workers), even_share + 1) if len(rows) <= workers else ():
+        counts = (units + share - 1) // share
+        if (splits := counts.sum()) <= workers:
+            of_token = _cut_evenly(rows, positions, counts, tokens, spans)
+            return SplitLists(spans, np.minimum(np.arange(workers + 1), splits), of_token)
+    # Or else cut at the ends of contexts, and where one worker's share gives way to the next.
+    worker_starts = np.minimum(np.arange(workers + 1) * even_share, total)
     # Contexts of much the same length can be dealt out whole, which leaves nothing to merge.
     dealt = np.append(0, ends)[np.minimum(np.arange(workers + 1) * ceil_div(len(rows), workers), len(rows))]
     if np.diff(dealt).max() <= WHOLE_CONTEXT_SLACK * total / workers:
@@ -78,17 +100,11 @@ def cut_fixed_kv_splits(
     """
     units = positions // KV_SPLIT_UNIT + 1
     counts = 1 << np.searchsorted(_DOUBLING_UNITS, units // coarseness, side="right")
-    of_token = np.zeros(tokens + 1, np.int32)
-    of_token[1 : len(rows) + 1] = counts
-    of_token = np.cumsum(of_token)
-    owners = np.repeat(np.arange(len(rows)), counts)
-    index, units, counts = np.arange(len(owners)) - of_token[owners], units[owners], counts[owners]
-    begins, stops = index * units // counts, (index + 1) * units // counts
-    spans = np.zeros((max(tokens * MAX_FIXED_KV_SPLITS if padded else len(owners), 1), 4), np.int32)
-    ends = np.minimum(stops * KV_SPLIT_UNIT, positions[owners] + 1)
-    spans[: len(owners)] = np.stack([owners, rows[owners], begins * KV_SPLIT_UNIT, ends], 1)
+    spans = np.zeros((max(tokens * MAX_FIXED_KV_SPLITS if padded else counts.sum(), 1), 4), np.int32)
+    of_token = _cut_evenly(rows, positions, counts, tokens, spans)
     # A split goes whole to the worker in whose share its middle lies.
-    costs = stops - begins + START_UP_UNITS
+    used = spans[: of_token[-1]]
+    costs = (used[:, SPAN_END] - used[:, SPAN_BEGIN] - 1) // KV_SPLIT_UNIT + 1 + START_UP_UNITS
     middles = 2 * np.cumsum(costs) - costs
     return SplitLists(spans, np.searchsorted(middles * workers, 2 * costs.sum() * np.arange(workers + 1)), of_token)
 

@@ -34,6 +34,14 @@ def test_contexts_stay_whole_where_that_shares_them_evenly(count, longest, whole
     assert not whole or np.diff(of_worker).tolist() == [3] * 19 + [2]
 
 
+@pytest.mark.parametrize(("units", "aligned"), [([64] * 16, True), ([120, 30, 28], True), ([65] * 15, False)])
+def test_a_worker_has_one_split_unless_that_makes_the_longest_share_longer(units, aligned):
+    positions = np.array(units) * KV_SPLIT_UNIT - 1
+    spans, of_worker, _ = cut_kv_splits(np.arange(len(units)), positions, len(units), 66)
+    assert (np.diff(of_worker).max() == 1) == aligned
+    assert (spans[:, 3] - spans[:, 2]).max() <= -(-(sum(units) + len(units) * START_UP_UNITS) // 66) * KV_SPLIT_UNIT
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_fixed_segments_are_those_of_each_token_alone(seed):
     random = np.random.default_rng(seed)
