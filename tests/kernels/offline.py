@@ -4,6 +4,7 @@ Triton must not be interpreting, so tests run this in a process of its own: pyth
 """
 
 import random
+import subprocess
 import sys
 import tempfile
 import weakref
@@ -128,6 +129,12 @@ def _plan(runner, runs):
     return StepPlan(header, group)
 
 
+def _machine_code(binary):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(binary)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+
+
 def compiles():
     """Steps that between them use every Hopper kernel for FP8 and BF16 weights."""
     runner, _ = _runner("v3-rank")
@@ -143,15 +150,19 @@ def compiles():
     ops = runner.decoder.kernels
     ops.linear(ops.empty_activations(128, 4096), random_weight((24576, 4096), (128, 128), ops))  # in narrow tiles
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
-    in_triton = {"_decode", "stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
+    in_triton = {"stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
     assert in_triton <= {kernel.name for kernel in kernels}
-    in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project", "prefill"}
+    in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project", "project_few", "prefill"}
     in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "mla_wide_fp8", "gqa_decode"}
     in_cuda |= {"sort_pairs", "narrow_down", "sum_int8"}
     assert in_cuda == {source.name for source in sources}
     switches = {name for source in sources for name, value in source.macros if value == 1}
     assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW", "ADDS"} - switches, switches
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
+    for source, binary in sources.items():
+        # Short of registers, the assembler waits for every product before it starts the next, and only mentions it.
+        code = _machine_code(binary)
+        assert code.count("WARPGROUP.DEPBAR") < max(code.count("GMMA."), 1), source
 
 
 def narrow_experts_fit_shared_memory():

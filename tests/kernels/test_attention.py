@@ -85,7 +85,9 @@ def test_gqa_store(rig, either_way, dim, extras):
     check_cache(rig, kv_cache, copies[5])
 
 
-def check_paged(rig, lengths, page_size, heads, size, width, up, value, quant=None, dtype=None, sharpness=2):
+def check_paged(
+    rig, lengths, page_size, heads, size, width, up, value, quant=None, dtype=None, sharpness=2, magnitude=1
+):
     """The last request's cache is all NaN, and one more token is padding. Neither may disturb the others."""
     count = len(lengths)
     tokens, kv_cache = paged(rig, [*lengths, 70, 1], page_size, width, dtype)
@@ -96,7 +98,7 @@ def check_paged(rig, lengths, page_size, heads, size, width, up, value, quant=No
         KvSplits(*map(rig.integers, cuts), {}),
         rig.kernels.empty_activations(count + 2, heads * value, quant),
     )
-    queries, scale = rig.random(count + 2, heads, size), sharpness * size**-0.5
+    queries, scale = rig.random(count + 2, heads, size) * magnitude, sharpness * size**-0.5 / magnitude
     expected = REFERENCE.empty_activations(count, heads * value, quant)
     REFERENCE.attend_paged(*for_reference((queries[:count], kv_cache, tokens, kv_splits, scale, up)), expected)
     rig.kernels.attend_paged(queries, kv_cache, tokens, kv_splits, scale, up, out)
@@ -133,18 +135,39 @@ def test_paged_mla(rig, block, quant):
         (20, 256, None, 128, None),
         (5, 128, None, 64, None),
         (40, 128, None, 64, None),
+        (8, 256, (128, 128), 64, None),
+        (64, 256, (128, 128), 64, None),
+        (16, 64, None, 64, None),
         (16, 128, None, 64, FP8),
         (128, 128, (128, 128), 64, FP8),
         (16, 128, None, 16, FP8),
         (20, 256, None, 16, FP8),
         (20, 256, None, 64, FP8),
         (96, 128, None, 4, FP8),
+        (72, 128, None, 64, FP8),
+        (192, 128, None, 64, FP8),
     ],
 )
 @pytest.mark.parametrize("lengths", [[9000], [1, 63, 64, 65, 2500, *range(100, 1500, 20)]], ids=["one", "many"])
 def test_paged_mla_at_model_sizes(gpu_rig, heads, value, block, page_size, dtype, lengths):
-    up = gpu_rig.weight(heads * (128 + value), 512, block=block)
+    up = gpu_rig.weight(heads * (value + (192 if value == 256 else 128)), 512, block=block)  # as in GLM and DeepSeek
     check_paged(gpu_rig, lengths, page_size, heads, 576, 576, up, value, up.format.input_quant, dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "plain", "value", "block", "quant"),
+    [
+        (16, 128, 128, (128, 128), Quant(128, power_of_two=True)),
+        (8, 192, 256, (128, 128), Quant(128)),
+        (16, 128, 128, (128, 128), None),
+        (8, 128, 128, None, None),
+    ],
+)
+@pytest.mark.parametrize("count", [4, 13, 21, 30])
+def test_paged_mla_with_few_tokens_and_few_heads(gpu_rig, heads, plain, value, block, quant, count):
+    """A block of the projection has from one token to four. The first has most of the splits, and some have one."""
+    up, lengths = gpu_rig.weight(heads * (plain + value), 512, block=block), [12_000, *range(1, 40 * count - 40, 40)]
+    check_paged(gpu_rig, lengths, 64, heads, 576, 576, up, value, quant, sharpness=6)
 
 
 @pytest.mark.parametrize(("heads", "quant"), [(128, None), (16, Quant(128, power_of_two=True)), (128, Quant(64))])
@@ -163,10 +186,10 @@ def test_flash_mla_takes_a_large_step_in_slabs(gpu_rig):
 
 
 @pytest.mark.parametrize("library", [False, True])
-@pytest.mark.parametrize("count", [8, 64, 256])
-def test_paged_mla_waits_for_its_queries_in_a_graph(gpu_rig, library, count):
+@pytest.mark.parametrize(("count", "heads"), [(8, 128), (64, 128), (256, 128), (16, 16), (16, 64)])
+def test_paged_mla_waits_for_its_queries_in_a_graph(gpu_rig, library, count, heads):
     """Layers follow each other with no gap, and their queries land on NaNs."""
-    kernels, heads, lengths = gpu_rig.kernels, 128, [1 + 37 * row % 200 for row in range(count)]
+    kernels, lengths = gpu_rig.kernels, [1 + 37 * row % 200 for row in range(count)]
     if library:
         pytest.importorskip("flash_mla")
         from moesaic.kernels.gpu.flash_mla import FlashMla
@@ -195,10 +218,16 @@ def test_paged_mla_waits_for_its_queries_in_a_graph(gpu_rig, library, count):
         assert torch.equal(actual, expected)
 
 
-@pytest.mark.parametrize(("heads", "dtype"), [(16, None), (96, None), (192, None), (16, FP8), (96, FP8)])
+@pytest.mark.parametrize(("heads", "dtype"), [(16, None), (64, None), (96, None), (192, None), (16, FP8), (96, FP8)])
 def test_paged_mla_when_later_scores_are_far_higher(gpu_rig, heads, dtype):
     up = gpu_rig.weight(heads * 256, 512)
     check_paged(gpu_rig, [1500] * 40, 64, heads, 576, 576, up, 128, dtype=dtype, sharpness=12)
+
+
+@pytest.mark.parametrize("magnitude", [2.0**-24, 2.0**24])
+def test_paged_mla_over_an_fp8_cache_with_tiny_or_huge_queries(gpu_rig, magnitude):
+    up = gpu_rig.weight(128 * 256, 512)
+    check_paged(gpu_rig, [700, 1, 65], 64, 128, 576, 576, up, 128, dtype=FP8, magnitude=magnitude)
 
 
 def check_roomy(rig, room, heads, plain, rank, dim, page_size, block=None):

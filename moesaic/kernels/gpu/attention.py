@@ -90,7 +90,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
             and size == 192
             and (self.invariant or heads > 32 or heads * power_of_two(count) > 1024)  # or most SMs would be idle
             and query_parts.stride(1) % 8 == 0
-            and hopper_latents.takes(kv_b_proj, heads, plain)
+            and hopper_latents.absorbs(kv_b_proj, heads, plain)
         ):
             hopper_latents.absorb(self.launch, query_parts, kv_b_proj, rotary, positions, of_token, out)
             return out
@@ -171,9 +171,7 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         if self._hopper_decodes_gqa(head_size, kv_cache, tokens.page_size):
             decode_gqa(self.launch, queries, kv_cache, tokens, kv_splits, partials, lse, scale * LOG2_E)
         elif size == 512 and self._hopper_decodes(head_size, kv_cache, tokens.page_size):
-            from moesaic.kernels.gpu.hopper.mla_decode import decode_mla
-
-            in_bf16 = decode_wide_mla if heads > 64 else decode_mla if heads > NARROW_HEADS else decode_narrow_mla
+            in_bf16 = decode_wide_mla if heads > NARROW_HEADS else decode_narrow_mla
             decode = decode_fp8_mla if kv_cache.itemsize == 1 else in_bf16
             decode(self.launch, queries, kv_cache, tokens, kv_splits, partials, lse, scale * LOG2_E)
         else:
@@ -230,9 +228,14 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         value = out.data.shape[1] // heads
         if (
             self.hopper
-            and hopper_latents.takes(kv_b_proj, heads, value)
-            and (out.quant is None or out.quant.group == value)
+            and not self.invariant
+            and kv_splits is not None
+            and lse is not None
+            and hopper_latents.projects_few(self.launch, kv_b_proj, heads, count, out)
         ):
+            hopper_latents.project_few(self.launch, latents, lse, kv_splits, kv_b_proj, count, out)
+            return
+        if self.hopper and hopper_latents.projects(kv_b_proj, heads, out):
             hopper_latents.project(self.launch, latents, lse, kv_splits, kv_b_proj, count, out)
             return
         if kv_splits is not None and lse is not None:

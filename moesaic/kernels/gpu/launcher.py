@@ -145,7 +145,7 @@ class Launcher:
             self._wanted.add(source)
         elif 0 not in shape.grid:
             if (kernel := self._loaded.get(source)) is None:
-                kernel = self._loaded[source] = load(compile_source(source), source.name)
+                kernel = self._loaded[source] = load(compile_source(source), source)
             launch(kernel, shape, arguments())
 
     @contextmanager
@@ -166,7 +166,7 @@ class Launcher:
                     yield
                     sources = list(self._wanted - self._loaded.keys())
                     for source, binary in zip(sources, pool.map(compile_source, sources), strict=True):
-                        self._loaded[source] = load(binary, source.name)
+                        self._loaded[source] = load(binary, source)
                 list(pool.map(_build_stub, set(map(_finished, self._compiled.values()))))
         finally:
             self._compiled = None

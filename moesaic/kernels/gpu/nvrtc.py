@@ -19,6 +19,7 @@ class Source(NamedTuple):
     name: str
     files: tuple[str, ...]  # read one after the other. Every launch hashes them, which is slow for a Path
     macros: tuple[tuple[str, object], ...]
+    leaves_room: bool = False  # see `leave_room`
 
 
 class Shape(NamedTuple):
@@ -56,11 +57,13 @@ def compile_source(source: Source) -> bytes:
     return binary
 
 
-def load(binary: bytes, name: str) -> Any:
+def load(binary: bytes, source: Source) -> Any:
     torch.cuda.synchronize()  # makes the device's context current in this thread
-    kernel = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), name.encode()))
+    kernel = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), source.name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(kernel, limit, SHARED_BYTES))
+    if source.leaves_room:
+        leave_room(int(kernel))
     return kernel
 
 

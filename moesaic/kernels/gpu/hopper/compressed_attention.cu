@@ -178,9 +178,8 @@ DEVICE void await_queries(Shared& shared, const Problem& p, const Token& token) 
 DEVICE int upper_row() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
 DEVICE void score(WideSoftmax& softmax, Shared& shared, unsigned turn, int keys) {
-  const int stage = turn % STAGES, lane = threadIdx.x % 32;
+  const int stage = turn % STAGES;
   const unsigned queries = chunk_number(shared.queries), entries = chunk_number(shared.keys[stage]);
-  const unsigned fragments = swizzled(threadIdx.x / 32 * 16 + lane % 16, lane / 16);
   float scores[32];
   await_turn(shared.filled, turn);
   begin_products();
@@ -190,9 +189,7 @@ DEVICE void score(WideSoftmax& softmax, Shared& shared, unsigned turn, int keys)
   }
   end_products();
   finish_products(scores);
-  softmax.weigh(scores, keys, {1, 1}, shared.decays[stage]);
-  UNROLLED for (int k = 0; k < 4; ++k)
-    store_fragment<true>(shared_address(shared.weights[stage]) + (fragments ^ k * 32), scores + 8 * k);
+  softmax.weigh<true>(scores, keys, turn == 0, {1, 1}, shared.weights[stage], shared.decays[stage]);
   fence_shared();
   end_turn(shared.scored, turn);
 }

@@ -8,7 +8,7 @@
 
 constexpr int TEAMS = FP8 ? 2 : 1, WARPS = 4 * TEAMS;
 constexpr int HEAD_CHUNKS = FP8 ? SIZE / 16 : SIZE / 8;  // of 16 bytes, in a key or a value
-constexpr int BOX_BYTES = 64 * 128, BOXES = HEAD_CHUNKS / 4;
+constexpr int BOX_BYTES = 64 * 128, BOXES = HEAD_CHUNKS / 4, IN_FLIGHT = 8 / BOXES;
 
 struct Shared {
   char entries[STAGES][BOXES][BOX_BYTES];
@@ -32,6 +32,8 @@ DEVICE void feed(Shared& shared, const TensorMap& kv_cache, const PagedAttention
         const unsigned filled = shared_address(shared.filled + stage);
         if (!awaited && start + 64 * (i + 1) + p.step_tokens > span.end) await_predecessor(), awaited = true;
         await_phase(shared_address(shared.emptied + stage), (turn / STAGES + 1) % 2);
+        // With more in flight, some SMs crowd out the others.
+        if (STAGES > IN_FLIGHT && turn >= IN_FLIGHT) await_turn(shared.filled, turn - IN_FLIGHT);
         if (elected()) {
           arrive_expecting(filled, BOXES * BOX_BYTES);
           UNROLLED for (int box = 0; box < BOXES; ++box)

@@ -107,6 +107,14 @@ DEVICE void load_afresh(const uint4* source, float& x, float& y, float& z, float
                : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(source));
 }
 
+// Of data that never changes. The compiler cannot put this off until the result is needed.
+DEVICE uint4 load_early(const uint4* source) {
+  uint4 words;
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(source) : "memory");
+  return words;
+}
+
 DEVICE unsigned long long cache_policy(bool read_once) {
   unsigned long long policy;
   if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -161,6 +169,12 @@ DEVICE void copy_tile_to_pair(
       ::"r"(target), "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"((short)3), "l"(policy) : "memory");
 }
 
+// From this block's shared memory to another's, whose barrier counts the bytes.
+DEVICE void send_bytes(unsigned target, unsigned source, int bytes, unsigned barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(target), "r"(source), "r"(bytes), "r"(barrier) : "memory");
+}
+
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 DEVICE void prefetch_bytes(const void* start, int bytes) {
@@ -204,6 +218,13 @@ DEVICE void load_fragment(unsigned* fragment, unsigned source) {
 DEVICE void load_transposed_fragment(unsigned* fragment, unsigned source) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(source) : "memory");
+}
+
+DEVICE uint2 load_transposed_half(unsigned source) {
+  uint2 half;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(half.x), "=r"(half.y) : "r"(source) : "memory");
+  return half;
 }
 
 // Of a warp's eight by eight 16-bit values.

@@ -1,10 +1,10 @@
-// MLA decoding for many heads over a BF16 KV cache, with a latent of 512 and a rotary key of 64. Bound by arithmetic
-// and power.
+// MLA decoding for many heads over a BF16 KV cache, with a latent of 512 and a rotary key of 64. Bound by memory
+// with up to 64 heads, and by arithmetic and power with more.
 //
 // A block has 64 heads, and with 128 the two blocks of a cluster each fetch half of the KV for both. One warp group
 // keeps the queries in registers and turns each 64 tokens into weights. Two more each mix half of the latent's
-// columns, and between turns refill the buffers. Each of their warps has a small part in that, since any one that did
-// it all would hold up its group.
+// columns, and between turns refill the buffers. Where arithmetic is the bound each of their warps has a small part in
+// that, since any one that did it all would hold up its group.
 //
 // Everything travels through those buffers: a split's queries before its first tokens, the weights in place of the
 // spent rotary keys, and the result in place of the last latents.
@@ -37,6 +37,7 @@ struct Turn {
 };
 
 DEVICE int first_head() { return blockIdx.x * 64; }
+DEVICE bool bound_by_arithmetic() { return gridDim.x > 1; }
 
 DEVICE void sync_mixers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
 
@@ -62,7 +63,7 @@ DEVICE void fetch(Shared& shared, const Sources& sources, Turn turn, int strip, 
       shared_address(latent ? shared.latents[turn.stage()][strip] : shared.rotary[turn.rotary_stage()]);
   const unsigned filled =
       shared_address(latent ? shared.filled + turn.stage() : shared.rotary_filled + turn.rotary_stage());
-  const unsigned long long policy = cache_policy(false);
+  const unsigned long long policy = cache_policy(gridDim.x == cluster_size());
   if (!elected()) return;
   if (load < 0) copy_stacked_tile(target, sources.queries, 128 * strip, first_head(), QUERIES - load, filled);
   else if (cluster_size() == 1) copy_tile(target, sources.cache, 128 * strip, load, filled, policy);
@@ -87,11 +88,13 @@ DEVICE void release(
     shared.cursor = cursor;
   }
   __syncwarp();
-  // The rotary keys get their buffer late, so they should be near by then.
-  if (warp == 3 && load >= 0 && cluster_rank() == 0 && elected()) prefetch_tile(sources.cache, 128 * ROTARY, load);
+  // The rotary keys get their buffer late, so they should be near by then. A busy memory is better left alone.
+  if (bound_by_arithmetic() && warp == 3 && load >= 0 && cluster_rank() == 0 && elected())
+    prefetch_tile(sources.cache, 128 * ROTARY, load);
   turn.await(shared.emptied[turn.stage()]);
   if (warp == 1) fetch(shared, sources, second, ROTARY, second_load);
-  fetch(shared, sources, third, warp, load);
+  if (bound_by_arithmetic()) fetch(shared, sources, third, warp, load);
+  else if (warp == 1) ROLLED for (int strip = 0; strip < 8; ++strip) fetch(shared, sources, third, strip, load);
 }
 
 // The mixing warps fill the buffers for the first turns.
@@ -102,11 +105,9 @@ DEVICE void start_fetching(
     if (warp == 1 && turn.number < 2) fetch(shared, sources, turn, ROTARY, uniform(load));  // they have two buffers
   };
   Cursor cursor{first};
-  const int queries = next_load(cursor, p, last);
-  // The cache was written at least two kernels ago, so its first tokens need not wait for the queries.
-  fetch_all({1}, next_load(cursor, p, last));
+  const int queries = next_load(cursor, p, last), second = next_load(cursor, p, last);
   await_inputs();
-  fetch_all({0}, queries);
+  fetch_all({0}, queries), fetch_all({1}, second);  // asked for sooner, the tokens would hold up the queries
   const int third = next_load(cursor, p, last);
   fetch_all({2}, third);
   if (warp == 7) {
@@ -120,7 +121,7 @@ DEVICE void start_fetching(
 DEVICE void score(Shared& shared, const PagedAttention& p, int first, int last) {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const unsigned fragments = swizzled(16 * warp + lane % 16, lane / 16);
-  const auto announce = [&](unsigned turn) { if (lane == 0) arrive(shared_address(shared.scored + turn % STAGES)); };
+  const auto announce = [&](unsigned turn) { if (elected()) arrive(shared_address(shared.scored + turn % STAGES)); };
   Turn turn;
   ROLLED for (int split = first; split < last; ++split) {
     const int tokens = uniform(p.spans[split].end - p.spans[split].begin);
@@ -152,13 +153,11 @@ DEVICE void score(Shared& shared, const PagedAttention& p, int first, int last) 
       }
       end_products();
       // The turn before is announced only now, so that its mixing has the tensor cores during this softmax.
-      if (left < tokens) announce(turn.number - 1);
+      if (bound_by_arithmetic() && left < tokens) announce(turn.number - 1);
       finish_products(sums);
-      softmax.weigh(sums, left, {p.scale, p.scale}, shared.decays[stage]);
       sync_group(0);  // all four warps have read the rotary keys
-      UNROLLED for (int k = 0; k < 4; ++k)
-        store_fragment(shared_address(shared.rotary[turn.rotary_stage()]) + (fragments ^ k * 32), sums + 8 * k);
-
+      softmax.weigh<false>(
+          sums, left, left == tokens, {p.scale, p.scale}, shared.rotary[turn.rotary_stage()], shared.decays[stage]);
       if (left <= 64) {
         softmax.finish(shared.inverse_masses[stage], p.lse + split * p.heads + first_head(), p.heads - first_head());
         // The rest of a page may hold NaNs, which a weight of zero would not silence.
@@ -166,8 +165,7 @@ DEVICE void score(Shared& shared, const PagedAttention& p, int first, int last) 
           ((uint4*)shared.latents[turn.stage()][threadIdx.x % 64 / 8])[8 * token + lane % 8] = {};
       }
       fence_shared();
-      __syncwarp();
-      if (left <= 64) announce(turn.number);
+      if (!bound_by_arithmetic() || left <= 64) announce(turn.number);
     }
   }
 }

@@ -12,7 +12,6 @@ from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.operands import KvSplits, Tokens
 
 BLOCK_BYTES = 196 << 10  # of shared memory, which leaves the merge room to start
-GQA_RING_BYTES = 64 << 10  # with more in flight, some SMs crowd out the others
 BESIDE_A_GEMM = 116 << 10  # fits an SM with a block of `skinny_gemm.cu`, but not with another of its own
 WIDE_HEADERS = "attention.cuh", "wide_softmax.cuh"
 FEW_HEADS = 16  # the most that `mla_fp8.cu` takes
@@ -37,6 +36,11 @@ def _problem(
     return _PagedAttention(*places, scale, table.stride(0), page_bits, queries.shape[1], kv_heads, len(tokens.rows))
 
 
+def _wide_grid(heads: int, kv_splits: KvSplits) -> tuple[tuple[int, int], int]:
+    """And the size of a cluster. A block takes 64 heads."""
+    return (ceil_div(heads, 64), len(kv_splits.of_worker) - 1), 2 if 64 < heads <= 128 else 1
+
+
 def decode_gqa(
     launch: Launcher, queries: Tensor, kv_cache: Tensor, tokens: Tokens, kv_splits: KvSplits, partials: Tensor,
     lse: Tensor, scale: float,
@@ -44,15 +48,14 @@ def decode_gqa(
     """A block takes 16 heads."""
     (_, heads, size), fp8 = queries.shape, kv_cache.itemsize == 1
     kv_heads, teams = kv_cache.shape[1] // (2 * size), 1 + fp8
-    stages = GQA_RING_BYTES // (128 * size * kv_cache.itemsize)
-    shared_bytes = max(GQA_RING_BYTES + 16 * stages + teams * 128 * (size + 6), BESIDE_A_GEMM)
+    stages = (64 << 10 if fp8 else 96 << 10) // (128 * size * kv_cache.itemsize)  # a second team needs room of its own
 
     def arguments() -> tuple[Any, ...]:
         return tensor_map(kv_cache, 64), _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, kv_heads)
 
-    source = cuda_source("gqa_decode", "attention.cuh", FP8=fp8, SIZE=size, STAGES=stages, ASKED_BYTES=shared_bytes)
+    source = cuda_source("gqa_decode", "attention.cuh", FP8=fp8, SIZE=size, STAGES=stages, ASKED_BYTES=BESIDE_A_GEMM)
     grid = kv_heads * ceil_div(heads // kv_heads, 16), len(kv_splits.of_worker) - 1
-    launch.cuda(source, Shape(grid, 1, 128 * teams + 32, shared_bytes), arguments)
+    launch.cuda(source, Shape(grid, 1, 128 * teams + 32, BESIDE_A_GEMM), arguments)
 
 
 def decode_fp8_mla(
@@ -61,16 +64,18 @@ def decode_fp8_mla(
 ) -> None:
     """With pages of any size."""
     heads = queries.shape[1]
+    grid, blocks = _wide_grid(heads, kv_splits)
 
     def arguments() -> tuple[Any, ...]:
         problem = _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, 1)
-        return (problem,) if heads <= FEW_HEADS else (tensor_map(kv_cache, 64), problem)
+        return (problem,) if heads <= FEW_HEADS else (tensor_map(kv_cache, 64), tensor_map(queries, 64), problem)
 
     if heads <= FEW_HEADS:
         source, shared_bytes = cuda_source("mla_fp8", "attention.cuh", BLOCK_BYTES=BLOCK_BYTES), BLOCK_BYTES
     else:
-        source, shared_bytes = cuda_source("mla_wide_fp8", *WIDE_HEADERS, BY_MAP=tokens.page_size >= 64), SHARED_BYTES
-    launch.cuda(source, Shape((ceil_div(heads, 64), len(kv_splits.of_worker) - 1), 1, 384, shared_bytes), arguments)
+        source = cuda_source("mla_wide_fp8", *WIDE_HEADERS, BY_MAP=tokens.page_size >= 64, BLOCKS=blocks)
+        shared_bytes = SHARED_BYTES
+    launch.cuda(source, Shape(grid, blocks, 384 if heads <= FEW_HEADS else 512, shared_bytes), arguments)
 
 
 def decode_narrow_mla(
@@ -86,7 +91,9 @@ def decode_narrow_mla(
         problem = _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, 1)
         return tensor_map(kv_cache, 64), tensor_map(queries, heads), problem
 
-    source = cuda_source("mla_narrow", "attention.cuh", HEADS=heads, STAGES=stages, ASKED_BYTES=shared_bytes)
+    source = cuda_source(
+        "mla_narrow", "attention.cuh", leaves_room=True, HEADS=heads, STAGES=stages, ASKED_BYTES=shared_bytes
+    )
     launch.cuda(source, Shape((len(kv_splits.of_worker) - 1, 1), 1, 192, shared_bytes), arguments)
 
 
@@ -98,6 +105,5 @@ def decode_wide_mla(
         problem = _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, 1)
         return tensor_map(kv_cache, 64), tensor_map(queries, 64), tensor_map(partials, 16), problem
 
-    grid = ceil_div(queries.shape[1], 64), len(kv_splits.of_worker) - 1
-    shape = Shape(grid, 2 if grid[0] == 2 else 1, 384, SHARED_BYTES)
+    shape = Shape(*_wide_grid(queries.shape[1], kv_splits), 384, SHARED_BYTES)
     launch.cuda(cuda_source("mla_wide", *WIDE_HEADERS), shape, arguments)

@@ -1,15 +1,15 @@
-// Takes attention's results out of MLA's latent space and merges each token's splits, at DeepSeek-V3's sizes and
-// with an FP8 weight. Bound by how fast one SM can read.
+// Takes attention's results out of a latent space of 512 with an FP8 weight, and merges each token's splits. Bound by
+// how fast one SM can read.
 //
-// A block has one head, whose weight it widens into registers as the tensor cores' left operand. The product comes
-// before the merge: splits lie in order, so TMA can fetch them, and a product is a quarter as wide.
+// A block has 128 of one head's outputs, whose weights it widens into registers as the tensor cores' left operand. The
+// product comes before the merge: splits lie in order, so TMA can fetch them, and a product is a quarter as wide.
 
 struct Problem {
   const int* of_token;  // null where each token is one split
   const float *lse, *scales;
   char* out;
   float* out_scales;  // null for a BF16 result
-  int tokens, tile, roomy, power_of_two;
+  int tokens, tile, heads, head_rows, value, roomy, power_of_two;
 };
 
 constexpr int STRIP_BYTES = 64 * 128, BOX_BYTES = 16 * 128, STAGES = 2;
@@ -23,13 +23,13 @@ struct Shared {
 };
 
 // A warp does this, and a lane has one box.
-DEVICE void fetch(Shared& shared, const TensorMap& latents, int stage, int first, int last) {
+DEVICE void fetch(Shared& shared, const TensorMap& latents, int head, int stage, int first, int last) {
   const int strip = threadIdx.x % 32 / 4, box = threadIdx.x % 4, boxes = min(max(last - first + 15, 0) / 16, 4);
   const unsigned filled = shared_address(shared.filled[stage] + strip / 2);
   if (threadIdx.x % 8 == 0) arrive_expecting(filled, 2 * boxes * BOX_BYTES);
   __syncwarp();
   if (box < boxes)
-    copy_tile(shared_address(shared.latents[stage][strip]) + box * BOX_BYTES, latents, 1024 * blockIdx.y + 128 * strip,
+    copy_tile(shared_address(shared.latents[stage][strip]) + box * BOX_BYTES, latents, 1024 * head + 128 * strip,
               first + 16 * box, filled, cache_policy(true));
 }
 
@@ -77,19 +77,21 @@ extern "C" __global__ __launch_bounds__(256, 1) void project(
   static_assert(sizeof(Shared) <= SHARED_BYTES && MOST_TOKENS <= 256);
   Shared& shared = *(Shared*)memory;
   release_successor();
-  const int head = blockIdx.y, first_token = blockIdx.x * p.tile, tokens = min(p.tile, p.tokens - first_token);
+  const int head = blockIdx.y * 128 / p.value, first_row = (head + 1) * (p.head_rows - p.value) + blockIdx.y * 128;
+  const int first_token = blockIdx.x * p.tile, tokens = min(p.tile, p.tokens - first_token);
   const auto start_of = [&](int token) { return p.of_token ? p.of_token[first_token + token] : first_token + token; };
   if (p.roomy && start_of(0) == start_of(tokens)) return await_inputs();
   if (threadIdx.x < 4) {
     const unsigned filled = shared_address(shared.weights_filled + threadIdx.x);
     for (int stage = 0; stage < STAGES; ++stage) make_barrier(shared_address(shared.filled[stage] + threadIdx.x), 1);
     make_barrier(filled, 1), fence_shared(), arrive_expecting(filled, 2 * STRIP_BYTES);
-    copy_tile(shared_address(shared.weights[threadIdx.x]), up, 128 * threadIdx.x, 256 * head + 128, filled,
+    copy_tile(shared_address(shared.weights[threadIdx.x]), up, 128 * threadIdx.x, first_row, filled,
               cache_policy(gridDim.x == 1));
   }
   if (threadIdx.x == 32) prefetch_map(latents);
   float scales[4];
-  UNROLLED for (int block = 0; block < 4; ++block) scales[block] = p.scales[8 * head + 4 + block];
+  UNROLLED for (int block = 0; block < 4; ++block)
+    scales[block] = p.scales[(first_row + threadIdx.x / 32 * 16) / 128 * 4 + block];
   const int last = start_of(tokens);
   if (threadIdx.x < tokens) shared.starts[threadIdx.x] = start_of(threadIdx.x);
   if (threadIdx.x == 0) shared.starts[tokens] = last;
@@ -98,13 +100,13 @@ extern "C" __global__ __launch_bounds__(256, 1) void project(
   const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
   int first = shared.starts[0], token = threadIdx.x / 16;
   if (warp == 0)
-    ROLLED for (int stage = 0; stage < STAGES; ++stage) fetch(shared, latents, stage, first + 64 * stage, last);
+    ROLLED for (int stage = 0; stage < STAGES; ++stage) fetch(shared, latents, head, stage, first + 64 * stage, last);
 
   uint4 fragments[4][8] = {};  // left unset, they would not be kept from turn to turn
   Merge merge;
   ROLLED for (int turn = 0; turn == 0 || first < last; ++turn, first += 64) {
     const int stage = turn % STAGES, end = min(first + 64, last), own = first + threadIdx.x;
-    const float log_sum = p.lse && own < end ? __ldcg(p.lse + own * gridDim.y + head) : 0;
+    const float log_sum = p.lse && own < end ? __ldcg(p.lse + own * p.heads + head) : 0;
     float total[32] = {}, sums[32];
     UNROLLED for (int block = 0; block < 4; ++block) {
       if (turn == 0) {
@@ -116,7 +118,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void project(
       UNROLLED for (int i = 0; i < 32; ++i) total[i] = fmaf(sums[i], scales[block], total[i]);
     }
     __syncthreads();  // this turn's latents and the last one's values have been read
-    if (warp == 0) fetch(shared, latents, stage, first + 64 * STAGES, last);
+    if (warp == 0) fetch(shared, latents, head, stage, first + 64 * STAGES, last);
     UNROLLED for (int i = 0; i < 32; ++i)
       shared.values[i / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + lane / 4 + (i & 2) * 4] = total[i];
     if (threadIdx.x < 64) shared.lse[threadIdx.x] = log_sum;

@@ -11,9 +11,10 @@ _CONSTANTS = ("FP8_MAX", f"{FP8_MAX}f"), ("SMALLEST_AMAX", f"{SMALLEST_AMAX}f"),
 
 
 @functools.cache
-def cuda_source(name: str, *headers: str, **macros: int) -> Source:
+def cuda_source(name: str, *headers: str, leaves_room: bool = False, **macros: int) -> Source:
     files = (str(Path(__file__).with_name(each)) for each in ("instructions.cuh", "wgmma.cuh", *headers, f"{name}.cu"))
-    return Source(name, tuple(files), (*((macro, int(value)) for macro, value in macros.items()), *_CONSTANTS))
+    given = ((macro, int(value)) for macro, value in macros.items())
+    return Source(name, tuple(files), (*given, *_CONSTANTS), leaves_room)
 
 
 def clamping(source: Source, limit: float | None) -> Source:

@@ -1,6 +1,8 @@
 // The online softmax of a warp group that scores 64 heads against 64 tokens a turn, for others that mix the values.
 
-constexpr float HEADROOM = 8;  // it keeps its peak until a score is this far above it, so the others seldom rescale
+// The peaks stay as they are until a thread's weights of a turn add up to more than this, which fp16 can still hold.
+// So few turns need look for their largest scores, and the other groups seldom rescale.
+constexpr float MOST_WEIGHT = 4096;
 
 // A thread has two heads, eight apart. Its masses are those of its own tokens.
 struct WideSoftmax {
@@ -8,24 +10,39 @@ struct WideSoftmax {
 
   DEVICE static int own_head(int lower) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * lower; }
 
-  // Turns the first `tokens` scores into weights, and the rest into zeros. The scales are for powers of two.
-  DEVICE void weigh(float (&sums)[32], int tokens, const float (&scales)[2], float* decays) {
-    if (tokens < 64) UNROLLED for (int i = 0; i < 32; ++i)
-      if (i / 4 * 8 + i % 2 >= tokens - (int)threadIdx.x % 4 * 2) sums[i] = NO_PEAK;
+  DEVICE void raise_peaks(const float (&sums)[32], const float (&scales)[2], float (&decay)[2]) {
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
-      float* row = sums + 2 * lower, largest = row[0];
-      UNROLLED for (int j = 1; j < 16; ++j) largest = fmaxf(largest, row[j / 2 * 4 + j % 2]);
+      float largest = sums[2 * lower];
+      UNROLLED for (int j = 1; j < 16; ++j) largest = fmaxf(largest, sums[j / 2 * 4 + 2 * lower + j % 2]);
       UNROLLED for (int apart = 1; apart < 4; apart *= 2)
         largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, apart));
-      largest *= scales[lower];
-      const float peak = largest > peaks[lower] + HEADROOM ? largest : peaks[lower];
-      const float decay = power_of_two(peaks[lower] - peak);
-      float mass = masses[lower] * decay;
-      UNROLLED for (int j = 0; j < 16; ++j)
-        mass += row[j / 2 * 4 + j % 2] = power_of_two(fmaf(row[j / 2 * 4 + j % 2], scales[lower], -peak));
-      peaks[lower] = peak, masses[lower] = mass;
-      decays[own_head(lower)] = decay;
+      const float peak = fmaxf(peaks[lower], largest * scales[lower]);
+      masses[lower] *= decay[lower] = power_of_two(peaks[lower] - peak), peaks[lower] = peak;
     }
+  }
+
+  // Writes the weights of the first `tokens` scores to a strip, and zeros for the rest. Scales are for powers of two.
+  template <bool IN_FP16>
+  DEVICE void weigh(float (&sums)[32], int tokens, bool first, const float (&scales)[2], char* strip, float* decays) {
+    const int lane = threadIdx.x % 32;
+    const unsigned fragments = swizzled(threadIdx.x / 32 * 16 + lane % 16, lane / 16);
+    if (tokens < 64) UNROLLED for (int i = 0; i < 32; ++i)
+      if (i / 4 * 8 + i % 2 >= tokens - lane % 4 * 2) sums[i] = NO_PEAK;
+    float decay[] = {1, 1}, added[2];
+    ROLLED for (bool raises = first;; raises = true) {
+      if (raises) raise_peaks(sums, scales, decay);
+      UNROLLED for (int k = 0; k < 4; ++k) {
+        float weights[8];
+        UNROLLED for (int i = 0, lower; i < 8; ++i) {
+          lower = i / 2 % 2, weights[i] = power_of_two(fmaf(sums[8 * k + i], scales[lower], -peaks[lower]));
+          added[lower] = k || i != 2 * lower ? added[lower] + weights[i] : weights[i];
+        }
+        store_fragment<IN_FP16>(shared_address(strip) + (fragments ^ k * 32), weights);
+      }
+      if (raises || !__any_sync(~0u, fmaxf(added[0], added[1]) > MOST_WEIGHT)) break;
+    }
+    UNROLLED for (int lower = 0; lower < 2; ++lower)
+      masses[lower] += added[lower], decays[own_head(lower)] = decay[lower];
   }
 
   // `lse` is that of the first of the block's `heads`.
