@@ -5,7 +5,8 @@
 A folder needs only a config.json. `tpN` gives a rank an Nth of the heads and of each expert's width. `epN` is DP
 attention with an Nth of the experts. There is no communication. Each operation is timed apart from the rest of its
 step, on the operands that the step gave it. A row is marked if it takes over a tenth of its layer and is far from its
-limit.
+limit. Decode attention has a second row, which adds the merge of the KV splits and MLA's projection out of the latent
+space to the time, but not to the limit.
 """
 
 import argparse
@@ -104,10 +105,19 @@ def walk(runner, title, size, decode, stopwatch):
         calls[label].append(functools.partial(operation, *arguments))
         limits[label] += least / (LAYERS - 1)
     print(f"{title}, {'decode' if decode else 'prefill'} {size}: {layer:.0f} us a layer")
-    for label, own in calls.items():
+
+    def report(label, own, least, one_kernel=True):
         taken = stopwatch.microseconds(own) * len(own) / (LAYERS - 1)
-        mark = " <" * (taken > layer / 10 and limits[label] / taken < GOOD_SHARE[decode])
-        print(f"  {label:20}{taken:9.1f} us{taken / layer:6.0%} of it{limits[label] / taken:6.0%} of its limit{mark}")
+        mark = " <" * (one_kernel and taken > layer / 10 and least / taken < GOOD_SHARE[decode])
+        print(f"  {label:20}{taken:9.1f} us{taken / layer:6.0%} of it{least / taken:6.0%} of its limit{mark}")
+
+    for label, own in calls.items():
+        if decode and label == "attention":
+            with mock.patch.multiple(runner.decoder.kernels, _merge=mock.DEFAULT, _project=mock.DEFAULT):
+                report(label, own, limits[label])
+            report("  with the merge", own, limits[label], one_kernel=False)
+        else:
+            report(label, own, limits[label])
 
 
 def skew(runner):
