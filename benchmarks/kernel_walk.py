@@ -13,6 +13,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import time
 from unittest import mock
 
 import torch
@@ -98,6 +99,9 @@ def walk(runner, title, size, decode, stopwatch):
     step = runner.batches.build(plan.header, runs_of(plan.group), [], runner._graph_inputs if decode else None)
     with runner.decoder.kernels.compiling():
         runner._forward(step)
+    if decode:  # a prefill just before has lowered the clock
+        torch.cuda.synchronize()
+        time.sleep(0.2)
     layer = stopwatch.microseconds([lambda: runner._forward(step)]) / LAYERS
     calls, limits = collections.defaultdict(list), collections.defaultdict(float)
     for name, operation, arguments in recorded_calls(runner, step):

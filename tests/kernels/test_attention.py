@@ -176,6 +176,18 @@ def test_paged_mla_with_many_tokens_and_an_fp8_weight(gpu_rig, heads, quant):
     check_paged(gpu_rig, [1 + 7 * row % 150 for row in range(330)], 64, heads, 576, 576, up, 128, quant)
 
 
+@pytest.mark.parametrize(("heads", "plain", "value"), [(64, 192, 256), (16, 128, 128)])
+def test_a_librarys_latents_are_projected(gpu_rig, heads, plain, value):
+    kernels, latents = gpu_rig.kernels, gpu_rig.random(70, heads, 512)
+    kernels.mla_library, kernels.always_mla_library = lambda *_: latents, True
+    up = gpu_rig.weight(heads * (plain + value), 512, block=(128, 128))
+    out = kernels.empty_activations(70, heads * value)
+    kernels.attend_paged(latents, None, None, None, 1.0, up, out)
+    weight = up.data.float() * up.scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    expected = torch.einsum("thr,hvr->thv", latents.float(), weight.view(heads, -1, 512)[:, plain:])
+    gpu_rig.check(out.data, expected.flatten(1).cpu())
+
+
 def test_flash_mla_takes_a_large_step_in_slabs(gpu_rig):
     pytest.importorskip("flash_mla")
     from moesaic.kernels.gpu.flash_mla import SLAB_TOKENS, FlashMla
