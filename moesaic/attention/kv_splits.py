@@ -56,18 +56,21 @@ def cut_kv_splits(rows: Integers, positions: Integers, tokens: int, workers: int
     spans = np.zeros((tokens + workers, 4), np.int32)
     if not len(rows):
         return SplitLists(spans, np.zeros(workers + 1, np.int32), np.zeros(tokens + 1, np.int32))
-    # Lay the contexts end to end, in units, each after a gap that stands for the cost of starting on it.
     units = positions // KV_SPLIT_UNIT + 1
-    ends = np.cumsum(units + START_UP_UNITS)
-    starts, total = ends - units, int(ends[-1])
-    # With one split for each worker there is less to merge, so that is best if no share is the longer for it.
+    all_units = int(units.sum())
+    total = all_units + START_UP_UNITS * len(rows)
     even_share = ceil_div(total, workers)
-    for share in range(ceil_div(int(units.sum()), workers), even_share + 1) if len(rows) <= workers else ():
-        counts = (units + share - 1) // share
-        if (splits := counts.sum()) <= workers:
-            of_token = _cut_evenly(rows, positions, counts, tokens, spans)
-            return SplitLists(spans, np.minimum(np.arange(workers + 1), splits), of_token)
-    # Or else cut at the ends of contexts, and where one worker's share gives way to the next.
+    # With one split for each worker there is less to merge, so that is best if no share is the longer for it.
+    if len(rows) <= workers:
+        for share in range(ceil_div(all_units, workers), even_share + 1):
+            counts = ceil_div(units, share)
+            if (splits := counts.sum()) <= workers:
+                of_token = _cut_evenly(rows, positions, counts, tokens, spans)
+                return SplitLists(spans, np.minimum(np.arange(workers + 1), splits), of_token)
+    # Or else lay the contexts end to end, in units, each after a gap that stands for the cost of starting on it.
+    # Then cut at the ends of contexts, and where one worker's share gives way to the next.
+    ends = np.cumsum(units + START_UP_UNITS)
+    starts = ends - units
     worker_starts = np.minimum(np.arange(workers + 1) * even_share, total)
     # Contexts of much the same length can be dealt out whole, which leaves nothing to merge.
     dealt = np.append(0, ends)[np.minimum(np.arange(workers + 1) * ceil_div(len(rows), workers), len(rows))]
@@ -104,7 +107,7 @@ def cut_fixed_kv_splits(
     of_token = _cut_evenly(rows, positions, counts, tokens, spans)
     # A split goes whole to the worker in whose share its middle lies.
     used = spans[: of_token[-1]]
-    costs = (used[:, SPAN_END] - used[:, SPAN_BEGIN] - 1) // KV_SPLIT_UNIT + 1 + START_UP_UNITS
+    costs = ceil_div(used[:, SPAN_END] - used[:, SPAN_BEGIN], KV_SPLIT_UNIT) + START_UP_UNITS
     middles = 2 * np.cumsum(costs) - costs
     return SplitLists(spans, np.searchsorted(middles * workers, 2 * costs.sum() * np.arange(workers + 1)), of_token)
 

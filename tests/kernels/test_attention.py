@@ -183,7 +183,7 @@ def test_a_librarys_latents_are_projected(gpu_rig, heads, plain, value):
     up = gpu_rig.weight(heads * (plain + value), 512, block=(128, 128))
     out = kernels.empty_activations(70, heads * value)
     kernels.attend_paged(latents, None, None, None, 1.0, up, out)
-    weight = up.data.float() * up.scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    weight = up.dequantized(torch.float32)
     expected = torch.einsum("thr,hvr->thv", latents.float(), weight.view(heads, -1, 512)[:, plain:])
     gpu_rig.check(out.data, expected.flatten(1).cpu())
 

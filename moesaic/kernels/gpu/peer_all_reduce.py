@@ -5,7 +5,6 @@ term, and then the sum of a part to all, which takes a second round and 2 / rank
 and round the sum once, so all ranks get the same bits, either way.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -93,8 +92,8 @@ class PeerAllReduce:
         peers, (count, width) = self.peers, residual.shape
         assert self.holds(count)
         update = peers.ops.widened(update)
-        plain, block = torch.empty_like(residual), power_of_two(width, quant.group if quant else 1)
-        out = Activations(plain) if quant is None else peers.ops.empty_activations(count, width, quant)
+        block = power_of_two(width, quant.group if quant else 1)
+        plain, out = peers.ops.empty_norm(residual, quant, wants_plain=True)
         peers.ops.launch(
             _peer_all_reduce, peers.grid(count), *sum_arguments(update), count, residual, float(update_scale), *norm,
             plain, out.data, out.scale, peers.table, WIDTH=width, TERMS=update.terms, BLOCK=block, RANKS=peers.ranks,

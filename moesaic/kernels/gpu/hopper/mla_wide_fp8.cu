@@ -5,9 +5,9 @@
 // two FP8 terms, which hold all of a BF16's bits. Two more each mix half of the latent's columns. They widen those to
 // fp16 in registers, as the left side of their products. A fourth group refills the buffers.
 //
-// With 128 heads, two BLOCKS form a cluster and trade their weights. Each then mixes half of the columns for all of the
-// heads, so a value is widened only once. The compiler is also given BY_MAP where a turn lies in one page, so that TMA
-// can fetch it. A split's queries come through the same buffers, as two turns before its first.
+// With 65 to 128 heads, two BLOCKS form a cluster and trade their weights. Each then mixes half of the columns for all
+// of the heads, so a value is widened only once. The compiler is also given BY_MAP where a turn lies in one page, so
+// that TMA can fetch it. A split's queries come through the same buffers, as two turns before its first.
 
 constexpr int STAGES = 4, STRIP_BYTES = 64 * 128, STRIP_CHUNKS = STRIP_BYTES / 16;  // a strip has 128 bytes of 64 rows
 constexpr int STEPS = 576 / 32, STORED = 8;  // of the depth; those whose queries do not fit in registers
@@ -28,7 +28,7 @@ DEVICE unsigned narrowed(uint2 four) {
 }
 
 // Four BF16 values times a power of two, as their leading bits in FP8 and as what those leave. They are first made so
-// tiny that both types' exponents agree, which takes half the instructions of converting them.
+// tiny that both types' exponents agree, so that no slow conversion instruction is needed.
 DEVICE void two_terms(uint2 four, unsigned factor, unsigned& leading, unsigned& rest) {
   constexpr unsigned TINY = (127 - 120) * 0x00800080u;
   uint2 left;
@@ -228,16 +228,13 @@ struct Mixed {
   // One product runs while the next one's operand is widened. Loading more at once would take too many registers.
   DEVICE void add(unsigned strips, unsigned weights) {
     const unsigned own = strips + swizzled(threadIdx.x % 16, threadIdx.x / 32 % 4);
-    const auto load = [&](int n) {
-      const int part = n % (2 * STRIPS), k = n / (2 * STRIPS);
-      return load_transposed_half((own ^ part % 2 * 64) + part / 2 * STRIP_BYTES + k * 16 * 128);
-    };
     UNROLLED for (auto& each : sums) pin(each);
     UNROLLED for (int n = 0; n < 8 * STRIPS; ++n) {
-      const uint2 narrow = load(n);
+      const int part = n % (2 * STRIPS), k = n / (2 * STRIPS);
+      const uint2 narrow = load_transposed_half((own ^ part % 2 * 64) + part / 2 * STRIP_BYTES + k * 16 * 128);
       uint4 left = eight_fp16(__byte_perm(narrow.x, 0, 0x3120), __byte_perm(narrow.y, 0, 0x3120));
       pin(left), begin_products();
-      add_held<Held::FP16>(sums[n % (2 * STRIPS)], &left.x, operand(weights + n / (2 * STRIPS) * 2), true);
+      add_held<Held::FP16>(sums[part], &left.x, operand(weights + 2 * k), true);
       end_products(), await_products<1>();
     }
     await_products<0>();

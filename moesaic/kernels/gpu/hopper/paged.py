@@ -66,16 +66,16 @@ def decode_fp8_mla(
     heads = queries.shape[1]
     grid, blocks = _wide_grid(heads, kv_splits)
 
-    def arguments() -> tuple[Any, ...]:
-        problem = _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, 1)
-        return (problem,) if heads <= FEW_HEADS else (tensor_map(kv_cache, 64), tensor_map(queries, 64), problem)
+    def problem() -> _PagedAttention:
+        return _problem(queries, kv_cache, tokens, kv_splits, partials, lse, scale, 1)
 
     if heads <= FEW_HEADS:
-        source, shared_bytes = cuda_source("mla_fp8", "attention.cuh", BLOCK_BYTES=BLOCK_BYTES), BLOCK_BYTES
+        source = cuda_source("mla_fp8", "attention.cuh", BLOCK_BYTES=BLOCK_BYTES)
+        launch.cuda(source, Shape(grid, 1, 384, BLOCK_BYTES), lambda: (problem(),))
     else:
         source = cuda_source("mla_wide_fp8", *WIDE_HEADERS, BY_MAP=tokens.page_size >= 64, BLOCKS=blocks)
-        shared_bytes = SHARED_BYTES
-    launch.cuda(source, Shape(grid, blocks, 384 if heads <= FEW_HEADS else 512, shared_bytes), arguments)
+        shape = Shape(grid, blocks, 512, SHARED_BYTES)
+        launch.cuda(source, shape, lambda: (tensor_map(kv_cache, 64), tensor_map(queries, 64), problem()))
 
 
 def decode_narrow_mla(
