@@ -251,7 +251,7 @@ class TestAtModelSizes:
         gpu_rig.kernels.launch.free_sms = sms
         check_experts(gpu_rig, tokens, 9, 1280, 896, block, crowded=True)
         check_masked_experts(gpu_rig, [300, 0, 65, 290, 299], 300, 1280, 896, block)
-        assert gpu_rig.kernels.large.claims.item() == 0
+        assert gpu_rig.kernels.claims.item() == 0
 
     @pytest.mark.parametrize(("counts", "capacity"), [([5, 0, 1, 24], 24), ([300, 0, 64, 65, 129, 1], 300)])
     def test_masked_experts(self, gpu_rig, counts, capacity, block):

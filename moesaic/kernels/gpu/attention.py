@@ -52,7 +52,6 @@ def _paging(tokens: Tokens) -> tuple[Tensor, int]:
 class GpuAttentionOps(GpuRowOps, AttentionOps):
     invariant: bool
     hopper: bool  # whether the kernels written for Hopper may run
-    claims: Tensor  # counts the tiles that `prefill.cu` has taken, so two of its launches must not run side by side
     mla_library: MlaLibrary | None
     always_mla_library: bool  # without it the library gets only sparse attention, the one place where it is faster
 

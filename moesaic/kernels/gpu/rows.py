@@ -119,6 +119,7 @@ class GpuRowOps(RowOps):
     quantizes = True
     invariant: bool
     launch: Launcher
+    claims: Tensor  # counts the tiles that a persistent kernel has taken, so two such must not run side by side
 
     def embed(self, token_table: Tensor, tokens: Tokens, weight: Tensor, first_id: int, scale: float) -> Tensor:
         count, width = len(tokens.rows), weight.shape[1]

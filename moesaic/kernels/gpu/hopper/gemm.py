@@ -51,7 +51,6 @@ class HopperGemm:
     def __init__(self, ops: GpuRowOps) -> None:
         self.ops, sms = ops, ops.launch.gpu.sm_count
         self._handed_sums = torch.full((sms, 128, 256), -1, dtype=torch.int32, device=ops.device)  # UNSENT
-        self.claims = torch.zeros(1, dtype=torch.int32, device=ops.device)
 
     def takes(self, weight: Weight) -> bool:
         aligned = weight.data.shape[-1] % 16 == 0 and weight.data.shape[-2] % 32 == 0
@@ -76,7 +75,7 @@ class HopperGemm:
         else:
             hidden = self.run(x, gate_up, True, down.format.input_quant, layout._replace(pairs=pairs, places=places))
         if int8_pairs.takes(down) and not self.ops.invariant:  # whose bits must be those of the kernels for few rows
-            rows, scales = int8_pairs.project(self.ops.launch, hidden, down, counts, self.claims)
+            rows, scales = int8_pairs.project(self.ops.launch, hidden, down, counts, self.ops.claims)
             return PartialSum(rows, routing.topk_weights, places, row_scales=scales)
         return PartialSum(self.run(hidden, down, False, None, layout).data, routing.topk_weights, places)
 
@@ -111,7 +110,7 @@ class HopperGemm:
             strides = (0, 0) if x.scale is None else x.scale.stride()
             tensors = x.data, x.scale, weight.scale, out.scale, layout.counts, layout.pairs, layout.places
             problem = _Problem(
-                *addresses(*tensors, self._handed_sums, self.claims if claims else None),
+                *addresses(*tensors, self._handed_sums, self.ops.claims if claims else None),
                 rows if layout.pairs is None else layout.pairs.shape[1],
                 1 if layout.counts is None else len(layout.counts),
                 1 if layout.places is None else layout.places.shape[1],
