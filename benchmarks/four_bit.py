@@ -68,7 +68,7 @@ def cases(kernels, arguments):
         weights = [random_weight(slots, packing) for _ in range(COPIES)]
         for tokens, (routing, x) in routings.items():
             counts, pairs, _ = routing.buckets
-            rows = Rows(int(counts.sum()), tokens * TOP_K / EXPERTS, counts)
+            rows = Rows(int(counts.sum()), tokens * TOP_K / EXPERTS, counts, claims=kernels.claims)
             if gated:
                 rows = rows._replace(pairs=pairs, places=torch.empty_like(routing.topk_ids))
             inputs = kernels.quantize(x if gated else random(rows.height, width), weights[0].format.input_quant)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moesaic.arithmetic import power_of_two
 from moesaic.kernels.four_bit import E8M0, Codes, Packing
 from moesaic.kernels.operands import FP8, Activations, Routing, RoutingEstimate, Weight
 from moesaic.kernels.reference.rows import quantized
@@ -142,6 +143,38 @@ def test_hoppers_kernel_on_a_few_deep_experts(gpu_rig, kind):
     check_experts(gpu_rig, kind, [1, 20], 12, 4096, 128)
 
 
+@pytest.mark.parametrize("kind", ["int4", "w4afp8"])
+@pytest.mark.parametrize("expected", [2, 16, 32, 128])
+def test_hoppers_kernel_on_experts_of_every_size_whatever_it_expects(gpu_rig, kind, expected):
+    rig, counts = gpu_rig, torch.tensor([*range(0, 140, 7), 64, 128, 129, 250, 257, 400])
+    slots, tokens = len(counts), int(counts.sum())
+    gate_up, down = random_weight(rig, kind, slots, 1024, 1024), random_weight(rig, kind, slots, 1024, 512)
+    packed, exact = zip(gate_up, down, strict=True)
+    chosen = torch.arange(slots).repeat_interleave(counts)[torch.randperm(tokens), None]
+    routing, x = Routing(chosen.int(), torch.ones(tokens, 1)), rows_for(rig, packed[0], tokens, 1024)
+    load = RoutingEstimate(tokens, tokens, expected / power_of_two(tokens))
+    wanted = EXACT.reduce(EXACT.experts(for_reference(x), routing, *exact, load))
+    sorted_routing = rig.kernels.sort_pairs(rig.put(routing), rig.integers([0] * slots))
+    for sms in (0, rig.kernels.launch.gpu.sm_count - 5):  # with five blocks, each takes many tiles
+        with rig.kernels.reserving_sms(sms):
+            actual = rig.kernels.reduce(rig.kernels.experts(x, sorted_routing, *packed, load))
+        rig.check(actual, wanted, TOLERANCES[FP8] if packed[1].format.input_quant else 0)
+        assert rig.kernels.claims.item() == 0
+
+
+def test_hoppers_kernel_rounds_int4_once_with_scales_of_any_size(gpu_rig):
+    packing = Packing(128, 256, *PACKINGS["int4"])
+    codes, data = random_codes(packing)[0], gpu_rig.put(torch.zeros(packing.data_shape, dtype=torch.uint8))
+    scales = (torch.randn(codes.scales.shape) * 2.0 ** torch.randint(-60, 20, codes.scales.shape)).bfloat16()
+    scales[0, 0] = 0
+    packing.pack(gpu_rig.put(codes._replace(scales=scales)), data)
+    identity, weight = gpu_rig.put(torch.eye(256)).bfloat16(), Weight(data, None, packed_format(packing))
+    values = (codes.codes.float() - 8) * scales.float().repeat_interleave(32, 1)
+    for rows in (5, 256):
+        actual = gpu_rig.kernels.linear(Activations(identity[:rows]), weight)
+        assert torch.equal(actual.cpu(), values.T[:rows].bfloat16())
+
+
 def test_mxfp4_experts_with_many_rows_go_through_fp8(gpu_rig):
     from moesaic.kernels.gpu.hopper.four_bit_gemm import copy_in_fp8
 
@@ -157,6 +190,11 @@ def test_mxfp4_experts_with_many_rows_go_through_fp8(gpu_rig):
 @pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8", "w4afp8"])
 def test_hoppers_kernel_on_a_dense_weight(gpu_rig, kind):
     check_dense(gpu_rig, kind, [1, 16, 100, 2500], 2112, 2304)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "w4afp8"])
+def test_hoppers_kernel_on_a_deep_dense_weight_in_parts(gpu_rig, kind):
+    check_dense(gpu_rig, kind, [17, 50, 130], 2560, 8192)
 
 
 @pytest.mark.parametrize("kind", ["int4", "mxfp4-for-fp8"])

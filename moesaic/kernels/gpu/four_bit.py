@@ -64,7 +64,8 @@ class GpuFourBitOps(GpuExpertOps):
         if self.large is not None and not self.invariant and self.expert_copy_bytes(gate_up, down, estimate):
             copies = four_bit_gemm.copy_in_fp8(self.launch, gate_up), four_bit_gemm.copy_in_fp8(self.launch, down)
             return self.large.experts(tokens, routing, *copies, estimate)
-        rows, places = Rows(estimate.pairs, _expected_rows(estimate), counts), torch.empty_like(routing.topk_ids)
+        rows = Rows(estimate.pairs, _expected_rows(estimate), counts, claims=self.claims)
+        places = torch.empty_like(routing.topk_ids)
         hidden = self._hopper(tokens, gate_up, True, rows._replace(pairs=pairs, places=places))
         results = self._hopper(self.quantize(hidden[0], down.format.input_quant), down, False, rows)[0]
         return PartialSum(results, routing.topk_weights, places)
@@ -81,7 +82,7 @@ class GpuFourBitOps(GpuExpertOps):
             numbers = torch.arange(len(tokens.data), dtype=torch.int32, device=self.device)
             buckets = Buckets(counts, numbers.view(len(counts), -1), numbers[:, None])
             return self._general_experts(tokens, buckets, gate_up, down, estimate).view(x.data.shape)
-        rows = Rows(len(tokens.data), _expected_rows(estimate), counts, stacked=True)
+        rows = Rows(len(tokens.data), _expected_rows(estimate), counts, stacked=True, claims=self.claims)
         hidden = quantize_in_use(self, self._hopper(tokens, gate_up, True, rows)[0], down.format.input_quant, counts)
         return self._hopper(hidden, down, False, rows).view(x.data.shape)
 

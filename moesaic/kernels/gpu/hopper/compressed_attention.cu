@@ -156,7 +156,7 @@ DEVICE void await_queries(Shared& shared, const Problem& p, const Token& token) 
   ROLLED for (int row = threadIdx.x / 32; row < 64; row += WARPS) UNROLLED for (int half = 0; half < 2; ++half)
     copy_chunk(shared_address(Columns::of(shared, row, half)), (const char*)(p.queries + 32 * half + threadIdx.x % 32),
                token.number * p.heads + head(row), 1024, 16);
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
   _Pragma("unroll 2") for (int row = threadIdx.x / 32; row < 64; row += WARPS) {
     float values[2][8], squares = 0;
     UNROLLED for (int half = 0; half < 2; ++half) {

@@ -33,8 +33,22 @@ DEVICE float from_fp16(unsigned short bits) {
   return value;
 }
 
-template <int COUNT> DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
-DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+template <int COUNT> DEVICE void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
+}
+
+// Keeps the compiler from working out in advance all that follows from a value, and holding it in registers.
+DEVICE int opaque(int value) { asm("" : "+r"(value)); return value; }
+
+// The compiler would branch around such a store and its arithmetic.
+template <int COUNT> DEVICE void store_if(bool wanted, unsigned short* target, Pair first, Pair second) {
+#define STORE_IF(TYPE, VALUES, ...) asm volatile( \
+    "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" TYPE " [%1], " VALUES "; }" \
+    ::"r"((int)wanted), "l"(target), __VA_ARGS__)
+  if (COUNT == 1) STORE_IF(".b16", "%2", "h"((unsigned short)first));
+  if (COUNT == 2) STORE_IF(".b32", "%2", "r"(first));
+  if (COUNT == 4) STORE_IF(".v2.b32", "{%2, %3}", "r"(first), "r"(second));
+}
 
 // BYTES from shared memory, in as few loads as can be.
 template <int BYTES> DEVICE void load_words(unsigned (&words)[(BYTES + 3) / 4], const char* source) {
@@ -53,8 +67,11 @@ DEVICE Pair spread_bytes(unsigned word, bool high) { return __byte_perm(word, 0,
 // A thread's quarter of one row of a tile.
 struct Quarter {
   static constexpr int PAIRS = (ROW_GROUPS + 1) / 2;
-  // E2M1's bits, put in their places in a BF16, give 2^-126 times its value. Scales make up for all but this power.
-  static constexpr int OWED = E2M1 ? 32 : 0;
+  // An integer in a BF16's low byte is 2^-133 times itself. So one multiply-add unpacks INT4 with one rounding, where
+  // BF16 holds both the scale and its product with the zero point.
+  static constexpr bool FUSED = SCALES == BF16 && !ZERO_POINTS && !FP8;
+  // E2M1's bits, put in their places, likewise give 2^-126 times its value. Scales make up for all but this power.
+  static constexpr int OWED = E2M1 || FUSED ? 32 : 0;
   unsigned words[4];
   Pair scales[PAIRS], residues[PAIRS], zero_points[PAIRS];  // a residue is what BF16 lacks of a wider scale
 
@@ -89,6 +106,12 @@ struct Quarter {
       const unsigned placed[] = {word << 6, word << 2, __funnelshift_r(word, word, 4)};
       if (nibble < 3) return times(placed[nibble] & 0x81C081C0, scale);
       return times(masked_into(word, 0x81808180, word >> 8 & 0x00400040), scale);
+    }
+    if (FUSED) {
+      const auto scaled = [&](Pair factor) { return twice(times(scales[group / 2], factor), group % 2); };
+      const int place = nibble % 2 * 4;
+      const Pair code = word >> nibble / 2 * 8 & 0x000F000F << place, minus_eight = two_to_the(3 - OWED) | 0x80008000;
+      return times_plus(code, scaled(two_to_the(133 - place - OWED)), scaled(minus_eight));
     }
     const Pair biased = masked_into(word >> 4 * nibble, 0x000F000F, two_to_the(7));  // 128 + code
     const Pair value = minus(biased, ZERO_POINTS ? twice(zero_points[group / 2], group % 2) : zero_points[0]);

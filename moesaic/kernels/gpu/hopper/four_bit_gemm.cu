@@ -9,9 +9,12 @@
 // weight rows. A thread has neighbouring outputs, or an output's gate and up, so results go straight to memory.
 // Where tiles are too few for every team, those of a block work TOGETHER on one, each on a part of its depth.
 //
-// The compiler is also given GATED, SLOTS (at least), a token's CHOICES, and the packing: GROUP, SCALES, ZERO_POINTS
-// and TILE_BYTES. With FP8 the rows have a scale for each tile's depth. BY_WARP lets each warp multiply up to eight
-// rows on its own, and scale MXFP4 for a whole step at once. That is faster, but may round otherwise.
+// Experts' tiles are of unlike sizes, so where they are deep a team CLAIMS its next one, instead of taking its turn.
+// Rows that lie in order can come BY_MAP, which leaves more of the SM to the tensor cores.
+//
+// The compiler is also given GATED, SLOTS (at least), a token's CHOICES, ASKED_BYTES, and the packing: GROUP, SCALES,
+// ZERO_POINTS and TILE_BYTES. With FP8 the rows have a scale for each tile's depth. BY_WARP lets each warp multiply up
+// to eight rows on its own, and scale MXFP4 for a whole step at once. That is faster, but may round otherwise.
 
 struct Problem {
   const char *x, *w;
@@ -20,6 +23,7 @@ struct Problem {
   const int* counts;  // of each slot's rows; null for a dense GEMM
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
+  unsigned* claims;  // zero between launches
   int rows;  // of a dense GEMM, or the most that a slot can have
   int slots, outputs, row_bytes;
   int splits;  // of a dense GEMM's depth; the parts lie one below the other
@@ -31,8 +35,11 @@ constexpr int BANDS = 2 * GROUPS * HEIGHT, WIDTH = BANDS * (GATED ? 16 : 32);  /
 constexpr int OWN_OUTPUTS = HEIGHT * (GATED ? 1 : 2);  // of a thread
 constexpr int FEEDERS = 4 / TEAMS * 32, THREADS = 128 * (1 + TEAMS * GROUPS);
 constexpr int STRIPS = FP8 ? SPAN : 2 * SPAN;  // of 128 bytes in a step's rows
-constexpr int BATCH = TOKENS < 64 ? 4 / HEIGHT : 2;  // products, 16 deep each, that run while the next are unpacked
+// Products, 16 deep each, that run while the next are unpacked. The registers hold no more.
+constexpr int BATCH = TOKENS >= 64 ? 2 : HEIGHT == 1 ? 4 : 32 / TOKENS;
+constexpr int GRAIN = TOKENS > 64 ? 16 : 8, BOX_ROWS = TOKENS / 4;  // products are a multiple of GRAIN wide
 constexpr int SCALED_SPANS = BY_WARP ? SPAN : 1;  // over which a warp's rows of MXFP4 share one scale in FP8
+static_assert(!(CLAIMS && TOGETHER) && !(BY_MAP && FP8));
 
 struct alignas(16) Work { int steps, rows, column, out_row; };  // no steps ends the kernel
 
@@ -43,7 +50,7 @@ struct Shared {
   Work work[TEAMS][STAGES];  // comes with its first step
   unsigned long long filled[TEAMS][STAGES], emptied[TEAMS][STAGES];
   float handed[TOGETHER ? (TEAMS - 1) * HEIGHT * TOKENS / 2 : 1][TOGETHER ? 128 * GROUPS : 1];
-  int tiles_before[SLOTS + 33], rows_before[SLOTS + 1];
+  int tiles_before[SLOTS + 33], rows_before[SLOTS + 1], claimed[TEAMS][2];
 };
 
 struct Ring {
@@ -73,10 +80,56 @@ DEVICE void count_slots(Shared& shared, const Problem& p) {
   if (lane == 0) shared.tiles_before[0] = shared.rows_before[0] = 0;
 }
 
-// Teams take the work in turns, so those that run together share their operands in L2.
-DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
-  constexpr int CHUNKS = 8 * STRIPS, APART = FEEDERS / CHUNKS, OWN_ROWS = (TOKENS + APART - 1) / APART;
-  const int feeder = threadIdx.x % FEEDERS, first = feeder / CHUNKS, chunk = feeder % CHUNKS;
+// A feeder has one chunk of every few rows of a tile.
+struct Gatherer {
+  static constexpr int CHUNKS = 8 * STRIPS, APART = FEEDERS / CHUNKS, OWN_ROWS = (TOKENS + APART - 1) / APART;
+  const int first = threadIdx.x % FEEDERS / CHUNKS, chunk = threadIdx.x % CHUNKS;
+  // The eight feeders of a strip each bring some rows' scales. `scaled` is those rows plus one, or zero for none.
+  int sources[OWN_ROWS], scaled[(OWN_ROWS + 7) / 8] = {};
+
+  DEVICE void find(const Problem& p, int first_pair, int first_row, int rows, bool tells_places) {
+    const int left = opaque(rows - first), place = opaque(first_row + first);
+    const int* pairs = p.pairs + opaque(first_pair + first);
+    UNROLLED for (int i = 0; i < OWN_ROWS; ++i)
+      sources[i] = APART * i >= left ? -1 : GATED && p.pairs ? __ldcg(pairs + APART * i) : place + APART * i;
+    if (GATED && p.pairs) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
+      if (sources[i] < 0) continue;
+      if (tells_places && chunk == 0) p.places[sources[i]] = place + APART * i;
+      sources[i] = (unsigned)sources[i] / CHOICES;
+    }
+    if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) if (i % 8 == chunk % 8) scaled[i / 8] = 1 + sources[i];
+  }
+
+  DEVICE void fetch(Shared& shared, const Ring& ring, const Problem& p, int step, int rows) const {
+    const int byte = step * STRIPS * 128 + chunk * 16;
+    const unsigned x = shared_address(shared.x[ring.team][ring.stage][chunk / 8]);
+    UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
+      if (i % 4 == 0 && APART * i >= rows) break;
+      copy_chunk(opaque(x + swizzled(first + APART * i % 8, chunk % 8)) + APART * i / 8 * 1024,
+                 p.x + min(byte, p.row_bytes - 16), sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
+    }
+    if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; i += 8)
+      if (scaled[i / 8])
+        copy_float(shared.x_scales[ring.team][ring.stage][chunk / 8] + first + APART * (i + chunk % 8),
+                   p.x_scales + (size_t)(scaled[i / 8] - 1) * ceil_div(p.row_bytes, 128) + byte / 128);
+    arrive_after_copies(ring.filled(shared));
+  }
+};
+
+// The feeding warps share out the strips. A box may reach into the next slot's rows, whose results are dropped.
+DEVICE void fetch_boxes(Shared& shared, const Ring& ring, const TensorMap& x, int step, int first_row, int boxes) {
+  const int warp = uniform(threadIdx.x % FEEDERS / 32);
+  if (!elected()) return;
+  ROLLED for (int strip = warp; strip < STRIPS; strip += FEEDERS / 32)
+    ROLLED for (int row = 0; row < boxes * BOX_ROWS; row += BOX_ROWS)
+      copy_tile(shared_address(shared.x[ring.team][ring.stage][strip]) + row * 128, x, (step * STRIPS + strip) * 128,
+                first_row + row, ring.filled(shared), cache_policy(false));
+  arrive(ring.filled(shared));  // or a warp with no strip could fall a lap behind
+}
+
+// Teams take the work in rising order, so those that run together share their operands in L2.
+DEVICE void feed(Shared& shared, const TensorMap& x, const Problem& p, int team, bool awaited) {
+  const int feeder = threadIdx.x % FEEDERS;
   const int depth = ceil_div(p.row_bytes, FP8 ? 128 : 256), all_steps = depth / SPAN;
   const int share = ceil_div(all_steps, TOGETHER ? TEAMS : p.splits);
   const int columns = ceil_div(p.outputs, WIDTH), per_tile = columns * p.splits, bands = p.outputs / 32;
@@ -85,28 +138,34 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
   Ring ring{team, 0, 1};
   int slot = 0;
   constexpr int TURNS = TOGETHER ? 1 : TEAMS;
-  ROLLED for (int index = team % TURNS * gridDim.x + blockIdx.x; index < total; index += TURNS * gridDim.x) {
+  ROLLED for (int index = team % TURNS * gridDim.x + blockIdx.x, mailbox = 0; index < total; mailbox ^= 1) {
     const int tile = (unsigned)index / per_tile, within = index - tile * per_tile;
     const int part = p.splits == 1 ? 0 : (unsigned)within / columns, column = (within - part * columns) * WIDTH;
     unsigned later;
     while (!(later = __ballot_sync(~0u, shared.tiles_before[slot + 1 + feeder % 32] > tile))) slot += 32;
     slot += __ffs(later) - 1;
-    const int row = (tile - shared.tiles_before[slot]) * TOKENS;
-    const int rows = min(shared.rows_before[slot + 1] - shared.rows_before[slot] - row, TOKENS);
+    int row = 0, rows = shared.rows_before[slot + 1] - shared.rows_before[slot];
+    if (rows > TOKENS) {  // tiles of one size keep pace, and so read the slot's weights from memory only once
+      const unsigned grains = ceil_div(rows, GRAIN), tiles = ceil_div(rows, TOKENS);
+      const unsigned own = tile - shared.tiles_before[slot], longer = grains % tiles;
+      row = (own * (grains / tiles) + min(own, longer)) * GRAIN;
+      rows = min((int)(grains / tiles + (own < longer)) * GRAIN, rows - row);
+    }
     const int first_row = (p.stacked ? slot * p.rows : shared.rows_before[slot]) + row;
     const int first_step = (TOGETHER ? team : part) * share, steps = min(share, all_steps - first_step);
+    const int boxes = BY_MAP ? ceil_div(rows, BOX_ROWS) : 0;
 
     // Past the last output, a band is fetched again, and its results are dropped.
     const int own_band = min(column / 32 + feeder % (WIDTH / 32), bands - 1);
     const int band = GATED ? (2 * slot + feeder / (WIDTH / 32)) * bands + own_band : slot * bands + own_band;
     const char* w = p.w + ((size_t)band * depth + first_step * SPAN) * TILE_BYTES;
-    // The eight feeders of a strip each bring some rows' scales. `scaled` is those rows plus one, or zero for none.
-    int sources[OWN_ROWS], scaled[(OWN_ROWS + 7) / 8] = {};
+    Gatherer gatherer;
+    int claim;
     ROLLED for (int step = 0; step < steps; ++step, ring.advance()) {
       await_phase(ring.emptied(shared), ring.parity);
       if (feeder == 0) {
         if (step == 0) shared.work[team][ring.stage] = {steps, rows, column, first_row + part * p.rows};
-        arrive_expecting(ring.filled(shared), BANDS * SPAN * TILE_BYTES);
+        arrive_expecting(ring.filled(shared), BANDS * SPAN * TILE_BYTES + boxes * STRIPS * BOX_ROWS * 128);
       }
       __syncwarp();
       if (feeder < BANDS)
@@ -114,36 +173,24 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
                    ring.filled(shared), policy);
       if (step == 0) {
         if (!awaited) await_inputs(), awaited = true;
-        UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
-          const int place = first + APART * i;
-          sources[i] = place >= rows ? -1 : GATED && p.pairs ? __ldcg(p.pairs + slot * p.rows + row + place)
-                                                             : first_row + place;
-        }
-        if (GATED && p.pairs) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
-          if (sources[i] < 0) continue;
-          if (column == 0 && chunk == 0) p.places[sources[i]] = first_row + first + APART * i;
-          sources[i] = (unsigned)sources[i] / CHOICES;
-        }
-        if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; ++i) if (i % 8 == chunk % 8) scaled[i / 8] = 1 + sources[i];
+        if (!BY_MAP) gatherer.find(p, slot * p.rows + row, first_row, rows, column == 0);
       }
-      const int byte = (first_step + step) * STRIPS * 128 + chunk * 16;
-      const unsigned x = shared_address(shared.x[team][ring.stage][chunk / 8]);
-      UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
-        if (i % 4 == 0 && APART * i >= rows) break;
-        copy_chunk(x + swizzled(first + APART * i % 8, chunk % 8) + APART * i / 8 * 1024,
-                   p.x + min(byte, p.row_bytes - 16), sources[i], p.row_bytes, byte < p.row_bytes ? 16 : 0);
-      }
-      if (FP8) UNROLLED for (int i = 0; i < OWN_ROWS; i += 8)
-        if (scaled[i / 8])
-          copy_float(shared.x_scales[team][ring.stage][chunk / 8] + first + APART * (i + chunk % 8),
-                     p.x_scales + (size_t)(scaled[i / 8] - 1) * depth + byte / 128);
-      arrive_after_copies(ring.filled(shared));
+      if (BY_MAP) fetch_boxes(shared, ring, x, first_step + step, first_row, boxes);
+      else gatherer.fetch(shared, ring, p, first_step + step, rows);
+      // Every tile makes one claim, so the last takes the count back to zero.
+      if (CLAIMS && feeder == 0 && step == max(steps - 3, 0)) claim = atomicInc(p.claims, total - 1);
     }
+    if (CLAIMS) {
+      if (feeder == 0) shared.claimed[team][mailbox] = claim;
+      sync_threads<FEEDERS>(1 + team);
+      index = shared.claimed[team][mailbox];
+    }
+    index += TURNS * gridDim.x;
   }
   if (!awaited) await_inputs();
   await_phase(ring.emptied(shared), ring.parity);
   if (feeder == 0) shared.work[team][ring.stage].steps = 0, arrive(ring.filled(shared));
-  arrive_after_copies(ring.filled(shared));
+  if (!BY_MAP || feeder % 32 == 0) arrive(ring.filled(shared));
   finish_copies();
 }
 
@@ -151,9 +198,9 @@ DEVICE void feed(Shared& shared, const Problem& p, int team, bool awaited) {
 template <int COUNT> DEVICE void add_up(Shared& shared, float (&sums)[HEIGHT][COUNT], int team) {
   const int member = (threadIdx.x - 128) % (128 * GROUPS);
   const auto handed = [&](int from, int i) -> float& { return shared.handed[(from - 1) * HEIGHT * COUNT + i][member]; };
-  sync_teams<THREADS - 128>();
+  sync_threads<THREADS - 128>(1);
   if (team) UNROLLED for (int i = 0; i < HEIGHT * COUNT; ++i) handed(team, i) = sums[i / COUNT][i % COUNT];
-  sync_teams<THREADS - 128>();
+  sync_threads<THREADS - 128>(1);
   if (!team) UNROLLED for (int from = 1; from < TEAMS; ++from)
     UNROLLED for (int i = 0; i < HEIGHT * COUNT; ++i) sums[i / COUNT][i % COUNT] += handed(from, i);
 }
@@ -173,7 +220,7 @@ template <int COUNT> DEVICE void add_in_bf16(float (&sums)[HEIGHT][COUNT], Share
   constexpr bool ALONE = BY_WARP && COUNT == 4;
   constexpr int DEEP = ALONE ? 2 : BATCH;
   const auto& x = shared.x[ring.team][ring.stage];
-  if (!ALONE) fence_shared();
+  if (!ALONE && !BY_MAP) fence_shared();
   UNROLLED for (int span = 0; span < SPAN; ++span) {
     Quarter quarters[2 * HEIGHT];
     UNROLLED for (int i = 0; i < 2 * HEIGHT; ++i) quarters[i].load(own.tile(shared, ring, i, span), own.row(i));
@@ -262,7 +309,7 @@ template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Pr
 
   if (TOGETHER) add_up(shared, sums, ring.team);
   if ((TOGETHER && ring.team) || work.column + own.output >= p.outputs) return;
-  const int first_token = threadIdx.x % 4 * 2;
+  const int first_token = threadIdx.x % 4 * 2, left = opaque(work.rows - first_token);
   unsigned short* out = p.out + (size_t)(work.out_row + first_token) * p.outputs + work.column + own.output;
   UNROLLED for (int i = 0; i < COLUMNS / 4; ++i) {
     const int token = i / 2 * 8 + i % 2;
@@ -272,12 +319,15 @@ template <int COLUMNS> DEVICE void multiply(Shared& shared, Ring& ring, const Pr
       if (GATED) results[h] = swiglu(upper, lower);
       else results[2 * h] = upper, results[2 * h + 1] = lower;
     }
-    if (first_token + token >= work.rows) continue;
-    unsigned short* target = out + token * p.outputs;
-    if (OWN_OUTPUTS == 1) *target = two_bf16(results);
-    if (OWN_OUTPUTS == 2) *(unsigned*)target = two_bf16(results);
-    if (OWN_OUTPUTS == 4) *(uint2*)target = {two_bf16(results), two_bf16(results + 2)};
+    store_if<OWN_OUTPUTS>(token < left, out + token * p.outputs, two_bf16(results), two_bf16(results + 2));
   }
+}
+
+// With the narrowest products that hold the rows.
+template <int COLUMNS> DEVICE void multiply_fitting(Shared& shared, Ring& ring, const Problem& p, Work work, Own own) {
+  if constexpr (COLUMNS < TOKENS)
+    if (work.rows > COLUMNS) return multiply_fitting<COLUMNS + GRAIN>(shared, ring, p, work, own);
+  multiply<COLUMNS>(shared, ring, p, work, own);
 }
 
 DEVICE void work_through(Shared& shared, const Problem& p, int team) {
@@ -287,28 +337,24 @@ DEVICE void work_through(Shared& shared, const Problem& p, int team) {
     Work work = shared.work[team][ring.stage];
     work.steps = uniform(work.steps);
     if (!work.steps) return;
-    const int rows = uniform(work.rows);  // a slot's last tile takes narrower products
-    if (TOKENS > 8 && TOKENS <= 32 && rows <= 8) multiply<8>(shared, ring, p, work, own);
-    else if (TOKENS > 16 && TOKENS <= 64 && rows <= 16) multiply<16>(shared, ring, p, work, own);
-    else if (FP8 && TOKENS == 32 && rows <= 24) multiply<24>(shared, ring, p, work, own);
-    else if (TOKENS > 32 && rows <= 32) multiply<32>(shared, ring, p, work, own);
-    else if (TOKENS > 64 && rows <= 64) multiply<64>(shared, ring, p, work, own);
-    else if (TOKENS > 96 && rows <= 96) multiply<96>(shared, ring, p, work, own);
-    else multiply<TOKENS>(shared, ring, p, work, own);
+    work.rows = uniform(work.rows);
+    multiply_fitting<(TOKENS > 32 ? 2 : 1) * GRAIN>(shared, ring, p, work, own);
     __syncwarp();  // or the compiler keeps the ring's place in every lane, at a tenth more instructions
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void four_bit_gemm(const __grid_constant__ Problem p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void four_bit_gemm(
+    const __grid_constant__ TensorMap x, const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char memory[];
-  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  static_assert(sizeof(Shared) <= ASKED_BYTES);
   Shared& shared = *(Shared*)memory;
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 4 && threadIdx.x % 32 < TEAMS * STAGES) {
-    make_barrier(shared_address(shared.filled) + threadIdx.x % 32 * 8, FEEDERS + 1);
+    make_barrier(shared_address(shared.filled) + threadIdx.x % 32 * 8, 1 + (BY_MAP ? FEEDERS / 32 : FEEDERS));
     make_barrier(shared_address(shared.emptied) + threadIdx.x % 32 * 8, 4 * GROUPS);
     fence_shared();
   }
+  if (BY_MAP && threadIdx.x == 32) prefetch_map(x);
   // A gated grouped GEMM follows the routing that it reads. Any other can fetch weights before its input is there.
   const bool awaited = GATED && p.counts;
   if (awaited && warp < 4) await_inputs();
@@ -316,12 +362,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void four_bit_gemm(const __g
     for (int i = threadIdx.x - 128; i < 256; i += THREADS - 128) shared.tables[i] = make_table(i);
   if (warp == 0) count_slots(shared, p);
   __syncthreads();
-  constexpr bool NEEDS_REGISTERS = THREADS == 384 && HEIGHT * TOKENS * (1 + FP8) > 128;
+  constexpr bool NEEDS_REGISTERS = HEIGHT * TOKENS * (1 + FP8) > (THREADS == 384 ? 128 : 64);
   if (warp < 4) {
-    if (NEEDS_REGISTERS) give_up_registers<72>();
-    if (warp * 32 / FEEDERS < TEAMS) feed(shared, p, warp * 32 / FEEDERS, awaited);
+    if (NEEDS_REGISTERS) give_up_registers<THREADS == 384 ? 72 : 56>();
+    if (warp * 32 / FEEDERS < TEAMS) feed(shared, x, p, warp * 32 / FEEDERS, awaited);
   } else {
-    if (NEEDS_REGISTERS) take_registers<216>();
+    if (NEEDS_REGISTERS) take_registers<THREADS == 384 ? 216 : 104>();
     work_through(shared, p, (warp - 4) / (4 * GROUPS));
   }
 }

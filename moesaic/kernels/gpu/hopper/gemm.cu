@@ -241,7 +241,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
   for (int stage = 0; stage < (gathers ? 1 : STAGES); ++stage) phases.await(shared.emptied, stage);
   if (threadIdx.x == 0) shared.tiles[at.mailbox].steps = 0, arrive_expecting(shared_address(shared.filled), 0);
   if (gathers) arrive_after_copies(shared_address(shared.filled));
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
 }
 
 // The sums are their own signal. A flag would need fences, each as slow as a trip to the busy memory.

@@ -96,6 +96,8 @@ DEVICE void copy_float(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // These two pass words between SMs, with no order among them.
 DEVICE void store_for_all(uint4* target, uint4 words) {
   asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"

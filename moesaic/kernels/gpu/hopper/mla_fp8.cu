@@ -42,7 +42,7 @@ DEVICE void gather(Shared& shared, const PagedAttention& p, int first_split, int
       arrive_after_copies(shared_address(shared.filled + stage));
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
 }
 
 DEVICE void sync_warps() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }

@@ -187,7 +187,7 @@ DEVICE void feed(Shared& shared, const TensorMap& w, const Problem& p, const Sch
     __syncwarp();
     if (elected()) arrive(filled);  // for what the warp stored
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
 }
 
 DEVICE void write(const float (&sums)[ROWS / 2], const int* targets, const Problem& p, const Tile& tile) {

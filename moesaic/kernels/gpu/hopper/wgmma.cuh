@@ -12,9 +12,14 @@
 #define LIST_16 LIST_8 ", %4, %5, %6, %7"
 #define LIST_24 LIST_16 ", %8, %9, %10, %11"
 #define LIST_32 LIST_24 ", %12, %13, %14, %15"
-#define LIST_64 LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LIST_96 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define LIST_128 LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LIST_40 LIST_32 ", %16, %17, %18, %19"
+#define LIST_48 LIST_40 ", %20, %21, %22, %23"
+#define LIST_56 LIST_48 ", %24, %25, %26, %27"
+#define LIST_64 LIST_56 ", %28, %29, %30, %31"
+#define LIST_80 LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define LIST_96 LIST_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define LIST_112 LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define LIST_128 LIST_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define LIST_256 LIST_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
                           "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
                           "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
@@ -23,8 +28,13 @@
 #define SUMS_16 EIGHT_SUMS(0)
 #define SUMS_24 SUMS_16, FOUR_SUMS(8)
 #define SUMS_32 SUMS_16, EIGHT_SUMS(8)
+#define SUMS_40 SUMS_32, FOUR_SUMS(16)
+#define SUMS_48 SUMS_32, EIGHT_SUMS(16)
+#define SUMS_56 SUMS_48, FOUR_SUMS(24)
 #define SUMS_64 THIRTY_TWO_SUMS(0)
-#define SUMS_96 SUMS_64, EIGHT_SUMS(32), EIGHT_SUMS(40)
+#define SUMS_80 SUMS_64, EIGHT_SUMS(32)
+#define SUMS_96 SUMS_80, EIGHT_SUMS(40)
+#define SUMS_112 SUMS_96, EIGHT_SUMS(48)
 #define SUMS_128 SUMS_64, THIRTY_TWO_SUMS(32)
 #define SUMS_256 SUMS_128, THIRTY_TWO_SUMS(64), THIRTY_TWO_SUMS(96)
 
@@ -136,8 +146,13 @@ DEVICE void add_held(float (&sums)[COUNT], const unsigned* left, size_t right, b
   else HELD_WGMMA_FOR(16, "{%8, %9, %10, %11}, %12", 13)
   else HELD_WGMMA_FOR(24, "{%12, %13, %14, %15}, %16", 17)
   else HELD_WGMMA_FOR(32, "{%16, %17, %18, %19}, %20", 21)
+  else HELD_WGMMA_FOR(40, "{%20, %21, %22, %23}, %24", 25)
+  else HELD_WGMMA_FOR(48, "{%24, %25, %26, %27}, %28", 29)
+  else HELD_WGMMA_FOR(56, "{%28, %29, %30, %31}, %32", 33)
   else HELD_WGMMA_FOR(64, "{%32, %33, %34, %35}, %36", 37)
+  else HELD_WGMMA_FOR(80, "{%40, %41, %42, %43}, %44", 45)
   else HELD_WGMMA_FOR(96, "{%48, %49, %50, %51}, %52", 53)
+  else HELD_WGMMA_FOR(112, "{%56, %57, %58, %59}, %60", 61)
   else HELD_WGMMA_FOR(128, "{%64, %65, %66, %67}, %68", 69)
   else static_assert(COUNT < 0);
 }
