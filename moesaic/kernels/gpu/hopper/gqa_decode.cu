@@ -12,7 +12,10 @@ constexpr int BOX_BYTES = 64 * 128, BOXES = HEAD_CHUNKS / 4, IN_FLIGHT = 8 / BOX
 
 struct Shared {
   char entries[STAGES][BOXES][BOX_BYTES];
-  float mixed[WARPS][8][SIZE + 4];  // padded to spread over the banks
+  union {  // padded to spread over the banks
+    unsigned queries[16][SIZE / 2 + (FP8 ? 8 : 4)];
+    float mixed[WARPS][8][SIZE + (FP8 ? 16 : 8)];
+  };
   float2 peak_and_mass[WARPS][8];
   unsigned long long filled[STAGES], emptied[STAGES];
 };
@@ -51,12 +54,12 @@ struct Softmax {
   float mixed[SIZE / 8][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
 
   // A thread gets four neighbouring columns of an FP8 key, so the queries' columns are dealt out likewise.
-  DEVICE void load_queries(const unsigned* first_head, int heads) {
+  DEVICE void load_queries(const Shared& shared) {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int k = 0; k < SIZE / 16; ++k) {
       const auto operand = [&](int row, int half) {
         const int head = lane / 4 + 8 * row, pair = 8 * k + (FP8 ? lane % 4 * 2 + half : lane % 4 + 4 * half);
-        const unsigned both = head < heads ? __ldcg(first_head + head * SIZE / 2 + pair) : 0;
+        const unsigned both = shared.queries[head][pair];
         return FP8 ? fp16_of_bf16(both) : both;
       };
       queries[k] = {operand(0, 0), operand(1, 0), operand(0, 1), operand(1, 1)};
@@ -123,9 +126,22 @@ struct Softmax {
 
 DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
 
-// A thread has eight columns of one head.
+// The warps all need the same queries, so each brings a part.
+DEVICE void share_queries(Shared& shared, const unsigned* first_head, int heads) {
+  constexpr int CHUNKS = SIZE / 8;
+  UNROLLED for (int first = 0; first < 16 * CHUNKS; first += 32 * WARPS) {
+    const int head = (first + threadIdx.x) / CHUNKS, chunk = threadIdx.x % CHUNKS;
+    if (head < 16)
+      copy_chunk(shared_address(shared.queries[head] + 4 * chunk), (const char*)(first_head + 4 * chunk),
+                 min(head, heads - 1), 2 * SIZE, 16);
+  }
+  finish_copies();
+  sync_teams();
+}
+
+// A thread has four columns in each half of one head.
 DEVICE void merge_warps(const Shared& shared, const PagedAttention& p, size_t first_place, int heads) {
-  const int head = threadIdx.x / (SIZE / 8), eight = threadIdx.x % (SIZE / 8);
+  const int head = threadIdx.x / (SIZE / 8), four = threadIdx.x % (SIZE / 8);
   if (head >= heads) return;
   float peak = NO_PEAK, mass = 0, mixed[8] = {};
   UNROLLED for (int warp = 0; warp < WARPS; ++warp) peak = fmaxf(peak, shared.peak_and_mass[warp][head].x);
@@ -133,14 +149,16 @@ DEVICE void merge_warps(const Shared& shared, const PagedAttention& p, size_t fi
     const float2 own = shared.peak_and_mass[warp][head];
     const float share = power_of_two(own.x - peak);
     alignas(16) float values[8];
-    UNROLLED for (int i = 0; i < 2; ++i) ((float4*)values)[i] = ((float4*)shared.mixed[warp][head])[2 * eight + i];
+    UNROLLED for (int i = 0; i < 2; ++i)
+      ((float4*)values)[i] = ((float4*)shared.mixed[warp][head])[i * SIZE / 8 + four];
     UNROLLED for (int i = 0; i < 8; ++i) mixed[i] = fmaf(values[i], share, mixed[i]);
     mass = fmaf(own.y, share, mass);
   }
   const float inverse = divided(1, mass);
   UNROLLED for (float& each : mixed) each *= inverse;
-  p.partials[(first_place + head) * (SIZE / 8) + eight] = packed_bf16(mixed);
-  if (eight == 0) p.lse[first_place + head] = peak + __log2f(mass);
+  uint2* out = (uint2*)p.partials + (first_place + head) * (SIZE / 4) + four;
+  UNROLLED for (int i = 0; i < 2; ++i) out[i * SIZE / 8] = {two_bf16(mixed + 4 * i), two_bf16(mixed + 4 * i + 2)};
+  if (four == 0) p.lse[first_place + head] = peak + __log2f(mass);
 }
 
 DEVICE void attend(Shared& shared, const PagedAttention& p, int first_split, int last_split) {
@@ -150,8 +168,10 @@ DEVICE void attend(Shared& shared, const PagedAttention& p, int first_split, int
   ROLLED for (int split = first_split; split < last_split; ++split) {
     const Span span = p.spans[split];
     if (split == first_split) await_inputs();
+    else sync_teams();  // the last merge is over
+    share_queries(shared, p.queries + ((size_t)span.token * p.heads + first_head) * (SIZE / 2), heads);
     Softmax softmax;
-    softmax.load_queries(p.queries + ((size_t)span.token * p.heads + first_head) * (SIZE / 2), heads);
+    softmax.load_queries(shared);
     ROLLED for (int start = span.begin; start < span.end; start += 64, ++turn) {
       if (turn % TEAMS != warp / 4) continue;
       const int stage = turn % STAGES, tokens = span.end - start - warp % 4 * 16;
@@ -162,7 +182,7 @@ DEVICE void attend(Shared& shared, const PagedAttention& p, int first_split, int
     }
     UNROLLED for (int row = 0; row < 2; ++row) {
       if (8 * row >= heads) break;
-      if (row || split > first_split) sync_teams();  // the last merge is over
+      sync_teams();  // the queries have been read, or the first heads merged
       softmax.publish(shared, row);
       sync_teams();
       merge_warps(shared, p, (size_t)split * p.heads + first_head + 8 * row, min(heads - 8 * row, 8));
