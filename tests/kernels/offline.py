@@ -135,6 +135,13 @@ def _machine_code(binary):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
 
 
+def _check_products_overlap(sources):
+    """Short of registers, the assembler waits for every product before it starts the next, and only mentions it."""
+    for source, binary in sources.items():
+        code = _machine_code(binary)
+        assert code.count("WARPGROUP.DEPBAR") < max(code.count("GMMA."), 1), source
+
+
 def compiles():
     """Steps that between them use every Hopper kernel for FP8 and BF16 weights."""
     runner, _ = _runner("v3-rank")
@@ -150,7 +157,7 @@ def compiles():
     ops = runner.decoder.kernels
     ops.linear(ops.empty_activations(128, 4096), random_weight((24576, 4096), (128, 128), ops))  # in narrow tiles
     kernels, sources = runner.decoder.kernels.launch.kernels.values(), runner.decoder.kernels.launch.sources
-    in_triton = {"stream_gemm", "narrow_down", "_score_pages", "_attend_slots"}
+    in_triton = {"stream_gemm", "narrow_down", "_score_pages", "_attend_slots", "_count_load"}
     assert in_triton <= {kernel.name for kernel in kernels}
     in_cuda = {"gemm", "skinny_gemm", "medium_gemm", "absorb", "project", "project_few", "prefill"}
     in_cuda |= {"mla_wide", "mla_narrow", "mla_fp8", "mla_wide_fp8", "gqa_decode"}
@@ -159,10 +166,7 @@ def compiles():
     switches = {name for source in sources for name, value in source.macros if value == 1}
     assert not {"GATED", "QUANTIZES", "X_BY_MAP", "NARROW", "ADDS"} - switches, switches
     assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER.shared_memory
-    for source, binary in sources.items():
-        # Short of registers, the assembler waits for every product before it starts the next, and only mentions it.
-        code = _machine_code(binary)
-        assert code.count("WARPGROUP.DEPBAR") < max(code.count("GMMA."), 1), source
+    _check_products_overlap(sources)
 
 
 def narrow_experts_fit_shared_memory():
@@ -215,6 +219,7 @@ def warm_up_covers_every_step():
             runner.run(_plan(runner, runs))
             assert wanted == warmed, (model, runs, wanted - warmed)
         assert set(sources) == warmed_sources
+        _check_products_overlap({source: sources[source] for source in sources if source.name == "four_bit_gemm"})
 
 
 def asks_triton_once_for_a_kernel():

@@ -14,7 +14,11 @@ from tests.kernels.rig import REFERENCE, for_reference
     ("experts", "slots", "rule", "near"),
     [(256, 288, RouterRule(8, True, 8, 4, True, 2.5, 0), 1), (12, 32, RouterRule(3, False, 3, 2, True, 1.0, 1), 0)],
 )
-def test_route_counts_experts_and_sends_tokens_to_their_replicas(rig, experts, slots, rule, near):
+@pytest.mark.parametrize("crowded_load", [128, 0])
+def test_route_counts_experts_and_sends_tokens_to_their_replicas(
+    rig, monkeypatch, experts, slots, rule, near, crowded_load
+):
+    monkeypatch.setattr("moesaic.kernels.gpu.routing.CROWDED_LOAD", crowded_load)
     rng, tokens, real = np.random.default_rng(0), 14, 12
     row = rng.permutation(np.append(np.arange(experts), [5, 5, *rng.integers(6, experts, size=slots - experts - 2)]))
     replicas = Replicas(*map(rig.integers, (*replica_turns(row, Cluster(4, 2), 1), [near])))

@@ -6,13 +6,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from moesaic.arithmetic import ceil_div
+from moesaic.arithmetic import ceil_div, power_of_two
 from moesaic.kernels.gpu.hopper import sort_pairs as hopper_sort
 from moesaic.kernels.gpu.launcher import await_inputs, let_pass
 from moesaic.kernels.gpu.pieces import LOWEST_KEY, load_parts, ordered
 from moesaic.kernels.gpu.rows import GpuRowOps
 from moesaic.kernels.operands import Buckets, Replicas, RouterRule, Routing
 from moesaic.kernels.reference.routing import RoutingOps
+
+CROWDED_LOAD = 128  # tokens for each expert, past which counting them repays a launch of its own
 
 
 @triton.jit
@@ -79,9 +81,10 @@ def _best_places(keys: tensor, choices: tensor, TOP_K: constexpr) -> tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
     logits: tensor, bias: tensor, given: tensor, present: tensor, slots: tensor, weights: tensor, counts: tensor,
-    pairs: tensor, places: tensor, expert_load: tensor, starts: tensor, turns: tensor, near: tensor, tokens: tensor,
-    scale: tensor, PARTS: constexpr, EXPERTS: constexpr, ROUTED: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr,
-    TOP_K: constexpr, ALWAYS: constexpr, SCORING: constexpr, NORMALIZE: constexpr, PDL: constexpr,
+    pairs: tensor, places: tensor, expert_load: tensor, uncounted: tensor, starts: tensor, turns: tensor, near: tensor,
+    tokens: tensor, scale: tensor, PARTS: constexpr, EXPERTS: constexpr, ROUTED: constexpr, GROUPS: constexpr,
+    TOP_GROUPS: constexpr, TOP_K: constexpr, ALWAYS: constexpr, SCORING: constexpr, NORMALIZE: constexpr,
+    PDL: constexpr,
 ) -> None:
     """One warp has a token, so each instruction adds to the latency. Once the experts are chosen, a lane has one."""
     SIZE: constexpr = EXPERTS // GROUPS
@@ -118,7 +121,9 @@ def _route(
         scores /= tl.sum(scores) + 1e-20
     tl.store(slots + ids, tl.where(live, homes, -1), wanted)
     tl.store(weights + ids, tl.where(live, tl.where(routed, scores * scale, 1.0), 0.0), wanted)
-    if expert_load is not None:
+    if uncounted is not None:
+        tl.store(uncounted + token * TOP_K + choices, tl.where(live, chosen, -1), routed)
+    elif expert_load is not None:
         tl.atomic_add(expert_load + chosen, 1, routed & live, sem="relaxed")
     if counts is not None:
         _enter(homes, place, ids, wanted & live, pairs, places, tokens)
@@ -134,6 +139,18 @@ def _sort_pairs(
     await_inputs(PDL)
     chosen = tl.load(slots + ids, ids < tokens * CHOICES, -1)
     _enter(chosen, _claim_place(chosen, chosen >= 0, counts, tokens), ids, chosen >= 0, pairs, places, tokens)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _count_load(
+    chosen: tensor, expert_load: tensor, count: tensor, BINS: constexpr, BLOCK: constexpr, PDL: constexpr
+) -> None:
+    """Many tokens' atomics would queue at a few cache lines, so a program first counts its own."""
+    ids = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    experts = tl.load(chosen + ids, ids < count, -1)
+    load = tl.histogram(tl.maximum(experts, 0), BINS, experts >= 0)
+    tl.atomic_add(expert_load + tl.arange(0, BINS), load, load > 0, sem="relaxed")
 
 
 class GpuRoutingOps(GpuRowOps, RoutingOps):
@@ -170,13 +187,20 @@ class GpuRoutingOps(GpuRowOps, RoutingOps):
         slots = self._integers(tokens, rule.top_k + rule.always)
         weights = torch.empty_like(slots, dtype=torch.float32)
         buckets = None if counts is None or self._sorts_by_block(tokens, counts) else self._buckets(counts, slots)
+        crowded = expert_load is not None and power_of_two(tokens) * rule.top_k > CROWDED_LOAD * experts
+        uncounted = self._integers(tokens * rule.top_k) if crowded else None
         self.launch(
             _route, (tokens,), logit_parts, bias, chosen, present, slots, weights, *(buckets or (None, None, None)),
-            expert_load, *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts, EXPERTS=experts,
-            ROUTED=experts if replicas is None else replicas.slots.shape[1],
+            expert_load, uncounted, *(replicas or (None, None, None)), tokens, float(rule.scale), PARTS=parts,
+            EXPERTS=experts, ROUTED=experts if replicas is None else replicas.slots.shape[1],
             GROUPS=rule.groups if rule.top_groups < rule.groups else 1, TOP_GROUPS=rule.top_groups, TOP_K=rule.top_k,
             ALWAYS=rule.always, SCORING=scoring, NORMALIZE=rule.normalize, num_warps=1, leaves_room=True,
         )
+        if uncounted is not None:
+            self.launch(
+                _count_load, (ceil_div(len(uncounted), 1024),), uncounted, expert_load, len(uncounted),
+                BINS=power_of_two(experts, 32), BLOCK=1024, num_warps=8,
+            )
         routing = Routing(slots, weights, buckets)
         return routing if buckets or counts is None else self.sort_pairs(routing, counts)
 
