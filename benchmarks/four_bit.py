@@ -9,6 +9,7 @@ speed of a large BF16 GEMM in cuBLAS. Both speeds are measured first. Each token
 import argparse
 import functools
 import itertools
+import time
 
 import torch
 
@@ -105,9 +106,10 @@ def main():
     print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e6:.2f} TB/s, {speed / 1e6:.0f} TFLOP/s\n")
     print("| format | GEMM | tokens | tiling | us | TB/s | TFLOP/s | of the limit |\n" + "|---" * 8 + "|")
     for label, calls, nbytes, flops in every_case:
-        time = stopwatch.microseconds(calls, replays=5)
-        figures = f"{time:.1f} | {nbytes / time / 1e6:.2f} | {flops / time / 1e6:.0f}"
-        print(f"| {label} | {figures} | {max(nbytes / bandwidth, flops / speed) / time:.0%} |", flush=True)
+        time.sleep(0.2)  # a large case just before has lowered the clock
+        taken = stopwatch.microseconds(calls, replays=5)
+        figures = f"{taken:.1f} | {nbytes / taken / 1e6:.2f} | {flops / taken / 1e6:.0f}"
+        print(f"| {label} | {figures} | {max(nbytes / bandwidth, flops / speed) / taken:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
