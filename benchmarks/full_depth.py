@@ -22,7 +22,7 @@ from moesaic.worker.startup.loading import memory_needs, open_source
 from tests.checkpoints import read_config
 from tests.models.sharp import released_tensors, spread
 
-LIMITS = dict(max_total_tokens=16384, chunked_prefill_size=2048, max_running_requests=4, cuda_graph_max_bs=1)
+LIMITS = dict(max_total_tokens=16384, chunked_prefill_size=4096, max_running_requests=4, cuda_graph_max_bs=1)
 
 
 def fill(module, prefix, source):

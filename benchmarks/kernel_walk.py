@@ -31,7 +31,7 @@ from moesaic.worker.main import load_runner
 LAYERS = 5  # the last is left out, since it skips most of a prompt
 BYTES_PER_SECOND, BF16_FLOPS, FP8_FLOPS = 4.25e12, 790e12, 1449e12  # of an H200
 GOOD_SHARE = {True: 0.7, False: 0.55}  # of the limit, in decode and in prefill
-OPERATIONS = ("linear", "linear_split_k", "add_linear", "experts", "attend_paged", "attend_prefill")
+OPERATIONS = ("linear", "linear_split_k", "add_linear", "linear_rotating", "experts", "attend_paged", "attend_prefill")
 
 
 def one_rank(model, layout):

@@ -9,7 +9,7 @@ from moesaic.attention.kv_cache import KV, CacheSpec
 from moesaic.attention.metadata import AttentionMetadata
 from moesaic.config.model import GqaSpec
 from moesaic.config.workspace import StepBounds, Workspace
-from moesaic.kernels.operands import Activations, Norm, PrefillHeads, Quant, Weight
+from moesaic.kernels.operands import Activations, Norm, PrefillHeads, Quant, QueryRotation, Weight
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,14 @@ class Gqa(Attention):
 
     def store(self, x: Activations, metadata: AttentionMetadata, kv: LayerKv) -> Tensor:
         """The queries are [tokens, heads, size]."""
-        projected = self.kernels.linear_split_k(x, self.qkv_proj).unflatten(2, (-1, self.spec.head_dim))
-        return self.kernels.gqa_store(projected, self.qkv_bias, self.qk_norms, self.rotary, metadata.tokens, kv[KV])
+        kernels, tokens, size, norms = self.kernels, metadata.tokens, self.spec.head_dim, self.qk_norms
+        rotation = QueryRotation(self.heads, size, norms[0] if norms else None, self.rotary, tokens.positions)
+        if self.qkv_bias is None and kernels.pays_to_rotate(self.qkv_proj, rotation):
+            heads = kernels.linear_rotating(x, self.qkv_proj, rotation)
+            kernels.gqa_store(heads[None, :, self.heads :], None, norms, self.rotary, tokens, kv[KV])
+            return heads[:, : self.heads]
+        projected = kernels.linear_split_k(x, self.qkv_proj).unflatten(2, (-1, size))
+        return kernels.gqa_store(projected, self.qkv_bias, norms, self.rotary, tokens, kv[KV])
 
     def attend(self, queries: Tensor, metadata: AttentionMetadata, kv: LayerKv) -> Projection:
         kernels, tokens, kv_cache = self.kernels, metadata.tokens, kv[KV]
@@ -50,7 +56,8 @@ class Gqa(Attention):
         results = self._results(metadata, size)
         softmax_state = self._softmax_state(metadata, size)
         if metadata.paged:
-            kernels.attend_paged(queries[: metadata.paged], kv_cache, tokens, metadata.kv_splits, scale, None, results)
+            paged = queries[: metadata.paged].contiguous()
+            kernels.attend_paged(paged, kv_cache, tokens, metadata.kv_splits, scale, None, results)
         for chunk in metadata.chunks:
             entries = kernels.gather_context(kv_cache, tokens, chunk, range(self._kv_width), None).data
             keys, values = entries.unflatten(1, (-1, 2, size)).unbind(2)

@@ -126,6 +126,14 @@ class Rotary(NamedTuple):
     interleaved: bool
 
 
+class QueryRotation(NamedTuple):
+    heads: int
+    size: int
+    norm: Norm | None  # of each head, before rope
+    rotary: Rotary
+    positions: Tensor
+
+
 class RouterRule(NamedTuple):
     top_k: int
     sigmoid: bool

@@ -4,7 +4,17 @@ import torch
 
 from moesaic.attention.context_chunks import ChunkLists, cut_context_chunks
 from moesaic.attention.kv_splits import cut_kv_splits
-from moesaic.kernels.operands import FP8, ContextChunk, KvSplits, PrefillHeads, Quant, SoftmaxState, Tokens, mask_place
+from moesaic.kernels.operands import (
+    FP8,
+    ContextChunk,
+    KvSplits,
+    PrefillHeads,
+    Quant,
+    QueryRotation,
+    SoftmaxState,
+    Tokens,
+    mask_place,
+)
 from tests.kernels.rig import REFERENCE, TOLERANCES, for_reference
 
 
@@ -83,6 +93,25 @@ def test_gqa_store(rig, either_way, dim, extras):
     actual, expected, copies = rig.both("gqa_store", parts, bias, norms, rotary, tokens, kv_cache)
     rig.check(actual, expected)
     check_cache(rig, kv_cache, copies[5])
+
+
+def test_gqa_store_takes_keys_and_values_from_beside_finished_queries(rig, either_way):
+    tokens, kv_cache = paged(rig, [1, 40, 17], 16, 2 * 2 * 48)
+    parts, norms = rig.random(1, 3, 10, 48)[:, :, 6:], (rig.norm(48), rig.norm(48))
+    *_, copies = rig.both("gqa_store", parts, None, norms, rig.rotary(40, 48, False), tokens, kv_cache)
+    check_cache(rig, kv_cache, copies[5])
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "kv_heads", "dim", "normed"), [(4100, 32, 4, 128, True), (2049, 16, 1, 64, False)]
+)
+def test_a_large_projection_rotates_its_queries(gpu_rig, rows, heads, kv_heads, dim, normed):
+    rig, weight = gpu_rig, gpu_rig.weight((heads + 2 * kv_heads) * 128, 2048, block=(128, 128))
+    positions = rig.integers(torch.randint(5000, (rows,)))
+    rotation = QueryRotation(heads, 128, rig.norm(128) if normed else None, rig.rotary(5000, dim, False), positions)
+    assert rig.kernels.pays_to_rotate(weight, rotation)
+    assert not rig.kernels.pays_to_rotate(weight, rotation._replace(heads=heads - 1))
+    rig.check(*rig.both("linear_rotating", rig.rows(rows, weight), weight, rotation)[:2])
 
 
 def check_paged(

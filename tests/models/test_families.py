@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from moesaic.kernels.reference.rotated_queries import ROTATED_ROWS
 from tests.checkpoints import (
     FAMILIES,
     copy_with_tensors,
@@ -17,7 +18,14 @@ from tests.checkpoints import (
     reference_model,
     tiny_checkpoint,
 )
-from tests.models.agreement import TOLERANCE, assert_prefill_and_decode_agree, cramped_llm, random_tokens
+from tests.models.agreement import (
+    TOLERANCE,
+    assert_agrees,
+    assert_prefill_and_decode_agree,
+    cramped_llm,
+    greedy,
+    random_tokens,
+)
 
 # Ranks, DP groups and EP width. DeepSeek-V3 has a file of its own, with every layout.
 SHARDED = {
@@ -40,6 +48,15 @@ SHARDED = {
 def test_family(saved, family, sharded):
     with cramped_llm(saved(family), *SHARDED[family] if sharded else ()) as llm:
         assert_prefill_and_decode_agree(llm, saved(family))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_a_step_so_large_that_its_projection_rotates_the_queries(tmp_path, family):
+    folder = tiny_checkpoint(family, tmp_path, attention_bias=False)  # a bias takes the usual path
+    prompts = [random_tokens(length, seed=length) for length in (2, *range(ROTATED_ROWS // 8, ROTATED_ROWS // 8 + 8))]
+    with cramped_llm(folder, chunked_prefill_size=4096, max_total_tokens=4096) as llm:
+        for completion in llm.generate(prompts, greedy(2)):
+            assert_agrees(completion, folder)
 
 
 @pytest.mark.parametrize(

@@ -130,8 +130,8 @@ class GpuAttentionOps(GpuRowOps, AttentionOps):
         self.launch(
             cache_io.gqa_store, (count, ceil_div(all_heads, block * turns)), parts, bias, *gains, rotary.table,
             tokens.rows, tokens.positions, *_paging(tokens), kv_cache, out, count, PARTS=len(parts), HEADS=out.shape[1],
-            KV_HEADS=kv_heads, SIZE=size, PAGE=tokens.page_size, DIM=rotary.table.shape[1], BLOCK_H=block, TURNS=turns,
-            num_warps=1 if count > 256 and not self.invariant else 4,
+            KV_HEADS=kv_heads, SIZE=size, WIDTH=parts.stride(1), PAGE=tokens.page_size, DIM=rotary.table.shape[1],
+            BLOCK_H=block, TURNS=turns, num_warps=1 if count > 256 and not self.invariant else 4,
         )
         return out
 

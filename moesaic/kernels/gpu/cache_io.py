@@ -115,11 +115,10 @@ def _load_head(
 def gqa_store(
     parts: tensor, bias: tensor, query_gains: tensor, key_gains: tensor, eps: tensor, table: tensor, rows: tensor,
     positions: tensor, page_table: tensor, table_stride: tensor, kv_cache: tensor, out: tensor, tokens: tensor,
-    PARTS: constexpr, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, DIM: constexpr, PAGE: constexpr,
-    BLOCK_H: constexpr, TURNS: constexpr, PDL: constexpr,
+    PARTS: constexpr, HEADS: constexpr, KV_HEADS: constexpr, SIZE: constexpr, WIDTH: constexpr, DIM: constexpr,
+    PAGE: constexpr, BLOCK_H: constexpr, TURNS: constexpr, PDL: constexpr,
 ) -> None:
     """A program takes TURNS blocks of one token's heads, and a thread has both columns of each pair that it rotates."""
-    WIDTH: constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     let_pass(PDL)
     token, own_heads = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)[:, None]
     pairs = tl.arange(0, triton.next_power_of_2(SIZE // 2))[None, :] + 0 * own_heads  # so all loads share one layout

@@ -133,7 +133,11 @@ class GpuGemmOps(GpuRowOps, GemmOps):
             self.large.run(x, weight, False, None, Layout((1, len(total)), len(total)), total, adds=True)
 
     def pays_to_add(self, rows: int, weight: Weight) -> bool:
-        if not (super().pays_to_add(rows, weight) and self.large_takes(weight)):
+        return super().pays_to_add(rows, weight) and self.runs_whole(rows, weight)
+
+    def runs_whole(self, rows: int, weight: Weight) -> bool:
+        """Whether this is a GEMM for `self.large`, with no split of its depth."""
+        if not self.large_takes(weight):
             return False
         config = self.choose_config(self.gemm_shape("parts", weight, rows), True)
         return config.large and config.splits == 1 and self.large_for(config, weight) is self.large

@@ -14,6 +14,7 @@ from moesaic.kernels.gpu.int8_sums import GpuInt8SumOps
 from moesaic.kernels.gpu.launcher import DeviceProperties, Launcher
 from moesaic.kernels.gpu.packing import GpuPackingOps
 from moesaic.kernels.gpu.qk_norm import GpuQkNormOps
+from moesaic.kernels.gpu.rotated_queries import GpuRotatedQueryOps
 from moesaic.kernels.gpu.sampling import GpuSamplingOps
 from moesaic.kernels.gpu.speculation import GpuSpeculationOps
 from moesaic.kernels.gpu.streams import GpuStreamOps
@@ -24,7 +25,7 @@ from moesaic.kernels.reference import Kernels
 
 class GpuKernels(
     GpuIndexerOps, GpuFourBitOps, GpuPackingOps, GpuQkNormOps, GpuSamplingOps, GpuSpeculationOps, GpuTensorParallelOps,
-    GpuCompressedOps, GpuStreamOps, GpuInt8SumOps, Kernels,
+    GpuCompressedOps, GpuStreamOps, GpuInt8SumOps, GpuRotatedQueryOps, Kernels,
 ):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, gpu: DeviceProperties, gemm_configs: Mapping[str, GemmConfig]

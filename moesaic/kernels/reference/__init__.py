@@ -7,6 +7,7 @@ from moesaic.kernels.reference.experts import ExpertOps
 from moesaic.kernels.reference.indexer import IndexerOps
 from moesaic.kernels.reference.packing import PackingOps
 from moesaic.kernels.reference.qk_norm import QkNormOps
+from moesaic.kernels.reference.rotated_queries import RotatedQueryOps
 from moesaic.kernels.reference.sampling import SamplingOps
 from moesaic.kernels.reference.speculation import SpeculationOps
 from moesaic.kernels.reference.streams import StreamOps
@@ -18,6 +19,7 @@ class Kernels(
     ExpertOps,
     PackingOps,
     QkNormOps,
+    RotatedQueryOps,
     SamplingOps,
     SpeculationOps,
     TensorParallelOps,

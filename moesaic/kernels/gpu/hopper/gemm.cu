@@ -17,8 +17,17 @@
 //   but less of TMA's to the weights.
 // - ADDS the results to what is there, in BF16.
 // - ROUGH_SILU, where FP8 will round its results far more.
+// - ROTATED is how many columns of a query's 128 turn by rope, or 0. With NORMS each head is normed first.
 // - NARROW fills more SMs where one tile holds all the rows. A cluster shares those, and takes three times 128 weight
 //   rows: each block has one end and half of the middle. Such a GEMM is dense, ungated, in FP8 and of one round.
+
+struct Rotation {
+  const float2* angles;  // see `Rotary`
+  const int* positions;
+  const unsigned* gains;  // pairs of BF16
+  float eps;
+  int columns;  // the leading outputs, which are queries
+};
 
 struct Problem {
   const char* x;
@@ -35,6 +44,7 @@ struct Problem {
   int slot_stride, row_stride, group_stride;  // of `x_scales`
   int power_of_two;
   int read_once;  // whether the GEMM is bound by memory, and its weights should be the first to leave L2
+  Rotation rotation;
 };
 
 constexpr int STAGES = 4, GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
@@ -313,6 +323,36 @@ DEVICE void write_fp8(const float (&sums)[64], const TensorMap& out, const Tile&
   send_tile(out, tile.column, tile.out_row, tile.out_matrix, box);
 }
 
+// A tile is two heads, and a thread has both columns of each pair that turns.
+DEVICE void rotate(float (&first)[64], float (&second)[64], const Tile& tile, const Rotation& rotation) {
+  constexpr int EIGHTS = ROTATED / 16;  // from a column to its partner
+  const int lane = threadIdx.x % 32;
+  const float2* angles[2];
+  UNROLLED for (int lower = 0; lower < 2; ++lower) {
+    const int position = __ldcg(rotation.positions + tile.out_row + min(lane / 4 + 8 * lower, tile.rows - 1));
+    angles[lower] = rotation.angles + (size_t)position * (ROTATED / 2) + lane % 4;
+  }
+  if (NORMS) UNROLLED for (int head = 0; head < 2; ++head) {
+    float (&sums)[64] = head ? second : first;
+    float shrinks[2] = {};
+    UNROLLED for (int i = 0; i < 64; ++i) shrinks[i / 2 % 2] = fmaf(sums[i], sums[i], shrinks[i / 2 % 2]);
+    UNROLLED for (float& shrink : shrinks) shrink = rsqrtf(sum_of_row(shrink) / 128 + rotation.eps);
+    UNROLLED for (int i = 0; i < 64; ++i) {
+      const unsigned gains = __ldg(rotation.gains + i / 4 * 4 + lane % 4);
+      sums[i] *= shrinks[i / 2 % 2] * __uint_as_float(i % 2 ? gains & ~0xFFFF : gains << 16);
+    }
+  }
+  UNROLLED for (int lower = 0; lower < 2; ++lower) UNROLLED for (int j = 0; j < EIGHTS; ++j) {
+    const float2 cosines = __ldg(angles[lower] + 4 * j), sines = __ldg(angles[lower] + 4 * (EIGHTS + j));
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      float* pair = (i / 2 ? second : first) + 4 * j + 2 * lower + i % 2;
+      const float cosine = i % 2 ? cosines.y : cosines.x, sine = i % 2 ? sines.y : sines.x;
+      const float left = pair[0], right = pair[4 * EIGHTS];
+      pair[0] = fmaf(left, cosine, -right * sine), pair[4 * EIGHTS] = fmaf(right, cosine, left * sine);
+    }
+  }
+}
+
 DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32 - 4);
   const auto release = [&](int stage) {
@@ -384,6 +424,7 @@ DEVICE void multiply(Shared& shared, const TensorMap& out, const Problem& p) {
       continue;
     }
     if (GATED) UNROLLED for (int i = 0; i < 64; ++i) first[i] = swiglu<ROUGH_SILU>(first[i], second[i]);
+    if (ROTATED && tile.column < p.rotation.columns) rotate(first, second, tile, p.rotation);
 #endif
     const unsigned boxes = shared_address(shared.out[warp]);
     if (QUANTIZES) write_fp8(first, out, tile, p, boxes);

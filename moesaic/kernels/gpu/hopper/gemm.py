@@ -12,7 +12,7 @@ from moesaic.kernels.gpu.hopper.sources import clamping, cuda_source
 from moesaic.kernels.gpu.nvrtc import SHARED_BYTES, Shape, addresses, tensor_map
 from moesaic.kernels.gpu.permute import permute
 from moesaic.kernels.gpu.rows import GpuRowOps
-from moesaic.kernels.operands import Activations, PartialSum, Quant, Routing, RoutingEstimate, Weight
+from moesaic.kernels.operands import Activations, PartialSum, Quant, QueryRotation, Routing, RoutingEstimate, Weight
 
 # In rows of one weight matrix.
 CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
@@ -24,6 +24,14 @@ GATHERED_WIDTH = 256  # unless the experts are so narrow that few tiles read eac
 NARROW_OUTPUTS = 384  # of a cluster
 
 
+class _Rotation(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("angles", "positions", "gains")),
+        ("eps", ctypes.c_float),
+        ("columns", ctypes.c_int),
+    )
+
+
 class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "x_scales", "w_scales", "out_scales", "counts", "pairs", "places")),
@@ -31,7 +39,21 @@ class _Problem(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes", "splits", "stacked")),
         *((name, ctypes.c_int) for name in ("slot_stride", "row_stride", "group_stride")),
         *((name, ctypes.c_int) for name in ("power_of_two", "read_once")),
+        ("rotation", _Rotation),
     )
+
+
+def rotates(rotation: QueryRotation) -> bool:
+    """A tile is two heads."""
+    fits = rotation.size == 128 and rotation.heads % 2 == 0 and rotation.rotary.table.shape[1] % 16 == 0
+    return fits and not rotation.rotary.interleaved
+
+
+def _rotation_fields(rotation: QueryRotation | None) -> _Rotation:
+    if rotation is None:
+        return _Rotation()
+    gains, eps = rotation.norm or (None, 0.0)
+    return _Rotation(*addresses(rotation.rotary.table, rotation.positions, gains), eps, rotation.heads * rotation.size)
 
 
 class Layout(NamedTuple):
@@ -90,7 +112,7 @@ class HopperGemm:
 
     def run(
         self, x: Activations, weight: Weight, gated: bool, quant: Quant | None, layout: Layout,
-        into: Tensor | None = None, adds: bool = False,
+        into: Tensor | None = None, adds: bool = False, rotation: QueryRotation | None = None,
     ) -> Activations:
         (matrices, rows), outputs, launch = layout.out, weight.data.shape[-2] // (1 + gated), self.ops.launch
         fused = quant if quant is not None and quant.group == 128 else None
@@ -116,6 +138,7 @@ class HopperGemm:
                 1 if layout.places is None else layout.places.shape[1],
                 outputs, x.data.shape[-1] * x.data.itemsize, matrices if layout.counts is None else 1, layout.stacked,
                 *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), layout.expected <= MEMORY_ROWS,
+                _rotation_fields(rotation),
             )
             weights, results = weight.data.flatten(0, -2), out.data.view(matrices, rows, outputs)
             inputs = tensor_map(x.data.flatten(0, -2), 64 if narrow else 128)
@@ -125,6 +148,7 @@ class HopperGemm:
         source = cuda_source(
             "gemm", FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map,
             NARROW=narrow, ADDS=adds, ROUGH_SILU=fused is not None and not self.ops.invariant,
+            ROTATED=rotation.rotary.table.shape[1] if rotation else 0, NORMS=bool(rotation and rotation.norm),
         )
         source = clamping(source, weight.format.swiglu_limit)
         launch.cuda(source, Shape((clusters * cluster, 1), cluster, 384, SHARED_BYTES), arguments)
