@@ -25,7 +25,7 @@ DEVICE void add_eight(float* sums, const char* source) {
     const unsigned words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
     UNROLLED for (int i = 0; i < 4; ++i) {
       if (FP32_PARTS) sums[4 * half + i] += __uint_as_float(words[i]);
-      else sums[2 * i] += __uint_as_float(words[i] << 16), sums[2 * i + 1] += __uint_as_float(words[i] & ~0xFFFF);
+      else sums[2 * i] += float_of_bf16(words[i], false), sums[2 * i + 1] += float_of_bf16(words[i], true);
     }
   }
 }

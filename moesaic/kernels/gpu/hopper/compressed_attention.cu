@@ -145,7 +145,7 @@ struct Columns {
   }
 };
 
-DEVICE void sync_warps() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
+DEVICE void sync_warps() { sync_threads<32 * WARPS>(1); }
 
 // Norms and rotates them.
 DEVICE void await_queries(Shared& shared, const Problem& p, const Token& token) {
@@ -227,7 +227,7 @@ template <bool SCORES> DEVICE void mix(Shared& shared, const Token& token) {
 
 DEVICE void sync_splits() {
   if (SPLITS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  else asm volatile("bar.sync 2, %0;" ::"n"(32 * MERGERS) : "memory");
+  else sync_threads<32 * MERGERS>(2);
 }
 
 // Each block takes a share of the heads. A sink is one more key, with a value of zeros.

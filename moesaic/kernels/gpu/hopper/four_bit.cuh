@@ -33,10 +33,6 @@ DEVICE float from_fp16(unsigned short bits) {
   return value;
 }
 
-template <int COUNT> DEVICE void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
-}
-
 // Keeps the compiler from working out in advance all that follows from a value, and holding it in registers.
 DEVICE int opaque(int value) { asm("" : "+r"(value)); return value; }
 
@@ -91,7 +87,7 @@ struct Quarter {
           if constexpr (SCALES == FP16) exact[half] = from_fp16(raw[i] >> 16 * half);
           else exact[half] = __uint_as_float(raw[min(2 * i + half, ROW_GROUPS - 1)]);
         scales[i] = two_bf16(exact);
-        exact[0] -= __uint_as_float(scales[i] << 16), exact[1] -= __uint_as_float(scales[i] & 0xFFFF0000);
+        exact[0] -= float_of_bf16(scales[i], false), exact[1] -= float_of_bf16(scales[i], true);
         residues[i] = two_bf16(exact);
       }
     }

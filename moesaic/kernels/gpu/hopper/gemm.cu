@@ -339,7 +339,7 @@ DEVICE void rotate(float (&first)[64], float (&second)[64], const Tile& tile, co
     UNROLLED for (float& shrink : shrinks) shrink = rsqrtf(sum_of_row(shrink) / 128 + rotation.eps);
     UNROLLED for (int i = 0; i < 64; ++i) {
       const unsigned gains = __ldg(rotation.gains + i / 4 * 4 + lane % 4);
-      sums[i] *= shrinks[i / 2 % 2] * __uint_as_float(i % 2 ? gains & ~0xFFFF : gains << 16);
+      sums[i] *= shrinks[i / 2 % 2] * float_of_bf16(gains, i % 2);
     }
   }
   UNROLLED for (int lower = 0; lower < 2; ++lower) UNROLLED for (int j = 0; j < EIGHTS; ++j) {

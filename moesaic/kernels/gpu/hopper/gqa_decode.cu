@@ -124,7 +124,7 @@ struct Softmax {
   }
 };
 
-DEVICE void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
+DEVICE void sync_teams() { sync_threads<32 * WARPS>(1); }
 
 // The warps all need the same queries, so each brings a part.
 DEVICE void share_queries(Shared& shared, const unsigned* first_head, int heads) {

@@ -31,7 +31,11 @@ DEVICE bool elected() {
   return chosen;
 }
 
-DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); }
+template <int COUNT> DEVICE void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
+}
+
+DEVICE void sync_group(int group) { sync_threads<128>(1 + group); }
 
 // Whole warp groups trade registers.
 template <int LEFT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
@@ -245,9 +249,11 @@ DEVICE uint4 packed_bf16(const float* values) {
   return {two_bf16(values), two_bf16(values + 2), two_bf16(values + 4), two_bf16(values + 6)};
 }
 
+DEVICE float float_of_bf16(unsigned both, bool high) { return __uint_as_float(high ? both & ~0xFFFF : both << 16); }
+
 DEVICE void eight_floats(float* values, uint4 bf16) {
   const unsigned words[] = {bf16.x, bf16.y, bf16.z, bf16.w};
-  UNROLLED for (int i = 0; i < 8; ++i) values[i] = __uint_as_float(i % 2 ? words[i / 2] & ~0xFFFF : words[i / 2] << 16);
+  UNROLLED for (int i = 0; i < 8; ++i) values[i] = float_of_bf16(words[i / 2], i % 2);
 }
 
 // From the FP8 values in the low 16 bits.
@@ -270,7 +276,7 @@ DEVICE unsigned two_fp16(const float* values) {
 }
 
 DEVICE unsigned fp16_of_bf16(unsigned both) {
-  const float values[] = {__uint_as_float(both << 16), __uint_as_float(both & ~0xFFFF)};
+  const float values[] = {float_of_bf16(both, false), float_of_bf16(both, true)};
   return two_fp16(values);
 }
 

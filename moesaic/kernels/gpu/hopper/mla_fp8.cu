@@ -45,7 +45,7 @@ DEVICE void gather(Shared& shared, const PagedAttention& p, int first_split, int
   finish_copies();
 }
 
-DEVICE void sync_warps() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
+DEVICE void sync_warps() { sync_threads<32 * WARPS>(1); }
 
 // A thread gets four neighbouring columns of a key, so the queries' columns are dealt out likewise.
 DEVICE void load_queries(uint4 (&queries)[CHUNKS], Shared& shared, const uint2* first_head, int heads) {

@@ -39,7 +39,7 @@ struct Turn {
 DEVICE int first_head() { return blockIdx.x * 64; }
 DEVICE bool bound_by_arithmetic() { return gridDim.x > 1; }
 
-DEVICE void sync_mixers() { asm volatile("bar.sync 4, 256;" ::: "memory"); }
+DEVICE void sync_mixers() { sync_threads<256>(4); }
 
 struct Sources { const TensorMap &cache, &queries; };
 

@@ -149,7 +149,7 @@ struct Rows {
       UNROLLED for (int j = 0; j < VALUE / 8; ++j) {
         const unsigned both = __ldcg((const unsigned*)p.carried + own * (VALUE / 2) + 4 * j + lane % 4);
         float* pair = mixed[j / (PART / 8)] + j % (PART / 8) * 4 + 2 * lower;
-        pair[0] = __uint_as_float(both << 16) * mass, pair[1] = __uint_as_float(both & ~0xFFFF) * mass;
+        pair[0] = float_of_bf16(both, false) * mass, pair[1] = float_of_bf16(both, true) * mass;
       }
     }
     shifted = __any_sync(~0u, shifts[0] != 0 || shifts[1] != 0);
@@ -290,7 +290,7 @@ struct Rows {
   }
 };
 
-DEVICE void await_other_group(int own) { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
+DEVICE void await_other_group(int own) { sync_threads<256>(1 + own); }
 DEVICE void pass_to_other_group(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory"); }
 
 // The scores of a block, with the mixing of the block before it.

@@ -77,7 +77,7 @@ DEVICE void read(float* warp_squares, const Problem& p) {
     UNROLLED for (float value : eight) squares += value * value;
   }
   warp_squares[threadIdx.x / 32] = sum_of_warp(squares), squares = 0;
-  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+  sync_threads<THREADS>(1);
   UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) squares += warp_squares[warp];
 
   UNROLLED for (int half = 0; half < 2; ++half) {
