@@ -1,6 +1,6 @@
 """The 4-bit expert GEMMs as a share of the card's limit: in CUDA graphs, with operands rotated past the L2 cache.
 
-python benchmarks/four_bit.py [--shape k2-tp8] [--formats int4 mxfp4 nvfp4] [--tokens 1 16 ...] [--tiling 4,1,1,16,2]
+python -m benchmarks.four_bit [--shape k2-tp8] [--formats int4 mxfp4 nvfp4] [--tokens 1 16 ...] [--tiling 4,1,1,16,2]
 
 The limit is the longer of two times: that of the bytes at the speed of a large sum, and that of the arithmetic at the
 speed of a large BF16 GEMM in cuBLAS. Both speeds are measured first. Each token's experts are drawn evenly.
@@ -13,6 +13,7 @@ import time
 
 import torch
 
+from benchmarks.operands import random
 from moesaic.kernels.four_bit import E8M0, Codes, Packing
 from moesaic.kernels.gpu.hopper.four_bit_gemm import Rows, Tiling, choose_tiling, multiply
 from moesaic.kernels.gpu.kernels import GpuKernels
@@ -31,10 +32,6 @@ FORMATS = {
     "nvfp4": (16, FP8),
     "awq": (128, torch.float16, True),
 }
-
-
-def random(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 def random_weight(slots, packing):

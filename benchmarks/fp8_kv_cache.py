@@ -9,6 +9,7 @@ import time
 import numpy as np
 import torch
 
+from benchmarks.operands import integers, random
 from moesaic.arithmetic import ceil_div
 from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.gpu.kernels import GpuKernels
@@ -27,12 +28,6 @@ CASES = (
 
 
 def layers(kernels, dtype, kind, heads, batch, length):
-    def integers(values):
-        return torch.as_tensor(np.asarray(values)).int().to(kernels.device)
-
-    def random(*shape):
-        return torch.randn(shape, dtype=torch.bfloat16, device=kernels.device)
-
     (size, width), pages = (128, 1024) if kind == "GQA" else (576, 576), ceil_div(length, 64)
     caches = [random(batch * pages * 64, width).to(dtype) for _ in range(LAYERS)]
     up = None if kind == "GQA" else random_weight((heads * 256, 512), (128, 128), kernels)

@@ -1,6 +1,6 @@
 """Our kernels beside DeepGEMM, FlashMLA and cuDNN in one run: in CUDA graphs, with operands rotated past the L2 cache.
 
-python benchmarks/kernel_speed.py [gemm] [decode] [prefill]
+python -m benchmarks.kernel_speed [gemm] [decode] [prefill]
 """
 
 import functools
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.operands import integers, random
 from moesaic.attention.context_chunks import cut_context_chunks
 from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.gpu.flash_mla import FlashMla
@@ -33,14 +34,6 @@ from moesaic.kernels.operands import (
 )
 
 BLOCK, QUANT = (128, 128), Quant(128)
-
-
-def random(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
-def integers(values):
-    return torch.as_tensor(np.asarray(values)).int().cuda()
 
 
 class Comparison:

@@ -10,6 +10,7 @@ import flash_mla
 import numpy as np
 import torch
 
+from benchmarks.operands import integers, random
 from moesaic.attention.kv_splits import cut_kv_splits
 from moesaic.kernels.gpu.hopper.mla_gather import attend_slots
 from moesaic.kernels.gpu.kernels import GpuKernels
@@ -20,14 +21,6 @@ from moesaic.kernels.operands import KvSplits, Quant, Tokens
 TOP_K, DEVICE = 2048, torch.device("cuda", 0)
 # Requests, tokens of each, and their context.
 STEPS = [(1, 1, 65536), (32, 1, 65536), (32, 2, 65536), (128, 1, 4096), (1, 1024, 8192), (1, 1024, 65536)]
-
-
-def random(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
-
-
-def integers(values):
-    return torch.as_tensor(np.asarray(values)).int().to(DEVICE)
 
 
 def library_scores(queries, weights, keys, tokens, requests, length):
