@@ -368,15 +368,28 @@ def test_prefill_at_model_sizes(gpu_rig, kv_heads, size, value, rotary, quant):
     check_prefill(gpu_rig, runs, 2048, 8, kv_heads, size, value, rotary, quant)
 
 
-@pytest.mark.parametrize(("rotary", "quant", "drift"), [(0, None, 300), (64, None, 30), (0, Quant(128), 150)])
+@pytest.mark.parametrize(
+    ("heads", "rotary", "quant", "drift"), [(2, 0, None, 300), (2, 64, None, 30), (4, 0, Quant(128), 150)]
+)
 @pytest.mark.parametrize("masked", [False, True])
-def test_prefill_follows_scores_beyond_the_range_of_their_exponentials(gpu_rig, rotary, quant, drift, masked):
+def test_prefill_follows_scores_beyond_the_range_of_their_exponentials(gpu_rig, heads, rotary, quant, drift, masked):
     runs = [(0, 700), (1400, 300)]
-    check_prefill(gpu_rig, runs, 1024, 2, 2, 128, 128, rotary, quant, masked, drift)
+    check_prefill(gpu_rig, runs, 1024, heads, 2, 128, 128, rotary, quant, masked, drift)
 
 
 @pytest.mark.parametrize("sms", [1, 5])
 def test_prefill_with_many_tiles_for_each_sm_and_heads_in_unequal_bands(gpu_rig, sms):
     gpu_rig.kernels.launch.free_sms = sms
     check_prefill(gpu_rig, [(0, 300), (15000, 200), (0, 40)], 16384, 7, 7, 128, 128, 64, None)
+    assert gpu_rig.kernels.claims.item() == 0
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "sms", "quant"),
+    [(14, 7, 2, None), (14, 7, 7, Quant(128)), (12, 2, 6, None), (6, 2, 4, None), (4, 1, 1, None)],
+)
+def test_prefill_with_many_tiles_for_heads_that_share_their_keys(gpu_rig, heads, kv_heads, sms, quant):
+    gpu_rig.kernels.launch.free_sms = sms
+    runs = [(0, 300), (15000, 200), *[(0, 40)] * 6]  # the last tiles have one block of keys
+    check_prefill(gpu_rig, runs, 16384, heads, kv_heads, 128, 128, 0, quant)
     assert gpu_rig.kernels.claims.item() == 0

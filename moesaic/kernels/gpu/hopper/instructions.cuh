@@ -181,6 +181,20 @@ DEVICE void send_bytes(unsigned target, unsigned source, int bytes, unsigned bar
                ::"r"(target), "r"(source), "r"(bytes), "r"(barrier) : "memory");
 }
 
+// Likewise for one word. Outside a cluster this is an illegal instruction.
+DEVICE void send_word(unsigned target, unsigned word, unsigned barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               ::"r"(target), "r"(word), "r"(barrier) : "memory");
+}
+
+// One lane in each of a cluster's one or two blocks does this. When the phase ends, `box` has the first block's word.
+DEVICE void post_from_first_block(unsigned word, unsigned& box, unsigned long long& barrier) {
+  const unsigned posted = shared_address(&barrier);
+  if (cluster_rank()) return arrive_expecting(posted, sizeof word);
+  box = word, arrive(posted);
+  if (cluster_size() == 2) send_word(in_block(1, shared_address(&box)), word, in_block(1, posted));
+}
+
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 DEVICE void prefetch_bytes(const void* start, int bytes) {

@@ -4,6 +4,9 @@
 // on to the next tile while this one is written. Two warp groups have 64 queries each. One's softmax runs beside the
 // other's products.
 //
+// Where heads share their keys, a CLUSTER of two blocks takes the same tile of neighbouring heads, and each fetches
+// half of the keys and values for both. Reading L2 less leaves more of the power for the clock.
+//
 // A softmax subtracts its peak only to keep the weights in range, and BF16 has as much range as fp32. So a row's shift
 // stays at zero until a score passes HEADROOM, and most blocks need no shift, no exact maximum and no rescaling.
 //
@@ -42,11 +45,26 @@ struct Shared {
   char queries[STRIPS][128 * 128], keys[STAGES][STRIPS][STRIP_BYTES], values[STAGES][VALUE / 64][STRIP_BYTES];
   uint4 results[8][8][PART / 8 + 1];  // eight rows of each warp, padded to spread over the banks
   Work work[2];  // the newest comes with its queries
-  unsigned long long queries_filled, queries_emptied;
+  unsigned claims[2];
+  unsigned long long queries_filled, queries_emptied, claimed[2];
   unsigned long long keys_filled[STAGES], keys_emptied[STAGES], values_filled[STAGES], values_emptied[STAGES];
 };
 
 DEVICE void release(unsigned long long& barrier) { if (threadIdx.x % 32 == 0) arrive(shared_address(&barrier)); }
+
+DEVICE void release_in_cluster(unsigned long long& barrier) {
+  if (CLUSTER == 1) release(barrier);
+  else if (threadIdx.x % 32 < CLUSTER) arrive_in_cluster(in_block(threadIdx.x % 32, shared_address(&barrier)));
+}
+
+DEVICE int own_rank() { return CLUSTER == 1 ? 0 : cluster_rank(); }
+
+// Of keys or values.
+DEVICE void fetch_strip(char* target, const TensorMap& map, int strip, int byte, int key, unsigned filled) {
+  const unsigned long long policy = cache_policy(false);
+  if (CLUSTER == 1) copy_tile(shared_address(target), map, byte, key, filled, policy);
+  else if (strip % 2 == own_rank()) copy_tile_to_pair(shared_address(target), map, byte, key, filled, policy);
+}
 
 // Heads go in bands, and a band's tiles go from the longest to the shortest, so that the GPU ends on short ones.
 struct Schedule {
@@ -62,6 +80,7 @@ struct Schedule {
   }
 
   DEVICE Work find(const Problem& p, unsigned number) const {
+    number = number * CLUSTER + own_rank();
     if (number >= tiles * p.heads) return {};
     const unsigned first = number / (band * tiles) * band, width = min(band, p.heads - first);
     number -= first * tiles;
@@ -71,8 +90,7 @@ struct Schedule {
 
 // One lane does this. Keys are wanted one block ahead of values.
 DEVICE void feed(Shared& shared, const Maps& maps, const Problem& p, const Schedule& schedule) {
-  const unsigned long long policy = cache_policy(false);
-  unsigned turn = 0, number = blockIdx.x;
+  unsigned turn = 0, number = blockIdx.x / CLUSTER;
   ROLLED for (unsigned round = 0;; ++round) {
     const Work work = schedule.find(p, number);
     const int byte = (unsigned)work.head / p.per_key * p.key_bytes, blocks = ceil_div(work.tile.keys, BLOCK);
@@ -81,32 +99,38 @@ DEVICE void feed(Shared& shared, const Maps& maps, const Problem& p, const Sched
       await_turn(shared.keys_emptied, turn + block + STAGES);
       arrive_expecting(filled, STRIPS * STRIP_BYTES);
       UNROLLED for (int strip = 0; strip < STRIPS; ++strip)
-        copy_tile(shared_address(shared.keys[stage][strip]), strip < PLAIN ? maps.keys : maps.rotary_keys,
-                  strip < PLAIN ? byte + 128 * strip : 0, work.tile.first_key + block * BLOCK, filled, policy);
+        fetch_strip(shared.keys[stage][strip], strip < PLAIN ? maps.keys : maps.rotary_keys, strip,
+                    strip < PLAIN ? byte + 128 * strip : 0, work.tile.first_key + block * BLOCK, filled);
     };
     if (blocks) fetch_keys(0);
     const unsigned filled = shared_address(&shared.queries_filled);
     await_phase(shared_address(&shared.queries_emptied), ~round & 1);
     shared.work[round % 2] = work;
     arrive_expecting(filled, blocks ? sizeof shared.queries : 0);
-    if (!blocks) return;
+    if (!blocks) break;
     UNROLLED for (int strip = 0; strip < STRIPS; ++strip)
       copy_tile(shared_address(shared.queries[strip]), strip < PLAIN ? maps.queries : maps.rotary_queries,
                 strip < PLAIN ? work.head * p.query_bytes + 128 * strip : work.head * 128, work.tile.first_query,
                 filled, cache_policy(true));
     ROLLED for (int block = 0; block < blocks; ++block) {
       // Every tile makes one claim, so the last takes the count back to zero.
-      if (block + 1 == blocks) number = gridDim.x + atomicInc(p.claims, schedule.tiles * p.heads - 1);
-      else fetch_keys(block + 1);
+      if (block + 1 < blocks) fetch_keys(block + 1);
+      else if (own_rank() == 0) number = atomicInc(p.claims, schedule.tiles * p.heads / CLUSTER - 1);
       const unsigned stage = (turn + block) % STAGES, filled = shared_address(shared.values_filled + stage);
       await_turn(shared.values_emptied, turn + block + STAGES);
       arrive_expecting(filled, 2 * VALUE * BLOCK);
       UNROLLED for (int strip = 0; strip < VALUE / 64; ++strip)
-        copy_tile(shared_address(shared.values[stage][strip]), maps.values, byte + 128 * strip,
-                  work.tile.first_key + block * BLOCK, filled, policy);
+        fetch_strip(shared.values[stage][strip], maps.values, strip, byte + 128 * strip,
+                    work.tile.first_key + block * BLOCK, filled);
     }
-    turn += blocks;
+    if (CLUSTER > 1) {
+      post_from_first_block(number, shared.claims[round % 2], shared.claimed[round % 2]);
+      await_turn(shared.claimed, round), number = shared.claims[round % 2];
+    }
+    turn += blocks, number += gridDim.x / CLUSTER;
   }
+  // The other block of a cluster signals into this one until it has emptied every stage. The values are its last.
+  if (CLUSTER > 1) UNROLLED for (int i = 0; i < STAGES; ++i) await_turn(shared.values_emptied, turn + i + STAGES);
 }
 
 // The compiler cannot tell that this never changes, so it keeps nothing that follows from it through the main loop.
@@ -190,7 +214,7 @@ struct Rows {
     await_products<0>();
     UNROLLED for (auto& sums : mixed) pin(sums);
     UNROLLED for (uint4& words : weights) pin(words);
-    release(shared.values_emptied[turn % STAGES]);
+    release_in_cluster(shared.values_emptied[turn % STAGES]);
   }
 
   // A row's shift depends on its own scores alone. It falls only at the first key that the row sees.
@@ -302,7 +326,7 @@ template <bool AT_EDGE> DEVICE void advance(Rows& rows, int block, int blocks, u
   rows.start_scores(turn), rows.start_mix(turn - 1);
   if (TAKES_TURNS) pass_to_other_group(rows.warp / 4);
   await_products<1>(), pin(rows.scores);
-  release(shared.keys_emptied[turn % STAGES]);
+  release_in_cluster(shared.keys_emptied[turn % STAGES]);
   if (HELD < STRIPS && block + 1 == blocks) release(shared.queries_emptied);
   rows.soften<AT_EDGE>(block);
   rows.finish_mix(turn - 1), rows.prepare_mix();
@@ -322,7 +346,7 @@ DEVICE void attend(Shared& shared, const Problem& p) {
     await_turn(shared.keys_filled, turn);
     rows.start_scores(turn);
     finish_products(rows.scores);
-    release(shared.keys_emptied[turn % STAGES]);
+    release_in_cluster(shared.keys_emptied[turn % STAGES]);
     if (HELD == STRIPS || blocks == 1) release(shared.queries_emptied);
     if (inside > 0) rows.soften<false, true>(0);
     else rows.soften<true>(0);
@@ -346,13 +370,15 @@ extern "C" __global__ __launch_bounds__(384, 1) void prefill(
   if (threadIdx.x < STAGES) {
     make_barrier(shared_address(&shared.queries_filled + threadIdx.x), threadIdx.x ? 8 : 1);
     make_barrier(shared_address(shared.keys_filled + threadIdx.x), 1);
-    make_barrier(shared_address(shared.keys_emptied + threadIdx.x), 8);
+    make_barrier(shared_address(shared.keys_emptied + threadIdx.x), 8 * CLUSTER);
     make_barrier(shared_address(shared.values_filled + threadIdx.x), 1);
-    make_barrier(shared_address(shared.values_emptied + threadIdx.x), 8);
+    make_barrier(shared_address(shared.values_emptied + threadIdx.x), 8 * CLUSTER);
+    make_barrier(shared_address(shared.claimed + threadIdx.x), 1);
     fence_shared();
   }
   if (threadIdx.x == 32) prefetch_map(queries), prefetch_map(keys), prefetch_map(values);
   __syncthreads();
+  if (CLUSTER > 1) publish_barriers();
   if (uniform(threadIdx.x / 128) == 0) {
     give_up_registers<24>();
     if (uniform(threadIdx.x / 32)) return;

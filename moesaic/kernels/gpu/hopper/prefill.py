@@ -54,8 +54,12 @@ def attend(
         return *plain, _side_by_side(heads.values, block), *rotary, problem
 
     strips = size // 64 + (heads.rotary_keys is not None)
+    shares_keys = count // heads.keys.shape[1] % 2 == 0 and size == 128 and heads.rotary_keys is None
+    cluster = min(1 + shares_keys, launch.free_sms)
     source = cuda_source(
         "prefill", "attention.cuh", PLAIN=size // 64, ROTARY=heads.rotary_keys is not None, VALUE=value, BLOCK=block,
         GROUP=quant.group if quant else 0, MASK=heads.mask is not None, HELD=strips if value <= 128 else 2,
+        CLUSTER=cluster,
     )
-    launch.cuda(source, Shape((min(launch.free_sms, len(tiles) * count), 1), 1, 384, SHARED_BYTES), arguments)
+    grid = min(launch.free_sms // cluster * cluster, len(tiles) * count), 1
+    launch.cuda(source, Shape(grid, cluster, 384, SHARED_BYTES), arguments)
