@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -252,6 +254,30 @@ class TestAtModelSizes:
         check_experts(gpu_rig, tokens, 9, 1280, 896, block, crowded=True)
         check_masked_experts(gpu_rig, [300, 0, 65, 290, 299], 300, 1280, 896, block)
         assert gpu_rig.kernels.claims.item() == 0
+
+    @pytest.mark.parametrize("sms", [2, 7, 60, 132])  # with many there are too few rounds to claim, and some are shared
+    @pytest.mark.parametrize("gated", [False, True])
+    def test_clusters_that_claim_have_the_bits_of_lone_blocks(self, gpu_rig, sms, gated, block):
+        from moesaic.kernels.gpu.hopper.gemm import Layout
+
+        counts = [300, 0, 1, 256, 2100, 128, 2300, 513]  # odd and even numbers of tiles, some beyond one band
+        starts = list(itertools.accumulate((-(-count // 16) * 16 for count in counts), initial=0))
+        weight, kernels = gpu_rig.weight(len(counts), 1024, 2048, block=block), gpu_rig.kernels
+        x, kernels.launch.free_sms = gpu_rig.rows(starts[-1], weight), min(sms, kernels.launch.gpu.sm_count)
+        lone, paired = (
+            kernels.large.run(x, weight, gated, None, Layout((1, starts[-1]), expected, gpu_rig.integers(counts))).data
+            for expected in (200, 700)
+        )
+        assert kernels.claims.item() == 0
+        for slot, (start, count) in enumerate(zip(starts, counts, strict=False)):
+            rows = slice(start, start + count)
+            assert torch.equal(paired[rows], lone[rows])
+            if count:
+                own = x._replace(data=x.data[rows], scale=block and x.scale[rows])
+                matrix = weight._replace(data=weight.data[slot], scale=block and weight.scale[slot])
+                operands = for_reference((own, matrix))
+                expected = REFERENCE.gated(*operands, None).data if gated else REFERENCE.linear(*operands)
+                gpu_rig.check(paired[rows], expected)
 
     @pytest.mark.parametrize(("counts", "capacity"), [([5, 0, 1, 24], 24), ([300, 0, 64, 65, 129, 1], 300)])
     def test_masked_experts(self, gpu_rig, counts, capacity, block):

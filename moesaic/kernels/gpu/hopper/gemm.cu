@@ -10,7 +10,8 @@
 // ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
 //
 // With many rounds of tiles that are not all full, blocks would drift apart, and those that share an operand would
-// each read it from memory. There they claim their tiles one by one instead.
+// each read it from memory. There they claim their tiles one by one instead. A cluster that claims has no block idle:
+// where a slot's last row tile has no neighbour, both blocks take that one, with different weights.
 //
 // The compiler is given FP8, GATED, QUANTIZES and these:
 // - X_BY_MAP has TMA fetch the rows too, which leaves more of shared memory's speed to the tensor cores,
@@ -37,7 +38,7 @@ struct Problem {
   const int* pairs;  // [slots, rows] where the rows are gathered from tokens
   int* places;  // receives each of those pairs' row of the output
   uint4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes] all UNSENT between launches
-  unsigned* claims;  // zero between launches; given where tiles may be claimed, which is never in a cluster
+  unsigned* claims;  // zero between launches; given where tiles may be claimed
   int rows;  // of a dense GEMM, or the most that a slot can have
   int slots, choices, outputs, row_bytes, splits;
   int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
@@ -113,6 +114,7 @@ struct Schedule {
 struct Place {
   int slot = 0, first_index = 0, first_row = 0;  // the slot, its first tile's number and its first row
   int count, row, column, second_column, part, first_group, steps, stretch;
+  bool shares_weights;
   int mailbox = 0, last_stage = STAGES - 1, stage_before = STAGES - 1;
   unsigned claim;
 };
@@ -132,13 +134,13 @@ DEVICE void fetch_tiles(
     at.stage_before = at.last_stage, at.last_stage = stage;
     phases.await(shared.emptied, stage);
     // Every tile makes one claim, so the last takes the count back to zero.
-    if (schedule.claims && step == max(at.steps - 3, 0))
+    if (schedule.claims && step == max(at.steps - 3, 0) && rank == 0)
       at.claim = atomicInc(p.claims, schedule.whole_tiles - 1);
     if (step == 0)
       shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column, at.second_column,
                                   p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
     arrive_expecting(filled, (1 + X_BY_MAP) * TILE_BYTES + SECOND_ROWS * 128);
-    if (cluster_size() == 2 && !NARROW) {
+    if (at.shares_weights) {
       copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled, cache_policy(false));
     } else {
       copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
@@ -206,8 +208,10 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const TensorMap& x_map, 
 
 DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p) {
   const bool gathers = uniform(threadIdx.x) >= 32;
-  const int span = NARROW ? 128 : 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128);
-  const int share = ceil_div(groups, p.splits), columns = ceil_div(p.outputs, WIDTH) * p.splits;
+  // A cluster's share of the tiles is counted as two rows by one column. Where it may claim, it is one row by two.
+  const bool by_columns = p.claims && cluster_size() == 2;
+  const int span = NARROW || by_columns ? 128 : 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128);
+  const int share = ceil_div(groups, p.splits), columns = ceil_div(p.outputs, WIDTH) * p.splits >> by_columns;
   // A gated grouped GEMM follows the routing that it reads. Any other can fetch weights before its input is there.
   if (gathers || (X_BY_MAP && !NARROW) || (GATED && p.counts) || p.claims) await_inputs();
 
@@ -231,11 +235,14 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
       if (index < at.first_index + row_tiles * columns) break;
       at.first_index += row_tiles * columns, at.first_row += p.stacked ? p.rows : ceil_div(at.count, 16) * 16;
     }
-    const int band_size = BAND / cluster_size(), band = (index - at.first_index) / (band_size * columns) * band_size;
+    const int band_size = BAND * 128 / span, band = (index - at.first_index) / (band_size * columns) * band_size;
     const int within = index - at.first_index - band * columns, band_height = min(row_tiles - band, band_size);
-    at.row = (band + within % band_height) * span + (NARROW ? 0 : cluster_rank() * 128);
+    int down = within % band_height, across = within / band_height / p.splits;
     at.part = within / band_height % p.splits;
-    const int leftmost = within / band_height / p.splits * WIDTH;
+    at.shares_weights = !NARROW && cluster_size() == 2 && (!by_columns || (down | 1) < band_height);
+    if (by_columns) across = 2 * across + (at.shares_weights ? down % 2 : cluster_rank()), down &= ~1;
+    at.row = (band + down) * span + (at.shares_weights ? cluster_rank() * 128 : 0);
+    const int leftmost = across * WIDTH;
     at.column = leftmost + (NARROW ? cluster_rank() * 256 : 0);
     at.second_column = NARROW ? leftmost + 128 + cluster_rank() * 64 : at.column + (GATED ? p.outputs : 128);
     at.first_group = at.stretch == LAST_STEPS ? groups - at.steps : at.part * share;
@@ -243,7 +250,7 @@ DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const P
     if (gathers) gather_rows(shared, phases, x, p, at);
     else fetch_tiles(shared, phases, x, w, p, schedule, at);
     if (!schedule.claims) continue;
-    if (!gathers) shared.claims[at.mailbox] = at.claim, arrive(shared_address(shared.claimed + at.mailbox));
+    if (!gathers) post_from_first_block(at.claim, shared.claims[at.mailbox], shared.claimed[at.mailbox]);
     claim_phases.await(shared.claimed, at.mailbox);
     schedule.index = schedule.workers + shared.claims[at.mailbox];
   }

@@ -16,7 +16,7 @@ from moesaic.kernels.operands import Activations, PartialSum, Quant, QueryRotati
 
 # In rows of one weight matrix.
 CLUSTERED_ROWS = 768  # with fewer, a pair of blocks too often has rows for just one
-CLAIMED_ROWS = 1536  # up to here an expert's tiles are so uneven that lone blocks which claim them do better
+CLAIMED_ROWS = 1536  # up to here an expert's tiles are so uneven that even lone blocks do better if they claim them
 MEMORY_ROWS = 128  # up to here a GEMM is bound by memory, and reads its weights once
 PERMUTED_ROWS = 256  # above this it pays to copy tokens into order, for TMA
 GATHERED_WIDTH = 256  # unless the experts are so narrow that few tiles read each token
@@ -121,8 +121,11 @@ class HopperGemm:
         narrow = layout.counts is None and layout.expected <= MEMORY_ROWS and weight.scale is not None and not gated
         narrow = narrow and ceil_div(outputs, NARROW_OUTPUTS) * matrices <= launch.free_sms // 2  # in one round
         fewest = MEMORY_ROWS if weight.scale is not None else MEMORY_ROWS // 4  # BF16 tiles take twice as long
-        claims = layout.counts is not None and fewest < layout.expected <= CLAIMED_ROWS
-        cluster = 2 if (layout.expected >= CLUSTERED_ROWS and not claims) or pairs_up or narrow else 1
+        by_map = narrow or (layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS)
+        grouped, columns = layout.counts is not None, ceil_div(outputs * (1 + gated), 256)
+        pairs_claim = grouped and by_map and layout.expected > PERMUTED_ROWS and columns % 2 == 0
+        claims = pairs_claim or (grouped and fewest < layout.expected <= CLAIMED_ROWS)
+        cluster = 2 if (layout.expected >= CLUSTERED_ROWS and not claims) or pairs_claim or pairs_up or narrow else 1
         clusters = launch.free_sms // cluster
         if layout.counts is None:
             width = NARROW_OUTPUTS if narrow else 256
@@ -144,7 +147,6 @@ class HopperGemm:
             inputs = tensor_map(x.data.flatten(0, -2), 64 if narrow else 128)
             return inputs, tensor_map(weights, 64 if narrow else 128), tensor_map(results, 16, adds), problem
 
-        by_map = narrow or (layout.pairs is None and not layout.stacked and layout.expected > MEMORY_ROWS)
         source = cuda_source(
             "gemm", FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map,
             NARROW=narrow, ADDS=adds, ROUGH_SILU=fused is not None and not self.ops.invariant,
