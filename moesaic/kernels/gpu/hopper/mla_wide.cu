@@ -106,8 +106,10 @@ DEVICE void start_fetching(
   };
   Cursor cursor{first};
   const int queries = next_load(cursor, p, last), second = next_load(cursor, p, last);
+  // Half of the first tokens can start for L2 now. Any more would hold up the queries.
+  if (!bound_by_arithmetic() && second >= 0 && warp < 4 && elected()) prefetch_tile(sources.cache, 128 * warp, second);
   await_inputs();
-  fetch_all({0}, queries), fetch_all({1}, second);  // asked for sooner, the tokens would hold up the queries
+  fetch_all({0}, queries), fetch_all({1}, second);
   const int third = next_load(cursor, p, last);
   fetch_all({2}, third);
   if (warp == 7) {
@@ -206,7 +208,8 @@ DEVICE void mix(
       send_tile(partials, 128 * (4 * half + strip), first_head() + 16 * warp, split, box);
     }
     await_sent_tiles<0>();
-    end_turn();
+    // Nothing is left to fetch after the last split, but a block must outlast its neighbour's signals.
+    if (split + 1 < last || cluster_size() == 2) end_turn();
   }
 }
 
