@@ -279,6 +279,13 @@ class TestAtModelSizes:
                 expected = REFERENCE.gated(*operands, None).data if gated else REFERENCE.linear(*operands)
                 gpu_rig.check(paired[rows], expected)
 
+    @pytest.mark.parametrize(("tokens", "sms"), [(3000, 132), (6000, 132), (6000, 3)])
+    def test_tiles_are_found_among_many_experts(self, gpu_rig, tokens, sms, block):
+        gpu_rig.kernels.launch.free_sms = min(sms, gpu_rig.kernels.launch.gpu.sm_count)
+        check_experts(gpu_rig, tokens, 100, 512, 128, block, crowded=True)
+        counts = [*[0] * 32, 5, *[0] * 30, 130, 1, *[0] * 70, 140]  # a warp looks at 32 slots at a time
+        check_masked_experts(gpu_rig, counts, 140, 256, 128, block)
+
     @pytest.mark.parametrize(("counts", "capacity"), [([5, 0, 1, 24], 24), ([300, 0, 64, 65, 129, 1], 300)])
     def test_masked_experts(self, gpu_rig, counts, capacity, block):
         check_masked_experts(gpu_rig, counts, capacity, 2048, 1408, block)

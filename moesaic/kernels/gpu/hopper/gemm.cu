@@ -3,15 +3,7 @@
 // Persistent blocks take tiles of 128 rows by 256 weight rows. One warp group feeds a ring of buffers, and two more
 // take 64 rows each. Those drift apart, so one applies scales or writes its tile while the other has the tensor cores.
 // A gated tile holds 128 gate rows and their up rows, which makes one quantisation group of the output. In a cluster,
-// two blocks take neighbouring rows and each fetches half of the weights for both.
-//
-// One SM can draw only about a hundredth of the memory's speed, so a last round with few tiles would be slow. The
-// last two rounds are therefore shared out by steps. A block begins with the first steps of a tile that its neighbour
-// ends with, and hands it the sums. They are added in the same order as in a whole tile, so no bit changes.
-//
-// With many rounds of tiles that are not all full, blocks would drift apart, and those that share an operand would
-// each read it from memory. There they claim their tiles one by one instead. A cluster that claims has no block idle:
-// where a slot's last row tile has no neighbour, both blocks take that one, with different weights.
+// two blocks take neighbouring rows and each fetches half of the weights for both. gemm_tiles.cuh deals out the tiles.
 //
 // The compiler is given FP8, GATED, QUANTIZES and these:
 // - X_BY_MAP has TMA fetch the rows too, which leaves more of shared memory's speed to the tensor cores,
@@ -22,42 +14,10 @@
 // - NARROW fills more SMs where one tile holds all the rows. A cluster shares those, and takes three times 128 weight
 //   rows: each block has one end and half of the middle. Such a GEMM is dense, ungated, in FP8 and of one round.
 
-struct Rotation {
-  const float2* angles;  // see `Rotary`
-  const int* positions;
-  const unsigned* gains;  // pairs of BF16
-  float eps;
-  int columns;  // the leading outputs, which are queries
-};
-
-struct Problem {
-  const char* x;
-  const float *x_scales, *w_scales;
-  float* out_scales;
-  const int* counts;  // of each slot's rows; null for a dense GEMM
-  const int* pairs;  // [slots, rows] where the rows are gathered from tokens
-  int* places;  // receives each of those pairs' row of the output
-  uint4* handed_sums;  // [blocks, 8 warps, 32, 32 lanes] all UNSENT between launches
-  unsigned* claims;  // zero between launches; given where tiles may be claimed
-  int rows;  // of a dense GEMM, or the most that a slot can have
-  int slots, choices, outputs, row_bytes, splits;
-  int stacked;  // every slot has room for `rows`; otherwise one follows the other, on a multiple of 16
-  int slot_stride, row_stride, group_stride;  // of `x_scales`
-  int power_of_two;
-  int read_once;  // whether the GEMM is bound by memory, and its weights should be the first to leave L2
-  Rotation rotation;
-};
-
-constexpr int STAGES = 4, GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
+constexpr int GATHERERS = 96, TILE_BYTES = 128 * 128, BOX_BYTES = 16 * 128;
 constexpr int SECOND_ROWS = NARROW ? 64 : 128;  // of the weights, in a tile's second half
-constexpr int WIDTH = GATED ? 128 : NARROW ? 384 : 256;  // a cluster's outputs
-constexpr int BAND = 16;  // row tiles that pass over the weights together, so that both operands stay in L2
-constexpr int HANDOVER = 10;  // the steps that sharing tiles must save to pay
-// With fewer rounds, the idle end of the last costs more than claiming saves. Half will do where memory is the bound.
-constexpr int CLAIMED_ROUNDS = 6;
 constexpr unsigned UNSENT = ~0u;  // a NaN
 
-enum Stretch { WHOLE, FIRST_STEPS, LAST_STEPS };
 struct Tile { int steps, rows, stretch, column, second_column, out_row, out_matrix; };  // no steps ends the kernel
 
 // A step takes 128 bytes of depth, and every tile starts at stage 0.
@@ -80,96 +40,66 @@ struct Phases {
   }
 };
 
-// A cluster's work. Tiles are numbered slot by slot, and it takes them in rising order.
-struct Schedule {
-  int workers, index, whole_tiles, groups, unit = 0, end_unit = 0;
-  bool claims;
-
-  DEVICE Schedule(const Problem& p, int tiles, int groups) : whole_tiles(tiles), groups(groups) {
-    const int clusters = gridDim.x / cluster_size(), rounds = max(ceil_div(tiles, clusters), 1);
-    claims = p.claims && rounds >= CLAIMED_ROUNDS / (1 + p.read_once);
-    const bool uneven = rounds > 1 && (rounds * clusters - tiles) * groups >= HANDOVER * clusters;
-    const bool shares = uneven && !claims && p.splits == 1;
-    workers = shares || claims ? clusters : ceil_div(tiles, rounds);
-    index = workers - 1 - (int)blockIdx.x / cluster_size();  // so a block waits only for one that started before it
-    if (shares) {
-      whole_tiles = (rounds - 2) * workers;
-      const int units = (tiles - whole_tiles) * groups;
-      unit = index * units / workers, end_unit = (index + 1) * units / workers;
-    }
-  }
-
-  // The next tile, or -1. Part of one also sets `stretch` and `steps`.
-  DEVICE int next(int& stretch, int& steps) {
-    if (index >= 0 && index < whole_tiles) return (index += workers) - workers;
-    if (unit == end_unit) return -1;
-    const int tile = whole_tiles + unit / groups, offset = unit % groups;
-    steps = min(groups - offset, end_unit - unit), unit += steps;
-    stretch = offset ? FIRST_STEPS : steps < groups ? LAST_STEPS : WHOLE;
-    return tile;
-  }
-};
-
-// Where a tile's operands are.
-struct Place {
-  int slot = 0, first_index = 0, first_row = 0;  // the slot, its first tile's number and its first row
-  int count, row, column, second_column, part, first_group, steps, stretch;
-  bool shares_weights;
-  int mailbox = 0, last_stage = STAGES - 1, stage_before = STAGES - 1;
-  unsigned claim;
-};
-
-// One lane does this, and nothing else: it stalls while TMA is busy.
+// One warp does this, and nothing else: it stalls while TMA is busy. All its lanes keep in step, so that the compiler
+// has TMA's operands ready in scalar registers when a stage comes free.
 DEVICE void fetch_tiles(
     Shared& shared, Phases& phases, const TensorMap& x, const TensorMap& w, const Problem& p,
     const Schedule& schedule, Place& at) {
-  const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column, half_apart = at.second_column - at.column;
-  ROLLED for (int step = 0; step < at.steps; ++step) {
-    const int stage = step % STAGES, byte = (at.first_group + step) * 128, rank = cluster_rank();
+  const int rank = cluster_rank(), half_apart = at.second_column - at.column;
+  const int w_row = at.slot * p.outputs * (GATED ? 2 : 1) + at.column + (at.shares_weights ? rank * half_apart : 0);
+  // Busy memory serves each SM by what it has asked for. Two steps at a time from every SM are enough to keep it
+  // busy, and then an SM whose tiles take long to multiply gets the same share as the others.
+  const bool throttles = p.read_once && !NARROW && !schedule.claims;
+  const int claiming_step = schedule.claims && rank == 0 ? max(at.steps - 3, 0) : -1;
+  unsigned long long policy = cache_policy(p.read_once && !at.shares_weights);
+  asm volatile("" : "+l"(policy));  // or it is chosen again at every step
+  unsigned claim = 0;
+  ROLLED for (unsigned step = 0; step < at.steps; ++step) {
+    const int stage = step % STAGES, byte = (at.first_group + step) * 128, before = at.stage_before;
     const unsigned filled = shared_address(shared.filled + stage), halves = shared_address(shared.w[stage]);
-    // Busy memory serves each SM by what it has asked for. Two steps at a time from every SM are enough to keep it
-    // busy, and then an SM whose tiles take long to multiply gets the same share as the others.
-    if (p.read_once && !NARROW && !schedule.claims)
-      await_phase(shared_address(shared.filled + at.stage_before), phases.bits >> at.stage_before & 1);
+    const unsigned parity_before = phases.bits >> before & 1;
     at.stage_before = at.last_stage, at.last_stage = stage;
     phases.await(shared.emptied, stage);
-    // Every tile makes one claim, so the last takes the count back to zero.
-    if (schedule.claims && step == max(at.steps - 3, 0) && rank == 0)
-      at.claim = atomicInc(p.claims, schedule.whole_tiles - 1);
-    if (step == 0)
-      shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column, at.second_column,
-                                  p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
-    arrive_expecting(filled, (1 + X_BY_MAP) * TILE_BYTES + SECOND_ROWS * 128);
-    if (at.shares_weights) {
-      copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row + rank * half_apart, filled, cache_policy(false));
-    } else {
-      copy_tile(halves, w, byte, w_row, filled, cache_policy(p.read_once));
-      if (NARROW) copy_tile(halves + TILE_BYTES / 2, w, byte, w_row + 64, filled, cache_policy(p.read_once));
-      copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, cache_policy(p.read_once));
+    if (throttles) await_phase(shared_address(shared.filled + before), parity_before);
+    if (elected()) {
+      if (at.shares_weights) {
+        copy_tile_to_pair(halves + rank * TILE_BYTES, w, byte, w_row, filled, policy);
+      } else {
+        copy_tile(halves, w, byte, w_row, filled, policy);
+        if (NARROW) copy_tile(halves + TILE_BYTES / 2, w, byte, w_row + 64, filled, policy);
+        copy_tile(halves + TILE_BYTES, w, byte, w_row + half_apart, filled, policy);
+      }
+      if (X_BY_MAP && !NARROW)
+        copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
+      if (step == 0)
+        shared.tiles[at.mailbox] = {at.steps, at.count - at.row, at.stretch, at.column, at.second_column,
+                                    p.stacked ? at.row : at.first_row + at.row, p.stacked ? at.slot : at.part};
+      arrive_expecting(filled, (1 + X_BY_MAP) * TILE_BYTES + SECOND_ROWS * 128);
+      // Every tile makes one claim, so the last takes the count back to zero.
+      if (step == claiming_step) claim = atomicInc(p.claims, schedule.whole_tiles - 1);
     }
-    if (X_BY_MAP && !NARROW)
-      copy_tile(shared_address(shared.x[stage]), x, byte, at.first_row + at.row, filled, cache_policy(false));
+    __syncwarp();
   }
+  if (schedule.claims && elected()) post_from_first_block(claim, shared.claims[at.mailbox], shared.claimed[at.mailbox]);
 }
 
 // Three warps bring the scales, and the rows unless TMA does. A thread has one chunk of every twelfth row.
 DEVICE void gather_rows(Shared& shared, Phases& phases, const TensorMap& x_map, const Problem& p, const Place& at) {
   constexpr int APART = GATHERERS / 8, OWN_ROWS = (128 + APART - 1) / APART;
   const int first = threadIdx.x / 8 - 4, chunk = threadIdx.x % 8, groups = ceil_div(p.row_bytes, 128);
+  const bool gathered = GATED && p.pairs;
   int sources[OWN_ROWS];
   UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
     const int place = at.row + first + APART * i;
-    sources[i] = place >= min(at.count, at.row + 128) ? -1 : p.pairs ? p.pairs[at.slot * p.rows + place] : place;
+    sources[i] = place >= min(at.count, at.row + 128) ? -1 : gathered ? p.pairs[at.slot * p.rows + place] : place;
   }
-  if (p.pairs) {
-    UNROLLED for (int i = 0; i < OWN_ROWS; ++i) {
-      if (sources[i] < 0) continue;
-      if (at.column == 0 && chunk == 0) p.places[sources[i]] = at.first_row + at.row + first + APART * i;
-      sources[i] = (unsigned)sources[i] / p.choices;
-    }
+  if (gathered) {
+    if (at.column == 0 && chunk == 0) UNROLLED for (int i = 0; i < OWN_ROWS; ++i)
+      if (sources[i] >= 0) p.places[sources[i]] = at.first_row + at.row + first + APART * i;
+    UNROLLED for (int& source : sources) source = source < 0 ? -1 : __umulhi(2 * source, p.per_choice);
   }
-  const char* x = p.x + (p.pairs ? 0 : (size_t)at.first_row * p.row_bytes);
-  const int x_scales = p.pairs ? 0 : p.stacked ? at.slot * p.slot_stride : at.first_row * p.row_stride;
+  const char* x = p.x + (gathered ? 0 : (size_t)at.first_row * p.row_bytes);
+  const int x_scales = gathered ? 0 : p.stacked ? at.slot * p.slot_stride : at.first_row * p.row_stride;
   const int height = p.outputs * (GATED ? 2 : 1), half = chunk / 4, ahead = chunk % 4;
   const int w_block = at.slot * ceil_div(height, 128) + min(half ? at.second_column : at.column, height - 1) / 128;
 
@@ -206,58 +136,35 @@ DEVICE void gather_rows(Shared& shared, Phases& phases, const TensorMap& x_map, 
   }
 }
 
-DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p) {
-  const bool gathers = uniform(threadIdx.x) >= 32;
-  // A cluster's share of the tiles is counted as two rows by one column. Where it may claim, it is one row by two.
-  const bool by_columns = p.claims && cluster_size() == 2;
-  const int span = NARROW || by_columns ? 128 : 128 * cluster_size(), groups = ceil_div(p.row_bytes, 128);
-  const int share = ceil_div(groups, p.splits), columns = ceil_div(p.outputs, WIDTH) * p.splits >> by_columns;
+template <bool GATHERS> DEVICE void feed(Shared& shared, const TensorMap& x, const TensorMap& w, const Problem& p) {
+  const int groups = ceil_div(p.row_bytes, 128), share = p.splits == 1 ? groups : ceil_div(groups, p.splits);
+  const Cuts cuts(p);
   // A gated grouped GEMM follows the routing that it reads. Any other can fetch weights before its input is there.
-  if (gathers || (X_BY_MAP && !NARROW) || (GATED && p.counts) || p.claims) await_inputs();
+  if ((X_BY_MAP && !NARROW) || (GATED && p.counts) || p.claims) await_inputs();
 
-  int all_row_tiles = ceil_div(p.rows, span);
-  if (p.counts) {
-    int own = 0;
-    ROLLED for (int slot = threadIdx.x % 32; slot < p.slots; slot += 32) own += ceil_div(p.counts[slot], span);
-    all_row_tiles = __reduce_add_sync(~0u, own);
-  }
-  if (!gathers && threadIdx.x) return;
-  Schedule schedule(p, all_row_tiles * columns, groups);
+  Schedule schedule(p, cuts.all_tiles(p), groups);
   Phases phases{~0u}, claim_phases{0};
   Place at;
   for (;; at.mailbox ^= 1) {
     at.stretch = WHOLE, at.steps = share;
     const int index = schedule.next(at.stretch, at.steps);
+    if (index >= 0) cuts.find_slot(p, index, at), cuts.find_in_slot(p, index, at);
+    if (GATHERS) await_inputs();
     if (index < 0) break;
-    int row_tiles;
-    for (;; ++at.slot) {
-      at.count = p.counts ? p.counts[at.slot] : p.rows, row_tiles = ceil_div(at.count, span);
-      if (index < at.first_index + row_tiles * columns) break;
-      at.first_index += row_tiles * columns, at.first_row += p.stacked ? p.rows : ceil_div(at.count, 16) * 16;
-    }
-    const int band_size = BAND * 128 / span, band = (index - at.first_index) / (band_size * columns) * band_size;
-    const int within = index - at.first_index - band * columns, band_height = min(row_tiles - band, band_size);
-    int down = within % band_height, across = within / band_height / p.splits;
-    at.part = within / band_height % p.splits;
-    at.shares_weights = !NARROW && cluster_size() == 2 && (!by_columns || (down | 1) < band_height);
-    if (by_columns) across = 2 * across + (at.shares_weights ? down % 2 : cluster_rank()), down &= ~1;
-    at.row = (band + down) * span + (at.shares_weights ? cluster_rank() * 128 : 0);
-    const int leftmost = across * WIDTH;
-    at.column = leftmost + (NARROW ? cluster_rank() * 256 : 0);
-    at.second_column = NARROW ? leftmost + 128 + cluster_rank() * 64 : at.column + (GATED ? p.outputs : 128);
     at.first_group = at.stretch == LAST_STEPS ? groups - at.steps : at.part * share;
     at.steps = min(at.steps, groups - at.first_group);
-    if (gathers) gather_rows(shared, phases, x, p, at);
+    if (GATHERS) gather_rows(shared, phases, x, p, at);
     else fetch_tiles(shared, phases, x, w, p, schedule, at);
+    __syncwarp();
     if (!schedule.claims) continue;
-    if (!gathers) post_from_first_block(at.claim, shared.claims[at.mailbox], shared.claimed[at.mailbox]);
     claim_phases.await(shared.claimed, at.mailbox);
     schedule.index = schedule.workers + shared.claims[at.mailbox];
   }
+  if (!GATHERS && !elected()) return;
   // The other block of a cluster signals into this one until it has emptied every stage.
-  for (int stage = 0; stage < (gathers ? 1 : STAGES); ++stage) phases.await(shared.emptied, stage);
-  if (threadIdx.x == 0) shared.tiles[at.mailbox].steps = 0, arrive_expecting(shared_address(shared.filled), 0);
-  if (gathers) arrive_after_copies(shared_address(shared.filled));
+  for (int stage = 0; stage < (GATHERS ? 1 : STAGES); ++stage) phases.await(shared.emptied, stage);
+  if (!GATHERS) shared.tiles[at.mailbox].steps = 0, arrive_expecting(shared_address(shared.filled), 0);
+  if (GATHERS) arrive_after_copies(shared_address(shared.filled));
   finish_copies();
 }
 
@@ -457,7 +364,8 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(
   publish_barriers();
   if (uniform(threadIdx.x / 128) == 0) {
     give_up_registers<56>();
-    feed(shared, x, w, p);
+    if (uniform(threadIdx.x / 32)) feed<true>(shared, x, w, p);
+    else feed<false>(shared, x, w, p);
   } else {
     take_registers<224>();
     multiply(shared, out, p);

@@ -36,8 +36,9 @@ class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("x", "x_scales", "w_scales", "out_scales", "counts", "pairs", "places")),
         *((name, ctypes.c_void_p) for name in ("handed_sums", "claims")),
-        *((name, ctypes.c_int) for name in ("rows", "slots", "choices", "outputs", "row_bytes", "splits", "stacked")),
-        *((name, ctypes.c_int) for name in ("slot_stride", "row_stride", "group_stride")),
+        *((name, ctypes.c_int) for name in ("rows", "slots", "outputs", "row_bytes", "splits")),
+        ("per_choice", ctypes.c_uint),
+        *((name, ctypes.c_int) for name in ("stacked", "slot_stride", "row_stride", "group_stride")),
         *((name, ctypes.c_int) for name in ("power_of_two", "read_once")),
         ("rotation", _Rotation),
     )
@@ -138,8 +139,8 @@ class HopperGemm:
                 *addresses(*tensors, self._handed_sums, self.ops.claims if claims else None),
                 rows if layout.pairs is None else layout.pairs.shape[1],
                 1 if layout.counts is None else len(layout.counts),
-                1 if layout.places is None else layout.places.shape[1],
-                outputs, x.data.shape[-1] * x.data.itemsize, matrices if layout.counts is None else 1, layout.stacked,
+                outputs, x.data.shape[-1] * x.data.itemsize, matrices if layout.counts is None else 1,
+                0 if layout.places is None else ceil_div(1 << 31, layout.places.shape[1]), layout.stacked,
                 *(rows * strides[0], *strides)[-3:], bool(fused and fused.power_of_two), layout.expected <= MEMORY_ROWS,
                 _rotation_fields(rotation),
             )
@@ -148,8 +149,8 @@ class HopperGemm:
             return inputs, tensor_map(weights, 64 if narrow else 128), tensor_map(results, 16, adds), problem
 
         source = cuda_source(
-            "gemm", FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None, X_BY_MAP=by_map,
-            NARROW=narrow, ADDS=adds, ROUGH_SILU=fused is not None and not self.ops.invariant,
+            "gemm", "gemm_tiles.cuh", FP8=weight.scale is not None, GATED=gated, QUANTIZES=fused is not None,
+            X_BY_MAP=by_map, NARROW=narrow, ADDS=adds, ROUGH_SILU=fused is not None and not self.ops.invariant,
             ROTATED=rotation.rotary.table.shape[1] if rotation else 0, NORMS=bool(rotation and rotation.norm),
         )
         source = clamping(source, weight.format.swiglu_limit)
