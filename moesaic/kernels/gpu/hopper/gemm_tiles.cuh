@@ -44,10 +44,10 @@ constexpr int CLAIMED_ROUNDS = 6;
 
 enum Stretch { WHOLE, FIRST_STEPS, LAST_STEPS };
 
-DEVICE int paired() { return cluster_size() - 1; }
+DEVICE int paired() { return cluster_size() - 1; }  // also the shift that divides by a cluster's size
 
-// A cluster's work. Tiles are numbered slot by slot, and it takes them in rising order. Nothing is fetched while a
-// tile is being found, so this avoids divisions where it can: each takes a tenth of a microsecond.
+// A cluster's work. Tiles are numbered slot by slot, and it takes them in rising order. No load is issued while a
+// tile is being found, so this avoids divisions, which are slow, where it can.
 struct Schedule {
   int workers, index, whole_tiles, groups, unit = 0, end_unit = 0;
   bool claims;
@@ -110,8 +110,7 @@ struct Cuts {
     at.count = p.rows;
     ROLLED for (int passed = 32; p.counts && passed == 32; at.slot += passed) {
       const int count = at.slot + lane < p.slots ? p.counts[at.slot + lane] : 0, own = spans(count) * columns;
-      int end = own;
-      UNROLLED for (int apart = 1; apart < 32; apart *= 2) end += __shfl_up_sync(~0u, end, apart) * (lane >= apart);
+      const int end = running_sum(own, lane);
       const bool earlier = at.first_index + end <= index;
       passed = __popc(__ballot_sync(~0u, earlier));
       at.first_index += __reduce_add_sync(~0u, earlier * own);

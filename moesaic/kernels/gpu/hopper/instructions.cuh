@@ -342,6 +342,12 @@ DEVICE uint4 load_shared(unsigned source) {
 
 DEVICE float larger_or_nan(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 
+// Over the lanes up to and including this one. It is right for the first LANES.
+template <int LANES = 32> DEVICE int running_sum(int own, int lane) {
+  UNROLLED for (int apart = 1; apart < LANES; apart *= 2) own += __shfl_up_sync(~0u, own, apart) * (lane >= apart);
+  return own;
+}
+
 DEVICE float sum_of_warp(float own) {
   UNROLLED for (int apart = 1; apart < 32; apart *= 2) own += __shfl_xor_sync(~0u, own, apart);
   return own;

@@ -49,8 +49,7 @@ struct Schedule {
       const int lane = threadIdx.x % 32;
       UNROLLED for (int slot = 0; slot < SLOTS; slot += 32)
         own += ceil_div(shared.counts[min(slot + lane, SLOTS)], ROWS);
-      int end = own;
-      UNROLLED for (int apart = 1; apart < 32; apart *= 2) end += __shfl_up_sync(~0u, end, apart) * (lane >= apart);
+      const int end = running_sum(own, lane);
       before = end - own, batches = __shfl_sync(~0u, end, 31);
     }
     columns = ceil_div(p.outputs, WIDTH), share = ceil_div(p.row_bytes, 256 * p.splits);
@@ -66,9 +65,7 @@ struct Schedule {
     if (!SLOTS) return {0, number * ROWS, p.rows};
     const int owner = __popc(__ballot_sync(~0u, before + own <= number)), lane = threadIdx.x % 32;
     const int left = number - __shfl_sync(~0u, before, owner), count = shared.counts[min(owner + 32 * lane, SLOTS)];
-    int end = ceil_div(count, ROWS);
-    UNROLLED for (int apart = 1; 32 * apart < SLOTS; apart *= 2)
-      end += __shfl_up_sync(~0u, end, apart) * (lane >= apart);
+    const int end = running_sum<(SLOTS + 31) / 32>(ceil_div(count, ROWS), lane);
     const int turn = __ffs(__ballot_sync(~0u, end > left)) - 1;
     const int passed = __shfl_sync(~0u, end - ceil_div(count, ROWS), turn);
     return {owner + 32 * turn, (left - passed) * ROWS, __shfl_sync(~0u, count, turn)};
