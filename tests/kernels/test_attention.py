@@ -369,7 +369,8 @@ def test_prefill_at_model_sizes(gpu_rig, kv_heads, size, value, rotary, quant):
 
 
 @pytest.mark.parametrize(
-    ("heads", "rotary", "quant", "drift"), [(2, 0, None, 300), (2, 64, None, 30), (4, 0, Quant(128), 150)]
+    ("heads", "rotary", "quant", "drift"),
+    [(2, 0, None, 300), (2, 64, None, 30), (2, 0, Quant(128), 150), (4, 0, Quant(128), 150)],
 )
 @pytest.mark.parametrize("masked", [False, True])
 def test_prefill_follows_scores_beyond_the_range_of_their_exponentials(gpu_rig, heads, rotary, quant, drift, masked):

@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 
+from moesaic.arithmetic import ceil_div
 from moesaic.kernels.operands import FP8, Activations, Quant, RouterRule, Routing, RoutingEstimate, Weight
 from tests.kernels.rig import FP8_SUM_TOLERANCE, REFERENCE, TOLERANCES, for_reference
 
@@ -261,7 +262,7 @@ class TestAtModelSizes:
         from moesaic.kernels.gpu.hopper.gemm import Layout
 
         counts = [300, 0, 1, 256, 2100, 128, 2300, 513]  # odd and even numbers of tiles, some beyond one band
-        starts = list(itertools.accumulate((-(-count // 16) * 16 for count in counts), initial=0))
+        starts = list(itertools.accumulate((ceil_div(count, 16) * 16 for count in counts), initial=0))
         weight, kernels = gpu_rig.weight(len(counts), 1024, 2048, block=block), gpu_rig.kernels
         x, kernels.launch.free_sms = gpu_rig.rows(starts[-1], weight), min(sms, kernels.launch.gpu.sm_count)
         lone, paired = (
